@@ -1,0 +1,43 @@
+// The vocabulary of all kernels, in place of the toolkit's headers.
+#pragma once
+
+#define DEVICE __device__ __forceinline__
+#define UNROLL _Pragma("unroll")
+#define NO_UNROLL _Pragma("unroll 1")
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+using i32 = int;
+using i64 = long long;
+using f32 = float;
+
+struct e4m3 { u8 bits; };
+struct bf16 { u16 bits; };
+struct f16 { u16 bits; };
+
+// Stands for the element type of a tensor that a kernel does not have.
+struct Absent {};
+
+struct alignas(128) TensorMap { u8 opaque[128]; };
+
+template <class A, class B> constexpr bool is_same = false;
+template <class A> constexpr bool is_same<A, A> = true;
+template <class T> constexpr bool is_present = !is_same<T, Absent>;
+
+constexpr u32 WARP_SIZE = 32;
+constexpr u32 ALL_LANES = 0xffffffff;
+
+template <class T> DEVICE constexpr T ceil_div(T value, T step) { return (value + step - 1) / step; }
+template <class T> DEVICE constexpr T round_up(T value, T step) { return ceil_div(value, step) * step; }
+template <class T> DEVICE constexpr T smaller(T a, T b) { return a < b ? a : b; }
+template <class T> DEVICE constexpr T larger(T a, T b) { return a > b ? a : b; }
+template <class T> DEVICE constexpr T clamp(T value, T low, T high) { return larger(low, smaller(value, high)); }
+
+DEVICE u32 lane_index() { return threadIdx.x % WARP_SIZE; }
+
+// Tells the compiler that all lanes agree, so that it can use uniform registers and branches.
+template <class T> DEVICE T uniform(T value) { return __shfl_sync(ALL_LANES, value, 0); }
+
+DEVICE u32 warp_index() { return uniform(threadIdx.x / WARP_SIZE); }

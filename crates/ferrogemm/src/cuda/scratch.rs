@@ -1,0 +1,55 @@
+//! Temporary device memory that lives for one call's kernels.
+
+use std::fmt::Debug;
+
+use super::driver::RawStream;
+use super::queue::Queue;
+use crate::{Device, Result};
+
+/// A stream-ordered allocator, such as torch's.
+///
+/// # Safety
+/// An allocation must be device memory aligned to 256 bytes, which nothing else uses until the
+/// work enqueued on its stream before the release has finished.
+pub unsafe trait ScratchAllocator: Debug + Send + Sync {
+    /// Returns the address of `bytes` bytes.
+    fn allocate(&self, bytes: usize, device: Device, stream: RawStream) -> Result<u64>;
+
+    /// Gives an allocation back, on the thread that made it.
+    fn release(&self, address: u64);
+}
+
+/// Uninitialised memory for the kernels that are enqueued while this value lives.
+pub(crate) struct Scratch<'q> {
+    queue: &'q Queue,
+    address: u64,
+}
+
+impl<'q> Scratch<'q> {
+    pub fn new(queue: &'q Queue, bytes: usize) -> Result<Self> {
+        let bytes = bytes.max(1);
+        let address = match queue.allocator {
+            Some(allocator) => allocator.allocate(bytes, queue.gpu.device(), queue.raw)?,
+            None => queue.gpu.driver().allocate_async(bytes, queue.raw)?,
+        };
+        Ok(Self { queue, address })
+    }
+
+    pub fn address(&self) -> u64 {
+        self.address
+    }
+}
+
+impl Drop for Scratch<'_> {
+    fn drop(&mut self) {
+        if let Some(allocator) = self.queue.allocator {
+            return allocator.release(self.address);
+        }
+        // SAFETY: the address came from `allocate_async`, and its users are already enqueued.
+        if let Err(error) =
+            unsafe { self.queue.gpu.driver().free_async(self.address, self.queue.raw) }
+        {
+            log::warn!("could not free scratch memory: {error}");
+        }
+    }
+}

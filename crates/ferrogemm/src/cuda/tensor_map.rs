@@ -1,0 +1,61 @@
+//! Descriptions of tensors for the copy engine (TMA).
+
+use crate::DType;
+
+/// An encoded `CUtensorMap`.
+#[derive(Clone, Copy, Debug)]
+#[repr(C, align(128))]
+pub struct TensorMap(pub [u8; 128]);
+
+impl Default for TensorMap {
+    fn default() -> Self {
+        Self([0; 128])
+    }
+}
+
+/// How the 16-byte pieces of a box's rows are permuted in shared memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Swizzle {
+    /// Not at all.
+    None,
+    /// Within rows of 32 bytes.
+    Bytes32,
+    /// Within rows of 64 bytes.
+    Bytes64,
+    /// Within rows of 128 bytes.
+    Bytes128,
+}
+
+impl Swizzle {
+    /// The mode for box rows of this many bytes.
+    pub fn for_row_bytes(bytes: u32) -> Self {
+        match bytes {
+            32 => Self::Bytes32,
+            64 => Self::Bytes64,
+            128 => Self::Bytes128,
+            _ => Self::None,
+        }
+    }
+}
+
+/// A tiled tensor map with unit element strides, no interleave and zero fill. Axes run
+/// innermost first, and only the first `rank` entries count.
+#[derive(Clone, Copy, Debug)]
+pub struct TensorMapSpec {
+    /// The first element.
+    pub address: u64,
+    /// The element type, which reductions add in.
+    pub dtype: DType,
+    /// The number of axes.
+    pub rank: usize,
+    /// Elements along each axis.
+    pub sizes: [u64; 5],
+    /// Byte steps of the axes after the first, which is contiguous.
+    pub strides: [u64; 4],
+    /// Elements of one copy along each axis.
+    pub box_sizes: [u32; 5],
+    /// The layout of a box in shared memory.
+    pub swizzle: Swizzle,
+    /// The granularity of fills from memory into L2: 0, 64, 128 or 256 bytes.
+    pub l2_fill_bytes: u32,
+}

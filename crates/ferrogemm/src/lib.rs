@@ -1,0 +1,33 @@
+//! Tensor-core kernels for large language models, compiled on first use.
+
+#![warn(missing_docs)]
+
+mod cpu;
+mod cuda;
+mod dtype;
+mod error;
+mod jit;
+mod ops;
+mod plan;
+mod stream;
+mod tensor;
+
+pub use cuda::gpu::Gpu;
+pub use dtype::{DType, Element};
+pub use error::{Error, Result};
+pub use half::{bf16, f16};
+pub use ops::gemm::Gemm;
+pub use ops::operand::Operand;
+pub use plan::device::DeviceSpec;
+pub use stream::{Settings, Stream};
+pub use tensor::{Device, Tensor, TensorMut};
+
+/// What the command, the Python binding and the tests share with the library.
+/// Any release may change it.
+#[doc(hidden)]
+pub mod internals {
+    pub use crate::cuda::driver::*;
+    pub use crate::cuda::scratch::ScratchAllocator;
+    pub use crate::cuda::tensor_map::*;
+    pub use crate::jit::*;
+}

@@ -1,0 +1,84 @@
+//! Checks that operations share, so that they refuse the same things in the same words.
+
+use crate::{DType, Device, Error, Result, Tensor};
+
+/// The types that results are rounded to.
+pub(crate) const FLOATS: &[DType] = &[DType::BF16, DType::F16, DType::F32];
+
+/// The longest axis. Kernels keep coordinates, rounded up to whole tiles, in 32 signed bits.
+pub(crate) const MAX_AXIS: usize = (1 << 31) - (1 << 16);
+
+/// The tensor is on `device`, has one of `dtypes` and has no axis past [`MAX_AXIS`].
+pub(crate) fn input(
+    name: &'static str,
+    tensor: &Tensor<'_>,
+    device: Device,
+    dtypes: &[DType],
+) -> Result<()> {
+    if tensor.device() != device {
+        let found = format!("one on {}", tensor.device());
+        return Err(Error::invalid(name, format!("a tensor on {device}"), found));
+    }
+    if !dtypes.contains(&tensor.dtype()) {
+        let names: Vec<_> = dtypes.iter().map(|dtype| dtype.name()).collect();
+        return Err(Error::invalid(name, format!("type {}", names.join(" or ")), tensor.dtype()));
+    }
+    if tensor.shape().iter().any(|&size| size > MAX_AXIS) {
+        return Err(wrong_shape(name, format!("axes of at most {MAX_AXIS}"), tensor));
+    }
+    Ok(())
+}
+
+/// As [`input`], and no element is written twice.
+pub(crate) fn output(
+    name: &'static str,
+    tensor: &Tensor<'_>,
+    device: Device,
+    dtypes: &[DType],
+) -> Result<()> {
+    input(name, tensor, device, dtypes)?;
+    if !tensor.layout().is_one_to_one() {
+        let found = format!("shape {:?} with strides {:?}", tensor.shape(), tensor.strides());
+        return Err(Error::invalid(name, "a view whose elements do not overlap", found));
+    }
+    Ok(())
+}
+
+pub(crate) fn shape(name: &'static str, tensor: &Tensor<'_>, expected: &[usize]) -> Result<()> {
+    if tensor.shape() != expected {
+        return Err(wrong_shape(name, format!("shape {expected:?}"), tensor));
+    }
+    Ok(())
+}
+
+/// The sizes of a tensor that must have `RANK` axes, which `axes` names, such as `"[M, K]"`.
+pub(crate) fn sizes<const RANK: usize>(
+    name: &'static str,
+    tensor: &Tensor<'_>,
+    axes: &str,
+) -> Result<[usize; RANK]> {
+    tensor.shape().try_into().map_err(|_| wrong_shape(name, format!("shape {axes}"), tensor))
+}
+
+/// The output shares no memory with any of the named tensors.
+pub(crate) fn disjoint(
+    name: &'static str,
+    output: &Tensor<'_>,
+    others: &[(&'static str, Option<&Tensor<'_>>)],
+) -> Result<()> {
+    match others.iter().find(|(_, other)| other.is_some_and(|other| output.may_overlap(other))) {
+        Some((other, _)) => {
+            Err(Error::invalid(name, "memory of its own", format!("a view that overlaps {other}")))
+        }
+        None => Ok(()),
+    }
+}
+
+#[cold]
+pub(crate) fn wrong_shape(
+    name: &'static str,
+    expected: impl std::fmt::Display,
+    tensor: &Tensor<'_>,
+) -> Error {
+    Error::invalid(name, expected, format!("shape {:?}", tensor.shape()))
+}

@@ -1,0 +1,164 @@
+//! Dense and batched products.
+
+use super::check;
+use super::matrices::Matrices;
+use super::operand::{Factor, Operand, Role};
+use crate::{Device, Error, Result, Stream, Tensor, TensorMut};
+
+/// `out = alpha * a @ b + c + bias`, summed in FP32 and rounded once.
+///
+/// `a` is `[M, K]` and `b` is `[K, N]`, both E4M3, both BF16 or both FP16, in any strides. Weights
+/// stored as `[N, K]` go in as `weights.t()`, which is also the fastest layout. With a leading
+/// batch axis on `a` and `out`, `b` either has that axis too or is shared by the batch.
+///
+/// ```
+/// use ferrogemm::{Gemm, Stream, Tensor, TensorMut, bf16};
+///
+/// let a = [1.0, 2.0, 3.0, 4.0].map(bf16::from_f32);
+/// let a = Tensor::from_slice(&a, &[2, 2])?;
+/// let mut out = [100.0_f32; 4];
+/// Gemm::new(a, a.t()).accumulate().run(&Stream::cpu(), TensorMut::from_slice(&mut out, &[2, 2])?)?;
+/// assert_eq!(out, [105.0, 111.0, 111.0, 125.0]);
+/// # Ok::<(), ferrogemm::Error>(())
+/// ```
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct Gemm<'a> {
+    a: Operand<'a>,
+    b: Operand<'a>,
+    addend: Addend<'a>,
+    bias: Option<Tensor<'a>>,
+    alpha: f32,
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Addend<'a> {
+    None,
+    Output,
+    Tensor(Tensor<'a>),
+}
+
+impl<'a> Gemm<'a> {
+    /// The plain product `a @ b`.
+    pub fn new(a: impl Into<Operand<'a>>, b: impl Into<Operand<'a>>) -> Self {
+        Self { a: a.into(), b: b.into(), addend: Addend::None, bias: None, alpha: 1.0 }
+    }
+
+    /// Multiplies the product, but neither `c` nor the bias.
+    pub fn alpha(self, alpha: f32) -> Self {
+        Self { alpha, ..self }
+    }
+
+    /// Adds a BF16, FP16 or FP32 tensor of the output's shape, in place of [`Gemm::accumulate`].
+    pub fn c(self, c: Tensor<'a>) -> Self {
+        Self { addend: Addend::Tensor(c), ..self }
+    }
+
+    /// Adds what the output already holds, in place of [`Gemm::c`].
+    pub fn accumulate(self) -> Self {
+        Self { addend: Addend::Output, ..self }
+    }
+
+    /// Adds a BF16, FP16 or FP32 vector `[N]` to every row.
+    pub fn bias(self, bias: Tensor<'a>) -> Self {
+        Self { bias: Some(bias), ..self }
+    }
+
+    /// Computes into `out`, which is `[M, N]` in BF16, FP16 or FP32.
+    pub fn run(&self, stream: &Stream, out: TensorMut<'_>) -> Result<()> {
+        let product = self.validate(&out.as_tensor(), stream.device())?;
+        if product.is_empty() {
+            return Ok(());
+        }
+        match stream.queue() {
+            Some(_) => Err(Error::Unsupported("no GPU kernel yet".into())),
+            None => Err(Error::Unsupported("no CPU kernel yet".into())),
+        }
+    }
+
+    fn validate(&self, out: &Tensor<'_>, device: Device) -> Result<Product> {
+        let (a, b) = (&self.a.values, &self.b.values);
+        let (batch, m, k) = match *a.shape() {
+            [m, k] => (None, m, k),
+            [batch, m, k] => (Some(batch), m, k),
+            _ => return Err(check::wrong_shape("a", "shape [M, K] or [batch, M, K]", a)),
+        };
+        let n = match (b.shape(), batch) {
+            (&[b_k, n], _) if b_k == k => n,
+            (&[b_batch, b_k, n], Some(batch)) if (b_batch, b_k) == (batch, k) => n,
+            (_, None) => return Err(check::wrong_shape("b", format!("shape [{k}, N]"), b)),
+            (_, Some(batch)) => {
+                return Err(check::wrong_shape(
+                    "b",
+                    format!("shape [{batch}, {k}, N] or [{k}, N]"),
+                    b,
+                ));
+            }
+        };
+        let a_factor = Factor::new(&self.a, Role::A, device)?;
+        check::input("b", b, device, &[a.dtype()])?;
+        let b_factor = Factor::new(&self.b, Role::B, device)?;
+
+        let out_shape = [batch.unwrap_or(1), m, n];
+        let out_shape = &out_shape[usize::from(batch.is_none())..];
+        check::output("out", out, device, check::FLOATS)?;
+        check::shape("out", out, out_shape)?;
+        if let Some(bias) = &self.bias {
+            check::input("bias", bias, device, check::FLOATS)?;
+            check::shape("bias", bias, &[n])?;
+        }
+        let c = match &self.addend {
+            Addend::None => None,
+            Addend::Output => Some(out),
+            Addend::Tensor(c) => {
+                check::input("c", c, device, check::FLOATS)?;
+                check::shape("c", c, out_shape)?;
+                Some(c)
+            }
+        };
+        let inputs = [
+            ("a", Some(a)),
+            (Role::A.scales, self.a.scales.as_ref()),
+            ("b", Some(b)),
+            (Role::B.scales, self.b.scales.as_ref()),
+            ("bias", self.bias.as_ref()),
+            ("c", c.filter(|c| !c.is_same_view(out))),
+        ];
+        check::disjoint("out", out, &inputs)?;
+
+        Ok(Product {
+            batch: batch.unwrap_or(1),
+            m,
+            n,
+            k,
+            a: a_factor,
+            b: b_factor,
+            c: c.map(Matrices::of),
+            bias: self.bias.as_ref().map(Matrices::of),
+            out: Matrices::of(out),
+            alpha: self.alpha,
+        })
+    }
+}
+
+/// A validated product: `out[i, m, n] = alpha * sum_k a[i, m, k] b[i, n, k] + bias + c`, added in
+/// that order. `c` is either the same as `out` or disjoint from it.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Product {
+    pub batch: usize,
+    pub m: usize,
+    pub n: usize,
+    pub k: usize,
+    pub a: Factor,
+    pub b: Factor,
+    pub c: Option<Matrices>,
+    pub bias: Option<Matrices>,
+    pub out: Matrices,
+    pub alpha: f32,
+}
+
+impl Product {
+    pub fn is_empty(&self) -> bool {
+        self.batch == 0 || self.m == 0 || self.n == 0
+    }
+}

@@ -1,0 +1,42 @@
+//! The form that validation reduces a view to.
+
+use crate::{DType, Tensor};
+
+/// A stack of matrices whose sizes the operation holds. Strides count elements, and an axis of
+/// length one, or one that the view lacks, has stride zero and so broadcasts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Matrices {
+    pub address: u64,
+    pub dtype: DType,
+    pub batch_stride: usize,
+    pub row_stride: usize,
+    pub col_stride: usize,
+}
+
+impl Matrices {
+    /// The view's last three axes.
+    pub fn of(tensor: &Tensor<'_>) -> Self {
+        let (shape, strides) = (tensor.shape(), tensor.strides());
+        let stride = |from_end: usize| match shape.len().checked_sub(from_end) {
+            Some(axis) if shape[axis] > 1 => strides[axis],
+            _ => 0,
+        };
+        Self {
+            address: tensor.address(),
+            dtype: tensor.dtype(),
+            batch_stride: stride(3),
+            row_stride: stride(2),
+            col_stride: stride(1),
+        }
+    }
+
+    pub fn transposed(self) -> Self {
+        Self { row_stride: self.col_stride, col_stride: self.row_stride, ..self }
+    }
+
+    /// The address of one element.
+    pub fn address_of(&self, batch: usize, row: usize, col: usize) -> u64 {
+        let offset = batch * self.batch_stride + row * self.row_stride + col * self.col_stride;
+        self.address + (offset * self.dtype.size()) as u64
+    }
+}

@@ -1,0 +1,6 @@
+//! One module per operation. Each checks its views once, for every back end.
+
+pub(crate) mod check;
+pub(crate) mod gemm;
+pub(crate) mod matrices;
+pub(crate) mod operand;

@@ -1,0 +1,87 @@
+//! Where work goes, and the settings that it runs under.
+
+use crate::cuda::driver::RawStream;
+use crate::cuda::queue::Queue;
+use crate::cuda::scratch::ScratchAllocator;
+use crate::{Device, Gpu, Result};
+
+/// Choices that apply to every operation on a [`Stream`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub struct Settings {
+    /// The most multiprocessors that a GEMM may occupy, leaving the rest to other streams.
+    pub sm_limit: Option<u32>,
+    /// Whether a kernel may start up while the one before it finishes (programmatic dependent
+    /// launch). It never reads or writes data early. On by default.
+    pub dependent_launch: bool,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self { sm_limit: None, dependent_launch: true }
+    }
+}
+
+/// An ordered queue of work on one device.
+///
+/// On a GPU an operation only enqueues its kernels and returns. On the CPU it runs at once.
+#[derive(Clone, Debug)]
+pub struct Stream {
+    queue: Option<Queue>,
+    settings: Settings,
+}
+
+impl Stream {
+    /// Runs operations on the host, on all cores.
+    pub fn cpu() -> Self {
+        Self { queue: None, settings: Settings::default() }
+    }
+
+    /// Enqueues on a `CUstream` that something else owns. Zero is the default stream.
+    ///
+    /// # Safety
+    /// `handle` must be a stream of `gpu`'s primary context that outlives the result and its clones.
+    pub unsafe fn from_raw(gpu: &Gpu, handle: usize) -> Self {
+        Self::on(Queue::borrowed(gpu.clone(), RawStream(handle)))
+    }
+
+    pub(crate) fn on(queue: Queue) -> Self {
+        Self { queue: Some(queue), settings: Settings::default() }
+    }
+
+    /// The same stream under other settings.
+    #[must_use]
+    pub fn with_settings(self, settings: Settings) -> Self {
+        Self { settings, ..self }
+    }
+
+    /// Takes temporary device memory from a framework's allocator instead of the driver's pool.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn with_allocator(mut self, allocator: &'static dyn ScratchAllocator) -> Self {
+        if let Some(queue) = &mut self.queue {
+            queue.allocator = Some(allocator);
+        }
+        self
+    }
+
+    /// The current settings.
+    pub fn settings(&self) -> Settings {
+        self.settings
+    }
+
+    /// The device that every tensor of an operation must be on.
+    pub fn device(&self) -> Device {
+        self.queue.as_ref().map_or(Device::Cpu, |queue| queue.gpu.device())
+    }
+
+    /// Waits until everything enqueued so far has finished.
+    pub fn synchronize(&self) -> Result<()> {
+        self.queue.as_ref().map_or(Ok(()), Queue::synchronize)
+    }
+
+    /// The GPU side, or `None` on the CPU.
+    pub(crate) fn queue(&self) -> Option<&Queue> {
+        self.queue.as_ref()
+    }
+}

@@ -1,0 +1,93 @@
+//! Shapes and strides, and the arithmetic that keeps a view inside its memory.
+
+use crate::{Error, Result};
+
+pub(crate) const MAX_RANK: usize = 5;
+
+/// Sizes and element strides, outermost first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Layout {
+    rank: usize,
+    shape: [usize; MAX_RANK],
+    strides: [usize; MAX_RANK],
+}
+
+impl Layout {
+    pub fn new(shape: &[usize], strides: &[usize]) -> Result<Self> {
+        let rank = checked_rank(shape)?;
+        if strides.len() != rank {
+            return Err(Error::invalid("strides", format!("{rank} strides"), strides.len()));
+        }
+        let mut layout = Self { rank, shape: [0; MAX_RANK], strides: [0; MAX_RANK] };
+        layout.shape[..rank].copy_from_slice(shape);
+        layout.strides[..rank].copy_from_slice(strides);
+        Ok(layout)
+    }
+
+    pub fn row_major(shape: &[usize]) -> Result<Self> {
+        let rank = checked_rank(shape)?;
+        let mut strides = [1_usize; MAX_RANK];
+        for axis in (1..rank).rev() {
+            strides[axis - 1] = strides[axis].saturating_mul(shape[axis].max(1));
+        }
+        Self::new(shape, &strides[..rank])
+    }
+
+    pub fn shape(&self) -> &[usize] {
+        &self.shape[..self.rank]
+    }
+
+    pub fn strides(&self) -> &[usize] {
+        &self.strides[..self.rank]
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.shape().contains(&0)
+    }
+
+    /// Elements from the first to one past the last, or `None` if that overflows.
+    pub fn span(&self) -> Option<usize> {
+        if self.is_empty() {
+            return Some(0);
+        }
+        self.axes().try_fold(1_usize, |span, (size, stride)| {
+            span.checked_add((size - 1).checked_mul(stride)?)
+        })
+    }
+
+    /// Exchanges the last two axes. Vectors and scalars stay as they are.
+    pub fn transposed(mut self) -> Self {
+        if self.rank >= 2 {
+            self.shape.swap(self.rank - 2, self.rank - 1);
+            self.strides.swap(self.rank - 2, self.rank - 1);
+        }
+        self
+    }
+
+    /// Whether each axis steps over everything that the smaller strides reach, so that no two
+    /// indices share an element.
+    pub fn is_one_to_one(&self) -> bool {
+        let mut axes = [(1, 0); MAX_RANK];
+        axes.iter_mut().zip(self.axes()).for_each(|(slot, axis)| *slot = axis);
+        axes.sort_unstable_by_key(|&(_, stride)| stride);
+        let mut reach = 0;
+        self.is_empty()
+            || axes.iter().filter(|&&(size, _)| size > 1).all(|&(size, stride)| {
+                let clear = stride > reach;
+                reach += (size - 1) * stride;
+                clear
+            })
+    }
+
+    /// Pairs of size and stride.
+    pub fn axes(&self) -> impl Iterator<Item = (usize, usize)> + '_ {
+        self.shape().iter().copied().zip(self.strides().iter().copied())
+    }
+}
+
+fn checked_rank(shape: &[usize]) -> Result<usize> {
+    if shape.len() > MAX_RANK {
+        return Err(Error::invalid("shape", format!("at most {MAX_RANK} axes"), shape.len()));
+    }
+    Ok(shape.len())
+}
