@@ -10,8 +10,10 @@ mod jit;
 mod ops;
 mod plan;
 mod stream;
+mod symbols;
 mod tensor;
 
+pub use cuda::buffer::Buffer;
 pub use cuda::gpu::Gpu;
 pub use dtype::{DType, Element};
 pub use error::{Error, Result};
@@ -26,6 +28,7 @@ pub use tensor::{Device, Tensor, TensorMut};
 /// Any release may change it.
 #[doc(hidden)]
 pub mod internals {
+    pub use crate::cuda::api::driver_version;
     pub use crate::cuda::driver::*;
     pub use crate::cuda::scratch::ScratchAllocator;
     pub use crate::cuda::tensor_map::*;

@@ -59,6 +59,15 @@ pub trait Driver: Send + Sync {
     /// `address` must hold `bytes.len()` bytes.
     unsafe fn copy_to_host(&self, bytes: &mut [u8], address: u64, stream: RawStream) -> Result<()>;
 
+    /// Writes zeros after the stream's earlier work, and waits for that.
+    ///
+    /// # Safety
+    /// `address` must have room for `bytes` bytes.
+    unsafe fn fill_with_zeros(&self, address: u64, bytes: usize, stream: RawStream) -> Result<()> {
+        // SAFETY: passed on from the caller.
+        unsafe { self.copy_to_device(address, &vec![0; bytes], stream) }
+    }
+
     /// Makes a stream that does not synchronise with the default one.
     fn create_stream(&self) -> Result<RawStream>;
 

@@ -4,9 +4,10 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::driver::{Driver, Function, RawStream};
+use super::functions::Functions;
 use super::queue::Queue;
-use crate::jit::{BuildOptions, KernelSpec};
-use crate::{Device, DeviceSpec, Error, Result, Stream};
+use crate::jit::{BuildOptions, KernelSpec, compile};
+use crate::{Device, DeviceSpec, Result, Stream};
 
 /// A handle on one CUDA device. Clones share the device's loaded kernels.
 #[derive(Clone)]
@@ -17,6 +18,7 @@ struct Shared {
     spec: DeviceSpec,
     driver: Arc<dyn Driver>,
     options: BuildOptions,
+    functions: Functions,
 }
 
 impl Gpu {
@@ -28,7 +30,7 @@ impl Gpu {
         driver: Arc<dyn Driver>,
         options: BuildOptions,
     ) -> Self {
-        Self(Arc::new(Shared { ordinal, spec, driver, options }))
+        Self(Arc::new(Shared { ordinal, spec, driver, options, functions: Functions::default() }))
     }
 
     /// The device's model and limits.
@@ -46,17 +48,29 @@ impl Gpu {
         Stream::on(Queue::borrowed(self.clone(), RawStream::default()))
     }
 
-    pub(crate) fn driver(&self) -> &dyn Driver {
+    /// A new stream, which runs independently of the default one.
+    pub fn new_stream(&self) -> Result<Stream> {
+        Queue::create(self.clone()).map(Stream::on)
+    }
+
+    /// How many kernels this device has had to compile or read from the disk cache.
+    #[doc(hidden)]
+    pub fn loaded_kernels(&self) -> usize {
+        self.0.functions.count()
+    }
+
+    #[doc(hidden)]
+    pub fn driver(&self) -> &dyn Driver {
         &*self.0.driver
     }
 
     /// The loaded kernel, compiled first if need be.
-    pub(crate) fn function<K: KernelSpec>(&self, kernel: &K) -> Result<Function> {
-        Err(Error::Unavailable(format!(
-            "no compiler for {} under {:?}",
-            kernel.name(),
-            self.0.options
-        )))
+    #[doc(hidden)]
+    pub fn function<K: KernelSpec>(&self, kernel: &K) -> Result<Function> {
+        let Shared { spec, driver, options, functions, .. } = &*self.0;
+        functions.get_or_build(kernel, || {
+            driver.load(&compile(kernel, spec.capability, *options)?, kernel.shared_bytes())
+        })
     }
 }
 

@@ -1,5 +1,7 @@
 //! The GPU side of a [`Stream`](crate::Stream).
 
+use std::sync::Arc;
+
 use super::driver::{Function, Launch, RawStream};
 use super::scratch::ScratchAllocator;
 use crate::jit::KernelField;
@@ -13,11 +15,30 @@ pub(crate) struct Queue {
     pub gpu: Gpu,
     pub raw: RawStream,
     pub allocator: Option<&'static dyn ScratchAllocator>,
+    _owner: Option<Arc<OwnedStream>>,
+}
+
+#[derive(Debug)]
+struct OwnedStream(Gpu, RawStream);
+
+impl Drop for OwnedStream {
+    fn drop(&mut self) {
+        // SAFETY: the stream came from `create_stream`, and its last queue is gone.
+        if let Err(error) = unsafe { self.0.driver().destroy_stream(self.1) } {
+            log::warn!("could not destroy a stream: {error}");
+        }
+    }
 }
 
 impl Queue {
     pub fn borrowed(gpu: Gpu, raw: RawStream) -> Self {
-        Self { gpu, raw, allocator: None }
+        Self { gpu, raw, allocator: None, _owner: None }
+    }
+
+    pub fn create(gpu: Gpu) -> Result<Self> {
+        let raw = gpu.driver().create_stream()?;
+        let owner = Arc::new(OwnedStream(gpu.clone(), raw));
+        Ok(Self { _owner: Some(owner), ..Self::borrowed(gpu, raw) })
     }
 
     pub fn synchronize(&self) -> Result<()> {

@@ -1,8 +1,18 @@
 //! From a kernel's description to machine code.
 
+mod compile;
 mod kernel;
+mod nvrtc;
 mod parameters;
+mod report;
+mod search;
+#[cfg(test)]
+pub(crate) mod tests;
 
+pub use compile::{compile, compile_count};
 pub use kernel::{Artifact, BuildOptions, HEADERS, KernelSpec, entry_point};
+pub use nvrtc::Nvrtc;
 pub use parameters::KernelField;
 pub(crate) use parameters::kernel_struct;
+pub use report::Report;
+pub use search::{add_nvrtc_folders, nvrtc};

@@ -1,0 +1,136 @@
+//! Finds an NVRTC that suits the driver.
+
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::sync::{Mutex, OnceLock, PoisonError};
+use std::{env, fs};
+
+use super::nvrtc::Nvrtc;
+use crate::cuda::api::driver_version;
+use crate::{Error, Result};
+
+const OLDEST_VERSION: (u32, u32) = (12, 3);
+/// Major versions, best first.
+const MAJORS: [u32; 2] = [13, 12];
+/// Where NVIDIA's wheels put the library, under site-packages.
+const WHEEL_FOLDERS: [&str; 2] = ["nvidia/cu13/lib", "nvidia/cuda_nvrtc/lib"];
+
+static CHOSEN: OnceLock<Nvrtc> = OnceLock::new();
+static HINTS: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
+
+/// Names folders to search first. Each may hold the library itself, or be a site-packages folder.
+pub fn add_nvrtc_folders(folders: impl IntoIterator<Item = PathBuf>) {
+    let folders: Vec<_> = folders.into_iter().collect();
+    HINTS.lock().unwrap_or_else(PoisonError::into_inner).extend(folders);
+}
+
+/// The process's compiler. A failed search is made again by the next call.
+pub fn nvrtc() -> Result<&'static Nvrtc> {
+    if let Some(nvrtc) = CHOSEN.get() {
+        return Ok(nvrtc);
+    }
+    let hints = HINTS.lock().unwrap_or_else(PoisonError::into_inner).clone();
+    let driver_major = driver_version().ok().map(|version| version.0);
+    let found = match path_from("FERROGEMM_NVRTC") {
+        Some(path) => try_file(&path, driver_major).map_err(|reason| {
+            Error::Unavailable(format!("FERROGEMM_NVRTC is {path:?}, but {reason}"))
+        }),
+        None => first_usable(candidates(hints), driver_major),
+    }?;
+    Ok(CHOSEN.get_or_init(|| found))
+}
+
+/// An environment variable's value, unless it is unset or empty.
+pub(super) fn path_from(variable: &str) -> Option<PathBuf> {
+    env::var_os(variable).filter(|value| !value.is_empty()).map(PathBuf::from)
+}
+
+fn try_file(path: &Path, driver_major: Option<u32>) -> std::result::Result<Nvrtc, String> {
+    let nvrtc = Nvrtc::load(path)?;
+    let (major, minor) = nvrtc.version;
+    match driver_major {
+        _ if nvrtc.version < OLDEST_VERSION => Err(format!("version {major}.{minor} is too old")),
+        Some(driver) if major > driver => {
+            Err(format!("a CUDA {driver} driver cannot run the output of version {major}.{minor}"))
+        }
+        _ => Ok(nvrtc),
+    }
+}
+
+fn first_usable(
+    candidates: impl Iterator<Item = PathBuf>,
+    driver_major: Option<u32>,
+) -> Result<Nvrtc> {
+    let mut refusals = String::new();
+    for path in candidates {
+        match try_file(&path, driver_major) {
+            Ok(nvrtc) => return Ok(nvrtc),
+            Err(reason) if path.exists() => refusals += &format!("\nSkipped {path:?}: {reason}."),
+            Err(_) => {}
+        }
+    }
+    let wheel = match driver_major {
+        Some(..=12) => "nvidia-cuda-nvrtc-cu12",
+        _ => "nvidia-cuda-nvrtc",
+    };
+    let (major, minor) = OLDEST_VERSION;
+    Err(Error::Unavailable(format!(
+        "NVRTC {major}.{minor} or later was not found. Run `pip install {wheel}`, install the CUDA \
+         toolkit, or set FERROGEMM_NVRTC to the path of libnvrtc.so.{refusals}"
+    )))
+}
+
+/// Files to try, best first. Lazy, so that Python starts only if everything before it fails.
+fn candidates(hints: Vec<PathBuf>) -> impl Iterator<Item = PathBuf> {
+    let environments = ["VIRTUAL_ENV", "CONDA_PREFIX"].into_iter().filter_map(path_from);
+    let packages = hints
+        .into_iter()
+        .chain(environments.flat_map(|root| folders_of_environment(&root)))
+        .chain(std::iter::once_with(folders_of_python).flatten())
+        .chain(std::iter::once_with(folders_of_project).flatten())
+        .flat_map(|folder| {
+            WHEEL_FOLDERS.map(|wheel| folder.join(wheel)).into_iter().chain([folder])
+        });
+    let toolkits = ["CUDA_HOME", "CUDA_PATH"].into_iter().filter_map(path_from);
+    let toolkits = toolkits
+        .chain([PathBuf::from("/usr/local/cuda")])
+        .flat_map(|root| [root.join("lib64"), root.join("lib")]);
+    let names = || MAJORS.map(|major| PathBuf::from(format!("libnvrtc.so.{major}")));
+    packages
+        .chain(toolkits)
+        // An empty entry of `sys.path` stands for the working folder, which nobody asked to load from.
+        .filter(|folder| !folder.as_os_str().is_empty())
+        .flat_map(move |folder| names().map(|name| folder.join(name)))
+        .filter(|file| file.is_file())
+        .chain(names())
+}
+
+/// The site-packages folders of a virtual or conda environment, then its own libraries.
+fn folders_of_environment(root: &Path) -> Vec<PathBuf> {
+    let libraries = root.join("lib");
+    let entries = fs::read_dir(&libraries).into_iter().flatten().flatten();
+    let mut folders: Vec<_> = entries
+        .filter(|entry| entry.file_name().as_encoded_bytes().starts_with(b"python"))
+        .map(|entry| entry.path().join("site-packages"))
+        .collect();
+    folders.sort();
+    folders.push(libraries);
+    folders
+}
+
+fn folders_of_python() -> Vec<PathBuf> {
+    let output = Command::new("python3")
+        .args(["-c", "import sys; print(*sys.path, sep='\\n')"])
+        .stdin(Stdio::null())
+        .output();
+    let listing = output.map(|output| output.stdout).unwrap_or_default();
+    String::from_utf8_lossy(&listing).lines().map(PathBuf::from).collect()
+}
+
+/// The `.venv` of the working folder, then of the package or workspace that cargo is running.
+fn folders_of_project() -> Vec<PathBuf> {
+    let package = path_from("CARGO_MANIFEST_DIR").unwrap_or_default();
+    let projects = package.ancestors().filter(|folder| folder.join("Cargo.toml").is_file());
+    let roots = env::current_dir().into_iter().chain(projects.map(PathBuf::from));
+    roots.flat_map(|root| folders_of_environment(&root.join(".venv"))).collect()
+}
