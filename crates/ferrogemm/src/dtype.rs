@@ -4,6 +4,8 @@ use std::fmt;
 
 use half::{bf16, f16};
 
+use crate::E4M3;
+
 /// The type of a tensor's elements.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
@@ -74,4 +76,4 @@ macro_rules! elements {
     )*};
 }
 
-elements!(bf16 => BF16, f16 => F16, f32 => F32, u8 => U8, i32 => I32, i64 => I64);
+elements!(E4M3 => E4M3, bf16 => BF16, f16 => F16, f32 => F32, u8 => U8, i32 => I32, i64 => I64);

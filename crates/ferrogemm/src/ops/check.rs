@@ -60,6 +60,14 @@ pub(crate) fn sizes<const RANK: usize>(
     tensor.shape().try_into().map_err(|_| wrong_shape(name, format!("shape {axes}"), tensor))
 }
 
+/// The batch, rows and columns of one matrix or of a stack of them.
+pub(crate) fn matrix_stack(name: &'static str, tensor: &Tensor<'_>) -> Result<[usize; 3]> {
+    match *tensor.shape() {
+        [rows, cols] => Ok([1, rows, cols]),
+        _ => sizes(name, tensor, "[rows, cols] or [batch, rows, cols]"),
+    }
+}
+
 /// The output shares no memory with any of the named tensors.
 pub(crate) fn disjoint(
     name: &'static str,

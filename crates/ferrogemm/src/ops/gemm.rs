@@ -72,7 +72,8 @@ impl<'a> Gemm<'a> {
         }
         match stream.queue() {
             Some(_) => Err(Error::Unsupported("no GPU kernel yet".into())),
-            None => Err(Error::Unsupported("no CPU kernel yet".into())),
+            // SAFETY: the product describes views that are borrowed for this call.
+            None => unsafe { crate::cpu::gemm::run(&product) },
         }
     }
 

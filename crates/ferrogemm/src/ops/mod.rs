@@ -1,6 +1,8 @@
 //! One module per operation. Each checks its views once, for every back end.
 
 pub(crate) mod check;
+pub(crate) mod dequantize;
 pub(crate) mod gemm;
 pub(crate) mod matrices;
 pub(crate) mod operand;
+pub(crate) mod quantize;

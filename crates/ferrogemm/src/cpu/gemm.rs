@@ -1,0 +1,164 @@
+//! Products on the host: each thread widens panels of the operands to FP32 and multiplies them.
+
+use std::ops::Range;
+
+use super::{lines, threads};
+use crate::ops::gemm::Product;
+use crate::ops::operand::{Factor, SCALE_BLOCK, Scales};
+use crate::{Error, Result};
+
+/// The K of one panel. It alone sets the order of the sums, so the bits of a result depend on
+/// neither the tiling nor the number of threads.
+const PANEL_DEPTH: usize = 2 * SCALE_BLOCK;
+const LARGEST_TILE: usize = 512;
+const SMALLEST_TILE: usize = 64;
+/// Multiply-adds that take about as long as converting one element.
+const PRODUCTS_PER_CONVERSION: usize = 32;
+
+/// Computes the product. On an error the output is untouched.
+///
+/// # Safety
+/// `product` must describe host memory, with an output that nothing else uses.
+pub(crate) unsafe fn run(product: &Product) -> Result<()> {
+    if product.is_empty() {
+        return Ok(());
+    }
+    let &Product { batch, m, n, k, .. } = product;
+    let work_per_k = m + n + m * n / PRODUCTS_PER_CONVERSION;
+    let threads = threads::worthwhile(work_per_k.saturating_mul(k + 1).saturating_mul(batch));
+
+    let counts = |[rows, cols]: [usize; 2]| [batch, m.div_ceil(rows), n.div_ceil(cols)];
+    let tasks = |tile| counts(tile).iter().product::<usize>();
+    let mut tile = [m.min(LARGEST_TILE), n.min(LARGEST_TILE)];
+    while threads > 1 && tasks(tile) < 2 * threads && tile[0].max(tile[1]) > SMALLEST_TILE {
+        let longer = usize::from(tile[1] >= tile[0]);
+        tile[longer] = tile[longer].div_ceil(2).next_multiple_of(SMALLEST_TILE);
+    }
+
+    let workspaces = (0..threads.min(tasks(tile)))
+        .map(|_| Workspace::new(tile, k.min(PANEL_DEPTH)))
+        .collect::<Result<Vec<_>>>()?;
+    threads::for_each(counts(tile), workspaces, |workspace, [batch, row, col]| {
+        let (rows, cols) = (lines::piece(row, tile[0], m), lines::piece(col, tile[1], n));
+        // SAFETY: the tile lies within the product, and no other task has it.
+        unsafe {
+            workspace.multiply(product, batch, &rows, &cols);
+            workspace.store(product, batch, &rows, &cols);
+        }
+    });
+    Ok(())
+}
+
+/// One thread's memory: 2 MiB at most.
+struct Workspace {
+    a: Vec<f32>,
+    b: Vec<f32>,
+    /// One tile, row-major.
+    sums: Vec<f32>,
+}
+
+impl Workspace {
+    fn new([rows, cols]: [usize; 2], depth: usize) -> Result<Self> {
+        Ok(Self { a: zeros(rows * depth)?, b: zeros(cols * depth)?, sums: zeros(rows * cols)? })
+    }
+
+    /// Sets the sums, which stay zero if K is.
+    unsafe fn multiply(
+        &mut self,
+        product: &Product,
+        batch: usize,
+        rows: &Range<usize>,
+        cols: &Range<usize>,
+    ) {
+        self.sums[..rows.len() * cols.len()].fill(0.0);
+        for depth in lines::pieces(0..product.k, PANEL_DEPTH) {
+            // SAFETY: the ranges lie within the operands, and the buffers hold a whole tile.
+            unsafe {
+                let [a_row, a_k] = widen(&product.a, batch, rows, &depth, &mut self.a);
+                let [b_col, b_k] = widen(&product.b, batch, cols, &depth, &mut self.b);
+                #[rustfmt::skip]
+                matrixmultiply::sgemm(
+                    rows.len(), depth.len(), cols.len(),
+                    1.0, self.a.as_ptr(), a_row, a_k, self.b.as_ptr(), b_k, b_col,
+                    1.0, self.sums.as_mut_ptr(), cols.len() as isize, 1,
+                );
+            }
+        }
+    }
+
+    unsafe fn store(
+        &mut self,
+        product: &Product,
+        batch: usize,
+        rows: &Range<usize>,
+        cols: &Range<usize>,
+    ) {
+        let addend = &mut [0.0; LARGEST_TILE][..cols.len()];
+        for (row, sums) in rows.clone().zip(self.sums.chunks_exact_mut(cols.len())) {
+            let start = [batch, row, cols.start];
+            if product.alpha != 1.0 {
+                multiply_by(sums, product.alpha);
+            }
+            for source in [&product.bias, &product.c].into_iter().flatten() {
+                // SAFETY: both have, or broadcast to, the output's shape.
+                unsafe { lines::read(source, start, addend) };
+                sums.iter_mut().zip(&*addend).for_each(|(sum, addend)| *sum += addend);
+            }
+            // SAFETY: the tile is this task's alone.
+            unsafe { lines::write(&product.out, start, sums) };
+        }
+    }
+}
+
+/// Fills `panel` with scaled values in the order that they have in memory, and returns its strides
+/// along rows and along K. `depth` starts at a scale block.
+unsafe fn widen(
+    factor: &Factor,
+    batch: usize,
+    rows: &Range<usize>,
+    depth: &Range<usize>,
+    panel: &mut [f32],
+) -> [isize; 2] {
+    let values = &factor.values;
+    let scale = |scales: &Scales, row: usize, k: usize| {
+        let entry = [batch, row / scales.rows_per_scale, k / SCALE_BLOCK];
+        // SAFETY: every value has a scale.
+        unsafe { lines::read_one(&scales.entries, entry) }
+    };
+    if values.row_stride == 0 || values.col_stride <= values.row_stride {
+        for (row, line) in rows.clone().zip(panel.chunks_exact_mut(depth.len())) {
+            // SAFETY: the caller's ranges lie within the operand.
+            unsafe { lines::read(values, [batch, row, depth.start], line) };
+            let Some(scales) = &factor.scales else { continue };
+            for (k, block) in depth.clone().step_by(SCALE_BLOCK).zip(line.chunks_mut(SCALE_BLOCK)) {
+                multiply_by(block, scale(scales, row, k));
+            }
+        }
+        return [depth.len() as isize, 1];
+    }
+    let row_scales = &mut [0.0; LARGEST_TILE][..rows.len()];
+    for (k, line) in depth.clone().zip(panel.chunks_exact_mut(rows.len())) {
+        // SAFETY: the caller's ranges lie within the operand.
+        unsafe { lines::read(&values.transposed(), [batch, k, rows.start], line) };
+        let Some(scales) = &factor.scales else { continue };
+        if k.is_multiple_of(SCALE_BLOCK) {
+            rows.clone().zip(&mut *row_scales).for_each(|(row, to)| *to = scale(scales, row, k));
+        }
+        line.iter_mut().zip(&*row_scales).for_each(|(value, scale)| *value *= scale);
+    }
+    [1, rows.len() as isize]
+}
+
+fn multiply_by(line: &mut [f32], factor: f32) {
+    for value in line {
+        *value *= factor;
+    }
+}
+
+fn zeros(len: usize) -> Result<Vec<f32>> {
+    let mut values = Vec::new();
+    let bytes = len * size_of::<f32>();
+    values.try_reserve_exact(len).map_err(|_| Error::OutOfMemory { bytes })?;
+    values.resize(len, 0.0);
+    Ok(values)
+}
