@@ -1,0 +1,89 @@
+//! The mbarrier instructions.
+
+use super::{Decoder, Op, Type};
+use crate::fault::Result;
+use crate::machine::cluster::Cluster;
+use crate::machine::context::Address;
+use crate::machine::registers::Source;
+use crate::machine::wait::Wait;
+use crate::machine::warp::Flow;
+use crate::memory::SharedAddress;
+use crate::units::mbarrier::Mbarrier;
+
+fn barrier_operand(d: &mut Decoder) -> Result<Address> {
+    d.ordering();
+    d.one_of(&["b64"])?;
+    let space = d.space();
+    d.address(space)
+}
+
+fn for_each_lane(
+    barrier: Address,
+    value: Source,
+    update: fn(&mut Cluster, SharedAddress, i64) -> Result<()>,
+) -> Result<Op> {
+    Ok(Box::new(move |context| {
+        let (addresses, values) = (context.addresses(barrier), context.read(value));
+        for lane in context.lanes() {
+            let address = context.shared_address(barrier.space, addresses[lane])?;
+            update(context.cluster, address, values[lane] as i64)?;
+        }
+        Ok(Flow::Signal)
+    }))
+}
+
+pub fn init(d: &mut Decoder) -> Result<Op> {
+    for_each_lane(barrier_operand(d)?, d.source(Type::U32)?, |cluster, address, count| {
+        Mbarrier::new(count)?.store(cluster.shared_mut(address.rank())?, address.offset())
+    })
+}
+
+pub fn inval(d: &mut Decoder) -> Result<Op> {
+    for_each_lane(barrier_operand(d)?, d.constant(Type::U32, 0)?, |cluster, address, _| {
+        cluster.mbarrier(address)?;
+        cluster.shared_mut(address.rank())?.poison(address.offset(), 8)
+    })
+}
+
+pub fn arrive(d: &mut Decoder) -> Result<Op> {
+    // The state token stays poison: the only waits that are modelled go by parity.
+    d.destination()?;
+    let (barrier, value) = (barrier_operand(d)?, d.source_or(Type::U32, 1)?);
+    if d.flag("expect_tx") {
+        for_each_lane(barrier, value, |cluster, address, bytes| {
+            cluster.update_mbarrier(address, 1, bytes)
+        })
+    } else {
+        for_each_lane(barrier, value, |cluster, address, count| {
+            cluster.update_mbarrier(address, count, 0)
+        })
+    }
+}
+
+pub fn expect_tx(d: &mut Decoder) -> Result<Op> {
+    for_each_lane(barrier_operand(d)?, d.source(Type::U32)?, |cluster, address, bytes| {
+        cluster.update_mbarrier(address, 0, bytes)
+    })
+}
+
+/// `try_wait` never times out here, so a wait that cannot end is reported and does not spin.
+pub fn wait(d: &mut Decoder) -> Result<Op> {
+    let sleeps = d.name.contains("try_wait");
+    let (result, barrier, parity) = (d.destination()?, barrier_operand(d)?, d.source(Type::U32)?);
+    let _time_limit = d.source_or(Type::U32, 0)?;
+    Ok(Box::new(move |context| {
+        let (addresses, parities) = (context.addresses(barrier), context.read(parity));
+        let mut done = [0; 32];
+        for lane in context.lanes() {
+            let address = context.shared_address(barrier.space, addresses[lane])?;
+            let parity = parities[lane] & 1 == 1;
+            if context.cluster.mbarrier(address)?.parity != parity {
+                done[lane] = 1;
+            } else if sleeps {
+                return Ok(Flow::Sleep(Wait::Mbarrier { address, parity }));
+            }
+        }
+        context.write(result, &done);
+        Ok(if context.lanes().all(|lane| done[lane] == 1) { Flow::Next } else { Flow::Poll })
+    }))
+}

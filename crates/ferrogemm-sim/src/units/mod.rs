@@ -1,0 +1,8 @@
+//! The hardware that works beside the threads: barriers, copy engines and tensor cores.
+
+pub mod barrier;
+pub mod copy_queue;
+pub mod mbarrier;
+pub mod tensor_core;
+pub mod tensor_map;
+pub mod tma;

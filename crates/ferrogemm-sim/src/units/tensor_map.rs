@@ -1,0 +1,111 @@
+//! Tiled tensor maps: the driver's rules for them, and their encoding.
+
+use crate::fault::{Result, bail, ensure};
+use crate::memory::{read_value, write_value};
+
+const TAG: u64 = u64::from_le_bytes(*b"TiledMap");
+
+/// The arguments of `cuTensorMapEncodeTiled`, innermost dimension first.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct TensorMap {
+    /// A `CUtensorMapDataType`.
+    pub data_type: u64,
+    pub rank: u64,
+    pub address: u64,
+    pub sizes: [u64; 5],
+    /// In bytes, for the dimensions after the first.
+    pub strides: [u64; 4],
+    pub box_sizes: [u64; 5],
+    /// A `CUtensorMapSwizzle`.
+    pub swizzle: u64,
+}
+
+impl TensorMap {
+    pub const BYTES: usize = 128;
+
+    pub fn element_bytes(&self) -> usize {
+        [1, 2, 4, 4, 8, 8, 2, 4, 8, 2][self.data_type as usize]
+    }
+
+    /// The width of the rows that the swizzle permutes; 16 without a swizzle.
+    pub fn swizzle_span(&self) -> usize {
+        16 << self.swizzle
+    }
+
+    /// Enforces what the driver documents.
+    pub fn validate(&self) -> Result<()> {
+        let Self { data_type, rank, address, swizzle, .. } = *self;
+        ensure!(data_type <= 9, Unsupported, "tensor map data type {data_type}");
+        ensure!(swizzle <= 3, Unsupported, "tensor map swizzle {swizzle}");
+        ensure!((1..=5).contains(&rank), InvalidCall, "tensor map rank {rank} is not in 1..=5");
+        ensure!(
+            address % 16 == 0,
+            InvalidCall,
+            "tensor map address {address:#x} is not 16-byte aligned"
+        );
+        let rank = rank as usize;
+        for &size in &self.sizes[..rank] {
+            ensure!(
+                (1..=1 << 32).contains(&size),
+                InvalidCall,
+                "tensor map size {size} is not in 1..=2^32"
+            );
+        }
+        for &stride in &self.strides[..rank - 1] {
+            let valid = stride % 16 == 0 && stride < 1 << 40;
+            ensure!(
+                valid,
+                InvalidCall,
+                "tensor map stride {stride} is no multiple of 16 below 2^40"
+            );
+        }
+        for &size in &self.box_sizes[..rank] {
+            ensure!(
+                (1..=256).contains(&size),
+                InvalidCall,
+                "tensor map box size {size} is not in 1..=256"
+            );
+        }
+        let (row, span) = (self.box_sizes[0] as usize * self.element_bytes(), self.swizzle_span());
+        ensure!(
+            row % 16 == 0,
+            InvalidCall,
+            "tensor map box row of {row} bytes is no multiple of 16"
+        );
+        if swizzle != 0 && row > span {
+            bail!(InvalidCall, "tensor map box row of {row} bytes exceeds the {span}-byte swizzle");
+        }
+        Ok(())
+    }
+
+    /// Each field with its width in the encoding. All of the map lies in its 128 bytes, so a
+    /// kernel can copy and edit it.
+    fn fields(&mut self) -> impl Iterator<Item = (&mut u64, usize)> {
+        let wide = [&mut self.address].into_iter().chain(&mut self.sizes).chain(&mut self.strides);
+        let narrow = [&mut self.data_type, &mut self.rank, &mut self.swizzle];
+        let narrow = narrow.into_iter().chain(&mut self.box_sizes);
+        wide.map(|field| (field, 8)).chain(narrow.map(|field| (field, 4)))
+    }
+
+    pub fn encode(mut self) -> [u8; Self::BYTES] {
+        let mut bytes = [0; Self::BYTES];
+        write_value(&mut bytes[..8], TAG);
+        let mut at = 8;
+        for (field, width) in self.fields() {
+            write_value(&mut bytes[at..at + width], *field);
+            at += width;
+        }
+        bytes
+    }
+
+    pub fn decode(bytes: &[u8]) -> Result<Self> {
+        ensure!(read_value(&bytes[..8]) == TAG, Undefined, "the operand is not a tensor map");
+        let mut map = Self::default();
+        let mut at = 8;
+        for (field, width) in map.fields() {
+            *field = read_value(&bytes[at..at + width]);
+            at += width;
+        }
+        Ok(map)
+    }
+}
