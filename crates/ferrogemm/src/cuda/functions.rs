@@ -64,3 +64,40 @@ impl Functions {
         slots.entry(kernel.clone()).or_default().clone()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Barrier;
+    use std::thread;
+
+    use super::*;
+    use crate::Error;
+    use crate::jit::tests::Probe;
+
+    #[test]
+    fn each_kernel_is_built_once_and_different_ones_at_the_same_time() {
+        let (functions, builds) = (Functions::default(), AtomicUsize::new(0));
+        // Neither build can finish until the other has begun.
+        let both_building = Barrier::new(2);
+        let request = |number: usize| {
+            functions.get_or_build(&Probe::storing(number as u32), || {
+                builds.fetch_add(1, Ordering::Relaxed);
+                both_building.wait();
+                Ok(Function(number))
+            })
+        };
+        thread::scope(|scope| {
+            for number in [0, 1].repeat(4) {
+                scope.spawn(move || assert_eq!(request(number).unwrap(), Function(number)));
+            }
+        });
+        assert_eq!((builds.into_inner(), functions.count()), (2, 2));
+    }
+
+    #[test]
+    fn a_failure_is_not_remembered() {
+        let (functions, kernel) = (Functions::default(), Probe::storing(0));
+        assert!(functions.get_or_build(&kernel, || Err(Error::Unavailable("".into()))).is_err());
+        assert_eq!(functions.get_or_build(&kernel, || Ok(Function(5))).unwrap(), Function(5));
+    }
+}

@@ -1,13 +1,14 @@
 //! A device, with the kernels that are loaded on it.
 
-use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError, RwLock};
+use std::{env, fmt};
 
+use super::context::Context;
 use super::driver::{Driver, Function, RawStream};
 use super::functions::Functions;
 use super::queue::Queue;
 use crate::jit::{BuildOptions, KernelSpec, compile};
-use crate::{Device, DeviceSpec, Result, Stream};
+use crate::{Device, DeviceSpec, Error, Result, Stream};
 
 /// A handle on one CUDA device. Clones share the device's loaded kernels.
 #[derive(Clone)]
@@ -19,9 +20,49 @@ struct Shared {
     driver: Arc<dyn Driver>,
     options: BuildOptions,
     functions: Functions,
+    /// The same device as `driver`, unless that is simulated.
+    context: Option<Context>,
 }
 
+static OPEN_GPUS: RwLock<Vec<Gpu>> = RwLock::new(Vec::new());
+
 impl Gpu {
+    /// The number of GPUs that CUDA offers. Zero without a usable driver, in which case
+    /// [`Gpu::open`] says why.
+    pub fn count() -> u32 {
+        Context::device_count().unwrap_or(0)
+    }
+
+    /// The device with this CUDA ordinal, through its primary context, which torch and cudarc
+    /// use too. Every call for one ordinal gives a handle on the same state.
+    pub fn open(ordinal: u32) -> Result<Self> {
+        static OPENING: Mutex<()> = Mutex::new(());
+        let find = || {
+            let gpus = OPEN_GPUS.read().unwrap_or_else(PoisonError::into_inner);
+            gpus.iter().find(|gpu| gpu.0.ordinal == ordinal).cloned()
+        };
+        if let Some(gpu) = find() {
+            return Ok(gpu);
+        }
+        // Making a context is slow, and must not hold up calls on devices that are open.
+        let _opening = OPENING.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(gpu) = find() {
+            return Ok(gpu);
+        }
+        let (context, spec) = Context::open(ordinal)?;
+        let bounded_waits = env::var_os("FERROGEMM_BOUNDED_WAITS").is_some_and(|flag| flag == "1");
+        let gpu = Self(Arc::new(Shared {
+            ordinal,
+            spec,
+            driver: Arc::new(context),
+            options: BuildOptions { bounded_waits, ..BuildOptions::default() },
+            functions: Functions::default(),
+            context: Some(context),
+        }));
+        OPEN_GPUS.write().unwrap_or_else(PoisonError::into_inner).push(gpu.clone());
+        Ok(gpu)
+    }
+
     /// A device behind any driver, such as the simulator.
     #[doc(hidden)]
     pub fn with_driver(
@@ -30,7 +71,8 @@ impl Gpu {
         driver: Arc<dyn Driver>,
         options: BuildOptions,
     ) -> Self {
-        Self(Arc::new(Shared { ordinal, spec, driver, options, functions: Functions::default() }))
+        let functions = Functions::default();
+        Self(Arc::new(Shared { ordinal, spec, driver, options, functions, context: None }))
     }
 
     /// The device's model and limits.
@@ -62,6 +104,10 @@ impl Gpu {
     #[doc(hidden)]
     pub fn driver(&self) -> &dyn Driver {
         &*self.0.driver
+    }
+
+    pub(super) fn context(&self) -> Result<Context> {
+        self.0.context.ok_or_else(|| Error::Unsupported(format!("{self:?} is not a real GPU")))
     }
 
     /// The loaded kernel, compiled first if need be.

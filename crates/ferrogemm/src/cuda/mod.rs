@@ -2,9 +2,14 @@
 
 pub(crate) mod api;
 pub(crate) mod buffer;
+mod context;
+#[cfg(feature = "cudarc")]
+mod cudarc;
 pub(crate) mod driver;
 mod functions;
 pub(crate) mod gpu;
+pub(crate) mod graph;
 pub(crate) mod queue;
 pub(crate) mod scratch;
+mod sys;
 pub(crate) mod tensor_map;

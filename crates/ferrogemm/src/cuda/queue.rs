@@ -1,5 +1,6 @@
 //! The GPU side of a [`Stream`](crate::Stream).
 
+use std::fmt::Debug;
 use std::sync::Arc;
 
 use super::driver::{Function, Launch, RawStream};
@@ -15,7 +16,8 @@ pub(crate) struct Queue {
     pub gpu: Gpu,
     pub raw: RawStream,
     pub allocator: Option<&'static dyn ScratchAllocator>,
-    _owner: Option<Arc<OwnedStream>>,
+    /// Whatever keeps `raw` alive.
+    _owner: Option<Arc<dyn Debug + Send + Sync>>,
 }
 
 #[derive(Debug)]
@@ -37,8 +39,11 @@ impl Queue {
 
     pub fn create(gpu: Gpu) -> Result<Self> {
         let raw = gpu.driver().create_stream()?;
-        let owner = Arc::new(OwnedStream(gpu.clone(), raw));
-        Ok(Self { _owner: Some(owner), ..Self::borrowed(gpu, raw) })
+        Ok(Self::owned(gpu.clone(), raw, Arc::new(OwnedStream(gpu, raw))))
+    }
+
+    pub fn owned(gpu: Gpu, raw: RawStream, owner: Arc<dyn Debug + Send + Sync>) -> Self {
+        Self { _owner: Some(owner), ..Self::borrowed(gpu, raw) }
     }
 
     pub fn synchronize(&self) -> Result<()> {

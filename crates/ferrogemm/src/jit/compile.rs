@@ -2,8 +2,9 @@
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use super::entry::Key;
 use super::nvrtc::Request;
-use super::{Artifact, BuildOptions, HEADERS, KernelSpec, nvrtc};
+use super::{Artifact, BuildOptions, DiskCache, HEADERS, KernelSpec, nvrtc};
 use crate::Result;
 
 static COMPILES: AtomicU64 = AtomicU64::new(0);
@@ -13,7 +14,7 @@ pub fn compile_count() -> u64 {
     COMPILES.load(Ordering::Relaxed)
 }
 
-/// Compiles a kernel for GPUs of one compute capability. No GPU is needed.
+/// Compiles a kernel for GPUs of one compute capability, unless the disk cache has it. No GPU is needed.
 pub fn compile(
     kernel: &impl KernelSpec,
     capability: (u32, u32),
@@ -21,11 +22,25 @@ pub fn compile(
 ) -> Result<Artifact> {
     let request = request(kernel.name(), kernel.source(), capability, options);
     let nvrtc = nvrtc()?;
+    let (cache, key) = (DiskCache::current(), Key::new(&request, &nvrtc.identity));
+    if let Some(artifact) = cache.as_ref().and_then(|cache| cache.load(&key)) {
+        return Ok(artifact);
+    }
+    log::debug!("compiling {}", request.name);
     COMPILES.fetch_add(1, Ordering::Relaxed);
-    nvrtc.compile(&request)
+    let artifact = nvrtc.compile(&request)?;
+    if let Some(Err(error)) = cache.map(|cache| cache.store(&key, &artifact)) {
+        log::warn!("could not cache {}: {error}", request.name);
+    }
+    Ok(artifact)
 }
 
-fn request(name: String, source: String, capability: (u32, u32), build: BuildOptions) -> Request {
+pub(super) fn request(
+    name: String,
+    source: String,
+    capability: (u32, u32),
+    build: BuildOptions,
+) -> Request {
     let (major, minor) = capability;
     // From Hopper on, tensor-core instructions need the target that is tied to one architecture.
     let architecture = format!("{major}{minor}{}", if major >= 9 { "a" } else { "" });
@@ -44,7 +59,10 @@ fn request(name: String, source: String, capability: (u32, u32), build: BuildOpt
 
 /// The headers that `source` reaches. The compiler sees no others, so none can be missing from
 /// a cache key.
-fn included_headers<'a>(source: &str, all: &[(&'a str, &'a str)]) -> Vec<(&'a str, &'a str)> {
+pub(super) fn included_headers<'a>(
+    source: &str,
+    all: &[(&'a str, &'a str)],
+) -> Vec<(&'a str, &'a str)> {
     let mut reached = Vec::new();
     let mut unread = vec![source];
     while let Some(text) = unread.pop() {

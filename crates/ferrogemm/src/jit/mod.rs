@@ -1,6 +1,8 @@
 //! From a kernel's description to machine code.
 
+mod cache;
 mod compile;
+mod entry;
 mod kernel;
 mod nvrtc;
 mod parameters;
@@ -9,6 +11,7 @@ mod search;
 #[cfg(test)]
 pub(crate) mod tests;
 
+pub use cache::{CachedKernel, DiskCache, set_cache_folder};
 pub use compile::{compile, compile_count};
 pub use kernel::{Artifact, BuildOptions, HEADERS, KernelSpec, entry_point};
 pub use nvrtc::Nvrtc;

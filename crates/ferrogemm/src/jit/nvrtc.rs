@@ -52,6 +52,8 @@ pub struct Nvrtc {
     pub path: PathBuf,
     /// Major and minor version.
     pub version: (u32, u32),
+    /// Tells releases apart in cache keys, wherever they are installed.
+    pub(super) identity: String,
     functions: Functions,
     _libraries: (Library, Option<Library>),
 }
@@ -74,7 +76,15 @@ impl Nvrtc {
         // SAFETY: as above.
         let builtins = unsafe { Library::new(&builtins) }.ok();
         let version = (major as u32, minor as u32);
-        Ok(Self { path: path.into(), version, functions, _libraries: (library, builtins) })
+        // Patch releases report the same version, but differ in size.
+        let identity = format!("{major}.{minor} {}", path.metadata().map_or(0, |file| file.len()));
+        Ok(Self {
+            path: path.into(),
+            version,
+            identity,
+            functions,
+            _libraries: (library, builtins),
+        })
     }
 
     pub(super) fn compile(&self, request: &Request) -> Result<Artifact> {

@@ -1,0 +1,57 @@
+//! The `ferrogemm` command, as a function that both the binary and the Python wheel call.
+
+mod bench;
+mod cache;
+mod case;
+mod doctor;
+
+use std::ffi::OsString;
+use std::io::{self, Write};
+
+use clap::Parser;
+
+type Failure = Box<dyn std::error::Error>;
+type Result<T> = std::result::Result<T, Failure>;
+
+/// Tensor-core kernels for large language models, compiled on first use.
+#[derive(Parser)]
+#[command(name = "ferrogemm", bin_name = "ferrogemm", version)]
+enum Command {
+    /// Check GEMMs against float64, then time them
+    Bench(bench::Arguments),
+    /// Check the driver, the GPUs, the compiler and the kernel cache
+    Doctor,
+    /// Show or empty the cache of compiled kernels
+    #[command(subcommand)]
+    Cache(cache::Action),
+}
+
+/// Runs a command line, whose first word is the program's name, and returns the exit status:
+/// 0 for success, 1 for a failure and 2 for wrong usage.
+pub fn main(args: impl IntoIterator<Item = OsString>) -> i32 {
+    let command = match Command::try_parse_from(args) {
+        Ok(command) => command,
+        Err(usage) => {
+            // Where printing fails there is nobody left to tell.
+            let _ = usage.print();
+            return usage.exit_code();
+        }
+    };
+    let out = &mut io::stdout();
+    let result = match command {
+        Command::Bench(arguments) => bench::run(&arguments, out),
+        Command::Doctor => doctor::run(out),
+        Command::Cache(action) => cache::run(action, out),
+    };
+    match result.and_then(|()| Ok(out.flush()?)) {
+        Err(failure) if !reader_has_left(&failure) => {
+            let _ = writeln!(io::stderr(), "error: {failure}");
+            1
+        }
+        _ => 0,
+    }
+}
+
+fn reader_has_left(failure: &Failure) -> bool {
+    failure.downcast_ref().map(io::Error::kind) == Some(io::ErrorKind::BrokenPipe)
+}

@@ -1,0 +1,263 @@
+//! The [`Driver`] of a real GPU.
+
+use std::ffi::{CStr, CString, c_int, c_uint};
+use std::ptr;
+
+use super::api::call;
+use super::driver::{Driver, Function, Launch, RawStream};
+use super::sys::{self, Api, Handle, LaunchAttribute, LaunchConfig};
+use super::tensor_map::{TensorMap, TensorMapSpec};
+use crate::jit::Artifact;
+use crate::{DeviceSpec, Error, Result};
+
+/// A device's primary context, retained until the process ends, as are the modules loaded in it.
+#[derive(Clone, Copy)]
+pub(super) struct Context {
+    api: &'static Api,
+    handle: Handle,
+}
+
+impl Context {
+    pub fn device_count() -> Result<u32> {
+        let mut count = 0;
+        let api = Api::get()?;
+        // SAFETY: the pointer is to a live integer.
+        unsafe { call!(api, cuDeviceGetCount(&mut count))? };
+        Ok(count as u32)
+    }
+
+    pub fn open(ordinal: u32) -> Result<(Self, DeviceSpec)> {
+        let (api, count) = (Api::get()?, Self::device_count()?);
+        if ordinal >= count {
+            let expected = format!("less than {count}, the number of GPUs");
+            return Err(Error::invalid("ordinal", expected, ordinal));
+        }
+        let (mut device, mut handle) = (0, 0);
+        // SAFETY: the pointers are to live integers.
+        unsafe {
+            call!(api, cuDeviceGet(&mut device, ordinal as c_int))?;
+            call!(api, cuDevicePrimaryCtxRetain(&mut handle, device))?;
+        }
+        Ok((Self { api, handle }, describe(api, device)?))
+    }
+
+    /// Runs `work` with this context current, then puts the thread's own back.
+    pub fn enter<T>(&self, work: impl FnOnce(&Api) -> Result<T>) -> Result<T> {
+        let (api, mut current) = (self.api, 0);
+        // SAFETY: the pointer is to a live handle.
+        unsafe { call!(api, cuCtxGetCurrent(&mut current))? };
+        if current == self.handle {
+            return work(api);
+        }
+        // SAFETY: the context is retained.
+        unsafe { call!(api, cuCtxPushCurrent_v2(self.handle))? };
+        let result = work(api);
+        // SAFETY: this undoes the push.
+        let popped = unsafe { call!(api, cuCtxPopCurrent_v2(&mut current)) };
+        result.and_then(|value| popped.map(|()| value))
+    }
+
+    /// Like [`Context::enter`], for work that no graph should record. It would otherwise
+    /// invalidate any capture that is under way, even on another thread.
+    fn enter_outside_capture<T>(&self, work: impl FnOnce(&Api) -> Result<T>) -> Result<T> {
+        self.enter(|api| {
+            let mut mode = sys::CAPTURE_RELAXED;
+            // SAFETY: the pointer is to a valid mode.
+            unsafe { call!(api, cuThreadExchangeStreamCaptureMode(&mut mode))? };
+            let result = work(api);
+            // SAFETY: `mode` now holds the thread's previous mode.
+            let restored = unsafe { call!(api, cuThreadExchangeStreamCaptureMode(&mut mode)) };
+            result.and_then(|value| restored.map(|()| value))
+        })
+    }
+
+    /// Enqueues a transfer, unless it is empty, and waits for the stream.
+    fn transfer(
+        &self,
+        bytes: usize,
+        stream: RawStream,
+        enqueue: impl FnOnce(&Api) -> Result<()>,
+    ) -> Result<()> {
+        if bytes > 0 {
+            self.enter(enqueue)?;
+        }
+        self.synchronize(stream)
+    }
+}
+
+fn describe(api: &Api, device: c_int) -> Result<DeviceSpec> {
+    let attribute = |attribute: c_uint| {
+        let mut value = 0;
+        // SAFETY: the pointer is to a live integer.
+        unsafe { call!(api, cuDeviceGetAttribute(&mut value, attribute, device)) }
+            .map(|()| value as u32)
+    };
+    let mut name = [0_u8; 256];
+    // SAFETY: the driver is told of one byte less than the array has.
+    unsafe { call!(api, cuDeviceGetName(name.as_mut_ptr().cast(), 255, device))? };
+    let bus_bytes = u64::from(attribute(sys::DEVICE_MEMORY_BUS_BITS)?) / 8;
+    let transfers_per_ms = 2 * u64::from(attribute(sys::DEVICE_MEMORY_KHZ)?);
+    Ok(DeviceSpec {
+        name: CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned(),
+        capability: (
+            attribute(sys::DEVICE_CAPABILITY_MAJOR)?,
+            attribute(sys::DEVICE_CAPABILITY_MINOR)?,
+        ),
+        sm_count: attribute(sys::DEVICE_SM_COUNT)?,
+        shared_bytes_per_block: attribute(sys::DEVICE_SHARED_BYTES_OPT_IN)?,
+        l2_bytes: attribute(sys::DEVICE_L2_BYTES)?,
+        memory_gb_per_s: (bus_bytes * transfers_per_ms / 1_000_000) as u32,
+    })
+}
+
+fn name_exhaustion(error: Error, bytes: usize) -> Error {
+    match error {
+        Error::Driver { code: sys::ERROR_OUT_OF_MEMORY, .. } => Error::OutOfMemory { bytes },
+        other => other,
+    }
+}
+
+impl Driver for Context {
+    fn allocate(&self, bytes: usize) -> Result<u64> {
+        let mut address = 0;
+        // SAFETY: the pointer is to a live integer.
+        self.enter_outside_capture(|api| unsafe { call!(api, cuMemAlloc_v2(&mut address, bytes)) })
+            .map_err(|error| name_exhaustion(error, bytes))?;
+        Ok(address)
+    }
+
+    unsafe fn free(&self, address: u64) -> Result<()> {
+        // SAFETY: the caller gives the allocation up, and the wait outlasts its last user.
+        self.enter(|api| unsafe {
+            call!(api, cuCtxSynchronize())?;
+            call!(api, cuMemFree_v2(address))
+        })
+    }
+
+    fn allocate_async(&self, bytes: usize, stream: RawStream) -> Result<u64> {
+        let mut address = 0;
+        // SAFETY: the pointer is to a live integer.
+        self.enter(|api| unsafe { call!(api, cuMemAllocAsync(&mut address, bytes, stream.0)) })
+            .map_err(|error| name_exhaustion(error, bytes))?;
+        Ok(address)
+    }
+
+    unsafe fn free_async(&self, address: u64, stream: RawStream) -> Result<()> {
+        // SAFETY: passed on from the caller.
+        self.enter(|api| unsafe { call!(api, cuMemFreeAsync(address, stream.0)) })
+    }
+
+    unsafe fn copy_to_device(&self, address: u64, bytes: &[u8], stream: RawStream) -> Result<()> {
+        // SAFETY: the caller vouches for the device side, and the slice outlives the wait.
+        self.transfer(bytes.len(), stream, |api| unsafe {
+            call!(api, cuMemcpyHtoDAsync_v2(address, bytes.as_ptr(), bytes.len(), stream.0))
+        })
+    }
+
+    unsafe fn copy_to_host(&self, bytes: &mut [u8], address: u64, stream: RawStream) -> Result<()> {
+        // SAFETY: the caller vouches for the device side, and the slice outlives the wait.
+        self.transfer(bytes.len(), stream, |api| unsafe {
+            call!(api, cuMemcpyDtoHAsync_v2(bytes.as_mut_ptr(), address, bytes.len(), stream.0))
+        })
+    }
+
+    unsafe fn fill_with_zeros(&self, address: u64, bytes: usize, stream: RawStream) -> Result<()> {
+        // SAFETY: passed on from the caller.
+        self.transfer(bytes, stream, |api| unsafe {
+            call!(api, cuMemsetD8Async(address, 0, bytes, stream.0))
+        })
+    }
+
+    fn create_stream(&self) -> Result<RawStream> {
+        let mut stream = 0;
+        // SAFETY: the pointer is to a live handle.
+        self.enter(|api| unsafe {
+            call!(api, cuStreamCreate(&mut stream, sys::STREAM_NON_BLOCKING))
+        })?;
+        Ok(RawStream(stream))
+    }
+
+    unsafe fn destroy_stream(&self, stream: RawStream) -> Result<()> {
+        // SAFETY: passed on from the caller. The driver lets pending work finish.
+        self.enter(|api| unsafe { call!(api, cuStreamDestroy_v2(stream.0)) })
+    }
+
+    fn synchronize(&self, stream: RawStream) -> Result<()> {
+        // SAFETY: a queue's stream is live.
+        self.enter(|api| unsafe { call!(api, cuStreamSynchronize(stream.0)) })
+    }
+
+    fn load(&self, artifact: &Artifact, shared_bytes: u32) -> Result<Function> {
+        let name = CString::new(&*artifact.name).ok().filter(|_| !artifact.cubin.is_empty());
+        let name = name.ok_or_else(|| Error::invalid("artifact", "a cubin", &artifact.name))?;
+        let (mut module, mut function) = (0, 0);
+        // SAFETY: the image is NVRTC's, which the driver copies, and the pointers are to live handles.
+        self.enter_outside_capture(|api| unsafe {
+            call!(api, cuModuleLoadData(&mut module, artifact.cubin.as_ptr()))?;
+            call!(api, cuModuleGetFunction(&mut function, module, name.as_ptr()))?;
+            let attribute = sys::FUNCTION_MAX_DYNAMIC_SHARED_BYTES;
+            call!(api, cuFuncSetAttribute(function, attribute, shared_bytes as c_int))
+        })?;
+        Ok(Function(function))
+    }
+
+    fn encode_tensor_map(&self, spec: &TensorMapSpec) -> Result<TensorMap> {
+        const ELEMENT_STRIDES: &[u32; 5] = &[1; 5];
+        let mut map = TensorMap::default();
+        // SAFETY: the map is aligned, and the driver refuses a rank beyond the arrays' five axes.
+        self.enter(|api| unsafe {
+            call!(
+                api,
+                cuTensorMapEncodeTiled(
+                    &mut map,
+                    sys::tensor_map_type(spec.dtype),
+                    spec.rank as c_uint,
+                    spec.address as usize,
+                    spec.sizes.as_ptr(),
+                    spec.strides.as_ptr(),
+                    spec.box_sizes.as_ptr(),
+                    ELEMENT_STRIDES.as_ptr(),
+                    sys::INTERLEAVE_NONE,
+                    sys::swizzle_mode(spec.swizzle),
+                    sys::l2_promotion(spec.l2_fill_bytes),
+                    sys::FILL_WITH_ZEROS,
+                )
+            )
+        })
+        .map_err(|error| match error {
+            Error::Driver { call, code, message } => {
+                Error::Driver { call, code, message: format!("{message} in {spec:?}") }
+            }
+            other => other,
+        })?;
+        Ok(map)
+    }
+
+    unsafe fn launch(
+        &self,
+        function: Function,
+        launch: &Launch,
+        stream: RawStream,
+        parameters: &[u8],
+    ) -> Result<()> {
+        let both = [
+            LaunchAttribute::new(sys::LAUNCH_CLUSTER_DIMENSION, &[launch.cluster, 1, 1]),
+            LaunchAttribute::new(sys::LAUNCH_PROGRAMMATIC_SERIALIZATION, &[1]),
+        ];
+        let attributes = &both[usize::from(launch.cluster <= 1)..1 + usize::from(launch.dependent)];
+        let config = LaunchConfig {
+            grid: launch.grid,
+            block: [launch.threads, 1, 1],
+            shared_bytes: launch.shared_bytes,
+            stream: stream.0,
+            attributes: if attributes.is_empty() { ptr::null() } else { attributes.as_ptr() },
+            attribute_count: attributes.len() as c_uint,
+        };
+        let mut arguments = [parameters.as_ptr().cast_mut().cast()];
+        // SAFETY: the driver copies the parameter before returning; the caller vouches for the rest.
+        self.enter(|api| unsafe {
+            let arguments = arguments.as_mut_ptr();
+            call!(api, cuLaunchKernelEx(&config, function.0, arguments, ptr::null_mut()))
+        })
+    }
+}
