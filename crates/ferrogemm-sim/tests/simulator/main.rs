@@ -1,0 +1,11 @@
+//! Tests of the simulator itself. One binary, since linking takes longer than running them.
+
+mod arithmetic;
+mod compiled_code;
+mod copies;
+mod driver_rules;
+mod harness;
+mod memory_rules;
+mod synchronisation;
+mod tensor_cores;
+mod warps;
