@@ -1,0 +1,116 @@
+//! Runs the built command as a user would.
+
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+
+use ferrogemm::Gpu;
+use ferrogemm::internals::nvrtc;
+use serde_json::Value;
+use tempfile::TempDir;
+
+/// A command line, with its kernel cache in `folder`.
+fn command(folder: &Path, line: &str) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_ferrogemm"));
+    command.args(line.split_whitespace()).env("FERROGEMM_CACHE_DIR", folder);
+    command
+}
+
+/// Checks the exit status, and returns standard output and standard error.
+fn finish(command: &mut Command, status: i32) -> (String, String) {
+    let output = command.output().unwrap();
+    assert_eq!(output.status.code(), Some(status), "{output:?}");
+    (String::from_utf8(output.stdout).unwrap(), String::from_utf8(output.stderr).unwrap())
+}
+
+fn run(line: &str, status: i32) -> (String, String) {
+    finish(&mut command(TempDir::new().unwrap().path(), line), status)
+}
+
+#[test]
+fn bench_reports_each_operation_and_shape_as_json() {
+    let (out, errors) = run("bench 1x1x1 3x130x200 --json", 0);
+    let report: Value = serde_json::from_str(&out).unwrap();
+    let on_cpu = Gpu::count() == 0;
+    assert_eq!(report["device"], if on_cpu { "cpu" } else { "cuda:0" });
+    assert_eq!(errors.contains("times the CPU"), on_cpu);
+
+    let results = report["results"].as_array().unwrap();
+    let ops: Vec<_> = results.iter().map(|result| result["op"].as_str().unwrap()).collect();
+    assert_eq!(ops, ["fp8", "fp8", "wgrad", "wgrad", "bf16", "bf16"]);
+    let (values, outputs) = (133.0 * 200.0, 3.0 * 130.0);
+    let fp8_bytes = values + (3.0 + 2.0) * 2.0 * 4.0 + outputs * 2.0;
+    let wgrad_bytes = values + 133.0 * 2.0 * 4.0 + outputs * 8.0;
+    for (index, bytes) in [(1, fp8_bytes), (3, wgrad_bytes), (5, (values + outputs) * 2.0)] {
+        let figure = |name: &str| results[index][name].as_f64().unwrap();
+        let flops = figure("tflops") * figure("microseconds") * 1e6;
+        assert_eq!(flops.round(), 2.0 * outputs * 200.0);
+        assert_eq!((figure("gb_per_s") * figure("microseconds") * 1e3).round(), bytes);
+        assert!(figure("relative_error") > 0.0 && figure("relative_error") < 2.5e-3);
+    }
+}
+
+#[test]
+fn bench_prints_a_table() {
+    let (out, errors) = run("bench 2,8,16 --op bf16 --device cpu", 0);
+    let last: Vec<_> = out.lines().last().unwrap().split_whitespace().collect();
+    assert!(out.starts_with("cpu: ") && out.contains("TFLOPS") && errors.is_empty());
+    assert_eq!((&last[..4], last.len()), (&["bf16", "2", "8", "16"][..], 8));
+}
+
+#[test]
+fn wrong_usage_names_the_argument() {
+    for (line, named) in [
+        ("bench 1x2", "MxNxK"),
+        ("bench 0x1x1", "MxNxK"),
+        ("bench 1x1x99999999999", "MxNxK"),
+        ("bench --op fp4", "--op"),
+        ("bench --device tpu", "--device"),
+        ("cache", "clear"),
+    ] {
+        assert!(run(line, 2).1.contains(named), "{line}");
+    }
+}
+
+#[test]
+fn impossible_requests_fail_with_a_message() {
+    assert!(run("bench 4294967295x4294967295x1", 1).1.contains("out of memory"));
+    let (out, errors) = run("bench 1x1x1 --device cuda:999", 1);
+    assert!(out.is_empty() && errors.starts_with("error: "));
+}
+
+#[test]
+fn doctor_checks_every_part() {
+    let (out, _) = run("doctor", 0);
+    for line in ["ok    cpu", "ok    cache", " driver ", &nvrtc().unwrap().path.to_string_lossy()] {
+        assert!(out.contains(line), "{out}");
+    }
+    assert_eq!(out.matches("ok    cuda:").count(), Gpu::count() as usize);
+}
+
+#[test]
+fn nvrtc_is_found_in_wheels_and_toolkits() {
+    let real = nvrtc().unwrap();
+    let name = format!("libnvrtc.so.{}", real.version.0);
+    if !real.path.is_absolute() {
+        return eprintln!("skipped: the system's loader found NVRTC, so its folder is unknown");
+    }
+    for (variable, inside) in [
+        ("VIRTUAL_ENV", "lib/python3.12/site-packages/nvidia/cu13/lib"),
+        ("CONDA_PREFIX", "lib/python3.9/site-packages/nvidia/cuda_nvrtc/lib"),
+        ("CUDA_HOME", "lib64"),
+        ("UNUSED", ".venv/lib/python3.11/site-packages/nvidia/cu13/lib"),
+    ] {
+        let root = TempDir::new().unwrap();
+        let library = root.path().join(inside).join(&name);
+        fs::create_dir_all(root.path().join(inside).parent().unwrap()).unwrap();
+        std::os::unix::fs::symlink(real.path.parent().unwrap(), root.path().join(inside)).unwrap();
+        let mut doctor = command(root.path(), "doctor");
+        for other in ["FERROGEMM_NVRTC", "VIRTUAL_ENV", "CONDA_PREFIX", "CARGO_MANIFEST_DIR"] {
+            doctor.env_remove(other);
+        }
+        doctor.env("PATH", root.path()).env(variable, root.path()).current_dir(root.path());
+        let (out, _) = finish(&mut doctor, 0);
+        assert!(out.contains(&*library.to_string_lossy()), "{variable}: {out}");
+    }
+}
