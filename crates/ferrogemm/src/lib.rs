@@ -8,6 +8,7 @@ mod dtype;
 mod e4m3;
 mod error;
 mod jit;
+mod launch;
 mod ops;
 mod plan;
 mod stream;
@@ -22,6 +23,7 @@ pub use error::{Error, Result};
 pub use half::{bf16, f16};
 pub use ops::dequantize::Dequantize;
 pub use ops::gemm::Gemm;
+pub use ops::grouped::{GroupedGemm, RowGroups};
 pub use ops::operand::Operand;
 pub use ops::quantize::{Block, Quantize};
 pub use plan::device::DeviceSpec;
@@ -38,4 +40,7 @@ pub mod internals {
     pub use crate::cuda::scratch::ScratchAllocator;
     pub use crate::cuda::tensor_map::*;
     pub use crate::jit::*;
+    pub use crate::plan::gemm::GemmPlan;
+    pub use crate::plan::gemm::kernel::GemmKernel;
+    pub use crate::plan::gemm::tiling::{Cluster, Tiling};
 }

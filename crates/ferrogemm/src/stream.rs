@@ -3,6 +3,7 @@
 use crate::cuda::driver::RawStream;
 use crate::cuda::queue::Queue;
 use crate::cuda::scratch::ScratchAllocator;
+use crate::plan::gemm::tiling::Tiling;
 use crate::{Device, Gpu, Result};
 
 /// Choices that apply to every operation on a [`Stream`].
@@ -14,11 +15,14 @@ pub struct Settings {
     /// Whether a kernel may start up while the one before it finishes (programmatic dependent
     /// launch). It never reads or writes data early. On by default.
     pub dependent_launch: bool,
+    /// Overrides the planner, for tests and tuning.
+    #[doc(hidden)]
+    pub tiling: Option<Tiling>,
 }
 
 impl Default for Settings {
     fn default() -> Self {
-        Self { sm_limit: None, dependent_launch: true }
+        Self { sm_limit: None, dependent_launch: true, tiling: None }
     }
 }
 

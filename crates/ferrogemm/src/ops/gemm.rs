@@ -3,7 +3,9 @@
 use super::check;
 use super::matrices::Matrices;
 use super::operand::{Factor, Operand, Role};
-use crate::{Device, Error, Result, Stream, Tensor, TensorMut};
+use crate::plan::gemm::GemmPlan;
+use crate::plan::gemm::problem::Resources;
+use crate::{Device, DeviceSpec, Error, Result, Settings, Stream, Tensor, TensorMut, launch};
 
 /// `out = alpha * a @ b + c + bias`, summed in FP32 and rounded once.
 ///
@@ -71,10 +73,41 @@ impl<'a> Gemm<'a> {
             return Ok(());
         }
         match stream.queue() {
-            Some(_) => Err(Error::Unsupported("no GPU kernel yet".into())),
+            Some(queue) => launch::gemm::gemm(queue, stream.settings(), &product),
             // SAFETY: the product describes views that are borrowed for this call.
             None => unsafe { crate::cpu::gemm::run(&product) },
         }
+    }
+
+    /// What [`Gemm::run`] would launch on such a device. No memory is touched.
+    #[doc(hidden)]
+    pub fn plan(
+        &self,
+        device: &DeviceSpec,
+        settings: Settings,
+        out: &Tensor<'_>,
+    ) -> Result<GemmPlan> {
+        let product = self.validate(out, out.device())?;
+        if product.is_empty() {
+            return Err(Error::invalid("out", "at least one element to plan for", "none"));
+        }
+        GemmPlan::choose(
+            &launch::gemm::problem(&product),
+            &Resources::new(device, &settings)?,
+            settings.tiling,
+        )
+    }
+
+    /// Every plan that [`Gemm::plan`] chooses among.
+    #[doc(hidden)]
+    pub fn candidates(
+        &self,
+        device: &DeviceSpec,
+        settings: Settings,
+        out: &Tensor<'_>,
+    ) -> Result<Vec<GemmPlan>> {
+        let problem = launch::gemm::problem(&self.validate(out, out.device())?);
+        Ok(GemmPlan::candidates(&problem, &Resources::new(device, &settings)?).collect())
     }
 
     fn validate(&self, out: &Tensor<'_>, device: Device) -> Result<Product> {
@@ -161,5 +194,19 @@ pub(crate) struct Product {
 impl Product {
     pub fn is_empty(&self) -> bool {
         self.batch == 0 || self.m == 0 || self.n == 0
+    }
+
+    /// The same work, seen as the product of `b` and `a`.
+    pub fn transposed(self) -> Self {
+        Self {
+            m: self.n,
+            n: self.m,
+            a: self.b,
+            b: self.a,
+            c: self.c.map(Matrices::transposed),
+            bias: self.bias.map(Matrices::transposed),
+            out: self.out.transposed(),
+            ..self
+        }
     }
 }

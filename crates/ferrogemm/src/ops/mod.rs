@@ -3,6 +3,7 @@
 pub(crate) mod check;
 pub(crate) mod dequantize;
 pub(crate) mod gemm;
+pub(crate) mod grouped;
 pub(crate) mod matrices;
 pub(crate) mod operand;
 pub(crate) mod quantize;

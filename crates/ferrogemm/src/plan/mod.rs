@@ -1,3 +1,7 @@
 //! From a problem and a device to kernels and launches. Pure, so any GPU can be planned for anywhere.
 
 pub(crate) mod device;
+pub(crate) mod gemm;
+pub(crate) mod label_runs;
+pub(crate) mod strided;
+pub(crate) mod wgmma;

@@ -1,0 +1,55 @@
+// The tensor copy engine, for maps of three axes.
+#pragma once
+#include "ptx/barrier.cuh"
+
+// The corner of a box, innermost axis first.
+struct Corner { i32 x, y, z; };
+
+// Data that is read once should not push reused data out of L2.
+DEVICE u64 l2_policy(bool read_once) {
+    u64 normal, first;
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(normal));
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(first));
+    return read_once ? first : normal;
+}
+
+DEVICE void prefetch_map(const TensorMap* map) { asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory"); }
+
+DEVICE void prefetch_box(const TensorMap* map, Corner at, u64 policy) {
+    asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global.L2::cache_hint [%0, {%1, %2, %3}], %4;"
+                 ::"l"(map), "r"(at.x), "r"(at.y), "r"(at.z), "l"(policy) : "memory");
+}
+
+DEVICE void load_box(u32 address, const TensorMap* map, Corner at, Barrier full, u64 policy) {
+    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+                 " [%0], [%1, {%2, %3, %4}], [%5], %6;"
+                 ::"r"(address), "l"(map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(full.address), "l"(policy) : "memory");
+}
+
+// Delivers the box, and its byte count, to the same addresses in both blocks of a pair.
+DEVICE void load_box_for_pair(u32 address, const TensorMap* map, Corner at, Barrier full, u64 policy) {
+    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+                 ".L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6, %7;"
+                 ::"r"(address), "l"(map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(full.address), "h"(u16(0b11)),
+                 "l"(policy) : "memory");
+}
+
+DEVICE void store_box(const TensorMap* map, Corner at, u32 address) {
+    asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];"
+                 ::"l"(map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(address) : "memory");
+}
+
+DEVICE void add_box(const TensorMap* map, Corner at, u32 address) {
+    asm volatile("cp.reduce.async.bulk.tensor.3d.global.shared::cta.add.bulk_group [%0, {%1, %2, %3}], [%4];"
+                 ::"l"(map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(address) : "memory");
+}
+
+DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+// Returns once all but this thread's last `PENDING` commits have read their shared memory.
+template <u32 PENDING> DEVICE void wait_until_stores_have_read() {
+    asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory");
+}
+
+// Lets the copy engine and the tensor cores see this thread's writes to shared memory.
+DEVICE void publish_shared_writes() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }

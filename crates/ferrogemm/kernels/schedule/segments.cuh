@@ -1,0 +1,53 @@
+// Reads any description of row groups as a list of segments. Whatever device memory holds, the
+// segments lie inside the tensors and do not overlap. `cpu/grouped.rs` follows the same rules.
+#pragma once
+#include "common/strided.cuh"
+#include "common/warp_scan.cuh"
+
+struct Segment {
+    i32 group;
+    // The matrix of the grouped operand, and of the output.
+    i32 matrix;
+    // Rows from `start` to `end` are live. Those from there to `zeros_end` are to be zeroed.
+    i32 start, end, zeros_end;
+};
+
+// One warp calls this. `visit` gets 32 segments at a time, one in each lane, some of them empty.
+DEVICE void for_each_segment(const RowGroupsView& groups, auto visit) {
+    enum Form : u32 { LABELS, ENDS, OFFSETS, COUNTS };
+    auto entry = [&](i32 index) { return *global_pointer<i32>(groups.address + u32(index) * groups.entry_bytes); };
+    auto aligned = [&](i32 row, u32 step) { return i32(smaller<u32>(round_up<u32>(row, step), groups.rows)); };
+    // The number of runs of equal labels, then where each starts, then the number of rows.
+    const i32* runs = global_pointer<i32>(groups.runs);
+
+    i32 entries = groups.form == LABELS ? runs[0] : groups.count + (groups.form == OFFSETS);
+    i32 reached = 0;
+    NO_UNROLL for (i32 first = 0; first < entries; first += WARP_SIZE) {
+        i32 index = first + lane_index();
+        bool exists = index < entries;
+        Segment segment{index, 0, 0, 0, 0};
+        i32 next_start = groups.rows;
+        if (groups.form == LABELS) {
+            if (exists) {
+                segment.start = runs[1 + index];
+                segment.end = next_start = runs[2 + index];
+                segment.group = entry(segment.start);
+                if (u32(segment.group) >= u32(groups.count)) segment.end = segment.start;
+            }
+        } else if (groups.form == COUNTS) {
+            segment.matrix = index;
+            segment.end = exists ? clamp(entry(index), 0, groups.rows) : 0;
+        } else {
+            i32 end = running_max(larger(reached, exists ? smaller(entry(index), groups.rows) : 0));
+            i32 previous_end = __shfl_up_sync(ALL_LANES, end, 1);
+            segment.start = aligned(lane_index() == 0 ? reached : previous_end, groups.alignment);
+            segment.end = larger(end, segment.start);
+            next_start = aligned(end, groups.alignment);
+            reached = from_last_lane(end);
+            // The first offset only says where the first group starts.
+            if (groups.form == OFFSETS && --segment.group < 0) segment.start = segment.end;
+        }
+        segment.zeros_end = smaller(aligned(segment.end, groups.zeros_alignment), next_start);
+        visit(segment);
+    }
+}

@@ -1,0 +1,114 @@
+// The two warps that fill the stages: one drives the copy engine, the other fetches scales.
+#pragma once
+#include "common/strided.cuh"
+#include "ptx/dependent_launch.cuh"
+#include "ptx/tma.cuh"
+#include "sm90/stages.cuh"
+
+// One operand's part of a tile. When a pair shares it, each block loads half of every box for both.
+template <class K, u32 EXTENT, bool K_MAJOR, bool SHARED> struct OperandBoxes {
+    static constexpr u32 LINE_ELEMENTS = LINE_BYTES / sizeof(typename K::Input);
+    static constexpr u32 BOXES = K_MAJOR ? 1 : EXTENT / LINE_ELEMENTS;
+    static constexpr u32 LINES_PER_BOX = EXTENT / BOXES;
+
+    const TensorMap* map;
+    i32 origin, batch;
+    u64 policy;
+
+    DEVICE OperandBoxes(const TensorMap* map, const OperandHints& hints, i32 origin, i32 batch)
+        : map(map), origin(origin), batch(hints.has_batch ? batch : 0), policy(l2_policy(hints.is_read_once)) {}
+
+    DEVICE void for_each(i32 k_stage, auto visit) const {
+        i32 k = k_stage * LINE_ELEMENTS, line = SHARED ? cluster_rank() * (LINES_PER_BOX / 2) : 0;
+        UNROLL for (u32 box = 0; box < BOXES; ++box) {
+            Corner at = K_MAJOR ? Corner{k, origin + line, batch} : Corner{origin + i32(box * LINE_ELEMENTS), k + line, batch};
+            visit(at, (box * LINES_PER_BOX + line) * LINE_BYTES);
+        }
+    }
+
+    DEVICE void load(i32 k_stage, u32 address, Barrier filled) const {
+        for_each(k_stage, [&](Corner at, u32 offset) {
+            if constexpr (SHARED) load_box_for_pair(address + offset, map, at, filled, policy);
+            else load_box(address + offset, map, at, filled, policy);
+        });
+    }
+
+    DEVICE void prefetch(const Tile& tile, i32 stages) const {
+        NO_UNROLL for (i32 stage = 0; stage < smaller(stages, tile.k_count); ++stage)
+            for_each(tile.k_first + stage, [&](Corner at, u32) { prefetch_box(map, at, policy); });
+    }
+};
+
+template <class K> DEVICE void load_operands(const Parameters& parameters, TileQueue tiles, Stages<K> stages) {
+    bool is_first = true;
+    for (; tiles.wait(); tiles.pop()) {
+        Tile tile = tiles.front();
+        OperandBoxes<K, K::tile_rows, K::a_is_k_major, K::shares_a> a(&parameters.a_map, parameters.a, tile.row, tile.a_batch);
+        OperandBoxes<K, K::tile_cols, K::b_is_k_major, K::shares_b> b(&parameters.b_map, parameters.b, tile.col, tile.b_batch);
+        if (is_first) {
+            // L2 is coherent, so it can be filled while the previous kernel still runs.
+            if (elect_one()) {
+                a.prefetch(tile, parameters.a.prefetch_stages);
+                b.prefetch(tile, parameters.b.prefetch_stages);
+            }
+            wait_for_previous_kernel();
+            if (parameters.trigger_early) allow_next_kernel();
+            is_first = false;
+        }
+        NO_UNROLL for (i32 k = tile.k_first; k < tile.k_first + tile.k_count; ++k, stages.advance()) {
+            stages.wait_until_free();
+            if (elect_one()) {
+                stages.filled().arrive_expecting(parameters.stage_bytes);
+                a.load(k, stages.a(), stages.filled());
+                b.load(k, stages.b(), stages.filled());
+            }
+            __syncwarp();
+        }
+    }
+    // Any earlier, and the next kernel's prefetches would compete with this one's loads.
+    allow_next_kernel();
+    // The other block of a pair signals this one's barriers to the end, so this one must stay.
+    if constexpr (Stages<K>::SHARERS > 1)
+        NO_UNROLL for (u32 stage = 0; stage < K::stages; ++stage, stages.advance()) stages.wait_until_free();
+}
+
+// One lane's share of an operand's scales: one entry for each `SPAN` rows of the tile. Plain
+// asynchronous copies take any strides, which the copy engine does not.
+template <u32 EXTENT, u32 SPAN> struct ScaleColumn {
+    static constexpr u32 SCALE_BLOCK = 128;
+    static constexpr u32 COPIES = ceil_div(EXTENT / SPAN, WARP_SIZE);
+    static_assert(SPAN == 1 || COPIES == 1);
+
+    const Strided& scales;
+    u64 address;
+    i32 live_from_here;
+
+    DEVICE ScaleColumn(const Strided& scales, i32 origin, i32 live, i32 batch, i32 k_first) : scales(scales) {
+        u32 offset = lane_index() * SPAN, row = origin + offset;
+        address = byte_address(scales, batch, SPAN == 1 ? row : row / SCALE_BLOCK, k_first);
+        live_from_here = live - i32(offset);
+    }
+
+    DEVICE void copy_and_advance(u32 destination) {
+        u64 source = address;
+        UNROLL for (u32 copy = 0; copy < COPIES; ++copy, source += WARP_SIZE * scales.row_bytes)
+            if (i32(copy * WARP_SIZE) < live_from_here) copy_word_async(destination + (copy * WARP_SIZE + lane_index()) * 4, source);
+        address += scales.col_bytes;
+    }
+};
+
+template <class K> DEVICE void load_scales(const Parameters& parameters, TileQueue tiles, Stages<K> stages) {
+    wait_for_previous_kernel();
+    for (; tiles.wait(); tiles.pop()) {
+        Tile tile = tiles.front();
+        ScaleColumn<K::tile_rows, K::a_scale_span> a(parameters.a_scales, tile.row, tile.rows, tile.a_batch, tile.k_first);
+        ScaleColumn<K::tile_cols, K::b_scale_span> b(parameters.b_scales, tile.col, tile.cols, tile.b_batch, tile.k_first);
+        NO_UNROLL for (i32 k = 0; k < tile.k_count; ++k, stages.advance()) {
+            stages.wait_until_free();
+            a.copy_and_advance(stages.a_scales());
+            b.copy_and_advance(stages.b_scales());
+            stages.filled().arrive_after_copies();
+        }
+    }
+    wait_for_own_copies();
+}

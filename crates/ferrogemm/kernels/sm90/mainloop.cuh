@@ -1,0 +1,127 @@
+// The products of one tile, summed over K, in the registers of one warpgroup.
+#pragma once
+#include "epilogue/fragment.cuh"
+#include "sm90/stages.cuh"
+
+// 16-bit inputs: the tensor cores sum in FP32 themselves, so their work runs back to back.
+template <class K> struct DirectSum {
+    template <u32 SLABS> static DEVICE void run(Fragment<K>& total, Stages<K>& stages, i32 k_count) {
+        static_assert(K::col_steps == 1);
+        Stages<K> previous = stages;
+        NO_UNROLL for (i32 k = 0; k < k_count; ++k) {
+            stages.wait_until_filled();
+            MmaOperand<K::a_is_k_major> a(stages.a() + total.first_slab_row() * LINE_BYTES);
+            MmaOperand<K::b_is_k_major> b(stages.b());
+            UNROLL for (u32 slab = 0; slab < SLABS; ++slab) pin(total.values[slab]);
+            mma_begin();
+            UNROLL for (u32 step = 0; step < MMAS_PER_LINE; ++step)
+                UNROLL for (u32 slab = 0; slab < SLABS; ++slab)
+                    K::mma(total.values[slab], a.descriptor(slab * total.SLAB_STRIDE, step), b.descriptor(0, step), true);
+            mma_commit();
+            mma_wait<1>();
+            if (k > 0) previous.release();
+            previous = stages;
+            stages.advance();
+        }
+        mma_wait<0>();
+        UNROLL for (u32 slab = 0; slab < SLABS; ++slab) pin(total.values[slab]);
+        if (k_count > 0) previous.release();
+    }
+};
+
+// FP8 inputs: the tensor cores keep only about 14 bits of a sum, so each 128 of K is summed
+// apart, then scaled and added to the FP32 total. One warpgroup does that while another multiplies.
+template <class K> struct PromotedSum {
+    static constexpr u32 MMA_COLS = K::tile_cols / K::col_steps;
+    static constexpr u32 VALUES = MMA_COLS / 2;
+    static constexpr bool SCALE_PER_COLUMN = K::b_scale_span == 1;
+    // A thread holds two neighbouring columns out of every eight.
+    static constexpr u32 COL_SCALES = SCALE_PER_COLUMN ? MMA_COLS / 4 : ceil_div(MMA_COLS, K::b_scale_span);
+    static_assert(K::col_steps == 1 || MMA_COLS % K::b_scale_span == 0);
+
+    static DEVICE void read_col_scales(f32 (&scales)[COL_SCALES], u32 address, u32 first_col) {
+        address += first_col / K::b_scale_span * 4;
+        if constexpr (SCALE_PER_COLUMN) {
+            UNROLL for (u32 i = 0; i < COL_SCALES; i += 2) {
+                float2 pair = load_shared_f32x2(address + (i * 4 + lane_col()) * 4);
+                scales[i] = pair.x;
+                scales[i + 1] = pair.y;
+            }
+        } else {
+            UNROLL for (u32 i = 0; i < COL_SCALES; ++i) scales[i] = load_shared_f32(address + i * 4);
+        }
+    }
+
+    static DEVICE constexpr u32 col_scale_of(u32 value) {
+        return SCALE_PER_COLUMN ? value / 4 * 2 + value % 2 : value_col(value) / K::b_scale_span;
+    }
+
+    template <u32 SLABS> static DEVICE void run(Fragment<K>& total, Stages<K>& stages, i32 k_count) {
+        // Read once for both column steps, which spares shared-memory bandwidth.
+        static_assert(!K::a_in_registers || K::row_steps == 1);
+        u32 a_registers[MMAS_PER_LINE][4];
+        u32 a_offset = swizzled<LINE_BYTES>((total.warp_row(0) + lane_index() % 16) * LINE_BYTES + lane_index() / 16 * 16);
+        auto open_stage = [&] {
+            stages.wait_until_filled();
+            if constexpr (K::a_in_registers)
+                UNROLL for (u32 step = 0; step < MMAS_PER_LINE; ++step)
+                    load_matrices(a_registers[step], stages.a() + (a_offset ^ step * MMA_K_BYTES));
+        };
+
+        if (K::looks_ahead && k_count > 0) open_stage();
+        NO_UNROLL for (i32 k = 0; k < k_count; ++k) {
+            if (!K::looks_ahead) open_stage();
+            MmaOperand<true> a(stages.a() + total.first_slab_row() * LINE_BYTES), b(stages.b());
+
+            UNROLL for (u32 col_step = 0; col_step < K::col_steps; ++col_step) {
+                f32 col_scales[COL_SCALES];
+                UNROLL for (u32 slab = 0; slab < SLABS; ++slab) {
+                    f32 partial[VALUES];
+                    mma_begin();
+                    UNROLL for (u32 step = 0; step < MMAS_PER_LINE; ++step) {
+                        u64 columns = b.descriptor(col_step * MMA_COLS, step);
+                        if constexpr (K::a_in_registers) K::mma(partial, a_registers[step], columns, step > 0);
+                        else K::mma(partial, a.descriptor(slab * total.SLAB_STRIDE, step), columns, step > 0);
+                    }
+                    mma_commit();
+
+                    if (slab == 0) read_col_scales(col_scales, stages.b_scales(), col_step * MMA_COLS);
+                    f32 row_scales[2];
+                    UNROLL for (u32 half = 0; half < 2; ++half) {
+                        u32 row = total.warp_row(slab) + lane_row() + half * 8;
+                        row_scales[half] = load_shared_f32(stages.a_scales() + row / K::a_scale_span * 4);
+                    }
+
+                    mma_wait<0>();
+                    pin(partial);
+                    if (col_step == K::col_steps - 1 && slab == SLABS - 1) {
+                        stages.release();
+                        stages.advance();
+                        if (K::looks_ahead && k + 1 < k_count) open_stage();
+                    }
+                    UNROLL for (u32 i = 0; i < VALUES; ++i) {
+                        f32& sum = total.values[slab][col_step * VALUES + i];
+                        sum = __fmaf_rn(partial[i], __fmul_rn(row_scales[value_row(i) / 8], col_scales[col_scale_of(i)]), sum);
+                        // Else the next step is issued first, into a second set of registers.
+                        asm volatile("" : "+f"(sum));
+                    }
+                }
+            }
+        }
+    }
+};
+
+// Multiplies only the first `live_slabs` slabs, so that work follows live rows.
+template <class K, u32 SLABS = K::row_steps>
+DEVICE void sum_products(Fragment<K>& total, Stages<K>& stages, u32 live_slabs, i32 k_count) {
+    if constexpr (SLABS == 0) {
+        NO_UNROLL for (i32 k = 0; k < k_count; ++k, stages.advance()) {
+            stages.wait_until_filled();
+            stages.release();
+        }
+    } else if (live_slabs < SLABS) {
+        sum_products<K, SLABS - 1>(total, stages, live_slabs, k_count);
+    } else {
+        K::template Sum<K>::template run<SLABS>(total, stages, k_count);
+    }
+}

@@ -1,0 +1,206 @@
+//! Binds a product's addresses to its plan and launches it.
+
+use super::repack::repack;
+use super::tma;
+use crate::cuda::driver::{Function, Launch};
+use crate::cuda::queue::Queue;
+use crate::cuda::scratch::Scratch;
+use crate::cuda::tensor_map::TensorMap;
+use crate::ops::gemm::Product;
+use crate::ops::matrices::Matrices;
+use crate::ops::operand::Factor;
+use crate::plan::gemm::GemmPlan;
+use crate::plan::gemm::kernel::{Epilogue, WARP_ROWS};
+use crate::plan::gemm::parameters::{Extents, OperandHints, Parameters};
+use crate::plan::gemm::problem::{Addend, LINE_BYTES, Problem, Resources, Schedule, Side};
+use crate::plan::gemm::tiling::Cluster;
+use crate::plan::strided::Strided;
+use crate::{Result, Settings};
+
+/// Whether the tensor cores can read the operand as it lies, with M or N contiguous. Only the
+/// 16-bit instructions can.
+fn is_transposable(values: &Matrices, len: usize, k: usize) -> bool {
+    values.dtype.size() == 2
+        && !tma::is_addressable(values, len, k)
+        && tma::is_addressable(&values.transposed(), k, len)
+}
+
+pub(crate) fn problem(product: &Product) -> Problem {
+    let &Product { m, n, k, out, .. } = product;
+    let side = |factor: &Factor, len: usize, has_output_lines| Side {
+        len: len as u32,
+        is_k_major: !is_transposable(&factor.values, len, k),
+        // A single row fits either kind, and this way shares its kernel with two rows.
+        has_row_scales: factor.scales.is_some_and(|scales| scales.rows_per_scale == 1 || len == 1),
+        has_output_lines,
+    };
+    Problem {
+        schedule: Schedule::Dense,
+        batch: product.batch as u32,
+        a: side(&product.a, m, tma::is_storable(&out.transposed(), n, m)),
+        b: side(&product.b, n, tma::is_storable(&out, m, n)),
+        k: k as u32,
+        input: product.a.values.dtype,
+        output: out.dtype,
+        addend: match product.c {
+            None => Addend::None,
+            Some(c) if c == out => Addend::Output,
+            Some(c) => Addend::Other(c.dtype),
+        },
+        bias: product.bias.map(|bias| bias.dtype),
+    }
+}
+
+pub(crate) fn gemm(queue: &Queue, settings: Settings, product: &Product) -> Result<()> {
+    // SAFETY: the dense schedule needs no further parameters.
+    unsafe { Prepared::new(queue, settings, product, &problem(product))?.launch() }
+}
+
+/// A product that is ready to launch, but for what its schedule reads.
+pub(crate) struct Prepared<'q> {
+    queue: &'q Queue,
+    function: Function,
+    launch: Launch,
+    pub parameters: Parameters,
+    _repacked: [Option<Scratch<'q>>; 2],
+}
+
+impl<'q> Prepared<'q> {
+    /// Plans, compiles, and enqueues copies of the operands that the copy engine cannot address.
+    pub fn new(
+        queue: &'q Queue,
+        settings: Settings,
+        product: &Product,
+        problem: &Problem,
+    ) -> Result<Self> {
+        let resources = Resources::new(queue.gpu.spec(), &settings)?;
+        let plan = GemmPlan::choose(problem, &resources, settings.tiling)?;
+        let function = queue.gpu.function(&plan.kernel)?;
+
+        let Product { batch, m, n, k, .. } = *product;
+        let mut product = *product;
+        let make_addressable = |values: &mut Matrices, len: usize, side: Side| -> Result<_> {
+            if k == 0 || !side.is_k_major || tma::is_addressable(values, len, k) {
+                return Ok(None);
+            }
+            let (scratch, copy) = repack(queue, settings, *values, [batch, len, k])?;
+            *values = copy;
+            Ok(Some(scratch))
+        };
+        let _repacked = [
+            make_addressable(&mut product.a.values, m, problem.a)?,
+            make_addressable(&mut product.b.values, n, problem.b)?,
+        ];
+        if plan.tiling.is_swapped {
+            product = product.transposed();
+        }
+
+        let launch = Launch {
+            grid: [plan.blocks, 1, 1],
+            threads: plan.kernel.threads(),
+            cluster: plan.tiling.cluster.size(),
+            shared_bytes: plan.kernel.total_shared_bytes(),
+            dependent: settings.dependent_launch,
+        };
+        let parameters = parameters(queue, &product, problem, &plan)?;
+        Ok(Self { queue, function, launch, parameters, _repacked })
+    }
+
+    /// # Safety
+    /// The parameters that the problem's schedule reads must have been filled in.
+    pub unsafe fn launch(&self) -> Result<()> {
+        // SAFETY: the other parameters describe validated views, and copies that outlive the kernel.
+        unsafe { self.queue.launch(self.function, &self.launch, &self.parameters) }
+    }
+}
+
+fn parameters(
+    queue: &Queue,
+    product: &Product,
+    problem: &Problem,
+    plan: &GemmPlan,
+) -> Result<Parameters> {
+    let (tiling, kernel) = (&plan.tiling, &plan.kernel);
+    let &Product { batch, m, n, k, .. } = product;
+    let (cluster_rows, cluster_cols) = tiling.cluster_extent();
+
+    // Returns the map, and the bytes that it brings to each stage.
+    let operand_map = |values: &Matrices,
+                       len: usize,
+                       extent: u32,
+                       is_k_major: bool,
+                       is_shared: bool| {
+        let sharers = 1 + u32::from(is_shared);
+        // Rows past the end are dead, and filling them with zeros would only take time.
+        let lines = if is_k_major && !is_shared { extent.min(len as u32) } else { extent };
+        let map = match (k, is_k_major) {
+            (0, _) => Ok(TensorMap::default()),
+            (_, true) => tma::encode(queue, values, [batch, len, k], lines / sharers, LINE_BYTES),
+            (_, false) => {
+                tma::encode(queue, &values.transposed(), [batch, k, len], 64 / sharers, LINE_BYTES)
+            }
+        };
+        map.map(|map| (map, lines * LINE_BYTES))
+    };
+    let (a_map, a_bytes) = operand_map(
+        &product.a.values,
+        m,
+        tiling.rows(),
+        kernel.a_is_k_major,
+        tiling.cluster == Cluster::SharedRows,
+    )?;
+    let (b_map, b_bytes) = operand_map(
+        &product.b.values,
+        n,
+        tiling.cols,
+        kernel.b_is_k_major,
+        tiling.cluster == Cluster::SharedCols,
+    )?;
+    let out_map = match kernel.epilogue {
+        Epilogue::Staged { row_bytes, .. } => {
+            tma::encode(queue, &product.out, [batch, m, n], WARP_ROWS, row_bytes)?
+        }
+        Epilogue::Direct | Epilogue::SplitK => TensorMap::default(),
+    };
+
+    let (a, b) = problem.sides(tiling.is_swapped);
+    let knob = |index: usize, default: i32| {
+        if tiling.knobs[index] < 0 { default } else { tiling.knobs[index] }
+    };
+    let hints =
+        |values: &Matrices, is_weights: bool, is_read_once: bool, bytes: u32| OperandHints {
+            has_batch: u32::from(values.batch_stride != 0),
+            is_read_once: u32::from(is_weights && is_read_once && knob(1, 1) == 1),
+            prefetch_stages: if is_weights {
+                ((knob(2, 32) as u32 * 1024).div_ceil(bytes)) as i32
+            } else {
+                0
+            },
+        };
+    let scales = |factor: &Factor| {
+        factor.scales.map(|scales| Strided::from(scales.entries)).unwrap_or_default()
+    };
+    Ok(Parameters {
+        a_map,
+        b_map,
+        out_map,
+        extents: Extents {
+            batch: batch as i32,
+            rows: m as i32,
+            cols: n as i32,
+            k_stages: problem.k_stages() as i32,
+            band_height: (knob(4, 2048) as u32).div_ceil(cluster_rows),
+        },
+        a: hints(&product.a.values, a.len > b.len, b.len <= cluster_cols, a_bytes),
+        b: hints(&product.b.values, a.len <= b.len, a.len <= cluster_rows, b_bytes),
+        groups: Default::default(),
+        stage_bytes: a_bytes + b_bytes,
+        trigger_early: knob(3, 0) as u32,
+        alpha: product.alpha,
+        a_scales: scales(&product.a),
+        b_scales: scales(&product.b),
+        out: product.out.into(),
+        c: product.c.map(Strided::from).unwrap_or_default(),
+        bias: product.bias.map(Strided::from).unwrap_or_default(),
+    })
+}

@@ -1,0 +1,211 @@
+//! One Hopper GEMM kernel: how it spends shared memory and registers.
+
+use super::problem::{Addend, LINE_BYTES, Problem, Resources, Schedule};
+use super::tiling::{Cluster, SLAB_ROWS, Tiling};
+use crate::DType;
+
+/// Rows that one warp holds of a slab.
+pub(crate) const WARP_ROWS: u32 = 16;
+const MAX_STAGES: u32 = 24;
+/// Shared memory that the system keeps for each resident block.
+const RESERVED_BYTES: u32 = 1024;
+const TILE_QUEUE_BYTES: u32 = 256;
+const BARRIER_BYTES: u32 = 8;
+
+/// How a finished tile leaves the registers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Epilogue {
+    /// Through shared memory, in boxes of 16 rows of this many bytes.
+    Staged {
+        row_bytes: u32,
+        adds_to_output: bool,
+    },
+    Direct,
+    SplitK,
+}
+
+/// Everything that changes a GEMM kernel's code. Sizes and strides are not among it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct GemmKernel {
+    pub(crate) tiling: Tiling,
+    pub(crate) schedule: Schedule,
+    pub(crate) input: DType,
+    pub(crate) output: DType,
+    pub(crate) addend: Option<DType>,
+    pub(crate) bias: Option<DType>,
+    pub(crate) a_is_k_major: bool,
+    pub(crate) b_is_k_major: bool,
+    /// Rows, and columns, of a tile that take the same scale.
+    pub(crate) a_scale_span: u32,
+    pub(crate) b_scale_span: u32,
+    pub(crate) epilogue: Epilogue,
+    pub(crate) stages: u32,
+}
+
+impl GemmKernel {
+    /// The kernel for a tiling, or `None` if the problem or the device rules it out.
+    pub(crate) fn new(problem: &Problem, tiling: Tiling, resources: &Resources) -> Option<Self> {
+        let (a, b) = problem.sides(tiling.is_swapped);
+        let line_bytes = tiling.cols * problem.output.size() as u32;
+        let adds_to_output = problem.addend == Addend::Output && problem.output == DType::F32;
+        let epilogue = match tiling.cluster {
+            Cluster::SplitK(_) => Epilogue::SplitK,
+            _ if b.has_output_lines && line_bytes.is_multiple_of(32) => {
+                Epilogue::Staged { row_bytes: common_power_of_two(line_bytes, 128), adds_to_output }
+            }
+            _ => Epilogue::Direct,
+        };
+        let addend = match (problem.addend, epilogue) {
+            (Addend::None, _) | (_, Epilogue::Staged { adds_to_output: true, .. }) => None,
+            (Addend::Output, _) => Some(problem.output),
+            (Addend::Other(dtype), _) => Some(dtype),
+        };
+        let mut kernel = Self {
+            tiling: Tiling { knobs: [tiling.knobs[0], -1, -1, -1, -1], ..tiling },
+            schedule: problem.schedule,
+            input: problem.input,
+            output: problem.output,
+            addend,
+            bias: problem.bias,
+            a_is_k_major: a.is_k_major,
+            b_is_k_major: b.is_k_major,
+            a_scale_span: if a.has_row_scales { 1 } else { SLAB_ROWS },
+            b_scale_span: if b.has_row_scales {
+                1
+            } else {
+                common_power_of_two(tiling.cols / col_steps(problem.input, tiling.cols), 128)
+            },
+            epilogue,
+            stages: 0,
+        };
+
+        let budget =
+            (resources.shared_bytes + RESERVED_BYTES) / tiling.blocks_per_sm() - RESERVED_BYTES;
+        kernel.stages =
+            (budget.checked_sub(kernel.fixed_bytes())? / kernel.stage_bytes()).min(MAX_STAGES);
+        let whole_tiles_only = !b.is_k_major && !tiling.cols.is_multiple_of(64);
+        let uneven_halves =
+            tiling.cluster == Cluster::SharedCols && !tiling.cols.is_multiple_of(16);
+        let unsplittable = epilogue == Epilogue::SplitK
+            && (tiling.row_steps > 1 || problem.schedule != Schedule::Dense);
+        let same_as_plain = tiling.stages_whole_output
+            && !(matches!(epilogue, Epilogue::Staged { .. })
+                && kernel.output_bytes_per_warp() > kernel.small_staging_bytes());
+        let is_possible = !(whole_tiles_only || uneven_halves || unsplittable || same_as_plain);
+        (is_possible && kernel.stages >= 3 && kernel.registers_needed() <= kernel.register_limit())
+            .then_some(kernel)
+    }
+
+    pub(crate) fn is_scaled(&self) -> bool {
+        self.input == DType::E4M3
+    }
+
+    /// One more warpgroup schedules and loads.
+    pub(crate) fn threads(&self) -> u32 {
+        (self.tiling.warpgroups + 1) * 128
+    }
+
+    pub(crate) fn col_steps(&self) -> u32 {
+        col_steps(self.input, self.tiling.cols)
+    }
+
+    pub(crate) fn mma_cols(&self) -> u32 {
+        self.tiling.cols / self.col_steps()
+    }
+
+    pub(crate) fn a_in_registers(&self) -> bool {
+        self.col_steps() > 1 && self.tiling.knobs[0] != 0
+    }
+
+    /// Registers for each thread that multiplies and for each that loads, where the even split
+    /// that a block starts with would not do.
+    pub(crate) fn register_split(&self) -> Option<(u32, u32)> {
+        let needed = self.registers_needed();
+        match (self.tiling.warpgroups, self.tiling.is_compact) {
+            _ if needed <= self.even_registers() => None,
+            (1, true) => Some((216, 40)),
+            (2, true) => Some((104, 32)),
+            (2, false) if needed > 232 => Some((240, 24)),
+            (2, false) => Some((232, 40)),
+            (3, false) => Some((160, 32)),
+            _ => None,
+        }
+    }
+
+    fn even_registers(&self) -> u32 {
+        (65536 / (self.threads() * self.tiling.blocks_per_sm())).min(255) / 8 * 8
+    }
+
+    fn register_limit(&self) -> u32 {
+        self.register_split().map_or(self.even_registers(), |(math, _)| math)
+    }
+
+    fn registers_needed(&self) -> u32 {
+        const BOOKKEEPING: u32 = 16;
+        let totals = self.tiling.row_steps * self.tiling.cols / 2;
+        if !self.is_scaled() {
+            return totals + 2 * BOOKKEEPING;
+        }
+        let col_scales = if self.b_scale_span == 1 { self.mma_cols() / 4 } else { 8 };
+        totals
+            + self.mma_cols() / 2
+            + col_scales
+            + BOOKKEEPING
+            + 16 * u32::from(self.a_in_registers())
+    }
+
+    fn output_bytes_per_warp(&self) -> u32 {
+        self.tiling.row_steps * WARP_ROWS * self.tiling.cols * self.output.size() as u32
+    }
+
+    /// Two of the widest chunks: one is filled while the other drains.
+    fn small_staging_bytes(&self) -> u32 {
+        2 * WARP_ROWS * 128
+    }
+
+    pub(crate) fn epilogue_bytes_per_warp(&self) -> u32 {
+        match self.epilogue {
+            Epilogue::Direct => 0,
+            Epilogue::Staged { .. } if self.tiling.stages_whole_output => {
+                self.output_bytes_per_warp()
+            }
+            Epilogue::Staged { .. } => self.output_bytes_per_warp().min(self.small_staging_bytes()),
+            Epilogue::SplitK => {
+                (self.tiling.cols / 8).next_multiple_of(self.tiling.cluster.size())
+                    * WARP_ROWS
+                    * 8
+                    * 4
+            }
+        }
+    }
+
+    pub(crate) fn operand_bytes(&self) -> u32 {
+        (self.tiling.rows() + self.tiling.cols) * LINE_BYTES
+    }
+
+    fn stage_bytes(&self) -> u32 {
+        let scale_bytes = |extent: u32, span: u32| (extent / span * 4).next_multiple_of(16);
+        let scales = scale_bytes(self.tiling.rows(), self.a_scale_span)
+            + scale_bytes(self.tiling.cols, self.b_scale_span);
+        self.operand_bytes() + if self.is_scaled() { scales } else { 0 } + 2 * BARRIER_BYTES
+    }
+
+    fn fixed_bytes(&self) -> u32 {
+        self.tiling.warpgroups * 4 * (self.epilogue_bytes_per_warp() + BARRIER_BYTES)
+            + TILE_QUEUE_BYTES
+    }
+
+    pub(crate) fn total_shared_bytes(&self) -> u32 {
+        self.fixed_bytes() + self.stages * self.stage_bytes()
+    }
+}
+
+/// FP8 sums each step into spare registers, of which a wide tile has only half enough.
+fn col_steps(input: DType, cols: u32) -> u32 {
+    if input == DType::E4M3 && cols > 192 { 2 } else { 1 }
+}
+
+/// The largest power of two that divides both.
+fn common_power_of_two(first: u32, second: u32) -> u32 {
+    1 << (first | second).trailing_zeros()
+}

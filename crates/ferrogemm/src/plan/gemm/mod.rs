@@ -1,0 +1,172 @@
+//! Plans a product: lists the kernels that could compute it, and takes the cheapest.
+
+mod cost;
+pub(crate) mod kernel;
+pub(crate) mod parameters;
+pub(crate) mod problem;
+mod source;
+pub(crate) mod tiling;
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::fmt;
+
+use kernel::{Epilogue, GemmKernel};
+use problem::{Problem, Resources, Schedule};
+use tiling::{Cluster, Tiling};
+
+use crate::{Error, Result};
+
+/// Bounds the memory of a thread that meets ever new sizes.
+const REMEMBERED_PLANS: usize = 2048;
+
+/// A kernel, and how to launch it for one problem.
+#[derive(Clone, Copy, Debug)]
+pub struct GemmPlan {
+    /// The choices that were made.
+    pub tiling: Tiling,
+    /// The code that they lead to.
+    pub kernel: GemmKernel,
+    /// Blocks in the grid.
+    pub blocks: u32,
+    /// Turns of work, each for one cluster.
+    pub cluster_tiles: u32,
+    /// The cost model's estimate.
+    pub microseconds: f32,
+}
+
+impl GemmPlan {
+    fn new(problem: &Problem, tiling: Tiling, resources: &Resources) -> Option<Self> {
+        let (a, b) = problem.sides(tiling.is_swapped);
+        let (rows, cols) = tiling.cluster_extent();
+        let per_matrix = a.len.div_ceil(rows).checked_mul(b.len.div_ceil(cols))?;
+        let cluster_tiles =
+            per_matrix.checked_mul(problem.batch).filter(|&tiles| tiles < 1 << 28)?;
+        let room = resources.sms * tiling.blocks_per_sm() / tiling.cluster.size();
+        // A block's inbox for partial sums serves one tile.
+        let needed = if tiling.cluster.k_splits() > 1 { cluster_tiles } else { 1 };
+        if room < needed {
+            return None;
+        }
+        let kernel = GemmKernel::new(problem, tiling, resources)?;
+        // Groups may turn out to have many more tiles than expected.
+        let clusters =
+            if problem.schedule == Schedule::RowGroups { room } else { cluster_tiles.min(room) };
+        let blocks = clusters * tiling.cluster.size();
+        let plan = Self { tiling, kernel, blocks, cluster_tiles, microseconds: 0.0 };
+        Some(Self { microseconds: cost::microseconds(problem, &plan, resources), ..plan })
+    }
+
+    /// Every plan that is worth pricing.
+    pub(crate) fn candidates(
+        problem: &Problem,
+        resources: &Resources,
+    ) -> impl Iterator<Item = Self> {
+        Tiling::all(problem)
+            .filter(|tiling| is_plausible(problem, tiling))
+            .filter_map(|tiling| Self::new(problem, tiling, resources))
+    }
+
+    /// The cheapest plan, or the one with the `forced` tiling.
+    pub(crate) fn choose(
+        problem: &Problem,
+        resources: &Resources,
+        forced: Option<Tiling>,
+    ) -> Result<Self> {
+        thread_local! {
+            static CHOSEN: RefCell<HashMap<(Problem, Resources), GemmPlan>> = RefCell::default();
+        }
+        if let Some(tiling) = forced {
+            let plan = Self::new(problem, tiling, resources);
+            return plan.ok_or_else(|| {
+                Error::invalid("tiling", "one that can compute the problem", tiling)
+            });
+        }
+        let key = (*problem, *resources);
+        if let Some(plan) = CHOSEN.with_borrow(|chosen| chosen.get(&key).copied()) {
+            return Ok(plan);
+        }
+        let plan = Self::candidates(problem, resources)
+            .min_by(|first, second| first.microseconds.total_cmp(&second.microseconds))
+            .ok_or_else(|| {
+                Error::Unsupported("the product has too many tiles for one launch".into())
+            })?;
+        CHOSEN.with_borrow_mut(|chosen| {
+            if chosen.len() >= REMEMBERED_PLANS {
+                chosen.clear();
+            }
+            chosen.insert(key, plan);
+        });
+        Ok(plan)
+    }
+}
+
+/// Rules out tilings that never win, which keeps planning quick and the set of kernels small.
+fn is_plausible(problem: &Problem, tiling: &Tiling) -> bool {
+    let (a, b) = problem.with_longest_group().sides(tiling.is_swapped);
+    let is_thin = a.len.min(b.len) <= 128;
+    let orientation_helps = match tiling.is_swapped {
+        true => (b.len <= 128 && b.len < a.len) || (b.has_output_lines && !a.has_output_lines),
+        false => true,
+    };
+    let cluster_helps = match tiling.cluster {
+        Cluster::Single => true,
+        Cluster::SharedRows => b.len > tiling.cols && a.len > 64 && !tiling.is_compact,
+        Cluster::SharedCols => {
+            a.len > tiling.rows() && b.len > 32 && tiling.cols > 32 && !tiling.is_compact
+        }
+        Cluster::SplitK(blocks) => problem.k_stages() >= 2 * blocks && tiling.cols <= 128,
+    };
+    let fits_rows = tiling.rows() < a.len + 64;
+    let fits_cols = tiling.cols < 2 * b.len.max(8) || (!b.is_k_major && tiling.cols == 64);
+    let fills_lines = tiling.cols >= 32
+        || b.len <= tiling.cols
+        || (is_thin && !tiling.is_swapped && tiling.cols >= 16);
+    let one_pass = !(tiling.is_swapped && is_thin) || 2 * tiling.cols >= b.len;
+    orientation_helps
+        && cluster_helps
+        && fits_rows
+        && fits_cols
+        && fills_lines
+        && one_pass
+        && (is_thin || !tiling.is_compact)
+}
+
+impl fmt::Display for GemmPlan {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (tiling, kernel) = (&self.tiling, &self.kernel);
+        let (rows, cols) = if tiling.is_swapped { ("N", "M") } else { ("M", "N") };
+        writeln!(formatter, "tile:      {} of {rows} by {} of {cols}", tiling.rows(), tiling.cols)?;
+        match tiling.cluster {
+            Cluster::Single => writeln!(formatter, "cluster:   none")?,
+            Cluster::SharedRows => {
+                writeln!(formatter, "cluster:   2 blocks load their {rows} side once")?
+            }
+            Cluster::SharedCols => {
+                writeln!(formatter, "cluster:   2 blocks load their {cols} side once")?
+            }
+            Cluster::SplitK(blocks) => writeln!(formatter, "cluster:   {blocks} blocks divide K")?,
+        }
+        let tiles = self.cluster_tiles * tiling.cluster.size();
+        writeln!(
+            formatter,
+            "grid:      {} blocks of {} threads for {tiles} tiles",
+            self.blocks,
+            kernel.threads()
+        )?;
+        writeln!(
+            formatter,
+            "pipeline:  {} stages, {} bytes of shared memory",
+            kernel.stages,
+            kernel.total_shared_bytes()
+        )?;
+        let store = match kernel.epilogue {
+            Epilogue::Staged { adds_to_output: true, .. } => "added by the copy engine",
+            Epilogue::Staged { .. } => "stored by the copy engine",
+            Epilogue::Direct => "stored from registers",
+            Epilogue::SplitK => "summed across the cluster, then stored",
+        };
+        writeln!(formatter, "output:    {store}")?;
+        write!(formatter, "estimate:  {:.1} us", self.microseconds)
+    }
+}

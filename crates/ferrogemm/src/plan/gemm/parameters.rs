@@ -1,0 +1,61 @@
+//! What a GEMM kernel is told at launch. Its A is the operand along the tile's rows.
+
+use crate::cuda::tensor_map::TensorMap;
+use crate::jit::kernel_struct;
+use crate::plan::strided::Strided;
+
+kernel_struct! {
+    pub(crate) struct Extents {
+        batch: i32,
+        rows: i32,
+        cols: i32,
+        k_stages: i32,
+        /// Cluster tiles down one band of the tile order.
+        band_height: u32,
+    }
+}
+
+kernel_struct! {
+    pub(crate) struct OperandHints {
+        /// Zero if one matrix serves the whole batch.
+        has_batch: u32,
+        is_read_once: u32,
+        /// Stages to fetch into L2 before the previous kernel has finished.
+        prefetch_stages: i32,
+    }
+}
+
+kernel_struct! {
+    pub(crate) struct RowGroupsView {
+        address: u64,
+        entry_bytes: u64,
+        /// For labels, where the list of their runs lies.
+        runs: u64,
+        form: u32,
+        count: i32,
+        rows: i32,
+        alignment: u32,
+        zeros_alignment: u32,
+    }
+}
+
+kernel_struct! {
+    pub(crate) struct Parameters {
+        a_map: TensorMap,
+        b_map: TensorMap,
+        out_map: TensorMap,
+        extents: Extents,
+        a: OperandHints,
+        b: OperandHints,
+        /// What the copy engine delivers for one stage.
+        stage_bytes: u32,
+        trigger_early: u32,
+        alpha: f32,
+        a_scales: Strided,
+        b_scales: Strided,
+        out: Strided,
+        c: Strided,
+        bias: Strided,
+        groups: RowGroupsView,
+    }
+}

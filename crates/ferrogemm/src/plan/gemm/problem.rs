@@ -1,0 +1,99 @@
+//! A product without its addresses: all that planning depends on.
+
+use crate::{DType, DeviceSpec, Error, Result, Settings};
+
+/// Bytes along K in one pipeline stage.
+pub(crate) const LINE_BYTES: u32 = 128;
+
+/// One operand, as the kernel will find it after any repacking.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Side {
+    /// M or N.
+    pub len: u32,
+    pub is_k_major: bool,
+    /// False for scales that 128 rows share, and where there are none.
+    pub has_row_scales: bool,
+    /// Whether the copy engine can store the output in lines that run along this side.
+    pub has_output_lines: bool,
+}
+
+/// What is added to the product.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Addend {
+    None,
+    Output,
+    Other(DType),
+}
+
+/// What yields the tiles.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Schedule {
+    Dense,
+    /// The problem's batch and M are guesses: how many groups have rows, and how many each.
+    RowGroups,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Problem {
+    pub schedule: Schedule,
+    pub batch: u32,
+    pub a: Side,
+    pub b: Side,
+    pub k: u32,
+    pub input: DType,
+    pub output: DType,
+    pub addend: Addend,
+    pub bias: Option<DType>,
+}
+
+impl Problem {
+    pub fn k_stages(&self) -> u32 {
+        self.k.div_ceil(LINE_BYTES / self.input.size() as u32)
+    }
+
+    pub fn is_scaled(&self) -> bool {
+        self.input == DType::E4M3
+    }
+
+    /// The problem with the M that its longest groups are likely to reach.
+    pub fn with_longest_group(mut self) -> Self {
+        if self.schedule == Schedule::RowGroups {
+            self.a.len += (self.a.len / 4).min(64) + 2 * self.a.len.isqrt().min(4);
+        }
+        self
+    }
+
+    /// The sides that become the tile's rows and columns.
+    pub fn sides(&self, is_swapped: bool) -> (Side, Side) {
+        if is_swapped { (self.b, self.a) } else { (self.a, self.b) }
+    }
+}
+
+/// The share of a GPU that a call may use.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Resources {
+    pub sms: u32,
+    pub shared_bytes: u32,
+    pub l2_bytes: u32,
+    pub memory_gb_per_s: u32,
+}
+
+impl Resources {
+    pub fn new(device: &DeviceSpec, settings: &Settings) -> Result<Self> {
+        if device.capability != (9, 0) {
+            let (name, (major, minor)) = (&device.name, device.capability);
+            return Err(Error::Unsupported(format!(
+                "the GEMM kernels need a Hopper GPU (compute capability 9.0); {name} has {major}.{minor}"
+            )));
+        }
+        if settings.sm_limit == Some(0) {
+            return Err(Error::invalid("sm_limit", "at least 1", 0));
+        }
+        Ok(Self {
+            sms: device.sm_count.min(settings.sm_limit.unwrap_or(u32::MAX)),
+            shared_bytes: device.shared_bytes_per_block,
+            l2_bytes: device.l2_bytes,
+            memory_gb_per_s: device.memory_gb_per_s,
+        })
+    }
+}

@@ -1,0 +1,99 @@
+//! Prints a GEMM kernel as a C++ struct with named fields.
+
+use super::kernel::{Epilogue, GemmKernel};
+use super::parameters::Parameters;
+use super::problem::Schedule;
+use super::tiling::Cluster;
+use crate::DType;
+use crate::jit::{KernelField, KernelSpec, entry_point};
+use crate::plan::wgmma::Wgmma;
+
+impl KernelSpec for GemmKernel {
+    fn name(&self) -> String {
+        let kind = match self.schedule {
+            Schedule::Dense => "gemm",
+            Schedule::RowGroups => "grouped_gemm",
+        };
+        format!("ferrogemm_{kind}_{}_{}_{}", self.input, self.output, self.tiling)
+    }
+
+    fn shared_bytes(&self) -> u32 {
+        self.total_shared_bytes()
+    }
+
+    fn source(&self) -> String {
+        let tiling = &self.tiling;
+        let (schedule_header, schedule) = match self.schedule {
+            Schedule::Dense => ("dense", "DenseSchedule"),
+            Schedule::RowGroups => ("row_groups", "RowGroupSchedule"),
+        };
+        let (epilogue_header, epilogue, chunk_row_bytes, adds_to_output) = match self.epilogue {
+            Epilogue::Staged { row_bytes, adds_to_output } => {
+                ("staged", "StagedStore", row_bytes, adds_to_output)
+            }
+            Epilogue::Direct => ("direct", "DirectStore", 0, false),
+            Epilogue::SplitK => ("split_k", "SplitKStore", 0, false),
+        };
+        let sum = if self.is_scaled() { "PromotedSum" } else { "DirectSum" };
+        let (math_registers, loader_registers) = self.register_split().unwrap_or_default();
+
+        let mut source = String::from("#include \"common/types.cuh\"\n\n");
+        Parameters::declare(&mut source);
+        source += &format!("#include \"epilogue/{epilogue_header}.cuh\"\n");
+        source += &format!("#include \"schedule/{schedule_header}.cuh\"\n");
+        source += "#include \"sm90/gemm.cuh\"\n\nstruct Kernel {\n";
+        for (role, part) in [("Schedule", schedule), ("Sum", sum), ("Epilogue", epilogue)] {
+            source += &format!("    template <class K> using {role} = {part}<K>;\n");
+        }
+        let types = [
+            ("Input", Some(self.input)),
+            ("Output", Some(self.output)),
+            ("Addend", self.addend),
+            ("Bias", self.bias),
+        ];
+        for (role, dtype) in types {
+            source += &format!("    using {role} = {};\n", dtype.map_or("Absent", DType::name));
+        }
+        for (name, value) in [
+            ("warpgroups", tiling.warpgroups),
+            ("tile_rows", tiling.rows()),
+            ("tile_cols", tiling.cols),
+            ("row_steps", tiling.row_steps),
+            ("col_steps", self.col_steps()),
+            ("cluster_size", tiling.cluster.size()),
+            ("k_splits", tiling.cluster.k_splits()),
+            ("stages", self.stages),
+            ("a_scale_span", self.a_scale_span),
+            ("b_scale_span", self.b_scale_span),
+            ("chunk_row_bytes", chunk_row_bytes),
+            ("epilogue_bytes_per_warp", self.epilogue_bytes_per_warp()),
+            ("shared_bytes", self.total_shared_bytes()),
+            ("math_registers", math_registers),
+            ("loader_registers", loader_registers),
+        ] {
+            source += &format!("    static constexpr u32 {name} = {value};\n");
+        }
+        for (name, value) in [
+            ("is_swapped", tiling.is_swapped),
+            ("is_scaled", self.is_scaled()),
+            ("a_is_k_major", self.a_is_k_major),
+            ("b_is_k_major", self.b_is_k_major),
+            ("a_in_registers", self.a_in_registers()),
+            ("looks_ahead", tiling.knobs[0] == 2),
+            ("shares_a", tiling.cluster == Cluster::SharedRows),
+            ("shares_b", tiling.cluster == Cluster::SharedCols),
+            ("adds_to_output", adds_to_output),
+        ] {
+            source += &format!("    static constexpr bool {name} = {value};\n");
+        }
+        let mma = Wgmma {
+            input: self.input,
+            cols: self.mma_cols(),
+            a_in_registers: self.a_in_registers(),
+            a_is_k_major: self.a_is_k_major,
+            b_is_k_major: self.b_is_k_major,
+        };
+        source += &format!("\n{}}};\n\n", mma.member_function("mma"));
+        source + &entry_point(&self.name(), self.threads(), tiling.blocks_per_sm(), "gemm<Kernel>")
+    }
+}
