@@ -1,0 +1,136 @@
+//! Times candidates on the GPU.
+
+use ferrogemm::internals::{GemmPlan, Graph, Tiling};
+use ferrogemm::{E4M3, Element, Gpu, Result, Settings, Stream, bf16};
+use rayon::prelude::*;
+
+use crate::case::{Case, Kind, Pools};
+
+const GRAPH_MICROSECONDS: f32 = 500.0;
+const ROUNDS: usize = 3;
+const PATTERN_LEN: usize = 4_000_037;
+
+/// Roughly Gaussian with unit variance. Zeros would draw less power and so run faster.
+fn noise(index: usize) -> f32 {
+    let mixed = (index as u64 + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    let mixed = (mixed ^ (mixed >> 29)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    ((mixed ^ (mixed >> 32)).to_le_bytes().iter().map(|&byte| f32::from(byte)).sum::<f32>()
+        - 1020.0)
+        / 209.0
+}
+
+/// The pool lives as long as the process.
+fn pool<T: Element>(gpu: &Gpu, bytes: usize, value: impl Fn(f32) -> T) -> Result<u64> {
+    let pattern: Vec<T> = (0..PATTERN_LEN).map(|index| value(noise(index))).collect();
+    // SAFETY: elements are plain bytes.
+    let pattern = unsafe {
+        std::slice::from_raw_parts(pattern.as_ptr().cast::<u8>(), size_of_val(&*pattern))
+    };
+    let address = gpu.driver().allocate(bytes + pattern.len())?;
+    for offset in (0..bytes).step_by(pattern.len()) {
+        // SAFETY: the allocation has room for a whole last pattern.
+        unsafe {
+            gpu.driver().copy_to_device(address + offset as u64, pattern, Default::default())?
+        };
+    }
+    Ok(address)
+}
+
+/// The median time of one call for each tiling. They take turns, so that all meet the same clocks.
+fn time(
+    stream: &Stream,
+    pools: Pools,
+    case: &Case,
+    estimate: f32,
+    tilings: &[Tiling],
+) -> Result<Vec<f32>> {
+    let calls = ((GRAPH_MICROSECONDS / estimate).ceil() as usize).max(case.copies());
+    let mut graphs = Vec::new();
+    for &tiling in tilings {
+        let mut settings = Settings::default();
+        settings.tiling = Some(tiling);
+        let stream = stream.clone().with_settings(settings);
+        // SAFETY: the pools were sized for every case.
+        let graph = Graph::capture(&stream, || {
+            (0..calls).try_for_each(|call| unsafe { case.run(&stream, pools, call) })
+        })?;
+        graphs.push((graph, Vec::new()));
+    }
+    for _ in 0..ROUNDS {
+        for (graph, times) in &mut graphs {
+            // SAFETY: the pools are never freed.
+            times.push(unsafe { graph.time()? }.as_secs_f32() * 1e6 / calls as f32);
+            // Sustained load would lower the clocks below those of the benchmark's short bursts.
+            std::thread::sleep(std::time::Duration::from_micros(300));
+        }
+    }
+    Ok(graphs
+        .into_iter()
+        .map(|(_, mut times)| {
+            times.sort_by(f32::total_cmp);
+            times[ROUNDS / 2]
+        })
+        .collect())
+}
+
+/// Prints a line for each plan: the case, the tiling and its time in microseconds.
+pub fn measure(gpu: &Gpu, work: &[(Case, Vec<GemmPlan>)]) -> Result<()> {
+    let start = std::time::Instant::now();
+    work.par_iter()
+        .flat_map(|(_, plans)| plans)
+        .try_for_each(|plan| gpu.function(&plan.kernel).map(drop))?;
+    eprintln!("{} kernels ready after {:.1?}", gpu.loaded_kernels(), start.elapsed());
+
+    let most = |part: usize, wanted: &dyn Fn(Kind) -> bool| {
+        let cases = work.iter().map(|(case, _)| case).filter(|case| wanted(case.kind));
+        cases.map(|case| case.bytes()[part] * case.copies()).max().unwrap_or(0)
+    };
+    let pools = Pools {
+        fp8: pool(gpu, most(0, &|kind| kind != Kind::Bf16), |x| E4M3::from_f32(x * 160.0))?,
+        bf16: pool(gpu, most(0, &|kind| kind == Kind::Bf16), bf16::from_f32)?,
+        scales: pool(gpu, most(1, &|_| true), |x| 0.006 + 0.0005 * x)?,
+        out: pool(gpu, most(2, &|_| true), |x| x)?,
+        offsets: pool(gpu, 4 << 20, |_| 0)?,
+    };
+    let stream = gpu.new_stream()?;
+    for (case, plans) in work {
+        let offsets: Vec<u8> = case.offsets().into_iter().flat_map(i32::to_le_bytes).collect();
+        // SAFETY: a case has fewer than 2^20 groups.
+        unsafe { gpu.driver().copy_to_device(pools.offsets, &offsets, Default::default())? };
+        let tilings: Vec<_> = plans.iter().map(|plan| plan.tiling).collect();
+        let times = time(&stream, pools, case, plans[0].microseconds, &tilings)?;
+        for (tiling, microseconds) in tilings.iter().zip(&times) {
+            println!("{case}\t{tiling}\t{microseconds:.2}");
+        }
+        if std::env::var_os("KNOBS").is_some() {
+            let mut order: Vec<_> = (0..times.len()).collect();
+            order.sort_by(|&i, &j| times[i].total_cmp(&times[j]));
+            let mut variants = Vec::new();
+            let other = order.iter().find(|&&i| {
+                tilings[i].is_compact != tilings[order[0]].is_compact
+                    || (case.m > 128 && tilings[i].cols != tilings[order[0]].cols)
+            });
+            for &best in [order.first(), other].into_iter().flatten() {
+                let changes: &[(usize, i32)] = if case.m <= 128 {
+                    &[(1, 1), (1, 0), (2, 0), (2, 16), (2, 64), (2, 128), (2, 256), (3, 1)]
+                } else {
+                    &[(1, 1), (0, 0), (0, 2), (2, 0), (2, 96), (4, 512), (4, 1024), (4, 4096)]
+                };
+                for &(knob, value) in changes {
+                    let mut tiling = tilings[best];
+                    tiling.knobs[knob] = value;
+                    if knob != 0 || (value == 2 || tiling.cols > 192) && case.kind != Kind::Bf16 {
+                        variants.push(tiling);
+                    }
+                }
+            }
+            for (tiling, microseconds) in
+                variants.iter().zip(time(&stream, pools, case, plans[0].microseconds, &variants)?)
+            {
+                println!("#{case}\t{tiling}\t{:?}\t{microseconds:.2}", tiling.knobs);
+            }
+        }
+    }
+    eprintln!("finished after {:.1?}", start.elapsed());
+    Ok(())
+}
