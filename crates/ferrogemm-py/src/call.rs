@@ -1,0 +1,240 @@
+//! What every operation does around the library: read arguments, find the stream, run.
+
+use std::cell::{Cell, OnceCell};
+
+use ferrogemm::{DType, Device, Error, Gpu, Operand, Stream, Tensor, TensorMut};
+use pyo3::conversion::FromPyObjectOwned;
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::types::{PyFloat, PyList, PyTuple};
+
+use crate::error::{Failure, Result, catch_panic};
+use crate::settings::Settings;
+use crate::torch::{Reader, Torch, TorchAllocator};
+use crate::wheels;
+
+pub type Object<'py> = Bound<'py, PyAny>;
+
+/// The most (values, scales) arguments that one operation takes.
+const MAX_PAIRS: usize = 4;
+
+/// What becomes of tensors that require grad, since no operation records any.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Gradients {
+    /// They are an error while autograd is recording, so that none is lost unnoticed.
+    Refuse,
+    /// They are plain data.
+    Ignore,
+}
+
+/// What messages call the two halves of an FP8 operand.
+#[derive(Clone, Copy)]
+pub struct Names {
+    pub values: &'static str,
+    pub scales: &'static str,
+}
+
+impl Names {
+    pub const A: Self = Self { values: "a", scales: "a's scales" };
+    pub const B: Self = Self { values: "b", scales: "b's scales" };
+}
+
+/// An operand whose parts can still be inspected.
+#[derive(Clone, Copy)]
+pub struct Factor<'a> {
+    pub values: Tensor<'a>,
+    pub scales: Option<Tensor<'a>>,
+}
+
+impl<'a> From<Factor<'a>> for Operand<'a> {
+    fn from(Factor { values, scales }: Factor<'a>) -> Self {
+        scales.map_or(values.into(), |scales| Operand::scaled(values, scales))
+    }
+}
+
+/// One call from Python. The first tensor that it reads chooses the device and the stream.
+pub struct Call<'py> {
+    py: Python<'py>,
+    torch: &'static Torch,
+    settings: ferrogemm::Settings,
+    refuses_gradients: bool,
+    first: Cell<Option<(Device, Reader)>>,
+    /// The caller's name for what the library calls `out`.
+    output_name: Cell<&'static str>,
+    /// Keeps the items of pairs alive, since another thread could empty a list during the call.
+    pairs: [OnceCell<[Object<'py>; 2]>; MAX_PAIRS],
+}
+
+impl<'py> Call<'py> {
+    /// Runs the body of a Python function.
+    pub fn with<T>(
+        py: Python<'py>,
+        settings: Option<&Object<'py>>,
+        gradients: Gradients,
+        body: impl FnOnce(&Self) -> Result<T>,
+    ) -> Result<T> {
+        catch_panic(|| {
+            let torch = Torch::get(py)?;
+            body(&Self {
+                py,
+                torch,
+                settings: Settings::read(settings)?,
+                refuses_gradients: gradients == Gradients::Refuse && torch.is_grad_enabled(py)?,
+                first: Cell::new(None),
+                output_name: Cell::new("out"),
+                pairs: Default::default(),
+            })
+        })
+    }
+
+    pub fn tensor<'a>(&'a self, name: &'static str, object: &'a Object<'py>) -> Result<Tensor<'a>> {
+        let reader = self.torch.reader(name, object)?;
+        if self.refuses_gradients
+            && object.getattr(intern!(self.py, "requires_grad"))?.is_truthy()?
+        {
+            let expected = "a tensor that needs no gradient (detach it, or use torch.no_grad())";
+            return Err(Failure::invalid(name, expected, "one that requires grad"));
+        }
+        let tensor = reader.read(self.torch, name, object)?;
+        if self.first.get().is_none() {
+            self.first.set(Some((tensor.device(), reader)));
+        }
+        Ok(tensor)
+    }
+
+    pub fn optional<'a>(
+        &'a self,
+        name: &'static str,
+        object: Option<&'a Object<'py>>,
+    ) -> Result<Option<Tensor<'a>>> {
+        object.map(|object| self.tensor(name, object)).transpose()
+    }
+
+    /// The operation's main output, which the library's messages call `out`.
+    pub fn output<'a>(
+        &'a self,
+        name: &'static str,
+        object: &'a Object<'py>,
+    ) -> Result<TensorMut<'a>> {
+        self.output_name.set(name);
+        self.writable(name, object)
+    }
+
+    pub fn writable<'a>(
+        &'a self,
+        name: &'static str,
+        object: &'a Object<'py>,
+    ) -> Result<TensorMut<'a>> {
+        let tensor = self.tensor(name, object)?;
+        // SAFETY: torch tensors are writable, and each operation checks its outputs for overlap.
+        Ok(unsafe { TensorMut::assume_writable(tensor) })
+    }
+
+    /// The two items of a tuple or list, or `None` for any other kind of object.
+    pub fn pair<'a>(
+        &'a self,
+        name: &'static str,
+        object: &'a Object<'py>,
+    ) -> Result<Option<&'a [Object<'py>; 2]>> {
+        let length = if let Ok(tuple) = object.cast::<PyTuple>() {
+            tuple.len()
+        } else if let Ok(list) = object.cast::<PyList>() {
+            list.len()
+        } else {
+            return Ok(None);
+        };
+        if length != 2 {
+            let found = format!("a sequence of length {length}");
+            return Err(Failure::invalid(name, "a pair (values, scales)", found));
+        }
+        let items = [object.get_item(0)?, object.get_item(1)?];
+        let slot = self.pairs.iter().find(|slot| slot.get().is_none());
+        Ok(Some(slot.expect("no operation takes more pairs").get_or_init(|| items)))
+    }
+
+    /// A tensor, or a pair of values and scales.
+    pub fn factor<'a>(&'a self, names: Names, object: &'a Object<'py>) -> Result<Factor<'a>> {
+        Ok(match self.pair(names.values, object)? {
+            None => Factor { values: self.tensor(names.values, object)?, scales: None },
+            Some([values, scales]) => Factor {
+                values: self.tensor(names.values, values)?,
+                scales: Some(self.tensor(names.scales, scales)?),
+            },
+        })
+    }
+
+    /// A new row-major tensor on the call's device.
+    pub fn empty(&self, shape: &[usize], dtype: DType) -> Result<Object<'py>> {
+        let device = self.first.get().map_or(Device::Cpu, |(device, _)| device);
+        self.torch.empty(self.py, shape, dtype, device)
+    }
+
+    /// Runs the library's side on torch's current stream. Other Python threads go on meanwhile:
+    /// the CPU computes at once, and a GPU call may have to compile or wait for room in its queue.
+    pub fn run<T: Send>(
+        &self,
+        work: impl FnOnce(&Stream) -> ferrogemm::Result<T> + Send,
+    ) -> Result<T> {
+        let stream = self.stream()?.with_settings(self.settings);
+        self.py.detach(|| work(&stream)).map_err(|mut error| {
+            if let Error::InvalidArgument { argument, .. } = &mut error
+                && *argument == "out"
+            {
+                *argument = self.output_name.get();
+            }
+            error.into()
+        })
+    }
+
+    /// [`Call::run`] under the native API's rule for results: write `out` if it is given, else a
+    /// new tensor of `out_dtype` or `default_dtype`, and return it.
+    pub fn run_into(
+        &self,
+        out: Option<&Object<'py>>,
+        out_dtype: Option<&Object<'py>>,
+        default_dtype: DType,
+        shape: impl FnOnce() -> Vec<usize>,
+        work: impl FnOnce(&Stream, TensorMut<'_>) -> ferrogemm::Result<()> + Send,
+    ) -> Result<Object<'py>> {
+        let asked = out_dtype.map(|dtype| self.torch.dtype("out_dtype", dtype)).transpose()?;
+        let out = match (out, asked.unwrap_or(default_dtype)) {
+            (Some(out), _) => out.clone(),
+            (None, dtype @ (DType::BF16 | DType::F16 | DType::F32)) => {
+                self.empty(&shape(), dtype)?
+            }
+            (None, dtype) => return Err(Failure::invalid("out_dtype", "bf16, f16 or f32", dtype)),
+        };
+        let view = self.output("out", &out)?;
+        let dtype = view.as_tensor().dtype();
+        if let Some(asked) = asked.filter(|&asked| asked != dtype) {
+            return Err(Failure::invalid("out_dtype", format!("{dtype}, the type of out"), asked));
+        }
+        self.run(|stream| work(stream, view))?;
+        Ok(out)
+    }
+
+    fn stream(&self) -> Result<Stream> {
+        let Some((Device::Cuda(ordinal), reader)) = self.first.get() else {
+            return Ok(Stream::cpu());
+        };
+        wheels::offer(self.py)?;
+        let gpu = Gpu::open(ordinal)?;
+        let handle = reader.current_stream(self.py, self.torch, ordinal)?;
+        // SAFETY: torch's streams belong to the primary context, and the current one outlives the call.
+        Ok(unsafe { Stream::from_raw(&gpu, handle) }.with_allocator(&TorchAllocator))
+    }
+}
+
+/// An optional argument that is a plain Python value.
+pub fn scalar<'py, T: FromPyObjectOwned<'py>>(
+    name: &'static str,
+    object: Option<&Object<'py>>,
+    expected: &str,
+) -> Result<Option<T>> {
+    let Some(object) = object else { return Ok(None) };
+    // A tensor would convert too, but by waiting for its device.
+    let is_array = !object.is_instance_of::<PyFloat>()
+        && object.get_type().hasattr(intern!(object.py(), "__dlpack__"))?;
+    let value = if is_array { None } else { object.extract().ok() };
+    value.map(Some).ok_or_else(|| Failure::wrong_class(name, expected, object))
+}

@@ -1,0 +1,29 @@
+//! `ferrogemm._native`: tensors in, errors out.
+//!
+//! An operation is one function in `ops/`. It reads its arguments through a [`call::Call`], hands
+//! them to the library, and is listed below and in `python/ferrogemm/_native.pyi`.
+
+mod call;
+mod command;
+mod error;
+mod ops;
+mod settings;
+mod torch;
+mod wheels;
+
+#[pyo3::pymodule]
+mod _native {
+    #[pymodule_export]
+    use crate::command::run_command;
+    #[pymodule_export]
+    use crate::ops::deep_gemm::deep_gemm_dense;
+    #[pymodule_export]
+    use crate::ops::gemm::gemm;
+    #[pymodule_export]
+    use crate::ops::quantize::{dequantize, quantize};
+    #[pymodule_export]
+    use crate::settings::Settings;
+
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
+}

@@ -1,0 +1,6 @@
+//! One module for each operation.
+
+pub mod deep_gemm;
+pub mod gemm;
+pub mod quantize;
+mod recipe;

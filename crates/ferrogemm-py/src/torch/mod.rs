@@ -1,0 +1,113 @@
+//! Everything that the binding knows about torch, which it reaches through Python alone.
+
+mod allocator;
+mod exchange;
+mod reader;
+
+pub use allocator::TorchAllocator;
+use exchange::ExchangeApi;
+use ferrogemm::{DType, Device};
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+use pyo3::types::{PyDict, PyTuple};
+pub use reader::Reader;
+
+use crate::call::Object;
+use crate::error::{Failure, Result};
+
+const DTYPES: [(DType, &str); 7] = [
+    (DType::E4M3, "float8_e4m3fn"),
+    (DType::BF16, "bfloat16"),
+    (DType::F16, "float16"),
+    (DType::F32, "float32"),
+    (DType::U8, "uint8"),
+    (DType::I32, "int32"),
+    (DType::I64, "int64"),
+];
+
+/// The torch objects that calls use, looked up once.
+pub struct Torch {
+    internals: Py<PyAny>,
+    tensor_class: Py<PyAny>,
+    tensor_api: Option<&'static ExchangeApi>,
+    dtypes: Vec<(DType, Py<PyAny>)>,
+    is_grad_enabled: Py<PyAny>,
+    empty: Py<PyAny>,
+}
+
+impl Torch {
+    /// Imports torch on first use, so that the command runs without it.
+    pub fn get(py: Python<'_>) -> Result<&'static Self> {
+        static TORCH: PyOnceLock<Torch> = PyOnceLock::new();
+        TORCH.get_or_try_init(py, || {
+            let torch = py.import("torch").map_err(|error| {
+                ferrogemm::Error::Unavailable(format!("install torch 2.1 or newer ({error})"))
+            })?;
+            let attribute = |name: &str| torch.getattr(name).map(Bound::unbind);
+            let dtypes = DTYPES.iter().map(|&(dtype, name)| Ok((dtype, attribute(name)?)));
+            Ok(Self {
+                internals: attribute("_C")?,
+                tensor_class: attribute("Tensor")?,
+                tensor_api: ExchangeApi::of(&torch.getattr("Tensor")?),
+                dtypes: dtypes.collect::<PyResult<_>>()?,
+                is_grad_enabled: attribute("is_grad_enabled")?,
+                empty: attribute("empty")?,
+            })
+        })
+    }
+
+    pub fn is_grad_enabled(&self, py: Python<'_>) -> PyResult<bool> {
+        self.is_grad_enabled.bind(py).call0()?.is_truthy()
+    }
+
+    /// The way to read `object`, which must be a tensor.
+    pub fn reader(&self, name: &'static str, object: &Object<'_>) -> Result<Reader> {
+        let (class, tensor_class) = (object.get_type(), self.tensor_class.bind(object.py()));
+        let api = if class.is(tensor_class) {
+            self.tensor_api
+        } else if class.is_subclass(tensor_class)? {
+            ExchangeApi::of(&class)
+        } else {
+            return Err(Failure::wrong_class(name, "a torch.Tensor", object));
+        };
+        Ok(api.map_or(Reader::Attributes, Reader::Exchange))
+    }
+
+    /// Converts a `torch.dtype`.
+    pub fn dtype(&self, name: &'static str, object: &Object<'_>) -> Result<DType> {
+        match self.dtypes.iter().find(|(_, known)| object.is(known)) {
+            Some(&(dtype, _)) => Ok(dtype),
+            None => Err(unknown_dtype(name, &object.repr()?.to_string())),
+        }
+    }
+
+    pub fn empty<'py>(
+        &self,
+        py: Python<'py>,
+        shape: &[usize],
+        dtype: DType,
+        device: Device,
+    ) -> Result<Object<'py>> {
+        let known = self.dtypes.iter().find(|(known, _)| *known == dtype);
+        let (_, torch_dtype) = known.ok_or_else(|| unknown_dtype("out", dtype.name()))?;
+        let options = PyDict::new(py);
+        options.set_item(intern!(py, "dtype"), torch_dtype)?;
+        match device {
+            // A bare ordinal saves parsing a name, and means the accelerator.
+            Device::Cuda(ordinal) => options.set_item(intern!(py, "device"), ordinal)?,
+            _ => options.set_item(intern!(py, "device"), intern!(py, "cpu"))?,
+        }
+        Ok(self.empty.bind(py).call((PyTuple::new(py, shape)?,), Some(&options))?)
+    }
+}
+
+/// Other quantized types are a missing feature, which lets callers fall back; the rest are mistakes.
+#[cold]
+fn unknown_dtype(name: &'static str, found: &str) -> Failure {
+    if ["torch.int8", "torch.float8_", "torch.float4_"].iter().any(|low| found.starts_with(low)) {
+        return Failure::unsupported(name, format!("type {found}"));
+    }
+    let known = DTYPES.map(|(_, name)| name).join(", ");
+    Failure::wrong_type(name, format!("one of torch's types {known}"), found)
+}

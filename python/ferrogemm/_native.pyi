@@ -1,0 +1,61 @@
+from collections.abc import Sequence
+from typing import final
+
+import torch
+from torch import Tensor
+from typing_extensions import TypeAlias
+
+VERSION: str
+
+# These aliases exist for type checkers only.
+Pair: TypeAlias = tuple[Tensor, Tensor] | list[Tensor]
+Operand: TypeAlias = Tensor | Pair
+Recipe: TypeAlias = Sequence[int] | None
+
+@final
+class Settings:
+    """Choices for the calls that are given this object as `settings=`."""
+
+    def __new__(cls, *, sm_limit: int | None = None, dependent_launch: bool = True) -> Settings: ...
+    @property
+    def sm_limit(self) -> int | None: ...
+    @property
+    def dependent_launch(self) -> bool: ...
+
+def gemm(
+    a: Operand,
+    b: Operand,
+    *,
+    out: Tensor | None = None,
+    c: Tensor | None = None,
+    bias: Tensor | None = None,
+    alpha: float = 1.0,
+    out_dtype: torch.dtype | None = None,
+    settings: Settings | None = None,
+) -> Tensor:
+    """Computes `alpha * a @ b + c + bias`, summed in FP32 and rounded once, and returns it."""
+
+def dequantize(
+    x: Pair,
+    *,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    settings: Settings | None = None,
+) -> Tensor:
+    """Multiplies E4M3 values by their scales, and returns the result."""
+
+def quantize(
+    x: Tensor, block: str, power_of_two: bool, out: Pair | None, settings: Settings | None, /
+) -> tuple[Tensor, Tensor]: ...
+def deep_gemm_dense(
+    k_is_last: tuple[bool, bool],
+    a: Operand,
+    b: Operand,
+    d: Tensor,
+    c: Tensor | None,
+    alpha: float | None,
+    recipes: tuple[Recipe, Recipe, Recipe] | None,
+    settings: Settings,
+    /,
+) -> None: ...
+def run_command(arguments: Sequence[str], /) -> int: ...

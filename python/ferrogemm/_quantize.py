@@ -1,0 +1,42 @@
+"""FP8 operands, and the call that makes them."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+from . import _native
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Block = Literal["token", "channel", "block", "row"]
+
+
+class Quantized(NamedTuple):
+    """E4M3 values and the FP32 scales that multiply them. Any such pair is an FP8 operand."""
+
+    values: Tensor
+    scales: Tensor
+
+    @property
+    def T(self) -> Quantized:  # noqa: N802
+        """The same memory with the last two axes exchanged."""
+        values, scales = self
+        return Quantized(values.mT, scales.mT if scales.dim() >= 2 else scales)
+
+
+def quantize(
+    x: Tensor,
+    block: Block = "token",
+    *,
+    power_of_two: bool = False,
+    out: _native.Pair | None = None,
+    settings: _native.Settings | None = None,
+) -> Quantized:
+    """Converts a BF16, FP16 or FP32 matrix, or a stack of them, to E4M3 in one launch.
+
+    `block` names the values that share a scale: "token" is 1x128, "channel" 128x1, "block"
+    128x128 and "row" a whole row. `power_of_two` rounds each scale up to a power of two. `out` is
+    a pair of values and scales to fill, in any strides.
+    """
+    return Quantized(*_native.quantize(x, block, power_of_two, out, settings))

@@ -1,0 +1,9 @@
+"""DeepGEMM's interface on ferrogemm's kernels: `from ferrogemm import deep_gemm`.
+
+Callers probe for features by name, so a call that ferrogemm lacks is absent.
+"""
+
+from . import utils as utils
+from ._dense import *
+from ._settings import *
+from .utils import *

@@ -1,0 +1,4 @@
+"""Helpers that prepare operands."""
+
+from . import math as math
+from .math import *
