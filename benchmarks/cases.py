@@ -1,0 +1,50 @@
+"""The list of cases."""
+
+from __future__ import annotations
+
+import json
+import random
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+_TINY = {"groups": 3, "batch": 3, "m": 20, "n": 128, "k": 256, "seq": 8, "kv": 200}
+
+
+@dataclass(frozen=True)
+class Case:
+    family: str
+    op: str
+    sizes: dict[str, int]
+
+    @property
+    def label(self) -> str:
+        return " ".join(f"{name}={size}" for name, size in self.sizes.items())
+
+    def shrunk(self) -> Case:
+        sizes = {name: min(size, _TINY.get(name, size)) for name, size in self.sizes.items()}
+        return Case(self.family, self.op, sizes)
+
+
+def load(families: Sequence[str] = (), pattern: str = "") -> list[Case]:
+    """The cases whose family starts with one of `families`, and whose label matches `pattern`."""
+    lines = Path(__file__).with_name("cases.jsonl").read_text().splitlines()
+    cases = [Case(row.pop("family"), row.pop("op"), row) for row in map(json.loads, lines)]
+    return [
+        case
+        for case in cases
+        if case.family.startswith(tuple(families) or "") and re.search(pattern, case.label)
+    ]
+
+
+def shrink(cases: Sequence[Case]) -> list[Case]:
+    """Tiny versions of the cases, without repeats."""
+    tiny = [case.shrunk() for case in cases]
+    return [case for index, case in enumerate(tiny) if case not in tiny[:index]]
+
+
+def draw_sizes(mean: int, count: int) -> list[int]:
+    """Repeatable sizes within 30% of `mean`."""
+    generator = random.Random(mean * 1000 + count)
+    return [int(mean * generator.uniform(0.7, 1.3)) for _ in range(count)]

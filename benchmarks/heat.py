@@ -1,0 +1,112 @@
+"""One case of the race: every contestant is checked, then timed."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Callable
+
+import torch
+from torch.utils.dlpack import from_dlpack
+
+import timing
+import workloads
+from cases import Case
+from report import CUBLAS, MISSING, OURS, OURS_ROW_MAJOR, PEER, PEER_PDL, Result, describe
+from workloads import Inputs, Workload
+
+# Rounding to BF16 alone gives a row 1.7e-3.
+TOLERANCE = 5e-3
+BURST_MICROSECONDS = 1000
+
+
+@dataclass(frozen=True)
+class Options:
+    device: str
+    peer: str  # The module that offers DeepGEMM's interface.
+    contestants: Sequence[str]
+
+
+def run(
+    case: Case, options: Options, banned: Mapping[str, str], announce: Callable[[str], None]
+) -> Result:
+    """Races everyone but the `banned`. An exception means that the process may be beyond use."""
+    workload = workloads.build(case, options.device)
+    copies = timing.rotation(workload.inputs, workload.input_bytes, options.device)
+    calls = _call_count(case, workload, len(copies)) if options.device != "cpu" else 2
+    timing.synchronize(options.device)
+    result = Result(case.family, case.label, workload.flops)
+    result.bytes = workload.input_bytes + workload.output_bytes
+    bursts = {}
+    for name in _entrants(workload, options):
+        if name in banned:
+            result.problems[name] = banned[name]
+            continue
+        announce(name)
+        own_copies = copies
+        if name == OURS_ROW_MAJOR:
+            own_copies = [[x.contiguous() for x in inputs] for inputs in copies]
+        try:
+            call = _bind(name, workload, options)
+            call(own_copies[0])
+        except Exception as error:
+            result.problems[name] = describe(error)
+        timing.synchronize(options.device)
+        if name in result.problems:
+            continue
+        burst = timing.Burst(call, own_copies, calls, options.device)
+        result.errors[name] = error_of(burst, workload)
+        if result.errors[name] <= TOLERANCE:
+            bursts[name] = burst
+        else:
+            result.problems[name] = f"wrong result, off by {result.errors.pop(name):.1e}"
+    result.microseconds = timing.take_turns(bursts, announce)
+    return result
+
+
+def error_of(burst: timing.Burst, workload: Workload) -> float:
+    """Checks the very graph that is timed, so that work which escaped capture is noticed."""
+    if workload.out is not None:
+        workload.out.fill_(0 if workload.accumulates else torch.nan)
+    burst.microseconds_per_call()
+    if workload.out is None:
+        logits = burst.last_result
+        return workload.error(logits if torch.is_tensor(logits) else from_dlpack(logits))
+    return workload.error(workload.out / burst.calls if workload.accumulates else workload.out)
+
+
+def warm_peer(case: Case, options: Options) -> str | None:
+    """Has the peer compile the case's kernels. Returns what went wrong, if anything."""
+    try:
+        workload = workloads.build(case, options.device)
+        _bind(PEER, workload, options)(workload.inputs)
+        timing.synchronize(options.device)
+    except Exception as error:
+        return describe(error)
+    return None
+
+
+def _entrants(workload: Workload, options: Options) -> Iterator[str]:
+    applies = {CUBLAS: workload.cublas is not None, OURS_ROW_MAJOR: workload.has_row_scales}
+    return (name for name in options.contestants if applies.get(name, True))
+
+
+def _bind(name: str, workload: Workload, options: Options) -> Callable[[Inputs], Any]:
+    if name == CUBLAS and workload.cublas is not None:
+        return workload.cublas
+    ours = name in (OURS, OURS_ROW_MAJOR)
+    api = importlib.import_module("ferrogemm.deep_gemm" if ours else options.peer)
+    if not hasattr(api, workload.function):
+        raise NotImplementedError(f"{workload.function} {MISSING}")
+    if not ours and (name == PEER_PDL or hasattr(api, "set_pdl")):
+        api.set_pdl(name == PEER_PDL)
+    return workload.bind(api)
+
+
+def _call_count(case: Case, workload: Workload, copies: int) -> int:
+    """Whole trips round the copies that take about a millisecond at a fair speed on an H100."""
+    flops_per_microsecond = 0.7e9 if case.op == "bf16" else 1.2e9
+    moving = (workload.input_bytes + workload.output_bytes) / 2.5e6
+    estimate = 3 + max(moving, workload.flops / flops_per_microsecond)
+    return copies * max(1, round(BURST_MICROSECONDS / estimate / copies))

@@ -1,0 +1,86 @@
+"""Results, and the table that shows them."""
+
+from __future__ import annotations
+
+import statistics
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+OURS, OURS_ROW_MAJOR = "ferrogemm", "ferrogemm_row_major"
+PEER, PEER_PDL, CUBLAS = "deep_gemm", "deep_gemm_pdl", "cublas"
+# How the problem of a contestant ends when it has no call for a case.
+MISSING = "is missing"
+
+
+@dataclass
+class Result:
+    family: str
+    case: str
+    flops: int = 0
+    bytes: int = 0
+    device: str = ""
+    # The rest is by contestant.
+    microseconds: dict[str, float] = field(default_factory=dict)
+    errors: dict[str, float] = field(default_factory=dict)
+    problems: dict[str, str] = field(default_factory=dict)
+
+    def best(self, *names: str) -> float | None:
+        times = (self.microseconds[name] for name in names if name in self.microseconds)
+        return min(times, default=None)
+
+    def ratio(self, name: str = OURS) -> float | None:
+        """The best peer's time over ours."""
+        ours, theirs = self.best(name), self.best(PEER, PEER_PDL, CUBLAS)
+        return theirs / ours if ours and theirs else None
+
+
+def describe(error: BaseException) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())}"
+
+
+def heading(family: str, row_major: bool) -> str:
+    extra = " rowmaj" if row_major else ""
+    return f"{'# ' + family:<32}ours us TFLOPS TB/s DeepGEMM  cuBLAS ratio{extra}"
+
+
+def row(result: Result, row_major: bool) -> str:
+    def cell(value: float | None, width: int, digits: int) -> str:
+        return "-".rjust(width) if value is None else f"{value:{width}.{digits}f}"
+
+    ours = result.best(OURS)
+    cells = [
+        cell(ours, 7, 1),
+        cell(ours and result.flops / ours / 1e6, 6, 0),
+        cell(ours and result.bytes / ours / 1e6, 4, 2),
+        cell(result.best(PEER, PEER_PDL), 8, 1),
+        cell(result.best(CUBLAS), 7, 1),
+        cell(result.ratio(), 5, 2),
+        *([cell(result.ratio(OURS_ROW_MAJOR), 6, 2)] if row_major else []),
+        *(["!"] if result.problems else []),
+    ]
+    return f"{result.case:<31} {' '.join(cells)}"
+
+
+def summary(results: Sequence[Result]) -> Iterator[str]:
+    """Each distinct problem once, then each family's geometric mean."""
+    problems = defaultdict(list)
+    families = defaultdict(list)
+    for result in results:
+        families[result.family].append(result)
+        for name, problem in result.problems.items():
+            problems[name, problem[:200]].append(f"{result.family} {result.case}")
+    for (name, problem), cases in problems.items():
+        others = f" and {len(cases) - 1} more" if len(cases) > 1 else ""
+        yield f"! {name} on {cases[0]}{others}: {problem}"
+
+    devices = ", ".join(sorted({result.device for result in results} - {""}))
+    yield f"Best peer's time over ours on {devices or 'no device'}, geometric mean:"
+    for family, members in families.items():
+        means = []
+        for name, label in ((OURS, ""), (OURS_ROW_MAJOR, "row-major scales ")):
+            ratios = [ratio for result in members if (ratio := result.ratio(name))]
+            if ratios:
+                spread = f"{len(ratios)} of {len(members)} cases, worst {min(ratios):.2f}"
+                means.append(f"{label}{statistics.geometric_mean(ratios):.3f} ({spread})")
+        yield f"  {family:<16} {'; '.join(means) or '-'}"

@@ -1,0 +1,103 @@
+"""Runs cases in a child process, so that a faulting or hanging kernel costs only its own entry.
+
+A fault ruins a CUDA context for good. The parent never touches CUDA, and forks a new child, which
+skips the import of torch, to run the case again without the culprit.
+"""
+
+from __future__ import annotations
+
+import multiprocessing
+import os
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from multiprocessing.connection import Connection
+
+import torch
+
+import heat
+import timing
+from cases import Case
+from report import Result, describe
+
+# What is running before any contestant is.
+SETUP = "setup"
+# After this many lost processes, a contestant sits out the rest of the family.
+_STRIKES = 2
+_CACHED_BYTES = 30 << 30
+
+
+class LostWorkerError(Exception):
+    def __init__(self, culprit: str, reason: str) -> None:
+        self.culprit, self.reason = culprit, reason
+
+
+class _Worker:
+    def __init__(self, options: heat.Options) -> None:
+        self.connection, theirs = multiprocessing.Pipe()
+        context = multiprocessing.get_context("fork")
+        self.process = context.Process(target=_serve, args=(theirs, options), daemon=True)
+        self.process.start()
+        theirs.close()
+
+    def run(self, case: Case, banned: Mapping[str, str], patience: float) -> Result:
+        running = SETUP
+        try:
+            self.connection.send((case, banned))
+            while self.connection.poll(patience):
+                kind, content = self.connection.recv()
+                if kind == "result":
+                    assert isinstance(content, Result)
+                    return content
+                if kind == "fatal":
+                    raise LostWorkerError(running, content)
+                running = content
+        except (EOFError, ConnectionError):
+            self.process.join(patience)
+            raise LostWorkerError(running, f"died with status {self.process.exitcode}") from None
+        raise LostWorkerError(running, f"no answer in {patience:g} s")
+
+    def stop(self) -> None:
+        self.process.kill()
+        self.process.join()
+        self.connection.close()
+
+
+def _serve(connection: Connection, options: heat.Options) -> None:
+    try:
+        device_name = timing.prepare(options.device)
+        while True:
+            case, banned = connection.recv()
+            result = heat.run(case, options, banned, lambda name: connection.send(("turn", name)))
+            result.device = device_name
+            # Finished graphs' pools pile up, and cannot be reclaimed during a capture.
+            if options.device != "cpu" and torch.cuda.memory_reserved() > _CACHED_BYTES:
+                torch.cuda.empty_cache()
+            connection.send(("result", result))
+    except Exception as error:
+        connection.send(("fatal", describe(error)))
+        os._exit(1)
+
+
+def results(cases: Sequence[Case], options: heat.Options, patience: float) -> Iterator[Result]:
+    """One result for each case, whatever happens."""
+    worker = _Worker(options)
+    strikes: dict[str, Counter[str]] = defaultdict(Counter)
+    try:
+        for case in cases:
+            counts = strikes[case.family]
+            banned = {
+                name: "skipped after its failures" for name in counts if counts[name] >= _STRIKES
+            }
+            result = Result(case.family, case.label, problems=banned)
+            while SETUP not in banned:
+                try:
+                    result = worker.run(case, banned, patience)
+                    break
+                except LostWorkerError as lost:
+                    banned[lost.culprit] = lost.reason
+                    counts[lost.culprit] += 1
+                    worker.stop()
+                    worker = _Worker(options)
+            yield result
+    finally:
+        worker.stop()

@@ -1,0 +1,91 @@
+"""Back-to-back calls in a CUDA graph, timed in turns. On the CPU the calls simply run."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any, Callable
+
+import torch
+from torch import Tensor
+
+ROUNDS = 7
+# Well past the L2 cache, so that inputs come from memory.
+ROTATED_BYTES = 150_000_000
+# The GPU waits this long ahead of a timing, so that the host's launch of the graph is not in it.
+_HEAD_START_CYCLES = 400_000
+
+
+def prepare(device: str) -> str:
+    """Moves this thread to a stream that can be captured, and returns the device's name."""
+    if device == "cpu":
+        return "CPU"
+    torch.cuda.set_stream(torch.cuda.Stream())
+    return torch.cuda.get_device_name()
+
+
+def synchronize(device: str) -> None:
+    if device != "cpu":
+        torch.cuda.synchronize()
+
+
+def rotation(inputs: Sequence[Tensor], input_bytes: int, device: str) -> list[Sequence[Tensor]]:
+    """The inputs, and enough copies of them in the same strides."""
+
+    def copy(x: Tensor) -> Tensor:
+        return x.new_empty_strided(x.shape, x.stride()).copy_(x)
+
+    count = 2 if device == "cpu" else -(-ROTATED_BYTES // input_bytes)
+    return [inputs, *([copy(x) for x in inputs] for _ in range(count - 1))]
+
+
+class Burst:
+    """`calls` calls that go round the copies. Each kernel must have run once already."""
+
+    def __init__(
+        self, call: Callable[[Any], Any], copies: Sequence[Any], calls: int, device: str
+    ) -> None:
+        self.call, self.copies, self.calls = call, copies, calls
+        self.last_result: Any = None
+        self.graph = None
+        if device != "cpu":
+            # `torch.cuda.graph` would also empty the allocator's cache, which takes far longer.
+            self.graph = torch.cuda.CUDAGraph()
+            self.graph.capture_begin()
+            try:
+                self._make_calls()
+            finally:
+                self.graph.capture_end()
+
+    def _make_calls(self) -> None:
+        for index in range(self.calls):
+            self.last_result = None
+            self.last_result = self.call(self.copies[index % len(self.copies)])
+
+    def microseconds_per_call(self) -> float:
+        if self.graph is None:
+            began = time.perf_counter()
+            self._make_calls()
+            return (time.perf_counter() - began) * 1e6 / self.calls
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        torch.cuda._sleep(_HEAD_START_CYCLES)
+        start.record()
+        self.graph.replay()
+        end.record()
+        end.synchronize()
+        return float(start.elapsed_time(end)) * 1e3 / self.calls
+
+
+def take_turns(
+    bursts: Mapping[str, Burst], announce: Callable[[str], None] = lambda name: None
+) -> dict[str, float]:
+    """Median microseconds per call. Each round starts with a different contestant."""
+    names = list(bursts)
+    times: dict[str, list[float]] = {name: [] for name in names}
+    for round_ in range(ROUNDS):
+        for turn in range(len(names)):
+            name = names[(round_ + turn) % len(names)]
+            announce(name)
+            times[name].append(bursts[name].microseconds_per_call())
+    return {name: statistics.median(samples) for name, samples in times.items()}

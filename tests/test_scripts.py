@@ -1,0 +1,71 @@
+"""The benchmarks and examples, on the CPU. Their timings are not judged."""
+
+import json
+import os
+import re
+from pathlib import Path
+
+import pytest
+
+from oracle import run_python
+
+pytestmark = pytest.mark.scripts
+
+TESTS = Path(__file__).parent
+ROOT = TESTS.parent
+
+
+def run_script(path, *arguments, **options):
+    search_path = os.pathsep.join(filter(None, [str(TESTS), os.environ.get("PYTHONPATH")]))
+    return run_python(
+        ROOT / path, *arguments, PYTHONPATH=search_path, CUDA_VISIBLE_DEVICES="", **options
+    )
+
+
+def dry_run(tmp_path, *arguments, **options):
+    log = tmp_path / "race.jsonl"
+    common = ["--dry-run", "--peer", "plain_peer", "--json", log]
+    table = run_script("benchmarks/race.py", *common, *arguments, **options)
+    return table, [json.loads(line) for line in log.read_text().splitlines()]
+
+
+def test_race_covers_every_family(tmp_path):
+    table, results = dry_run(tmp_path, "--row-major-scales")
+    cases = map(json.loads, (ROOT / "benchmarks/cases.jsonl").read_text().splitlines())
+    assert {result["family"] for result in results} == {case["family"] for case in cases}
+    for result in results:
+        assert {"deep_gemm", "deep_gemm_pdl"} <= result["microseconds"].keys(), result
+        assert all(problem.endswith("is missing") for problem in result["problems"].values())
+        assert (result["ratio"] is None) == bool(result["problems"])
+    assert re.search(r"fp8 wgrad +\d\S* \(1 of 1 cases.*row-major", table)
+
+
+@pytest.mark.parametrize(
+    ("fault", "problem"), [("crash", "status 7"), ("hang", "no answer"), ("wrong", "wrong result")]
+)
+def test_race_outlives_a_bad_contestant(tmp_path, fault, problem):
+    choice = ["--family", "bf16 prefill", "qwen3 prefill", "--patience", 4]
+    table, (spoilt, later) = dry_run(tmp_path, *choice, PLAIN_PEER_FAULT=fault)
+    assert problem in spoilt["problems"]["deep_gemm"]
+    assert problem in table
+    assert spoilt["microseconds"].keys() == {"ferrogemm", "cublas"}
+    assert not later["problems"]
+
+
+def test_warming_the_peer():
+    arguments = ["--dry-run", "--peer", "plain_peer", "--warm-peer", "--jobs", 2]
+    assert re.search(r"ran (\d+) of \1 cases", run_script("benchmarks/race.py", *arguments))
+
+
+@pytest.mark.parametrize(
+    ("command", "expected"),
+    [
+        ("benchmarks/latency.py", r"gemm with out, warm +[\d.]+ us"),
+        ("benchmarks/bandwidth.py", r"transposing pass .* of the copy"),
+        ("benchmarks/cpu.py --size 64", r"ferrogemm FP8 .* of torch"),
+        ("examples/linear.py", r"by [2-4]\.\d%"),
+        ("examples/deep_gemm_calls.py", r"by [2-4]\.\d%"),
+    ],
+)
+def test_other_scripts(command, expected):
+    assert re.search(expected, run_script(*command.split()))
