@@ -23,6 +23,8 @@ pub struct Kernel {
     /// The initial bytes of the module's `.const` and `.global` variables.
     pub module_data: Vec<u8>,
     pub max_threads: usize,
+    /// How many blocks must fit on an SM, which limits the registers of each.
+    pub blocks_per_sm: usize,
     pub required_block: Option<Dim3>,
     pub required_cluster: Option<Dim3>,
     /// For each instruction, its source lines and its text.
@@ -49,6 +51,7 @@ impl Kernel {
             dynamic_shared_start: SHARED_START,
             module_data: Vec::new(),
             max_threads: 1024,
+            blocks_per_sm: 1,
             required_block: None,
             required_cluster: None,
             descriptions: entry.statements.iter().map(describe).collect(),
@@ -71,10 +74,11 @@ impl Kernel {
                 std::array::from_fn(|axis| numbers.get(axis).map_or(1, |&n| n as u32));
             match name {
                 ".maxntid" => self.max_threads = sizes.iter().product::<u32>() as usize,
+                ".minnctapersm" => self.blocks_per_sm = sizes[0].max(1) as usize,
                 ".reqntid" => self.required_block = Some(sizes),
                 ".reqnctapercluster" => self.required_cluster = Some(sizes),
                 // These guide only the assembler.
-                ".minnctapersm" | ".maxnreg" | ".explicitcluster" => {}
+                ".maxnreg" | ".explicitcluster" => {}
                 _ => bail!(Unsupported, "unknown kernel directive `{name}`"),
             }
         }

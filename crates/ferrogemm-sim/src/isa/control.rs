@@ -64,9 +64,10 @@ pub fn setmaxnreg(d: &mut Decoder) -> Result<Op> {
         "setmaxnreg of {count}"
     );
     whole_warp(move |context| {
-        // The block starts with an equal share for each warp, in steps of eight registers.
+        // The block starts with an equal share of the SM for each warp, in steps of eight registers.
         let warps = context.launch.warps_per_block();
-        let pool = (65536 / 32 / warps / 8 * 8).min(256) * warps;
+        let pool =
+            (65536 / 32 / context.launch.kernel.blocks_per_sm / warps / 8 * 8).min(256) * warps;
         let warp = context.warp.index;
         let requests = &mut context.block().register_requests;
         requests[warp] = count;

@@ -38,13 +38,6 @@ pub fn init(d: &mut Decoder) -> Result<Op> {
     })
 }
 
-pub fn inval(d: &mut Decoder) -> Result<Op> {
-    for_each_lane(barrier_operand(d)?, d.constant(Type::U32, 0)?, |cluster, address, _| {
-        cluster.mbarrier(address)?;
-        cluster.shared_mut(address.rank())?.poison(address.offset(), 8)
-    })
-}
-
 pub fn arrive(d: &mut Decoder) -> Result<Op> {
     // The state token stays poison: the only waits that are modelled go by parity.
     d.destination()?;
@@ -66,24 +59,20 @@ pub fn expect_tx(d: &mut Decoder) -> Result<Op> {
     })
 }
 
-/// `try_wait` never times out here, so a wait that cannot end is reported and does not spin.
-pub fn wait(d: &mut Decoder) -> Result<Op> {
-    let sleeps = d.name.contains("try_wait");
+/// It never times out here, so a wait that cannot end is reported and does not spin.
+pub fn try_wait(d: &mut Decoder) -> Result<Op> {
     let (result, barrier, parity) = (d.destination()?, barrier_operand(d)?, d.source(Type::U32)?);
     let _time_limit = d.source_or(Type::U32, 0)?;
     Ok(Box::new(move |context| {
         let (addresses, parities) = (context.addresses(barrier), context.read(parity));
-        let mut done = [0; 32];
         for lane in context.lanes() {
             let address = context.shared_address(barrier.space, addresses[lane])?;
             let parity = parities[lane] & 1 == 1;
-            if context.cluster.mbarrier(address)?.parity != parity {
-                done[lane] = 1;
-            } else if sleeps {
+            if context.cluster.mbarrier(address)?.parity == parity {
                 return Ok(Flow::Sleep(Wait::Mbarrier { address, parity }));
             }
         }
-        context.write(result, &done);
-        Ok(if context.lanes().all(|lane| done[lane] == 1) { Flow::Next } else { Flow::Poll })
+        context.write(result, &[1; 32]);
+        Ok(Flow::Next)
     }))
 }

@@ -112,10 +112,9 @@ fn look_up(name: &str, is_float: bool) -> Option<Decode> {
         "fence.proxy.async" => barrier::fence_async_proxy,
         "fence.proxy.tensormap::generic" => barrier::fence_tensor_map,
         "mbarrier.init" => mbarrier::init,
-        "mbarrier.inval" => mbarrier::inval,
         "mbarrier.arrive" => mbarrier::arrive,
         "mbarrier.expect_tx" => mbarrier::expect_tx,
-        "mbarrier.try_wait.parity" | "mbarrier.test_wait.parity" => mbarrier::wait,
+        "mbarrier.try_wait.parity" => mbarrier::try_wait,
 
         "cp.async.ca" | "cp.async.cg" => async_copy::copy,
         "cp.async.commit_group" => async_copy::commit_group,

@@ -52,7 +52,9 @@ impl Wait {
 
     pub fn describe(self, cluster: &Cluster) -> String {
         match self {
-            Self::Lanes(mask) => format!("lanes {:?} of its warp", lanes(mask).collect::<Vec<_>>()),
+            Self::Lanes(mask) => {
+                format!("lanes {:?} of the same warp", lanes(mask).collect::<Vec<_>>())
+            }
             Self::Mbarrier { address, parity } => {
                 let state = cluster.mbarrier(address).map_or_else(
                     |fault| fault.to_string(),
@@ -79,7 +81,7 @@ impl Wait {
                 cluster.barrier.arrived,
                 cluster.live_warps()
             ),
-            Self::Warpgroup { group, .. } => format!("its warpgroup to commit wgmma group {group}"),
+            Self::Warpgroup { group, .. } => format!("the warpgroup to commit wgmma group {group}"),
             Self::PriorGrid => "the previous grid".to_owned(),
         }
     }

@@ -47,7 +47,7 @@ impl Mbarrier {
         ensure!(
             arrivals <= self.pending,
             Undefined,
-            "more than the {} arrivals that an mbarrier expects in one phase",
+            "more arrivals in one phase than the {} that the mbarrier expects",
             self.expected
         );
         self.pending -= arrivals;

@@ -51,7 +51,7 @@ impl Transfer {
         let rows = map.box_sizes[1..rank].iter().product::<u64>() as usize;
         ensure!(rows * row_bytes < 1 << 20, OutOfBounds, "the box is larger than shared memory");
         let run = |row: usize| {
-            let mut address = map.address + (first * element) as u64;
+            let mut address = map.address.wrapping_add((first * element) as u64);
             let mut rest = row as u64;
             for (axis, start) in corner.iter().enumerate().skip(1) {
                 let index = u64::try_from(start + (rest % map.box_sizes[axis]) as i64).ok();

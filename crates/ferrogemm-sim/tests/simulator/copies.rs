@@ -1,6 +1,6 @@
 //! `cp.async`, bulk copies and tensor copies.
 
-use ferrogemm::internals::Swizzle;
+use ferrogemm::internals::{Swizzle, TensorMapSpec};
 use ferrogemm_sim::FaultKind::{Deadlock, Misaligned, OutOfBounds, Race, Undefined};
 
 use crate::harness::{Case, POISON, ptx, wait, word_map};
@@ -58,10 +58,8 @@ fn a_linear_load_counts_its_bytes() {
 #[test]
 fn a_tensor_load_fills_with_zeros_outside_the_tensor() {
     let case = load(&format!("{LOAD} [sm], [map, {{4, -1}}], [bar]"), 64).data(1..=16);
-    let case = case.map(ferrogemm::internals::TensorMapSpec {
-        sizes: [7, 2, 0, 0, 0],
-        ..word_map(8, 2, [8, 2], Swizzle::None)
-    });
+    let case =
+        case.map(TensorMapSpec { sizes: [7, 2, 0, 0, 0], ..word_map(8, 2, [8, 2], Swizzle::None) });
     assert_eq!(case.result(), [0, 0, 0, 0, 0, 0, 0, 0, 5, 6, 7, 0, 0, 0, 0, 0]);
     case.replacing("{4, -1}", "{1, 0}").assert_fault(Misaligned, "first column");
     case.replacing("[sm], [map", "[sm+64], [map").assert_fault(Misaligned, "128-byte");

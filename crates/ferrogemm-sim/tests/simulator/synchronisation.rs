@@ -40,7 +40,8 @@ fn misused_mbarriers_are_faults() {
     let arrive = "mbarrier.arrive.expect_tx.shared.b64 _, [bar], 16;";
     ptx(arrive).assert_fault(Undefined, "no initialised mbarrier");
     let init = "@first mbarrier.init.shared.b64 [bar], 1;";
-    ptx(&format!("{init} {arrive}")).assert_fault(Undefined, "more than the 1 arrivals");
+    ptx(&format!("{init} {arrive}"))
+        .assert_fault(Undefined, "than the 1 that the mbarrier expects");
     ptx(&format!("{init} st.shared.b64 [bar], 0; {arrive}"))
         .assert_fault(Undefined, "no initialised mbarrier");
     ptx("mbarrier.init.shared.b64 [bar], 0;").assert_fault(Undefined, "for 0 arrivals");
@@ -120,6 +121,8 @@ fn warps_cannot_take_more_registers_than_the_block_has() {
     let case = case.threads(384);
     assert_eq!(case.result(), [POISON; 32]);
     case.replacing("232", "240").assert_fault(Deadlock, "of the block's 64512 registers");
+    let two_blocks = case.replacing("[136]) {", "[136]) .minnctapersm 2 {");
+    two_blocks.assert_fault(Deadlock, "of the block's 30720 registers");
 }
 
 #[test]

@@ -175,6 +175,6 @@ fn a_product_needs_its_fences_and_its_whole_warpgroup() {
     case.replacing(FENCE, "").assert_fault(Race, "no wgmma.fence");
     case.replacing("fence.proxy.async;", "").assert_fault(Race, "no fence.proxy.async");
     case.replacing(FENCE, &format!("setp.ge.u32 p0, tid, 96; @p0 ret; {FENCE}"))
-        .assert_fault(Deadlock, "its warpgroup");
+        .assert_fault(Deadlock, "the warpgroup to commit");
     case.threads(96).assert_fault(Undefined, "a whole warpgroup");
 }
