@@ -6,6 +6,7 @@ mod copies;
 mod driver_rules;
 mod harness;
 mod memory_rules;
+mod planted_faults;
 mod synchronisation;
 mod tensor_cores;
 mod warps;
