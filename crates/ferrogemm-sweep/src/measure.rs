@@ -114,16 +114,37 @@ pub fn measure(gpu: &Gpu, work: &[(Case, Vec<GemmPlan>)]) -> Result<()> {
                 let changes: &[(usize, i32)] = if case.m <= 128 {
                     &[(1, 1), (1, 0), (2, 0), (2, 16), (2, 64), (2, 128), (2, 256), (3, 1)]
                 } else {
-                    &[(1, 1), (0, 0), (0, 2), (2, 0), (2, 96), (4, 512), (4, 1024), (4, 4096)]
+                    &[
+                        (1, 1),
+                        (0, 0),
+                        (0, 2),
+                        (0, 3),
+                        (2, 0),
+                        (2, 96),
+                        (4, 512),
+                        (4, 1024),
+                        (4, 4096),
+                    ]
                 };
                 for &(knob, value) in changes {
                     let mut tiling = tilings[best];
                     tiling.knobs[knob] = value;
-                    if knob != 0 || (value == 2 || tiling.cols > 192) && case.kind != Kind::Bf16 {
+                    if knob != 0
+                        || if value == 3 {
+                            case.kind == Kind::Wgrad
+                        } else {
+                            (value == 2 || tiling.cols > 192) && case.kind != Kind::Bf16
+                        }
+                    {
                         variants.push(tiling);
                     }
                 }
             }
+            variants.par_iter().try_for_each(|&tiling| {
+                let mut settings = Settings::default();
+                settings.tiling = Some(tiling);
+                unsafe { case.run(&stream.clone().with_settings(settings), pools, 0) }
+            })?;
             for (tiling, microseconds) in
                 variants.iter().zip(time(&stream, pools, case, plans[0].microseconds, &variants)?)
             {

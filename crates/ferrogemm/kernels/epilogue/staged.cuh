@@ -26,6 +26,11 @@ template <class K> struct StagedStore {
         if (parameters.alpha != 1.0f)
             UNROLL for (auto& slab : total.values) UNROLL for (f32& value : slab) value = __fmul_rn(value, parameters.alpha);
 
+        u32 lane_offset = swizzled<ROW_BYTES>(sizeof(Output) == 4 ? lane_row() * ROW_BYTES + lane_col() * 4
+                                                                  : lane_index() % 16 * ROW_BYTES + lane_index() / 16 * 16);
+        // Hoisted out of the loop over tiles, the addresses would take registers from the mainloop.
+        asm volatile("" : "+r"(lane_offset));
+
         UNROLL for (u32 first = 0; first < CHUNKS; first += ROUND) {
             if (i32(total.warp_row(first / CHUNKS_PER_SLAB)) >= tile.rows) break;
             u32 round = memory + first / ROUND % BUFFERS * ROUND * CHUNK_BYTES, count = smaller(ROUND, CHUNKS - first);
@@ -33,7 +38,7 @@ template <class K> struct StagedStore {
             else wait_until_stores_have_read<BUFFERS - 1>();
             __syncwarp();
             UNROLL for (u32 i = 0; i < ROUND; ++i)
-                if (i < count) stage(parameters, tile, total, first + i, round + i * CHUNK_BYTES);
+                if (i < count) stage(parameters, tile, total, first + i, round + i * CHUNK_BYTES, lane_offset);
             publish_shared_writes();
             __syncwarp();
             if (elect_one()) {
@@ -49,7 +54,8 @@ template <class K> struct StagedStore {
     // Shared memory must outlive the copies that read it.
     DEVICE void finish() { wait_until_stores_have_read<0>(); }
 
-    static DEVICE void stage(const Parameters& parameters, const Tile& tile, const Fragment<K>& total, u32 chunk, u32 address) {
+    static DEVICE void stage(const Parameters& parameters, const Tile& tile, const Fragment<K>& total, u32 chunk, u32 address,
+                             u32 lane_offset) {
         u32 slab = chunk / CHUNKS_PER_SLAB, first_value = chunk % CHUNKS_PER_SLAB * CHUNK_COLS / 2;
         f32 values[CHUNK_COLS / 2];
         UNROLL for (u32 i = 0; i < CHUNK_COLS / 2; ++i) {
@@ -58,16 +64,13 @@ template <class K> struct StagedStore {
             if (HAS_TERMS<K> && is_live(tile, row, col)) values[i] = add_terms<K>(parameters, tile, row, col, values[i]);
         }
         if constexpr (sizeof(Output) == 4) {
-            UNROLL for (u32 i = 0; i < CHUNK_COLS / 2; i += 2) {
-                u32 offset = (lane_row() + value_row(i)) * ROW_BYTES + (lane_col() + value_col(i)) * 4;
-                store_shared(address + swizzled<ROW_BYTES>(offset), values[i], values[i + 1]);
-            }
+            UNROLL for (u32 i = 0; i < CHUNK_COLS / 2; i += 2)
+                store_shared(address + (lane_offset ^ value_col(i) * 4) + value_row(i) * ROW_BYTES, values[i], values[i + 1]);
         } else {
             UNROLL for (u32 i = 0; i < CHUNK_COLS / 2; i += 8) {
                 u32 words[4];
                 UNROLL for (u32 j = 0; j < 4; ++j) words[j] = pack_pair<Output>(values[i + 2 * j], values[i + 2 * j + 1]);
-                u32 offset = lane_index() % 16 * ROW_BYTES + lane_index() / 16 * 16 + value_col(i) * 2;
-                store_matrices(address + swizzled<ROW_BYTES>(offset), words);
+                store_matrices(address + (lane_offset ^ value_col(i) * 2), words);
             }
         }
     }

@@ -81,8 +81,18 @@ impl GemmKernel {
 
         let budget =
             (resources.shared_bytes + RESERVED_BYTES) / tiling.blocks_per_sm() - RESERVED_BYTES;
-        kernel.stages =
-            (budget.checked_sub(kernel.fixed_bytes())? / kernel.stage_bytes()).min(MAX_STAGES);
+        let stages = |kernel: &Self| {
+            (budget.saturating_sub(kernel.fixed_bytes()) / kernel.stage_bytes()).min(MAX_STAGES)
+        };
+        if let Epilogue::Staged { row_bytes: 128, adds_to_output } = epilogue {
+            // A fourth stage is worth more than wide stores.
+            let narrow =
+                Self { epilogue: Epilogue::Staged { row_bytes: 64, adds_to_output }, ..kernel };
+            if (stages(&kernel), stages(&narrow)) == (3, 4) && tiling.knobs[0] != 3 {
+                kernel = narrow;
+            }
+        }
+        kernel.stages = stages(&kernel);
         let whole_tiles_only = !b.is_k_major && !tiling.cols.is_multiple_of(64);
         let uneven_halves =
             tiling.cluster == Cluster::SharedCols && !tiling.cols.is_multiple_of(16);
@@ -158,9 +168,12 @@ impl GemmKernel {
         self.tiling.row_steps * WARP_ROWS * self.tiling.cols * self.output.size() as u32
     }
 
-    /// Two of the widest chunks: one is filled while the other drains.
+    /// Two rounds of chunks: one is filled while the other drains.
     fn small_staging_bytes(&self) -> u32 {
-        2 * WARP_ROWS * 128
+        match self.epilogue {
+            Epilogue::Staged { row_bytes, .. } => 2 * WARP_ROWS * row_bytes.max(64),
+            Epilogue::Direct | Epilogue::SplitK => 0,
+        }
     }
 
     pub(crate) fn epilogue_bytes_per_warp(&self) -> u32 {
