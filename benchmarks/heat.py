@@ -28,11 +28,20 @@ class Options:
     contestants: Sequence[str]
 
 
+@dataclass(frozen=True)
+class Step:
+    """What is about to run. A brief step only waits for milliseconds of work on the GPU."""
+
+    contestant: str
+    is_brief: bool = False
+
+
 def run(
-    case: Case, options: Options, banned: Mapping[str, str], announce: Callable[[str], None]
+    case: Case, options: Options, banned: Mapping[str, str], announce: Callable[[Step], None]
 ) -> Result:
     """Races everyone but the `banned`. An exception means that the process may be beyond use."""
     workload = workloads.build(case, options.device)
+    expected = list(workload.expected())
     copies = timing.rotation(workload.inputs, workload.input_bytes, options.device)
     calls = _call_count(case, workload, len(copies)) if options.device != "cpu" else 2
     timing.synchronize(options.device)
@@ -43,7 +52,7 @@ def run(
         if name in banned:
             result.problems[name] = banned[name]
             continue
-        announce(name)
+        announce(Step(name))
         own_copies = copies
         if name == OURS_ROW_MAJOR:
             own_copies = [[x.contiguous() for x in inputs] for inputs in copies]
@@ -52,28 +61,32 @@ def run(
             call(own_copies[0])
         except Exception as error:
             result.problems[name] = describe(error)
+        announce(Step(name, is_brief=True))
         timing.synchronize(options.device)
         if name in result.problems:
             continue
+        announce(Step(name))
         burst = timing.Burst(call, own_copies, calls, options.device)
-        result.errors[name] = error_of(burst, workload)
-        if result.errors[name] <= TOLERANCE:
-            bursts[name] = burst
+        off_by = workloads.worst_error(_output_of(burst, workload), expected)
+        if off_by <= TOLERANCE:
+            bursts[name], result.errors[name] = burst, off_by
         else:
-            result.problems[name] = f"wrong result, off by {result.errors.pop(name):.1e}"
-    result.microseconds = timing.take_turns(bursts, announce)
+            result.problems[name] = f"wrong result, off by {off_by:.1e}"
+    result.microseconds = timing.take_turns(
+        bursts, lambda name: announce(Step(name, is_brief=options.device != "cpu"))
+    )
     return result
 
 
-def error_of(burst: timing.Burst, workload: Workload) -> float:
-    """Checks the very graph that is timed, so that work which escaped capture is noticed."""
+def _output_of(burst: timing.Burst, workload: Workload) -> torch.Tensor:
+    """Runs the very graph that is timed, so that work which escaped capture is noticed."""
     if workload.out is not None:
         workload.out.fill_(0 if workload.accumulates else torch.nan)
     burst.microseconds_per_call()
     if workload.out is None:
         logits = burst.last_result
-        return workload.error(logits if torch.is_tensor(logits) else from_dlpack(logits))
-    return workload.error(workload.out / burst.calls if workload.accumulates else workload.out)
+        return logits if isinstance(logits, torch.Tensor) else from_dlpack(logits)
+    return workload.out / burst.calls if workload.accumulates else workload.out
 
 
 def warm_peer(case: Case, options: Options) -> str | None:

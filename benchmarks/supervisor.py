@@ -23,6 +23,7 @@ from report import Result, describe
 SETUP = "setup"
 # After this many lost processes, a contestant sits out the rest of the family.
 _STRIKES = 2
+_BRIEF_SECONDS = 3
 _CACHED_BYTES = 30 << 30
 
 
@@ -40,21 +41,22 @@ class _Worker:
         theirs.close()
 
     def run(self, case: Case, banned: Mapping[str, str], patience: float) -> Result:
-        running = SETUP
+        step, wait = heat.Step(SETUP), patience
         try:
             self.connection.send((case, banned))
-            while self.connection.poll(patience):
-                kind, content = self.connection.recv()
-                if kind == "result":
-                    assert isinstance(content, Result)
-                    return content
-                if kind == "fatal":
-                    raise LostWorkerError(running, content)
-                running = content
+            while self.connection.poll(wait):
+                message = self.connection.recv()
+                if isinstance(message, Result):
+                    return message
+                if isinstance(message, str):
+                    raise LostWorkerError(step.contestant, message)
+                step = message
+                wait = min(patience, _BRIEF_SECONDS) if step.is_brief else patience
         except (EOFError, ConnectionError):
             self.process.join(patience)
-            raise LostWorkerError(running, f"died with status {self.process.exitcode}") from None
-        raise LostWorkerError(running, f"no answer in {patience:g} s")
+            reason = f"died with status {self.process.exitcode}"
+            raise LostWorkerError(step.contestant, reason) from None
+        raise LostWorkerError(step.contestant, f"no answer in {wait:g} s")
 
     def stop(self) -> None:
         self.process.kill()
@@ -63,18 +65,19 @@ class _Worker:
 
 
 def _serve(connection: Connection, options: heat.Options) -> None:
+    """Answers each case with its steps, then its result or the text of a fatal error."""
     try:
         device_name = timing.prepare(options.device)
         while True:
             case, banned = connection.recv()
-            result = heat.run(case, options, banned, lambda name: connection.send(("turn", name)))
+            result = heat.run(case, options, banned, connection.send)
             result.device = device_name
+            connection.send(result)
             # Finished graphs' pools pile up, and cannot be reclaimed during a capture.
             if options.device != "cpu" and torch.cuda.memory_reserved() > _CACHED_BYTES:
                 torch.cuda.empty_cache()
-            connection.send(("result", result))
     except Exception as error:
-        connection.send(("fatal", describe(error)))
+        connection.send(describe(error))
         os._exit(1)
 
 

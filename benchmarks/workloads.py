@@ -7,8 +7,7 @@ from __future__ import annotations
 
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from functools import cached_property
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Callable
 
 import torch
@@ -45,6 +44,15 @@ def product(a: Tensor, a_scales: Tensor, b: Tensor, b_scales: Tensor) -> Tensor:
     return dequantized(a, a_scales) @ dequantized(b, b_scales).T
 
 
+def worst_error(result: Tensor, expected: Iterable[Expected]) -> float:
+    """The largest relative L2 error of any row, or NaN."""
+    errors = [
+        ((result[index].float() - right).norm(dim=-1) / right.norm(dim=-1)).max()
+        for index, right in expected
+    ]
+    return torch.stack(errors).max().item()
+
+
 class Workload(ABC):
     function: str  # The call's name in DeepGEMM.
     inputs: Inputs  # The tensors that timing rotates through copies of.
@@ -67,18 +75,6 @@ class Workload(ABC):
     def expected(self) -> Iterator[Expected]:
         """Parts of the right result, in FP32."""
 
-    @cached_property
-    def _expected(self) -> list[Expected]:
-        return list(self.expected())
-
-    def error(self, result: Tensor) -> float:
-        """The largest relative L2 error of any row, or NaN."""
-        errors = [
-            ((result[index].float() - right).norm(dim=-1) / right.norm(dim=-1)).max()
-            for index, right in self._expected
-        ]
-        return torch.stack(errors).max().item()
-
     def gaussian(self, *shape: int) -> Tensor:
         return torch.randn(shape, dtype=torch.bfloat16, device=self.device)
 
@@ -98,9 +94,10 @@ class Workload(ABC):
     def int32(self, values: Sequence[Any]) -> Tensor:
         return torch.tensor(values, dtype=torch.int32, device=self.device)
 
-    def set_output(self, *shape: int) -> None:
+    def set_output(self, *shape: int) -> Tensor:
         dtype = torch.float32 if self.accumulates else torch.bfloat16
         self.out = torch.zeros(shape, dtype=dtype, device=self.device)
+        return self.out
 
     def set_work(self, m: int, n: int, k: int, groups: int = 1, value_bytes: int = 1) -> None:
         """Counts the work of `m` live rows in all, and `groups` matrices of weights."""
@@ -116,12 +113,12 @@ class Fp8(Workload):
         super().__init__(device)
         b = self.activations(n, k) if self.accumulates else self.weights(n, k)
         self.inputs = (*self.activations(m, k), *b)
-        self.set_output(m, n)
+        out = self.set_output(m, n)
         self.set_work(m, n, k)
         # cuBLAS wants whole 16-byte runs of scales, and torch gives it no way to accumulate.
         if m % 4 == 0 and k % (4 * BLOCK) == 0 and not self.accumulates:
             self.cublas = lambda x: torch._scaled_mm(
-                x[0], x[2].T, x[1], x[3].T, out_dtype=torch.bfloat16, out=self.out
+                x[0], x[2].T, x[1], x[3].T, out_dtype=torch.bfloat16, out=out
             )
 
     def bind(self, api: Any) -> Callable[[Inputs], Any]:
@@ -143,9 +140,9 @@ class Bf16(Workload):
     def __init__(self, device: str, m: int, n: int, k: int) -> None:
         super().__init__(device)
         self.inputs = (self.gaussian(m, k), self.gaussian(n, k))
-        self.set_output(m, n)
+        out = self.set_output(m, n)
         self.set_work(m, n, k, value_bytes=2)
-        self.cublas = lambda x: torch.mm(x[0], x[1].T, out=self.out)
+        self.cublas = lambda x: torch.mm(x[0], x[1].T, out=out)
 
     def bind(self, api: Any) -> Callable[[Inputs], Any]:
         return lambda x: api.bf16_gemm_nt(x[0], x[1], self.out)
