@@ -4,6 +4,7 @@ mod bench;
 mod cache;
 mod case;
 mod doctor;
+mod explain;
 
 use std::ffi::OsString;
 use std::io::{self, Write};
@@ -21,6 +22,8 @@ enum Command {
     Bench(bench::Arguments),
     /// Check the driver, the GPUs, the compiler and the kernel cache
     Doctor,
+    /// Show the plan, register report and source of one GEMM, with or without a GPU
+    Explain(explain::Arguments),
     /// Show or empty the cache of compiled kernels
     #[command(subcommand)]
     Cache(cache::Action),
@@ -41,6 +44,7 @@ pub fn main(args: impl IntoIterator<Item = OsString>) -> i32 {
     let result = match command {
         Command::Bench(arguments) => bench::run(&arguments, out),
         Command::Doctor => doctor::run(out),
+        Command::Explain(arguments) => explain::run(arguments, out),
         Command::Cache(action) => cache::run(action, out),
     };
     match result.and_then(|()| Ok(out.flush()?)) {

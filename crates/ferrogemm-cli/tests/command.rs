@@ -66,6 +66,8 @@ fn wrong_usage_names_the_argument() {
         ("bench 1x1x99999999999", "MxNxK"),
         ("bench --op fp4", "--op"),
         ("bench --device tpu", "--device"),
+        ("explain 1x1x1 --gpu voodoo", "h100"),
+        ("explain 1x1x1 --sm-limit 0", "--sm-limit"),
         ("cache", "clear"),
     ] {
         assert!(run(line, 2).1.contains(named), "{line}");
@@ -75,6 +77,7 @@ fn wrong_usage_names_the_argument() {
 #[test]
 fn impossible_requests_fail_with_a_message() {
     assert!(run("bench 4294967295x4294967295x1", 1).1.contains("out of memory"));
+    assert!(run("explain 4294967295x4294967295x4294967295", 1).1.starts_with("error: "));
     let (out, errors) = run("bench 1x1x1 --device cuda:999", 1);
     assert!(out.is_empty() && errors.starts_with("error: "));
 }
@@ -113,4 +116,32 @@ fn nvrtc_is_found_in_wheels_and_toolkits() {
         let (out, _) = finish(&mut doctor, 0);
         assert!(out.contains(&*library.to_string_lossy()), "{variable}: {out}");
     }
+}
+
+#[test]
+fn explain_plans_for_a_named_gpu_and_fills_the_cache() {
+    let folder = TempDir::new().unwrap();
+    let run = |line| finish(&mut command(folder.path(), line), 0).0;
+    fs::write(folder.path().join("notes.txt"), "keep").unwrap();
+    assert_eq!(Path::new(run("cache path").trim_end()), folder.path());
+    assert!(run("cache list").starts_with("0 kernels"));
+
+    let explained = run("explain 4096x4096x7168 --gpu h20 --sm-limit 64");
+    for part in ["on h20", "64 blocks", "spills:    0 bytes", "__global__"] {
+        assert!(explained.contains(part), "{explained}");
+    }
+    let kernel = explained.lines().find_map(|line| line.strip_prefix("kernel:")).unwrap().trim();
+    assert!(run("cache list").contains(kernel));
+    assert!(run("cache clear").starts_with("Removed 1 kernel "));
+    assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 1);
+}
+
+#[test]
+fn a_wrong_compiler_path_is_named() {
+    let folder = TempDir::new().unwrap();
+    let not_a_library = folder.path().join("libnvrtc.so");
+    fs::write(&not_a_library, "text").unwrap();
+    let mut explain = command(folder.path(), "explain 128x128x128 --gpu h100");
+    let (_, errors) = finish(explain.env("FERROGEMM_NVRTC", &not_a_library), 1);
+    assert!(errors.contains(&format!("FERROGEMM_NVRTC is {not_a_library:?}")), "{errors}");
 }

@@ -134,3 +134,20 @@ fn folders_of_project() -> Vec<PathBuf> {
     let roots = env::current_dir().into_iter().chain(projects.map(PathBuf::from));
     roots.flat_map(|root| folders_of_environment(&root.join(".venv"))).collect()
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_compiler_newer_than_the_driver_is_passed_over() {
+        let real = nvrtc().unwrap();
+        let search = |driver_major| {
+            let files = [PathBuf::from("/nowhere/libnvrtc.so.13"), real.path.clone()];
+            first_usable(files.into_iter(), Some(driver_major))
+        };
+        assert_eq!(search(real.version.0).unwrap().path, real.path);
+        let advice = search(real.version.0 - 1).err().unwrap().to_string();
+        assert!(advice.contains("pip install nvidia-cuda-nvrtc-cu12"), "{advice}");
+    }
+}
