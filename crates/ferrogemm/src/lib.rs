@@ -40,7 +40,10 @@ pub mod internals {
     pub use crate::cuda::scratch::ScratchAllocator;
     pub use crate::cuda::tensor_map::*;
     pub use crate::jit::*;
+    pub use crate::plan::dequantize::DequantizeKernel;
     pub use crate::plan::gemm::GemmPlan;
     pub use crate::plan::gemm::kernel::GemmKernel;
     pub use crate::plan::gemm::tiling::{Cluster, Tiling};
+    pub use crate::plan::quantize::QuantizeKernel;
+    pub use crate::plan::repack::RepackKernel;
 }

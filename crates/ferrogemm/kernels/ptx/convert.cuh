@@ -34,3 +34,10 @@ DEVICE u16 pack_e4m3_pair(f32 first, f32 second) {
     asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(second), "f"(first));
     return pair;
 }
+
+// Two E4M3 values as two FP16 values, exactly and in the same order.
+DEVICE u32 unpack_e4m3_pair(u16 pair) {
+    u32 halves;
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(pair));
+    return halves;
+}

@@ -3,7 +3,8 @@
 use super::check;
 use super::matrices::Matrices;
 use super::operand::{Operand, SCALE_BLOCK};
-use crate::{DType, Device, Error, Result, Stream, Tensor, TensorMut, cpu};
+use crate::plan::dequantize::plan;
+use crate::{DType, Device, Error, Result, Stream, Tensor, TensorMut, cpu, launch};
 
 /// `out = values * scales`, multiplied in FP32 and then rounded to the output's type.
 ///
@@ -37,14 +38,14 @@ impl<'a> Dequantize<'a> {
         if job.shape.contains(&0) {
             return Ok(());
         }
-        match stream.queue() {
-            Some(_) => Err(Error::Unsupported("no GPU kernel yet".into())),
-            None => {
-                // SAFETY: the job describes views that are borrowed for this call.
-                unsafe { cpu::quantize::dequantize(&job) };
-                Ok(())
+        // SAFETY: the job describes borrowed views on the stream's device.
+        unsafe {
+            match stream.queue() {
+                Some(queue) => launch::cast::run(queue, &plan(&job, stream.settings())?)?,
+                None => cpu::quantize::dequantize(&job),
             }
         }
+        Ok(())
     }
 
     fn validate(&self, out: &Tensor<'_>, device: Device) -> Result<Dequantization> {
@@ -95,4 +96,13 @@ pub(crate) struct Dequantization {
     pub out: Matrices,
     /// 1 or 128, along rows and along columns. A stride of zero makes one entry serve a whole axis.
     pub values_per_scale: [usize; 2],
+}
+
+impl Dequantization {
+    /// The same work with rows and columns exchanged.
+    pub fn transposed(&self) -> Self {
+        let ([batch, rows, cols], [down, across]) = (self.shape, self.values_per_scale);
+        let [values, scales, out] = [self.values, self.scales, self.out].map(Matrices::transposed);
+        Self { shape: [batch, cols, rows], values, scales, out, values_per_scale: [across, down] }
+    }
 }

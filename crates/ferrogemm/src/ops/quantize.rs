@@ -3,7 +3,8 @@
 use super::check;
 use super::matrices::Matrices;
 use super::operand::SCALE_BLOCK;
-use crate::{DType, Device, Error, Result, Stream, Tensor, TensorMut, cpu};
+use crate::plan::quantize::plan;
+use crate::{DType, Device, Result, Stream, Tensor, TensorMut, cpu, launch};
 
 /// Which values of a matrix share a scale. The last block of an axis may be partial.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -77,14 +78,14 @@ impl<'a> Quantize<'a> {
         if scales.as_tensor().layout().is_empty() {
             return Ok(());
         }
-        match stream.queue() {
-            Some(_) => Err(Error::Unsupported("no GPU kernel yet".into())),
-            None => {
-                // SAFETY: the job describes views that are borrowed for this call.
-                unsafe { cpu::quantize::quantize(&job) };
-                Ok(())
+        // SAFETY: the job describes borrowed views on the stream's device.
+        unsafe {
+            match stream.queue() {
+                Some(queue) => launch::cast::run(queue, &plan(&job, stream.settings())?)?,
+                None => cpu::quantize::quantize(&job),
             }
         }
+        Ok(())
     }
 
     fn validate(

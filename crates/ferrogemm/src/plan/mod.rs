@@ -1,7 +1,11 @@
 //! From a problem and a device to kernels and launches. Pure, so any GPU can be planned for anywhere.
 
+pub(crate) mod cast;
+pub(crate) mod dequantize;
 pub(crate) mod device;
 pub(crate) mod gemm;
 pub(crate) mod label_runs;
+pub(crate) mod quantize;
+pub(crate) mod repack;
 pub(crate) mod strided;
 pub(crate) mod wgmma;

@@ -1,0 +1,43 @@
+// The arithmetic of FP8 block scales. It gives the same bits as `cpu/quantize.rs`.
+#pragma once
+#include "ptx/convert.cuh"
+
+// The largest magnitude of some values of type T. It compares bits, which rank NaN above
+// infinity, because a floating-point maximum would drop a NaN.
+template <class T> struct Amax {
+    u32 bits = 0;
+
+    DEVICE void include(T value) {
+        if constexpr (is_same<T, f32>) bits = larger(bits, __float_as_uint(value) & 0x7fffffff);
+        else bits = larger(bits, value.bits & 0x7fffu);
+    }
+
+    // Merges each group of LANES lanes that lie STEP apart. The whole warp calls it.
+    template <u32 LANES, u32 STEP = 1> DEVICE void merge_lanes() {
+        UNROLL for (u32 distance = STEP; distance < LANES * STEP; distance *= 2)
+            bits = larger(bits, __shfl_xor_sync(ALL_LANES, bits, distance));
+    }
+
+    DEVICE f32 value() const {
+        if constexpr (is_same<T, f32>) return __uint_as_float(bits);
+        else return to_f32(T{u16(bits)});
+    }
+};
+
+struct BlockScale {
+    f32 scale;
+    f32 reciprocal;
+
+    template <class T> DEVICE static BlockScale of(Amax<T> amax, bool power_of_two) {
+        constexpr f32 SMALLEST_AMAX = 1e-4f, E4M3_MAX = 448.0f;
+        constexpr u32 FRACTION = 0x7fffff, INFINITE = 0x7f800000, NOT_A_NUMBER = 0x7fc00000;
+        const f32 largest = amax.value();
+        u32 bits = __float_as_uint(__fdiv_rn(fmaxf(largest, SMALLEST_AMAX), E4M3_MAX));
+        if (power_of_two) bits = (bits + FRACTION) & ~FRACTION;
+        if (__float_as_uint(largest) >= INFINITE) bits = NOT_A_NUMBER;
+        return {__uint_as_float(bits), __frcp_rn(__uint_as_float(bits))};
+    }
+
+    // The value to round to E4M3.
+    template <class T> DEVICE f32 apply(T value) const { return to_f32(value) * reciprocal; }
+};

@@ -1,0 +1,105 @@
+//! What the plans of the kernels under `kernels/cast/` share: one block takes one tile.
+
+use std::fmt::Display;
+
+use crate::cuda::driver::Launch;
+use crate::jit::{KernelField, entry_point, kernel_struct};
+use crate::ops::matrices::Matrices;
+use crate::{DType, Error, Result, Settings};
+
+/// The widest access to global memory.
+pub(crate) const VECTOR_BYTES: usize = 16;
+
+kernel_struct! {
+    /// The size of one matrix, in elements and in tiles.
+    pub(crate) struct TileGrid {
+        rows: u32,
+        cols: u32,
+        tiles_down: u32,
+        tiles_across: u32,
+    }
+}
+
+/// A kernel, its geometry and its parameters.
+pub(crate) struct CastPlan<K, P> {
+    pub kernel: K,
+    pub launch: Launch,
+    pub parameters: P,
+}
+
+/// The work of one block.
+#[derive(Clone, Copy)]
+pub(crate) struct TileShape {
+    pub rows: usize,
+    pub cols: usize,
+    /// Neighbouring elements of a row that one thread moves together.
+    pub chunk: usize,
+    pub threads: u32,
+    /// How many blocks must fit a multiprocessor, which bounds the registers.
+    pub blocks_per_sm: u32,
+}
+
+impl TileShape {
+    /// Tiles over a stack of matrices whose axes have passed validation.
+    pub fn cover(&self, shape: [usize; 3], settings: Settings) -> Result<(TileGrid, Launch)> {
+        let [batch, rows, cols] = shape;
+        // A row without columns still has a scale to write.
+        let (down, across) = (rows.div_ceil(self.rows), cols.div_ceil(self.cols).max(1));
+        let Ok(blocks) = i32::try_from(batch.saturating_mul(down * across)) else {
+            return Err(Error::Unsupported(format!(
+                "shape {shape:?} has too many tiles to launch"
+            )));
+        };
+        let [rows, cols, tiles_down, tiles_across] = [rows, cols, down, across].map(|n| n as u32);
+        let launch = Launch {
+            grid: [blocks as u32, 1, 1],
+            threads: self.threads,
+            cluster: 1,
+            shared_bytes: 0,
+            dependent: settings.dependent_launch,
+        };
+        Ok((TileGrid { rows, cols, tiles_down, tiles_across }, launch))
+    }
+
+    /// A translation unit whose entry point `name` runs `function` from `cast/{header}.cuh`. Its
+    /// `Config` has the tile, one type alias and the `constants`.
+    pub fn source<P: KernelField>(
+        &self,
+        name: &str,
+        [header, function]: [&str; 2],
+        (alias, dtype): (&str, DType),
+        constants: &[(&str, &dyn Display)],
+    ) -> String {
+        let mut source = String::from("#include \"common/types.cuh\"\n\n");
+        P::declare(&mut source);
+        source += &format!("struct Config {{\n    using {alias} = {dtype};\n");
+        let tile: [(&str, &dyn Display); 4] = [
+            ("TILE_ROWS", &self.rows),
+            ("TILE_COLS", &self.cols),
+            ("CHUNK", &self.chunk),
+            ("THREADS", &self.threads),
+        ];
+        for (constant, value) in tile.iter().chain(constants) {
+            source += &format!("    static constexpr u32 {constant} = {value};\n");
+        }
+        source += &format!("}};\n\n#include \"cast/{header}.cuh\"\n\n");
+        let body = format!("{function}<Config>");
+        source + &entry_point(name, self.threads, self.blocks_per_sm, &body)
+    }
+}
+
+/// Whether rows of `cols` elements split into aligned vectors of `chunk` contiguous elements.
+pub(crate) fn has_vectors(matrices: &Matrices, cols: usize, chunk: usize) -> bool {
+    let size = matrices.dtype.size();
+    let alignment = VECTOR_BYTES.min(chunk * size);
+    let steps =
+        [matrices.address as usize, matrices.batch_stride * size, matrices.row_stride * size];
+    matrices.col_stride == 1
+        && cols.is_multiple_of(chunk)
+        && steps.iter().all(|step| step.is_multiple_of(alignment))
+}
+
+/// Whether memory runs down the columns, so that a kernel had better see the transpose.
+pub(crate) fn is_column_major(matrices: &Matrices) -> bool {
+    matrices.row_stride == 1 && matrices.col_stride != 1
+}
