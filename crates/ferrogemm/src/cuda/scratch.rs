@@ -46,9 +46,8 @@ impl Drop for Scratch<'_> {
             return allocator.release(self.address);
         }
         // SAFETY: the address came from `allocate_async`, and its users are already enqueued.
-        if let Err(error) =
-            unsafe { self.queue.gpu.driver().free_async(self.address, self.queue.raw) }
-        {
+        let freed = unsafe { self.queue.gpu.driver().free_async(self.address, self.queue.raw) };
+        if let Err(error) = freed {
             log::warn!("could not free scratch memory: {error}");
         }
     }
