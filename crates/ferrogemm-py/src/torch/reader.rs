@@ -10,10 +10,6 @@ use super::exchange::ExchangeApi;
 use crate::call::Object;
 use crate::error::{Failure, Result};
 
-/// A tensor without memory (fake, freed or lazily zero) reports its storage offset as its address.
-/// Real allocations usually lie above this, which spares them the closer look.
-const SUSPECT_ADDRESSES: u64 = 1 << 40;
-
 /// How tensors of one class are read.
 #[derive(Clone, Copy)]
 pub enum Reader {
@@ -61,13 +57,13 @@ fn read_exchange<'a>(api: &ExchangeApi, object: &'a Object<'_>) -> Option<Tensor
     let description = unsafe { api.describe(object) }?;
     let (address, dtype, device) =
         (description.address(), description.dtype()?, description.device()?);
-    if address < SUSPECT_ADDRESSES {
-        return None;
-    }
     // SAFETY: no Python code runs here. The tensor owns the memory that it describes and lives
     // for 'a; after that, torch reuses the memory only in stream order.
     unsafe {
         let (shape, strides) = description.layout()?;
+        if may_lack_memory(address, shape) {
+            return None;
+        }
         Tensor::from_raw_parts(address, dtype, device, shape, strides).ok()
     }
 }
@@ -95,7 +91,7 @@ fn read_attributes<'a>(
         let found = format!("one that is not ({})", reason.lines().next().unwrap_or_default());
         Failure::invalid(name, "a dense, strided tensor", found)
     })?;
-    if address < SUSPECT_ADDRESSES && !shape.contains(&0) {
+    if may_lack_memory(address, &shape) {
         let offset: u64 = object.call_method0(intern!(py, "storage_offset"))?.extract()?;
         if address <= offset.saturating_mul(dtype.size() as u64) {
             let found = format!("a {} without any", object.get_type().name()?);
@@ -120,4 +116,10 @@ fn address_and_layout(object: &Object<'_>) -> PyResult<(u64, Vec<usize>, Vec<usi
         object.getattr(intern!(py, "shape"))?.extract()?,
         object.call_method0(intern!(py, "stride"))?.extract()?,
     ))
+}
+
+/// A tensor without memory (fake, freed or lazily zero) reports its storage offset as its address.
+/// Real allocations usually lie far above any offset, which spares them the closer look.
+fn may_lack_memory(address: u64, shape: &[usize]) -> bool {
+    address < 1 << 40 && !shape.contains(&0)
 }
