@@ -12,7 +12,7 @@ from ._errors import (
     UnsupportedError,
 )
 from ._native import VERSION as _VERSION
-from ._native import Settings, dequantize, gemm
+from ._native import Settings, dequantize, gemm, grouped_gemm
 from ._quantize import Quantized, quantize
 
 __version__: str = _VERSION
@@ -28,5 +28,6 @@ __all__ = [
     "UnsupportedError",
     "dequantize",
     "gemm",
+    "grouped_gemm",
     "quantize",
 ]

@@ -35,6 +35,23 @@ def gemm(
 ) -> Tensor:
     """Computes `alpha * a @ b + c + bias`, summed in FP32 and rounded once, and returns it."""
 
+def grouped_gemm(
+    a: Operand,
+    b: Operand,
+    *,
+    labels: Tensor | None = None,
+    offsets: Tensor | None = None,
+    ends: Tensor | None = None,
+    counts: Tensor | None = None,
+    alignment: int | None = None,
+    zero_padding: int | None = None,
+    expected_rows: int | None = None,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    settings: Settings | None = None,
+) -> Tensor:
+    """Multiplies each group's rows of `a` by that group's matrix of `b`, and returns the result."""
+
 def dequantize(
     x: Pair,
     *,
@@ -54,6 +71,19 @@ def deep_gemm_dense(
     d: Tensor,
     c: Tensor | None,
     alpha: float | None,
+    recipes: tuple[Recipe, Recipe, Recipe] | None,
+    settings: Settings,
+    /,
+) -> None: ...
+def deep_gemm_m_grouped(
+    form: str,
+    k_is_last: bool,
+    a: Operand,
+    b: Operand,
+    d: Tensor,
+    layout: Tensor | None,
+    alignments: tuple[int, int],
+    expected_m: int | None,
     recipes: tuple[Recipe, Recipe, Recipe] | None,
     settings: Settings,
     /,

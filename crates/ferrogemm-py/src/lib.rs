@@ -20,6 +20,8 @@ mod _native {
     #[pymodule_export]
     use crate::ops::gemm::gemm;
     #[pymodule_export]
+    use crate::ops::grouped::{deep_gemm_m_grouped, grouped_gemm};
+    #[pymodule_export]
     use crate::ops::quantize::{dequantize, quantize};
     #[pymodule_export]
     use crate::settings::Settings;

@@ -52,7 +52,7 @@ pub fn with_epilogue<'a, 'py>(
 }
 
 /// Operands that do not multiply get an empty output, and then the library's complaint.
-fn product_shape(a: &Tensor<'_>, b: &Tensor<'_>) -> Vec<usize> {
+pub fn product_shape(a: &Tensor<'_>, b: &Tensor<'_>) -> Vec<usize> {
     match (a.shape(), b.shape()) {
         ([rows @ .., a_k], [.., b_k, n]) if a_k == b_k => [rows, &[*n]].concat(),
         _ => vec![0],

@@ -2,5 +2,6 @@
 
 pub mod deep_gemm;
 pub mod gemm;
+pub mod grouped;
 pub mod quantize;
 mod recipe;

@@ -6,6 +6,9 @@ use pyo3::prelude::*;
 use crate::call::{Factor, Names, Object};
 use crate::error::{Failure, Result};
 
+/// A call's `recipe`, `recipe_a` and `recipe_b`.
+pub type Recipes<'py> = (Option<Object<'py>>, Option<Object<'py>>, Option<Object<'py>>);
+
 /// The values that share one scale: `rows` along M or N, by `k` along K.
 #[derive(Clone, Copy)]
 pub struct Recipe {

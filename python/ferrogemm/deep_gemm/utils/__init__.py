@@ -1,4 +1,5 @@
 """Helpers that prepare operands."""
 
+from .._alignment import *
 from . import math as math
 from .math import *

@@ -1,0 +1,143 @@
+//! `ferrogemm.grouped_gemm`, and the `m_grouped_*` calls of `ferrogemm.deep_gemm`.
+
+use ferrogemm::{DType, Error, GroupedGemm, Operand, RowGroups, Tensor};
+use pyo3::prelude::*;
+
+use super::recipe::{Recipe, Recipes};
+use crate::call::{Call, Gradients, Names, Object, scalar};
+use crate::error::{Failure, Result};
+
+/// Multiplies each group's rows of `a` by that group's matrix of `b`, and returns the result.
+///
+/// `a` is [M, K] and `b` is [G, K, N], with the types and scales of `gemm`. One int32 tensor, read
+/// on the device, says which rows are whose: `labels` [M], `offsets` [G + 1], `ends` [G] of groups
+/// that start at multiples of `alignment`, or `counts` [G] of the live rows in an `a` [G, M, K].
+/// Dead rows of the result are not written, except that zeros follow each group up to a multiple of
+/// `zero_padding` rows. `expected_rows`, the typical size of a group, only steers the planner.
+#[pyfunction]
+#[pyo3(signature = (
+    a, b, *, labels=None, offsets=None, ends=None, counts=None, alignment=None, zero_padding=None,
+    expected_rows=None, out=None, out_dtype=None, settings=None
+))]
+#[allow(clippy::too_many_arguments)]
+pub fn grouped_gemm<'py>(
+    a: &Object<'py>,
+    b: &Object<'py>,
+    labels: Option<&Object<'py>>,
+    offsets: Option<&Object<'py>>,
+    ends: Option<&Object<'py>>,
+    counts: Option<&Object<'py>>,
+    alignment: Option<&Object<'py>>,
+    zero_padding: Option<&Object<'py>>,
+    expected_rows: Option<&Object<'py>>,
+    out: Option<&Object<'py>>,
+    out_dtype: Option<&Object<'py>>,
+    settings: Option<&Object<'py>>,
+) -> Result<Object<'py>> {
+    Call::with(a.py(), settings, Gradients::Refuse, |call| {
+        let (a, b) = (call.factor(Names::A, a)?, call.factor(Names::B, b)?);
+        let alignment = read_alignment(alignment, ends)?;
+        let groups = match (labels, offsets, ends, counts) {
+            (Some(labels), None, None, None) => RowGroups::Labels(call.tensor("labels", labels)?),
+            (None, Some(offsets), None, None) => {
+                RowGroups::Offsets(call.tensor("offsets", offsets)?)
+            }
+            (None, None, Some(ends), None) => {
+                RowGroups::Ends { ends: call.tensor("ends", ends)?, alignment }
+            }
+            (None, None, None, Some(counts)) => RowGroups::Counts(call.tensor("counts", counts)?),
+            _ => {
+                let given = [labels, offsets, ends, counts].iter().flatten().count();
+                let expected = "exactly one of labels, offsets, ends and counts";
+                return Err(Failure::invalid("labels", expected, given));
+            }
+        };
+        let mut gemm = GroupedGemm::new(a, b, groups)
+            .zero_padding(count("zero_padding", zero_padding)?.unwrap_or(1));
+        if let Some(rows) = count("expected_rows", expected_rows)? {
+            gemm = gemm.expected_rows(rows);
+        }
+        let dtype = if a.values.dtype() == DType::F16 { DType::F16 } else { DType::BF16 };
+        let shape = || super::gemm::product_shape(&a.values, &b.values);
+        call.run_into(out, out_dtype, dtype, shape, |stream, out| gemm.run(stream, out))
+    })
+}
+
+/// An optional argument that counts rows.
+pub fn count(name: &'static str, object: Option<&Object<'_>>) -> Result<Option<usize>> {
+    let value = scalar::<i64>(name, object, "an int")?;
+    let to_count =
+        |value| usize::try_from(value).map_err(|_| Failure::invalid(name, "0 or more", value));
+    value.map(to_count).transpose()
+}
+
+/// The `alignment` argument, which means something only beside `ends`.
+pub fn read_alignment(alignment: Option<&Object<'_>>, ends: Option<&Object<'_>>) -> Result<usize> {
+    match count("alignment", alignment)? {
+        Some(rows) if ends.is_none() => {
+            Err(Failure::invalid("alignment", "None unless ends is given", rows))
+        }
+        rows => Ok(rows.unwrap_or(1)),
+    }
+}
+
+/// Gives the tensor that describes the groups the caller's name for it.
+pub fn naming_groups(name: &'static str, mut error: Error) -> Error {
+    if let Error::InvalidArgument { argument, .. } = &mut error
+        && matches!(*argument, "labels" | "ends" | "counts" | "sizes")
+    {
+        *argument = name;
+    }
+    error
+}
+
+/// `form` is "labels", "ends" or "counts". `alignments` is that of the groups' starts and that of
+/// the zeros after them. `b` is [G, N, K] if `k_is_last`, else [G, K, N].
+#[pyfunction]
+#[pyo3(signature = (form, k_is_last, a, b, d, layout, alignments, expected_m, recipes, settings, /))]
+#[allow(clippy::too_many_arguments)]
+pub fn deep_gemm_m_grouped<'py>(
+    form: &str,
+    k_is_last: bool,
+    a: &Object<'py>,
+    b: &Object<'py>,
+    d: &Object<'py>,
+    layout: &Object<'py>,
+    alignments: (usize, usize),
+    expected_m: Option<&Object<'py>>,
+    recipes: Option<Recipes<'py>>,
+    settings: &Object<'py>,
+) -> Result<()> {
+    Call::with(a.py(), Some(settings), Gradients::Ignore, |call| {
+        let (a, b) = (call.factor(Names::A, a)?, call.factor(Names::B, b)?);
+        if let Some((recipe, recipe_a, recipe_b)) = &recipes {
+            let [for_a, for_b] =
+                Recipe::read(recipe.as_ref(), recipe_a.as_ref(), recipe_b.as_ref())?;
+            for_a.check(Names::A, &a, true)?;
+            for_b.check(Names::B, &b, k_is_last)?;
+        }
+        check_weights(&b.values, k_is_last)?;
+        let name = if form == "counts" { "masked_m" } else { "grouped_layout" };
+        let entries = call.tensor(name, layout)?;
+        let groups = match form {
+            "labels" => RowGroups::Labels(entries),
+            "ends" => RowGroups::Ends { ends: entries, alignment: alignments.0 },
+            _ => RowGroups::Counts(entries),
+        };
+        let b = if k_is_last { Operand::from(b).t() } else { b.into() };
+        let mut gemm = GroupedGemm::new(a, b, groups).zero_padding(alignments.1);
+        if let Some(rows) = count("expected_m", expected_m)? {
+            gemm = gemm.expected_rows(rows);
+        }
+        let d = call.output("d", d)?;
+        call.run(|stream| gemm.run(stream, d).map_err(|error| naming_groups(name, error)))
+    })
+}
+
+/// The library would describe a transposed view that the caller never saw.
+fn check_weights(b: &Tensor<'_>, k_is_last: bool) -> Result<()> {
+    if k_is_last && b.shape().len() != 3 {
+        return Err(Failure::invalid("b", "shape [G, N, K]", format!("shape {:?}", b.shape())));
+    }
+    Ok(())
+}
