@@ -1,6 +1,7 @@
 //! Times the planner's candidates on a GPU, to check and fit its cost model.
 
 mod case;
+mod fit;
 mod measure;
 
 use std::collections::HashSet;
@@ -36,6 +37,7 @@ fn main() -> Result<(), Box<dyn Error>> {
             let gpu = Gpu::open(0)?;
             measure::measure(&gpu, &read_cases(gpu.spec(), most.parse()?)?)?;
         }
+        ["fit", gpu] => fit::fit(std::io::stdin().lines(), &DeviceSpec::named(gpu)?)?,
         [verb @ ("list" | "compile"), most] => {
             let work = read_cases(&DeviceSpec::named("h100")?, most.parse()?)?;
             let kernels: HashSet<_> =

@@ -11,7 +11,7 @@ const ROUNDS: usize = 3;
 const PATTERN_LEN: usize = 4_000_037;
 
 /// Roughly Gaussian with unit variance. Zeros would draw less power and so run faster.
-fn noise(index: usize) -> f32 {
+pub fn noise(index: usize) -> f32 {
     let mixed = (index as u64 + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
     let mixed = (mixed ^ (mixed >> 29)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
     ((mixed ^ (mixed >> 32)).to_le_bytes().iter().map(|&byte| f32::from(byte)).sum::<f32>()
@@ -124,6 +124,8 @@ pub fn measure(gpu: &Gpu, work: &[(Case, Vec<GemmPlan>)]) -> Result<()> {
                         (4, 512),
                         (4, 1024),
                         (4, 4096),
+                        (5, 600),
+                        (5, 1400),
                     ]
                 };
                 for &(knob, value) in changes {

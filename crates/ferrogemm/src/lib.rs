@@ -42,6 +42,7 @@ pub mod internals {
     pub use crate::jit::*;
     pub use crate::plan::dequantize::DequantizeKernel;
     pub use crate::plan::gemm::GemmPlan;
+    pub use crate::plan::gemm::cost::CostModel;
     pub use crate::plan::gemm::kernel::GemmKernel;
     pub use crate::plan::gemm::tiling::{Cluster, Tiling};
     pub use crate::plan::quantize::QuantizeKernel;

@@ -44,7 +44,7 @@ pub(super) fn request(
     let (major, minor) = capability;
     // From Hopper on, tensor-core instructions need the target that is tied to one architecture.
     let architecture = format!("{major}{minor}{}", if major >= 9 { "a" } else { "" });
-    let mut options = vec!["--std=c++20".to_owned()];
+    let mut options = vec!["--std=c++20".to_owned(), "--device-as-default-execution-space".into()];
     options.extend(if build.ptx_only {
         [format!("--gpu-architecture=compute_{architecture}"), "--generate-line-info".into()]
     } else {

@@ -196,6 +196,7 @@ fn parameters(
         groups: Default::default(),
         stage_bytes: a_bytes + b_bytes,
         trigger_early: knob(3, 0) as u32,
+        stagger: knob(5, 0) as u32,
         alpha: product.alpha,
         a_scales: scales(&product.a),
         b_scales: scales(&product.b),

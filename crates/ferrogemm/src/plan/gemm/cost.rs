@@ -1,55 +1,169 @@
-//! Estimates how long a plan takes.
+//! Prices a workload. Several limits bound a kernel, and the tightest one sets its time.
 
-use super::GemmPlan;
 use super::kernel::Epilogue;
-use super::problem::{LINE_BYTES, Problem, Resources};
-use super::tiling::{Cluster, SLAB_ROWS};
+use super::tiling::Cluster;
+use super::workload::Workload;
 
-const CLOCKS_PER_US: f32 = 1700.0;
+const CLOCKS_PER_MICROSECOND: f32 = 1750.0;
 
-pub(super) fn microseconds(problem: &Problem, plan: &GemmPlan, resources: &Resources) -> f32 {
-    let (kernel, tiling) = (&plan.kernel, &plan.tiling);
-    let (a, b) = problem.sides(tiling.is_swapped);
-    let slabs = a.len.min(tiling.rows()).div_ceil(SLAB_ROWS) as f32;
-    let cols = tiling.cols as f32;
-    let loaded = ((a.len.min(tiling.rows()) + b.len.min(tiling.cols)) * LINE_BYTES) as f32;
-    let from_l2 = loaded
-        - match tiling.cluster {
-            Cluster::SharedRows => (tiling.rows() * LINE_BYTES / 2) as f32,
-            Cluster::SharedCols => (tiling.cols * LINE_BYTES / 2) as f32,
-            _ => 0.0,
-        };
-    let a_reads = if kernel.a_in_registers() { 1.0 } else { kernel.col_steps() as f32 };
-    let shared = slabs * (64.0 * a_reads + cols) + loaded / 128.0;
-    let promotion = if kernel.b_scale_span == 1 { cols } else { cols / 2.0 };
-    let chain = match kernel.is_scaled() {
-        true => {
-            tiling.row_steps as f32 * (2.0 * cols + promotion + 150.0 * kernel.col_steps() as f32)
+macro_rules! cost_model {
+    ($($(#[$doc:meta])* $name:ident: $value:expr,)*) => {
+        /// The coefficients of the estimate, in clocks unless they say otherwise.
+        #[derive(Clone, Copy, Debug)]
+        pub struct CostModel {
+            $($(#[$doc])* $name: f32,)*
         }
-        false => 100.0,
+
+        impl CostModel {
+            /// As `ferrogemm-sweep fit` found them.
+            pub const FITTED: Self = Self { $($name: $value,)* };
+
+            /// Every coefficient with its name.
+            pub fn coefficients(&mut self) -> Vec<(&'static str, &mut f32)> {
+                vec![$((stringify!($name), &mut self.$name),)*]
+            }
+        }
     };
-    let busy = plan.blocks.min(resources.sms) as f32;
-    let stage = (2.0 * slabs * cols)
-        .max(0.85 * shared)
-        .max(chain)
-        .max(from_l2 / 50.0)
-        .max(from_l2 * busy / 4000.0)
-        + 0.1 * shared
-        + 0.002 * from_l2;
-    let values = slabs * 64.0 * cols;
-    let epilogue = match kernel.epilogue {
-        Epilogue::Staged { .. } if tiling.stages_whole_output => 300.0 + values / 50.0,
-        Epilogue::Staged { .. } => 300.0 + values / 25.0,
-        Epilogue::Direct => 300.0 + values / 4.0,
-        Epilogue::SplitK => 1200.0 + values / 4.0,
-    };
-    let stages = problem.k_stages().div_ceil(tiling.cluster.k_splits()) as f32;
-    let waves = (plan.cluster_tiles * tiling.cluster.size()).div_ceil(resources.sms) as f32;
-    let shallow = if kernel.stages < 4 { 1.03 } else { 1.0 };
-    let compute = waves * (stages * stage * shallow + epilogue) / CLOCKS_PER_US;
-    let bytes = problem.batch as f32
-        * ((a.len as f32 + b.len as f32) * problem.k as f32 * problem.input.size() as f32
-            + a.len as f32 * b.len as f32 * problem.output.size() as f32);
-    let memory = bytes / (880.0 * resources.memory_gb_per_s as f32);
-    (compute.powi(3) + memory.powi(3)).cbrt() + if tiling.is_compact { 1.5 } else { 2.0 }
+}
+
+cost_model! {
+    /// From one kernel's end to the next one's first product.
+    launch: 3000.0,
+    /// Extra for a block that cannot start up beside its predecessor.
+    exclusive_launch: 900.0,
+    cluster_launch: 200.0,
+    /// For each 128 bytes that pass through shared memory.
+    shared_line: 0.9,
+    /// For each 128 bytes that one multiprocessor fetches.
+    fetched_line: 2.4,
+    /// For each 128 bytes that L2 delivers to any multiprocessor.
+    l2_line: 0.033,
+    /// From freeing a stage to finding it filled.
+    refill: 1500.0,
+    /// From a warpgroup's last product to its next, besides the promotion.
+    scaled_step: 150.0,
+    unscaled_step: 100.0,
+    /// For each value that a thread promotes, with block scales and with one scale per column.
+    promotion: 1.0,
+    column_promotion: 2.2,
+    /// Between one tile's products and the next's.
+    tile_change: 300.0,
+    /// For each of a warp's boxes, when it has staging for all of them and when it has not.
+    staged_box: 60.0,
+    recycled_box: 120.0,
+    /// For each byte of a staged row, for each slab.
+    staged_byte: 0.5,
+    direct_store: 10.0,
+    /// For the exchange of partial sums, and for each column of each slab in it.
+    exchange: 1000.0,
+    exchanged_column: 12.0,
+    /// The share of an epilogue during which the tensor cores idle.
+    exposed_epilogue: 0.6,
+    /// Memory time relative to the peak rate.
+    read_slowdown: 1.13,
+    write_slowdown: 1.2,
+    /// Under full load the power limit lowers the clock, so all activity costs some time.
+    tensor_energy: 0.9,
+    unscaled_tensor_energy: 0.95,
+    shared_energy: 0.1,
+    l2_energy: 0.3,
+    memory_energy: 0.1,
+    /// How little the looser limits matter, within a stage and within a launch.
+    stage_sharpness: 6.0,
+    launch_sharpness: 5.0,
+}
+
+/// A maximum that is somewhat larger when other terms come close.
+fn soft_max<const N: usize>(terms: [f32; N], sharpness: f32) -> f32 {
+    let largest = terms.into_iter().fold(f32::MIN_POSITIVE, f32::max);
+    largest
+        * terms
+            .iter()
+            .map(|term| (term / largest).powf(sharpness))
+            .sum::<f32>()
+            .powf(sharpness.recip())
+}
+
+impl CostModel {
+    /// The estimated time of one call among back-to-back ones.
+    pub fn microseconds(&self, work: &Workload) -> f32 {
+        let tiling = &work.kernel.tiling;
+        let epilogue = self.epilogue(work);
+        let busiest_sm = work.turns
+            * (work.stages_per_tile * self.stage(work)
+                + self.exposed_epilogue * epilogue
+                + self.tile_change);
+
+        let stages = work.tiles * work.stages_per_tile;
+        let l2 = stages * work.fetched_bytes / 128.0 * self.l2_line;
+        let memory = CLOCKS_PER_MICROSECOND
+            * (work.read_microseconds * self.read_slowdown
+                + work.write_microseconds * self.write_slowdown);
+        let tensor_energy =
+            if work.kernel.is_scaled() { self.tensor_energy } else { self.unscaled_tensor_energy };
+        let stage_energy = tensor_energy * tensor_clocks(work, work.mean_slabs)
+            + self.shared_energy * shared_lines(work, work.mean_slabs);
+        let power =
+            stages * stage_energy / work.sms + self.l2_energy * l2 + self.memory_energy * memory;
+
+        let start = self.launch
+            + if tiling.is_compact && work.tiles <= work.sms { 0.0 } else { self.exclusive_launch }
+            + if tiling.cluster == Cluster::Single { 0.0 } else { self.cluster_launch };
+        (start + soft_max([busiest_sm, l2, memory, power], self.launch_sharpness) + epilogue)
+            / CLOCKS_PER_MICROSECOND
+    }
+
+    /// One stage of the busiest block, which may share its multiprocessor with another.
+    fn stage(&self, work: &Workload) -> f32 {
+        let (kernel, sharers) = (&work.kernel, work.tiles_per_sm / work.turns);
+        let steps = (work.critical_slabs / kernel.tiling.warpgroups as f32).max(1.0);
+        let cols = kernel.tiling.cols as f32;
+        let chain = match (kernel.is_scaled(), kernel.b_scale_span) {
+            (false, _) => self.unscaled_step,
+            (true, span) => {
+                let promotion = if span == 1 { self.column_promotion } else { self.promotion };
+                steps
+                    * (2.0 * cols
+                        + promotion * cols / 2.0
+                        + self.scaled_step * kernel.col_steps() as f32)
+            }
+        };
+        let limits = [
+            sharers * tensor_clocks(work, work.critical_slabs),
+            sharers * shared_lines(work, work.critical_slabs) * self.shared_line,
+            sharers * work.fetched_bytes / 128.0 * self.fetched_line,
+            chain,
+            self.refill / (kernel.stages - 1) as f32,
+        ];
+        soft_max(limits, self.stage_sharpness)
+    }
+
+    fn epilogue(&self, work: &Workload) -> f32 {
+        let (tiling, slabs, stores) =
+            (&work.kernel.tiling, work.critical_slabs, work.stores_per_slab());
+        let cols = tiling.cols as f32;
+        match work.kernel.epilogue {
+            Epilogue::Staged { .. } => {
+                let per_box =
+                    if tiling.stages_whole_output { self.staged_box } else { self.recycled_box };
+                slabs
+                    * (stores * per_box / 2.0
+                        + cols * work.kernel.output.size() as f32 * self.staged_byte)
+            }
+            Epilogue::Direct => slabs * stores * self.direct_store,
+            Epilogue::SplitK => {
+                self.exchange + slabs * (cols * self.exchanged_column + stores * self.direct_store)
+            }
+        }
+    }
+}
+
+fn tensor_clocks(work: &Workload, slabs: f32) -> f32 {
+    2.0 * slabs * work.kernel.tiling.cols as f32
+}
+
+fn shared_lines(work: &Workload, slabs: f32) -> f32 {
+    let kernel = &work.kernel;
+    let row_reads = if kernel.a_in_registers() { 1 } else { kernel.col_steps() };
+    slabs * (64 * row_reads + kernel.tiling.cols) as f32 + work.stage_bytes / 128.0
 }

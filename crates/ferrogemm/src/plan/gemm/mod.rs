@@ -1,19 +1,22 @@
 //! Plans a product: lists the kernels that could compute it, and takes the cheapest.
 
-mod cost;
+pub(crate) mod cost;
 pub(crate) mod kernel;
 pub(crate) mod parameters;
 pub(crate) mod problem;
 mod source;
 pub(crate) mod tiling;
+pub(crate) mod workload;
 
 use std::cell::RefCell;
 use std::collections::HashMap;
 use std::fmt;
 
+use cost::CostModel;
 use kernel::{Epilogue, GemmKernel};
 use problem::{Problem, Resources, Schedule};
 use tiling::{Cluster, Tiling};
+use workload::Workload;
 
 use crate::{Error, Result};
 
@@ -31,6 +34,8 @@ pub struct GemmPlan {
     pub blocks: u32,
     /// Turns of work, each for one cluster.
     pub cluster_tiles: u32,
+    /// What the launch has to do.
+    pub workload: Workload,
     /// The cost model's estimate.
     pub microseconds: f32,
 }
@@ -53,8 +58,9 @@ impl GemmPlan {
         let clusters =
             if problem.schedule == Schedule::RowGroups { room } else { cluster_tiles.min(room) };
         let blocks = clusters * tiling.cluster.size();
-        let plan = Self { tiling, kernel, blocks, cluster_tiles, microseconds: 0.0 };
-        Some(Self { microseconds: cost::microseconds(problem, &plan, resources), ..plan })
+        let workload = Workload::new(problem, kernel, resources);
+        let microseconds = CostModel::FITTED.microseconds(&workload);
+        Some(Self { tiling, kernel, blocks, cluster_tiles, workload, microseconds })
     }
 
     /// Every plan that is worth pricing.

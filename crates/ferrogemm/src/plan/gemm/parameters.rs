@@ -50,6 +50,7 @@ kernel_struct! {
         /// What the copy engine delivers for one stage.
         stage_bytes: u32,
         trigger_early: u32,
+        stagger: u32,
         alpha: f32,
         a_scales: Strided,
         b_scales: Strided,
