@@ -1,0 +1,85 @@
+//! The device that a test runs on.
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::{fmt, panic, thread};
+
+use ferrogemm::{DeviceSpec, Gpu, Stream};
+use ferrogemm_sim::Simulator;
+
+/// Few enough that blocks take several tiles at small sizes, and enough for the largest cluster.
+const SIMULATED_SMS: u32 = 8;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    Cpu,
+    Sim,
+    Gpu,
+}
+
+impl Kind {
+    pub const ALL: &[Self] = &[Self::Cpu, Self::Sim, Self::Gpu];
+    /// Where kernels run.
+    pub const KERNELS: &[Self] = &[Self::Sim, Self::Gpu];
+}
+
+impl fmt::Display for Kind {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(&format!("{self:?}").to_lowercase())
+    }
+}
+
+/// A device and a stream of its own.
+pub struct Target {
+    pub kind: Kind,
+    pub gpu: Option<Gpu>,
+    pub stream: Stream,
+}
+
+impl Target {
+    /// The seed orders the simulator's warps and asynchronous work.
+    pub fn new(kind: Kind, seed: u64) -> Self {
+        let gpu = match kind {
+            Kind::Cpu => None,
+            Kind::Sim => {
+                let mut spec = DeviceSpec::named("h100").unwrap();
+                spec.sm_count = SIMULATED_SMS;
+                Some(Simulator::new(spec, seed).gpu())
+            }
+            Kind::Gpu => Some(Gpu::open(0).unwrap()),
+        };
+        let mut target = Self { kind, gpu, stream: Stream::cpu() };
+        target.stream = target.new_stream();
+        target
+    }
+
+    pub fn new_stream(&self) -> Stream {
+        self.gpu.as_ref().map_or(Stream::cpu(), |gpu| gpu.new_stream().unwrap())
+    }
+
+    /// Checks the items side by side, since compiling takes most of the time, and names each one
+    /// that fails.
+    pub fn each<T: fmt::Debug + Sync>(
+        &self,
+        items: impl IntoIterator<Item = T>,
+        check: impl Fn(&Self, &T) + Sync,
+    ) {
+        let items: Vec<_> = items.into_iter().collect();
+        assert!(!items.is_empty(), "nothing to check");
+        let (kind, next, failures) = (self.kind, AtomicUsize::new(0), AtomicUsize::new(0));
+        let work = || {
+            loop {
+                let index = next.fetch_add(1, Ordering::Relaxed);
+                let Some(item) = items.get(index) else { break };
+                let run = panic::AssertUnwindSafe(|| check(&Self::new(kind, index as u64), item));
+                if panic::catch_unwind(run).is_err() {
+                    eprintln!("failed on {kind}: item {index}, {item:?}");
+                    failures.fetch_add(1, Ordering::Relaxed);
+                }
+            }
+        };
+        let threads = thread::available_parallelism().map_or(1, usize::from).min(items.len());
+        thread::scope(|scope| (0..threads).for_each(|_| drop(scope.spawn(work))));
+        let failures = failures.into_inner();
+        assert!(failures == 0, "{failures} of {} items failed", items.len());
+    }
+}

@@ -1,0 +1,176 @@
+//! The kernels that the planners can choose, whether or not they are the cheapest at test sizes.
+//!
+//! There are too many to run each time, so the tests take a set in which every tile shape, cluster
+//! and way of storing occurs. `FERROGEMM_ALL_TILINGS=1` takes them all.
+
+use std::collections::HashSet;
+use std::mem::discriminant;
+use std::{env, fmt};
+
+use ferrogemm::DType::{BF16, E4M3, F16, F32};
+use ferrogemm::internals::{
+    BuildOptions, Cluster, DequantizeKernel, GemmPlan, KernelSpec, QuantizeKernel, RepackKernel,
+    compile,
+};
+use ferrogemm::{Block, DeviceSpec, Stream};
+use ferrogemm_suite::{Addend, Case, Data, Kind, Layout, Scaling, Target, Test, tests};
+
+use crate::quantize::BLOCKS;
+
+pub fn tests() -> Vec<Test> {
+    tests![
+        Kind::KERNELS => every_tiling;
+        &[Kind::Cpu] => products_compile_cleanly, casts_compile_cleanly;
+    ]
+}
+
+/// Ragged shapes that between them suit every tiling, and the SMs that each may use: few, so that
+/// blocks take several tiles, or enough for the clusters that divide K.
+const SHAPES: [([usize; 3], u32); 9] = [
+    ([400, 536, 400], 4),
+    ([7, 600, 912], 2),
+    ([13, 600, 912], 2),
+    ([30, 600, 912], 2),
+    ([45, 600, 656], 2),
+    ([120, 600, 656], 2),
+    ([7, 56, 2192], 8),
+    ([56, 120, 2192], 8),
+    ([136, 120, 1040], 8),
+];
+
+/// Each changes the main loop or the epilogue.
+fn variants(shape: [usize; 3]) -> [Case; 7] {
+    let (fp8, wide) = (Case::new(E4M3, shape), Case::new(BF16, shape));
+    let row_scales = Case { scalings: [Scaling::Token; 2], ..fp8 };
+    let (c, bias) = (Addend::Separate(F32, Layout::ROWS), Some((BF16, Layout::ROWS)));
+    [
+        fp8,
+        wide,
+        Case { output: F32, addend: Addend::Output, ..row_scales },
+        Case { addend: c, bias, alpha: -0.5, ..fp8 },
+        Case { out_layout: Layout::ODD_OFFSET, ..fp8 },
+        Case { layouts: [Layout::PADDED_COLUMNS; 2], input: F16, output: F16, ..wide },
+        Case { out_layout: Layout::PADDED_COLUMNS, output: F32, ..wide },
+    ]
+}
+
+struct Trial {
+    case: Case,
+    variant: usize,
+    plan: GemmPlan,
+}
+
+impl fmt::Debug for Trial {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{} for {:?}", self.plan.kernel.name(), self.case)
+    }
+}
+
+impl Trial {
+    /// What this trial covers.
+    fn features(&self) -> [String; 4] {
+        let (tiling, variant) = (&self.plan.tiling, self.variant);
+        let (scaled, swapped) = (self.case.input == E4M3, tiling.is_swapped);
+        let (warps, cluster) =
+            ((tiling.warpgroups, tiling.row_steps), discriminant(&tiling.cluster));
+        let staging = (tiling.is_compact, tiling.stages_whole_output);
+        [
+            format!("tile {:?}", (scaled, warps, tiling.cols)),
+            format!("cluster {:?}", (scaled, tiling.cluster, swapped)),
+            format!("warps {:?}", (warps, cluster, staging)),
+            format!("variant {:?}", (variant, cluster, swapped)),
+        ]
+    }
+}
+
+fn covering_trials(device: &DeviceSpec) -> Vec<Trial> {
+    let mut trials = Vec::new();
+    for (shape, sms) in SHAPES {
+        for (variant, case) in variants(shape).into_iter().enumerate() {
+            let case = Case { sm_limit: Some(sms), ..case };
+            let placed = case.generate().place(&Stream::cpu());
+            let (settings, out) = (placed.stream.settings(), placed.new_output());
+            let plans = placed.gemm().candidates(device, settings, &out.tensor()).unwrap();
+            trials.extend(plans.into_iter().map(|plan| Trial { case, variant, plan }));
+        }
+    }
+    if env::var_os("FERROGEMM_ALL_TILINGS").is_some_and(|flag| flag == "1") {
+        let mut seen = HashSet::new();
+        trials.retain(|trial| trial.variant < 3 && seen.insert(trial.plan.kernel));
+        return trials;
+    }
+    // Trials that cover the most go first, which keeps the set small.
+    let (mut covered, mut chosen) = (HashSet::new(), Vec::new());
+    for least in (1..=4).rev() {
+        chosen.extend(trials.extract_if(.., |trial| {
+            let features = trial.features();
+            let is_worthwhile = features.iter().filter(|&f| !covered.contains(f)).count() >= least;
+            if is_worthwhile {
+                covered.extend(features);
+            }
+            is_worthwhile
+        }));
+    }
+    chosen
+}
+
+fn every_tiling(target: &Target) {
+    let trials = covering_trials(target.gpu.as_ref().unwrap().spec());
+    for cluster in [Cluster::Single, Cluster::SharedRows, Cluster::SharedCols] {
+        let has_several_tiles = |plan: &GemmPlan| plan.cluster_tiles * cluster.size() > plan.blocks;
+        let mut plans = trials.iter().map(|trial| &trial.plan);
+        assert!(plans.any(|plan| plan.tiling.cluster == cluster && has_several_tiles(plan)));
+    }
+    assert!(trials.iter().any(|trial| matches!(trial.plan.tiling.cluster, Cluster::SplitK(_))));
+    target.each(trials, |target, Trial { case, plan, .. }| {
+        let mut settings = target.stream.settings();
+        settings.tiling = Some(plan.tiling);
+        let inputs = case.generate();
+        let out = inputs.place(&target.stream.clone().with_settings(settings)).run();
+        inputs.expected().check(&out, Data::Exact);
+    });
+}
+
+fn assert_compiles_cleanly(kernel: &impl KernelSpec) {
+    let artifact = compile(kernel, (9, 0), BuildOptions::default());
+    let report = artifact.unwrap_or_else(|error| panic!("{error}")).report().unwrap();
+    assert!(report.is_clean() && report.stack_bytes == 0, "{}: {report:?}", kernel.name());
+}
+
+/// The tiles that are shortest of registers, and a sample of the rest.
+fn products_compile_cleanly(target: &Target) {
+    let trials = covering_trials(&DeviceSpec::named("h100").unwrap()).into_iter().enumerate();
+    let spread = trials.filter(|(index, Trial { plan, .. })| {
+        plan.tiling.rows() * plan.tiling.cols >= 128 * 192 || index % 6 == 0
+    });
+    target.each(spread.map(|(_, trial)| trial), |_, trial| {
+        assert_compiles_cleanly(&trial.plan.kernel);
+    });
+}
+
+fn casts_compile_cleanly(target: &Target) {
+    let quantizers = BLOCKS.into_iter().flat_map(|block| {
+        [(BF16, true), (F32, true), (F32, false)].map(|(input, vectors)| QuantizeKernel {
+            input,
+            block,
+            vector_loads: vectors,
+            vector_stores: vectors,
+            transposed_stores: vectors && block == Block::PerChannel,
+        })
+    });
+    target.each(quantizers, |_, kernel| assert_compiles_cleanly(kernel));
+
+    let dequantizers =
+        [([1, 128], true), ([1, 1], false)].map(|(values_per_scale, vectors)| DequantizeKernel {
+            output: F32,
+            values_per_scale,
+            vector_loads: vectors,
+            vector_stores: vectors,
+        });
+    target.each(dequantizers, |_, kernel| assert_compiles_cleanly(kernel));
+
+    let repackers = [1, 2].map(|element_bytes| {
+        [false, true].map(|transposing| RepackKernel { element_bytes, transposing })
+    });
+    target.each(repackers.into_iter().flatten(), |_, kernel| assert_compiles_cleanly(kernel));
+}

@@ -1,0 +1,17 @@
+//! Every operation through the public API, on each kind of device. See the crate's documentation.
+
+mod faults;
+mod gemm;
+mod kernels;
+mod quantize;
+mod streams;
+
+use ferrogemm::DType;
+
+const FLOATS: [DType; 3] = [DType::BF16, DType::F16, DType::F32];
+const INPUTS: [DType; 3] = [DType::E4M3, DType::BF16, DType::F16];
+
+fn main() {
+    let modules = [kernels::tests, gemm::tests, quantize::tests, faults::tests, streams::tests];
+    ferrogemm_suite::main(modules.into_iter().flat_map(|tests| tests()).collect())
+}
