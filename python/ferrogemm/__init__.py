@@ -12,7 +12,7 @@ from ._errors import (
     UnsupportedError,
 )
 from ._native import VERSION as _VERSION
-from ._native import Settings, dequantize, gemm, grouped_gemm
+from ._native import Settings, dequantize, einsum, gemm, grouped_gemm
 from ._quantize import Quantized, quantize
 
 __version__: str = _VERSION
@@ -27,6 +27,7 @@ __all__ = [
     "UnavailableError",
     "UnsupportedError",
     "dequantize",
+    "einsum",
     "gemm",
     "grouped_gemm",
     "quantize",

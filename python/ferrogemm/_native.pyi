@@ -52,6 +52,18 @@ def grouped_gemm(
 ) -> Tensor:
     """Multiplies each group's rows of `a` by that group's matrix of `b`, and returns the result."""
 
+def einsum(
+    expr: str,
+    a: Operand,
+    b: Operand,
+    *,
+    out: Tensor | None = None,
+    c: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    settings: Settings | None = None,
+) -> Tensor:
+    """Computes `einsum(expr, a, b) + c`, summed in FP32 and rounded once, and returns it."""
+
 def dequantize(
     x: Pair,
     *,
@@ -64,6 +76,31 @@ def dequantize(
 def quantize(
     x: Tensor, block: str, power_of_two: bool, out: Pair | None, settings: Settings | None, /
 ) -> tuple[Tensor, Tensor]: ...
+def pack_scales(
+    sf: Tensor,
+    out: Tensor,
+    groups: Tensor | None,
+    gran_k: int | None,
+    alignment: int | None,
+    settings: Settings,
+    /,
+) -> None: ...
+def deep_gemm_einsum(
+    expr: str,
+    a: Operand,
+    b: Operand,
+    d: Tensor,
+    c: Tensor | None,
+    recipe: Recipe,
+    settings: Settings,
+    /,
+) -> None: ...
+def deep_gemm_skip_head_mid(
+    a: Pair, b: Pair, d: Tensor, head_splits: Sequence[int], recipe: Recipe, settings: Settings, /
+) -> None: ...
+def deep_gemm_prenorm(
+    a: Tensor, b: Tensor, d: Tensor, sqr_sum: Tensor, num_splits: int | None, settings: Settings, /
+) -> None: ...
 def deep_gemm_dense(
     k_is_last: tuple[bool, bool],
     a: Operand,

@@ -18,9 +18,15 @@ mod _native {
     #[pymodule_export]
     use crate::ops::deep_gemm::deep_gemm_dense;
     #[pymodule_export]
+    use crate::ops::einsum::{deep_gemm_einsum, einsum};
+    #[pymodule_export]
     use crate::ops::gemm::gemm;
     #[pymodule_export]
     use crate::ops::grouped::{deep_gemm_m_grouped, grouped_gemm};
+    #[pymodule_export]
+    use crate::ops::pack_scales::pack_scales;
+    #[pymodule_export]
+    use crate::ops::projections::{deep_gemm_prenorm, deep_gemm_skip_head_mid};
     #[pymodule_export]
     use crate::ops::quantize::{dequantize, quantize};
     #[pymodule_export]

@@ -22,9 +22,12 @@ pub use e4m3::E4M3;
 pub use error::{Error, Result};
 pub use half::{bf16, f16};
 pub use ops::dequantize::Dequantize;
+pub use ops::einsum::Einsum;
+pub use ops::gapped::GappedGemm;
 pub use ops::gemm::Gemm;
 pub use ops::grouped::{GroupedGemm, RowGroups};
 pub use ops::operand::Operand;
+pub use ops::prenorm::PrenormGemm;
 pub use ops::quantize::{Block, Quantize};
 pub use plan::device::DeviceSpec;
 pub use stream::{Settings, Stream};
@@ -40,11 +43,15 @@ pub mod internals {
     pub use crate::cuda::scratch::ScratchAllocator;
     pub use crate::cuda::tensor_map::*;
     pub use crate::jit::*;
+    pub use crate::ops::pack_scales::{Grouping, PackScales};
     pub use crate::plan::dequantize::DequantizeKernel;
     pub use crate::plan::gemm::GemmPlan;
     pub use crate::plan::gemm::cost::CostModel;
     pub use crate::plan::gemm::kernel::GemmKernel;
     pub use crate::plan::gemm::tiling::{Cluster, Tiling};
+    pub use crate::plan::pack_scales::PackScalesKernel;
+    pub use crate::plan::prenorm::PrenormKernel;
     pub use crate::plan::quantize::QuantizeKernel;
     pub use crate::plan::repack::RepackKernel;
+    pub use crate::plan::sum::SumKernel;
 }

@@ -42,7 +42,7 @@ pub fn deep_gemm_dense<'py>(
 }
 
 /// The library would describe a mismatch in terms of transposed views that the caller never saw.
-fn check_depths(a: &Factor<'_>, b: &Factor<'_>, k_is_last: (bool, bool)) -> Result<()> {
+pub fn check_depths(a: &Factor<'_>, b: &Factor<'_>, k_is_last: (bool, bool)) -> Result<()> {
     let depth = |factor: &Factor<'_>, k_is_last| match *factor.values.shape() {
         [first, last] => Some(if k_is_last { last } else { first }),
         _ => None,

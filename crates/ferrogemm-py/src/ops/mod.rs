@@ -1,7 +1,10 @@
 //! One module for each operation.
 
 pub mod deep_gemm;
+pub mod einsum;
 pub mod gemm;
 pub mod grouped;
+pub mod pack_scales;
+pub mod projections;
 pub mod quantize;
 mod recipe;

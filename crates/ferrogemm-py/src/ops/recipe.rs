@@ -43,6 +43,16 @@ impl Recipe {
 
     /// Checks that an operand's scales follow this recipe along its last two axes.
     pub fn check(self, names: Names, factor: &Factor<'_>, k_is_last: bool) -> Result<()> {
+        let first = factor.values.shape().len().saturating_sub(2);
+        self.check_along(
+            names,
+            factor,
+            if k_is_last { [first, first + 1] } else { [first + 1, first] },
+        )
+    }
+
+    /// The same, for an operand whose rows and K are these two of its axes.
+    pub fn check_along(self, names: Names, factor: &Factor<'_>, axes: [usize; 2]) -> Result<()> {
         let Some(scales) = &factor.scales else {
             return Err(Failure::wrong_type(names.values, "a pair (values, scales)", "a tensor"));
         };
@@ -52,15 +62,20 @@ impl Recipe {
         if scales.dtype() == DType::I32 {
             return Err(Failure::unsupported(names.scales, "packed UE8M0 scales"));
         }
-        let block = if k_is_last { [self.rows, self.k] } else { [self.k, self.rows] };
-        let Some((groups, &[first, second])) = factor.values.shape().split_last_chunk() else {
+        let values = factor.values.shape();
+        if values.len() < 2 {
             return Ok(()); // The operation refuses the values themselves.
+        }
+        let block = |axis| match axis {
+            _ if axis == axes[0] => self.rows,
+            _ if axis == axes[1] => self.k,
+            _ => 1,
         };
-        let counts = [first.div_ceil(block[0]), second.div_ceil(block[1])];
-        if scales.shape().strip_prefix(groups) != Some(&counts) {
-            let shape = [groups, &counts].concat();
-            let expected =
-                format!("shape {shape:?} for the recipe's {}x{} blocks", block[0], block[1]);
+        let counts = values.iter().enumerate().map(|(axis, size)| size.div_ceil(block(axis)));
+        if !counts.clone().eq(scales.shape().iter().copied()) {
+            let shape: Vec<_> = counts.collect();
+            let [first, second] = [axes[0].min(axes[1]), axes[0].max(axes[1])].map(block);
+            let expected = format!("shape {shape:?} for the recipe's {first}x{second} blocks");
             return Err(Failure::invalid(
                 names.scales,
                 expected,

@@ -9,8 +9,8 @@ use std::{env, fmt};
 
 use ferrogemm::DType::{BF16, E4M3, F16, F32};
 use ferrogemm::internals::{
-    BuildOptions, Cluster, DequantizeKernel, GemmPlan, KernelSpec, QuantizeKernel, RepackKernel,
-    compile,
+    BuildOptions, Cluster, DequantizeKernel, GemmPlan, KernelSpec, PackScalesKernel, PrenormKernel,
+    QuantizeKernel, RepackKernel, SumKernel, compile,
 };
 use ferrogemm::{Block, DeviceSpec, Stream};
 use ferrogemm_suite::{Addend, Case, Data, Kind, Layout, Scaling, Target, Test, tests};
@@ -20,7 +20,7 @@ use crate::quantize::BLOCKS;
 pub fn tests() -> Vec<Test> {
     tests![
         Kind::KERNELS => every_tiling;
-        &[Kind::Cpu] => products_compile_cleanly, casts_compile_cleanly;
+        &[Kind::Cpu] => products_compile_cleanly, casts_compile_cleanly, small_kernels_compile_cleanly;
     ]
 }
 
@@ -173,4 +173,12 @@ fn casts_compile_cleanly(target: &Target) {
         [false, true].map(|transposing| RepackKernel { element_bytes, transposing })
     });
     target.each(repackers.into_iter().flatten(), |_, kernel| assert_compiles_cleanly(kernel));
+}
+
+fn small_kernels_compile_cleanly(target: &Target) {
+    target.each([8, 16, 24, 32], |_, &cols| assert_compiles_cleanly(&PrenormKernel { cols }));
+    target.each([(F32, None), (BF16, Some(F16))], |_, &(output, addend)| {
+        assert_compiles_cleanly(&SumKernel { output, addend });
+    });
+    assert_compiles_cleanly(&PackScalesKernel);
 }

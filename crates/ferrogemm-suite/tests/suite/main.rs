@@ -1,8 +1,11 @@
 //! Every operation through the public API, on each kind of device. See the crate's documentation.
 
+mod einsum;
 mod faults;
 mod gemm;
 mod kernels;
+mod pack_scales;
+mod prenorm;
 mod quantize;
 mod streams;
 
@@ -12,6 +15,15 @@ const FLOATS: [DType; 3] = [DType::BF16, DType::F16, DType::F32];
 const INPUTS: [DType; 3] = [DType::E4M3, DType::BF16, DType::F16];
 
 fn main() {
-    let modules = [kernels::tests, gemm::tests, quantize::tests, faults::tests, streams::tests];
+    let modules = [
+        kernels::tests,
+        gemm::tests,
+        quantize::tests,
+        einsum::tests,
+        prenorm::tests,
+        pack_scales::tests,
+        faults::tests,
+        streams::tests,
+    ];
     ferrogemm_suite::main(modules.into_iter().flat_map(|tests| tests()).collect())
 }

@@ -19,6 +19,12 @@ template <class T> DEVICE T round_to(f32 value) {
     return narrow;
 }
 
+DEVICE u32 round_to_tf32(f32 value) {
+    u32 bits;
+    asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
+    return bits;
+}
+
 // Two 16-bit values in one word, `first` at the lower address.
 template <class T> DEVICE u32 pack_pair(f32 first, f32 second) {
     static_assert(sizeof(T) == 2);

@@ -37,6 +37,10 @@ DEVICE int4 load_shared_i32x4(u32 address) {
     return value;
 }
 
+DEVICE void store_shared(u32 address, u32 word) {
+    asm volatile("st.shared.b32 [%0], %1;" ::"r"(address), "r"(word) : "memory");
+}
+
 DEVICE void store_shared(u32 address, f32 x, f32 y) {
     asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(address), "f"(x), "f"(y) : "memory");
 }

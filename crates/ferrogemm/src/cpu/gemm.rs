@@ -155,9 +155,9 @@ fn multiply_by(line: &mut [f32], factor: f32) {
     }
 }
 
-fn zeros(len: usize) -> Result<Vec<f32>> {
+pub(crate) fn zeros(len: usize) -> Result<Vec<f32>> {
     let mut values = Vec::new();
-    let bytes = len * size_of::<f32>();
+    let bytes = len.saturating_mul(size_of::<f32>());
     values.try_reserve_exact(len).map_err(|_| Error::OutOfMemory { bytes })?;
     values.resize(len, 0.0);
     Ok(values)

@@ -3,5 +3,8 @@
 pub(crate) mod gemm;
 pub(crate) mod grouped;
 mod lines;
+pub(crate) mod pack_scales;
+pub(crate) mod prenorm;
 pub(crate) mod quantize;
+pub(crate) mod sum;
 mod threads;

@@ -3,5 +3,6 @@
 pub(crate) mod cast;
 pub(crate) mod gemm;
 pub(crate) mod grouped;
+pub(crate) mod prenorm;
 pub(crate) mod repack;
 pub(crate) mod tma;

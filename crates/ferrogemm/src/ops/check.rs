@@ -1,5 +1,6 @@
 //! Checks that operations share, so that they refuse the same things in the same words.
 
+use super::operand::{Operand, Role};
 use crate::{DType, Device, Error, Result, Tensor};
 
 /// The types that results are rounded to.
@@ -80,6 +81,21 @@ pub(crate) fn disjoint(
         }
         None => Ok(()),
     }
+}
+
+/// A product's output shares no memory with its operands or their scales.
+pub(crate) fn disjoint_from_operands(
+    out: &Tensor<'_>,
+    a: &Operand<'_>,
+    b: &Operand<'_>,
+) -> Result<()> {
+    let inputs = [
+        ("a", Some(&a.values)),
+        (Role::A.scales, a.scales.as_ref()),
+        ("b", Some(&b.values)),
+        (Role::B.scales, b.scales.as_ref()),
+    ];
+    disjoint("out", out, &inputs)
 }
 
 #[cold]

@@ -34,10 +34,26 @@ pub struct Gemm<'a> {
 }
 
 #[derive(Clone, Copy, Debug)]
-enum Addend<'a> {
+pub(super) enum Addend<'a> {
     None,
     Output,
     Tensor(Tensor<'a>),
+}
+
+impl<'a> Addend<'a> {
+    /// The tensor to add, which is either `out` or disjoint from it.
+    pub(super) fn validate<'s>(&'s self, out: &'s Tensor<'a>) -> Result<Option<&'s Tensor<'a>>> {
+        match self {
+            Self::None => Ok(None),
+            Self::Output => Ok(Some(out)),
+            Self::Tensor(c) => {
+                check::input("c", c, out.device(), check::FLOATS)?;
+                check::shape("c", c, out.shape())?;
+                check::disjoint("out", out, &[("c", Some(c).filter(|c| !c.is_same_view(out)))])?;
+                Ok(Some(c))
+            }
+        }
+    }
 }
 
 impl<'a> Gemm<'a> {
@@ -69,14 +85,8 @@ impl<'a> Gemm<'a> {
     /// Computes into `out`, which is `[M, N]` in BF16, FP16 or FP32.
     pub fn run(&self, stream: &Stream, out: TensorMut<'_>) -> Result<()> {
         let product = self.validate(&out.as_tensor(), stream.device())?;
-        if product.is_empty() {
-            return Ok(());
-        }
-        match stream.queue() {
-            Some(queue) => launch::gemm::gemm(queue, stream.settings(), &product),
-            // SAFETY: the product describes views that are borrowed for this call.
-            None => unsafe { crate::cpu::gemm::run(&product) },
-        }
+        // SAFETY: the product describes views that are borrowed for this call.
+        unsafe { product.run(stream) }
     }
 
     /// What [`Gemm::run`] would launch on such a device. No memory is touched.
@@ -141,24 +151,9 @@ impl<'a> Gemm<'a> {
             check::input("bias", bias, device, check::FLOATS)?;
             check::shape("bias", bias, &[n])?;
         }
-        let c = match &self.addend {
-            Addend::None => None,
-            Addend::Output => Some(out),
-            Addend::Tensor(c) => {
-                check::input("c", c, device, check::FLOATS)?;
-                check::shape("c", c, out_shape)?;
-                Some(c)
-            }
-        };
-        let inputs = [
-            ("a", Some(a)),
-            (Role::A.scales, self.a.scales.as_ref()),
-            ("b", Some(b)),
-            (Role::B.scales, self.b.scales.as_ref()),
-            ("bias", self.bias.as_ref()),
-            ("c", c.filter(|c| !c.is_same_view(out))),
-        ];
-        check::disjoint("out", out, &inputs)?;
+        let c = self.addend.validate(out)?;
+        check::disjoint_from_operands(out, &self.a, &self.b)?;
+        check::disjoint("out", out, &[("bias", self.bias.as_ref())])?;
 
         Ok(Product {
             batch: batch.unwrap_or(1),
@@ -192,6 +187,25 @@ pub(crate) struct Product {
 }
 
 impl Product {
+    /// `out = a @ b` and no more.
+    pub fn plain([batch, m, n, k]: [usize; 4], a: Factor, b: Factor, out: Matrices) -> Self {
+        Self { batch, m, n, k, a, b, c: None, bias: None, out, alpha: 1.0 }
+    }
+
+    /// # Safety
+    /// The product must describe memory of the stream's device that outlasts the work, with an
+    /// output that nothing else uses.
+    pub unsafe fn run(&self, stream: &Stream) -> Result<()> {
+        if self.is_empty() {
+            return Ok(());
+        }
+        match stream.queue() {
+            Some(queue) => launch::gemm::gemm(queue, stream.settings(), self),
+            // SAFETY: passed on from the caller.
+            None => unsafe { crate::cpu::gemm::run(self) },
+        }
+    }
+
     pub fn is_empty(&self) -> bool {
         self.batch == 0 || self.m == 0 || self.n == 0
     }

@@ -34,6 +34,18 @@ impl Matrices {
         Self { row_stride: self.col_stride, col_stride: self.row_stride, ..self }
     }
 
+    /// The part of `shape` that starts at (batch, row, column).
+    pub fn window(self, [batch, row, col]: [usize; 3], shape: [usize; 3]) -> Self {
+        let stride = |axis: usize, stride: usize| if shape[axis] > 1 { stride } else { 0 };
+        Self {
+            address: self.address_of(batch, row, col),
+            batch_stride: stride(0, self.batch_stride),
+            row_stride: stride(1, self.row_stride),
+            col_stride: stride(2, self.col_stride),
+            ..self
+        }
+    }
+
     /// The address of one element.
     pub fn address_of(&self, batch: usize, row: usize, col: usize) -> u64 {
         let offset = batch * self.batch_stride + row * self.row_stride + col * self.col_stride;

@@ -2,8 +2,13 @@
 
 pub(crate) mod check;
 pub(crate) mod dequantize;
+pub(crate) mod einsum;
+pub(crate) mod gapped;
 pub(crate) mod gemm;
 pub(crate) mod grouped;
 pub(crate) mod matrices;
 pub(crate) mod operand;
+pub(crate) mod pack_scales;
+pub(crate) mod prenorm;
 pub(crate) mod quantize;
+pub(crate) mod sum;

@@ -95,6 +95,13 @@ impl Factor {
         };
         Ok(Self { values: role.orient(Matrices::of(&operand.values)), scales })
     }
+
+    /// `len` entries of the batch, from `first` on.
+    pub fn entries(self, first: usize, len: usize) -> Self {
+        let part = |stack: Matrices| stack.window([first, 0, 0], [len, usize::MAX, usize::MAX]);
+        let scales = self.scales.map(|scales| Scales { entries: part(scales.entries), ..scales });
+        Self { values: part(self.values), scales }
+    }
 }
 
 impl Role {

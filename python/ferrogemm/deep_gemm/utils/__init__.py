@@ -1,5 +1,6 @@
 """Helpers that prepare operands."""
 
-from .._alignment import *
+from . import layout as layout
 from . import math as math
+from .layout import *
 from .math import *

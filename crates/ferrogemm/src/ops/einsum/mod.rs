@@ -1,0 +1,175 @@
+//! Products whose axes are named by an expression.
+
+mod expression;
+
+use expression::{Axes, Expression};
+
+use super::check;
+use super::gemm::{Addend, Product};
+use super::matrices::Matrices;
+use super::operand::{Factor, Operand, Role, SCALE_BLOCK};
+use super::sum::{Partials, Sum};
+use crate::{DType, Device, Error, Result, Stream, Tensor, TensorMut};
+
+/// Partial sums over a batch are revisited in every round, so they should stay in a GPU's L2.
+const PARTIAL_ELEMENTS: usize = 1 << 22;
+/// Enough products at a time to fill a GPU, even if each is a single tile.
+const MOST_PARTIALS: usize = 256;
+
+/// `out = einsum(expr, a, b) + c`, summed in FP32 and rounded once.
+///
+/// The expression is a product of two matrices with at most one more axis, which both operands
+/// have, and which the output keeps (`bhr,hdr->bhd`) or sums over (`bmk,bnk->mn`). Types, strides
+/// and scales are as for [`Gemm`](crate::Gemm); scales have their axes in their values' order.
+/// Of two summed axes, the one that comes last in `a` is the K that scales are blocked along.
+///
+/// ```
+/// use ferrogemm::{Einsum, Stream, Tensor, TensorMut, bf16};
+///
+/// let a = [1.0, 2.0, 3.0, 4.0].map(bf16::from_f32);
+/// let a = Tensor::from_slice(&a, &[2, 2, 1])?;
+/// let mut out = [0.0_f32; 4];
+/// Einsum::new("bmk,bnk->mn", a, a)?.run(&Stream::cpu(), TensorMut::from_slice(&mut out, &[2, 2])?)?;
+/// assert_eq!(out, [10.0, 14.0, 14.0, 20.0]);
+/// # Ok::<(), ferrogemm::Error>(())
+/// ```
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct Einsum<'a> {
+    expression: Expression,
+    a: Operand<'a>,
+    b: Operand<'a>,
+    addend: Addend<'a>,
+    /// Batch, M, N and K.
+    sizes: [usize; 4],
+    out_shape: [usize; 3],
+}
+
+impl<'a> Einsum<'a> {
+    /// Reads the expression, and checks the operands' shapes against it.
+    pub fn new(expr: &str, a: impl Into<Operand<'a>>, b: impl Into<Operand<'a>>) -> Result<Self> {
+        let (expression, a, b) = (Expression::parse(expr)?, a.into(), b.into());
+        let sizes = |name, values: &Tensor<'_>, axes: Axes| {
+            if values.shape().len() != axes.rank() {
+                let expected = format!("{} axes for {expr:?}", axes.rank());
+                return Err(check::wrong_shape(name, expected, values));
+            }
+            Ok(axes.gather(values.shape(), 1))
+        };
+        let [batch, m, k] = sizes("a", &a.values, expression.a)?;
+        let [_, n, _] = sizes("b", &b.values, expression.b)?;
+        check::shape("b", &b.values, &expression.b.scatter([batch, n, k])[..expression.b.rank()])?;
+        let out_shape = expression.out.scatter([batch, m, n]);
+        Ok(Self { expression, a, b, addend: Addend::None, sizes: [batch, m, n, k], out_shape })
+    }
+
+    /// Adds a BF16, FP16 or FP32 tensor of the output's shape, in place of [`Einsum::accumulate`].
+    pub fn c(self, c: Tensor<'a>) -> Self {
+        Self { addend: Addend::Tensor(c), ..self }
+    }
+
+    /// Adds what the output already holds, in place of [`Einsum::c`].
+    pub fn accumulate(self) -> Self {
+        Self { addend: Addend::Output, ..self }
+    }
+
+    /// The shape that the output must have.
+    pub fn output_shape(&self) -> &[usize] {
+        &self.out_shape[..self.expression.out.rank()]
+    }
+
+    /// Which axes of `a` are M and K, and which of `b` are N and K.
+    #[doc(hidden)]
+    pub fn matrix_axes(&self) -> [[usize; 2]; 2] {
+        [self.expression.a.matrix, self.expression.b.matrix]
+    }
+
+    /// Computes into `out`, in BF16, FP16 or FP32.
+    pub fn run(&self, stream: &Stream, out: TensorMut<'_>) -> Result<()> {
+        let product = self.validate(&out.as_tensor(), stream.device())?;
+        let keeps_batch = self.expression.out.rank() == self.expression.a.rank();
+        // SAFETY: the product describes borrowed views on the stream's device.
+        unsafe {
+            match keeps_batch || product.batch == 1 {
+                true => product.run(stream),
+                false => sum_over_batch(&product, stream),
+            }
+        }
+    }
+
+    fn validate(&self, out: &Tensor<'_>, device: Device) -> Result<Product> {
+        let a = factor(&self.a, self.expression.a, Role::A, device)?;
+        check::input("b", &self.b.values, device, &[a.values.dtype])?;
+        let b = factor(&self.b, self.expression.b, Role { k_is_last: true, ..Role::B }, device)?;
+        check::output("out", out, device, check::FLOATS)?;
+        check::shape("out", out, self.output_shape())?;
+        let c = self.addend.validate(out)?;
+        check::disjoint_from_operands(out, &self.a, &self.b)?;
+        let stack = |tensor: &Tensor<'_>| {
+            as_stack(tensor, self.expression.out).map(|stack| Matrices::of(&stack))
+        };
+        let c = c.map(stack).transpose()?;
+        Ok(Product { c, ..Product::plain(self.sizes, a, b, stack(out)?) })
+    }
+}
+
+/// The same elements as `[batch, rows, cols]`.
+fn as_stack<'t>(tensor: &Tensor<'t>, axes: Axes) -> Result<Tensor<'t>> {
+    let (shape, strides) = (axes.gather(tensor.shape(), 1), axes.gather(tensor.strides(), 0));
+    // SAFETY: only the order of the axes changes.
+    unsafe {
+        Tensor::from_raw_parts(tensor.address(), tensor.dtype(), tensor.device(), &shape, &strides)
+    }
+}
+
+/// Checks an operand, and describes its faults in the caller's order of axes.
+fn factor(operand: &Operand<'_>, axes: Axes, role: Role, device: Device) -> Result<Factor> {
+    check::input(role.values, &operand.values, device, &[DType::E4M3, DType::BF16, DType::F16])?;
+    let values = as_stack(&operand.values, axes)?;
+    let Some(own) = operand.scales.filter(|_| values.dtype() == DType::E4M3) else {
+        return Factor::new(&Operand { values, ..*operand }, role, device);
+    };
+    check::input(role.scales, &own, device, &[DType::F32])?;
+    let misshapen = || -> Error {
+        let [batch, rows, k] = axes.gather(operand.values.shape(), 1);
+        let describe = |rows| axes.scatter([batch, rows, k.div_ceil(SCALE_BLOCK)]);
+        let expected = format!(
+            "shape {:?}, {:?} or a scalar",
+            &describe(rows)[..axes.rank()],
+            &describe(rows.div_ceil(SCALE_BLOCK))[..axes.rank()],
+        );
+        check::wrong_shape(role.scales, expected, &own)
+    };
+    let scales = match own.shape() {
+        shape if shape.len() == axes.rank() => as_stack(&own, axes)?,
+        [] | [1] => own,
+        _ => return Err(misshapen()),
+    };
+    Factor::new(&Operand::scaled(values, scales), role, device).map_err(|_| misshapen())
+}
+
+/// Deals the batch, round by round, to a few FP32 partial sums, and then adds those up. The
+/// shape alone fixes the order, so results repeat.
+///
+/// # Safety
+/// As for [`Product::run`], with one output matrix for the whole batch.
+unsafe fn sum_over_batch(product: &Product, stream: &Stream) -> Result<()> {
+    let &Product { batch, m, n, k, c, out, .. } = product;
+    if m == 0 || n == 0 {
+        return Ok(());
+    }
+    let rounds = batch.div_ceil((PARTIAL_ELEMENTS / (m * n)).clamp(1, MOST_PARTIALS));
+    let count = batch.div_ceil(rounds.max(1));
+    let partials = Partials::new(stream, [count, m, n])?;
+    for first in (0..batch).step_by(count.max(1)) {
+        let len = count.min(batch - first);
+        let entries = |factor: Factor| factor.entries(first, len);
+        let out = partials.matrices.window([0; 3], [len, m, n]);
+        let round = Product::plain([len, m, n, k], entries(product.a), entries(product.b), out);
+        // SAFETY: the round reads part of the operands, and earlier rounds wrote what it adds to.
+        unsafe { Product { c: (first > 0).then_some(out), ..round }.run(stream)? };
+    }
+    let sum = Sum { shape: [1, m, n], terms: partials.matrices, term_stride: m * n, count, c, out };
+    // SAFETY: the first round wrote every term.
+    unsafe { sum.run(stream) }
+}

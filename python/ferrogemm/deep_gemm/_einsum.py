@@ -1,0 +1,41 @@
+"""Products whose axes are named by an expression, such as "bhr,hdr->bhd"."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from .._native import deep_gemm_einsum
+from . import _settings
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from .._native import Pair, Recipe
+
+__all__ = ["einsum", "fp8_einsum"]
+
+_DEFAULT_RECIPE = (1, 128, 128)
+
+
+def einsum(
+    expr: str, a: Tensor, b: Tensor, d: Tensor, c: Tensor | None = None, use_cublaslt: bool = False
+) -> None:
+    """`d = einsum(expr, a, b) + c` in BF16 or FP16. `use_cublaslt` changes nothing."""
+    deep_gemm_einsum(expr, a, b, d, c, None, _settings.current)
+
+
+def fp8_einsum(
+    expr: str,
+    a: Pair,
+    b: Pair,
+    d: Tensor,
+    c: Tensor | None = None,
+    recipe: Recipe = _DEFAULT_RECIPE,
+) -> None:
+    """The same for pairs of E4M3 values and FP32 scales, whose axes are in the same order.
+
+    The recipe gives the blocks along the axis that only `a` has, the axis that only `b` has, and
+    the summed axis.
+    """
+    recipe = _DEFAULT_RECIPE if recipe is None else recipe
+    deep_gemm_einsum(expr, a, b, d, c, recipe, _settings.current)

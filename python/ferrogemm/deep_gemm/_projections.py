@@ -1,0 +1,39 @@
+"""Products that serve one kind of layer each."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from .._native import deep_gemm_prenorm, deep_gemm_skip_head_mid
+from . import _settings
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from .._native import Pair, Recipe
+
+__all__ = ["fp8_gemm_nt_skip_head_mid", "tf32_hc_prenorm_gemm"]
+
+
+def fp8_gemm_nt_skip_head_mid(
+    a: Pair,
+    b: Pair,
+    d: Tensor,
+    head_splits: Sequence[int],
+    recipe: Recipe = None,
+    compiled_dims: str = "",
+    disable_ue8m0_cast: bool = False,
+) -> None:
+    """`a @ b.T`, where each head of `d` is (left, mid, right) columns and `mid` stays untouched."""
+    deep_gemm_skip_head_mid(a, b, d, head_splits, recipe, _settings.current)
+
+
+def tf32_hc_prenorm_gemm(
+    a: Tensor, b: Tensor, d: Tensor, sqr_sum: Tensor, num_splits: int | None = None
+) -> None:
+    """`d = a @ b.T`, with FP32 `b` rounded to TF32, and the sum of squares of each BF16 row of `a`.
+
+    With `num_splits`, both FP32 outputs have a leading axis of that many partial sums.
+    """
+    deep_gemm_prenorm(a, b, d, sqr_sum, num_splits, _settings.current)

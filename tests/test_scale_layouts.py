@@ -1,0 +1,101 @@
+"""DeepGEMM's helpers that lay out and pack scales."""
+
+import pytest
+import torch
+
+from ferrogemm import InvalidArgumentError, deep_gemm
+from ferrogemm.deep_gemm.utils import layout
+from oracle import assert_same_bits, column_major
+
+pack = layout.get_mn_major_tma_aligned_packed_ue8m0_tensor
+pack_k_groups = layout.get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor
+transform = layout.transform_sf_into_required_layout
+
+
+def powers(*shape):
+    return 2.0 ** torch.randint(-126, 128, shape).double().float()
+
+
+def packed(scales):
+    codes = torch.nn.functional.pad(
+        scales.double().log2().round() + 127, (0, -scales.shape[-1] % 4)
+    )
+    return codes.to(torch.uint8).contiguous().view(torch.int32)
+
+
+def test_the_names_are_in_all_three_places():
+    assert "get_mk_alignment_for_contiguous_layout" in layout.__all__
+    for name in layout.__all__:
+        assert getattr(layout, name) is getattr(deep_gemm.utils, name) is getattr(deep_gemm, name)
+    assert [layout.get_tma_aligned_size(17, size) for size in (1, 2, 4)] == [32, 24, 20]
+
+
+@pytest.mark.parametrize("shape", [(133, 7), (8, 1), (1, 5), (3, 6, 9)])
+def test_columns_are_contiguous_and_padded(shape, device):
+    scales = powers(*shape)
+    column = deep_gemm.align(shape[-2], 4)
+    for sf in (scales.to(device), column_major(scales.to(device))):
+        aligned = layout.get_mn_major_tma_aligned_tensor(sf)
+        assert layout.get_mn_major_tma_aligned_tensor(aligned) is aligned
+        for result, expected in [(aligned, scales), (pack(sf), packed(scales))]:
+            assert_same_bits(result, expected)
+            assert result.stride() == (column * result.shape[-1], 1, column)[-len(shape) :]
+
+
+def test_a_scale_that_does_not_fit_becomes_nan(device):
+    scales = [0.75, -1.0, torch.inf, torch.nan, 2.0**-128, 2.0**-127, 0.0, 0.5]
+    codes = pack(torch.tensor([scales], device=device)).cpu().flatten().contiguous()
+    assert codes.view(torch.uint8).tolist() == [255, 255, 255, 255, 255, 0, 0, 126]
+
+
+def test_gaps_of_a_prefix_sum_layout_become_zeros(device):
+    scales = powers(300, 5)
+    expected = packed(scales)
+    for gap in (slice(3, 128), slice(260, None)):
+        scales[gap], expected[gap] = torch.nan, 0
+    ends = torch.tensor([3, 128, 260], dtype=torch.int32, device=device)
+    assert_same_bits(pack(scales.to(device), ends), expected)
+
+
+@pytest.mark.parametrize("gran_k", [32, 128])
+def test_each_k_group_starts_a_new_row(gran_k, device):
+    ks, ends = [640, 0, 100, 1024], [640, 640, 740, 1792]
+    groups = [powers(-(-k // gran_k), 10) for k in ks]
+    expected = torch.cat([packed(group.T).T for group in groups if len(group)])
+    sf = torch.cat(groups).to(device)
+    sizes, ends = (torch.tensor(x, dtype=torch.int32, device=device) for x in (ks, ends))
+    assert_same_bits(pack_k_groups(sf, sizes, ks, gran_k), expected)
+    roomy = pack_k_groups(sf, ends, None, gran_k, 128, use_psum_layout=True)
+    assert_same_bits(roomy[: len(expected)], expected)
+    assert not roomy[len(expected) :].any()
+
+
+def test_transform_changes_no_value_and_leaves_weight_scales_alone(device):
+    weights, tokens = torch.rand(2, 3, 4, device=device), torch.rand(5, 4, device=device)
+    assert transform(weights, 300, 512, (1, 128, 128), 2) is weights
+    assert transform(weights, 300, 512, (128, 128), num_groups=2) is weights
+    for result in (
+        transform(tokens, 5, 512, (1, 128, 128), None, True),
+        transform(tokens, 5, 512, (1, 128)),
+    ):
+        assert_same_bits(result, tokens)
+        assert result.stride() == (1, 8)
+
+
+def test_mistakes_name_the_argument(device):
+    sf, sizes = torch.ones(4, 4, device=device), torch.ones(2, dtype=torch.int32, device=device)
+    for name, call in [
+        ("sf", lambda: pack(sf.double())),
+        ("sf", lambda: layout.get_mn_major_tma_aligned_tensor(sf[0])),
+        ("sf", lambda: transform(sf, 5, 512, (1, 128))),
+        ("recipe", lambda: transform(sf, 4, 512, (128,))),
+        ("psum_layout", lambda: pack(sf, sizes.long())),
+        ("grouped_layout", lambda: pack_k_groups(sf, [256, 256], None)),
+        ("ks_cpu", lambda: pack_k_groups(sf, sizes, [128, 128])),
+        ("gran_k", lambda: pack_k_groups(sf, sizes, [256, 256], 0)),
+        ("element_size", lambda: layout.get_tma_aligned_size(4, 3)),
+    ]:
+        with pytest.raises(InvalidArgumentError, match=f"^{name}: expected"):
+            call()
+    with pytest.raises(NotImplementedError, match=r"^recipe: no kernel"):
+        transform(sf, 4, 128, (1, 32))
