@@ -118,7 +118,7 @@ fn rows_far_apart(target: &Target) {
 }
 
 #[track_caller]
-fn assert_blames(result: Result<()>, name: &str) {
+pub fn assert_blames(result: Result<()>, name: &str) {
     let Err(Error::InvalidArgument { argument, expected, found }) = result else {
         panic!("{name} should be refused, but the call gave {result:?}");
     };

@@ -131,7 +131,7 @@ fn every_tiling(target: &Target) {
     });
 }
 
-fn assert_compiles_cleanly(kernel: &impl KernelSpec) {
+pub fn assert_compiles_cleanly(kernel: &impl KernelSpec) {
     let artifact = compile(kernel, (9, 0), BuildOptions::default());
     let report = artifact.unwrap_or_else(|error| panic!("{error}")).report().unwrap();
     assert!(report.is_clean() && report.stack_bytes == 0, "{}: {report:?}", kernel.name());

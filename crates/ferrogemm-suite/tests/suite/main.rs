@@ -4,9 +4,12 @@ mod einsum;
 mod faults;
 mod gemm;
 mod kernels;
+mod moe;
+mod moe_case;
 mod pack_scales;
 mod prenorm;
 mod quantize;
+mod route;
 mod streams;
 
 use ferrogemm::DType;
@@ -24,6 +27,8 @@ fn main() {
         pack_scales::tests,
         faults::tests,
         streams::tests,
+        moe::tests,
+        route::tests,
     ];
     ferrogemm_suite::main(modules.into_iter().flat_map(|tests| tests()).collect())
 }

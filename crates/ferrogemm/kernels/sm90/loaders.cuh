@@ -6,13 +6,14 @@
 #include "sm90/stages.cuh"
 
 // One operand's part of a tile. When a pair shares it, each block loads half of every box for both.
-template <class K, u32 EXTENT, bool K_MAJOR, bool SHARED> struct OperandBoxes {
+// A gated operand has one box of gates, and one of ups from `up_distance` lines further on.
+template <class K, u32 EXTENT, bool K_MAJOR, bool SHARED, bool GATED = false> struct OperandBoxes {
     static constexpr u32 LINE_ELEMENTS = LINE_BYTES / sizeof(typename K::Input);
-    static constexpr u32 BOXES = K_MAJOR ? 1 : EXTENT / LINE_ELEMENTS;
+    static constexpr u32 BOXES = GATED ? 2 : K_MAJOR ? 1 : EXTENT / LINE_ELEMENTS;
     static constexpr u32 LINES_PER_BOX = EXTENT / BOXES;
 
     const TensorMap* map;
-    i32 origin, batch;
+    i32 origin, batch, up_distance = 0;
     u64 policy;
 
     DEVICE OperandBoxes(const TensorMap* map, const OperandHints& hints, i32 origin, i32 batch)
@@ -22,6 +23,7 @@ template <class K, u32 EXTENT, bool K_MAJOR, bool SHARED> struct OperandBoxes {
         i32 k = k_stage * LINE_ELEMENTS, line = SHARED ? cluster_rank() * (LINES_PER_BOX / 2) : 0;
         UNROLL for (u32 box = 0; box < BOXES; ++box) {
             Corner at = K_MAJOR ? Corner{k, origin + line, batch} : Corner{origin + i32(box * LINE_ELEMENTS), k + line, batch};
+            if (GATED && box == 1) at.y += up_distance;
             visit(at, (box * LINES_PER_BOX + line) * LINE_BYTES);
         }
     }
@@ -44,7 +46,11 @@ template <class K> DEVICE void load_operands(const Parameters& parameters, TileQ
     for (; tiles.wait(); tiles.pop()) {
         Tile tile = tiles.front();
         OperandBoxes<K, K::tile_rows, K::a_is_k_major, K::shares_a> a(&parameters.a_map, parameters.a, tile.row, tile.a_batch);
-        OperandBoxes<K, K::tile_cols, K::b_is_k_major, K::shares_b> b(&parameters.b_map, parameters.b, tile.col, tile.b_batch);
+        OperandBoxes<K, K::tile_cols, K::b_is_k_major, K::shares_b, K::is_gated> b(&parameters.b_map, parameters.b, tile.col, tile.b_batch);
+        if constexpr (K::is_gated) {
+            b.origin = parameters.gating.first_gate + tile.col / 2;
+            b.up_distance = parameters.gating.first_up - parameters.gating.first_gate;
+        }
         if (is_first) {
             // L2 is coherent, so it can be filled while the previous kernel still runs.
             if (elect_one()) {
@@ -102,7 +108,10 @@ template <class K> DEVICE void load_scales(const Parameters& parameters, TileQue
     for (; tiles.wait(); tiles.pop()) {
         Tile tile = tiles.front();
         ScaleColumn<K::tile_rows, K::a_scale_span> a(parameters.a_scales, tile.row, tile.rows, tile.a_batch, tile.k_first);
-        ScaleColumn<K::tile_cols, K::b_scale_span> b(parameters.b_scales, tile.col, tile.cols, tile.b_batch, tile.k_first);
+        // A gated tile's second scale, which lane 1 fetches, is that of the ups.
+        const Gating& gating = parameters.gating;
+        i32 col = !K::is_gated ? tile.col : tile.col / 2 + (lane_index() == 0 ? gating.first_gate : gating.first_up - K::b_scale_span);
+        ScaleColumn<K::tile_cols, K::b_scale_span> b(parameters.b_scales, col, tile.cols, tile.b_batch, tile.k_first);
         NO_UNROLL for (i32 k = 0; k < tile.k_count; ++k, stages.advance()) {
             stages.wait_until_free();
             a.copy_and_advance(stages.a_scales());

@@ -3,8 +3,10 @@
 pub(crate) mod gemm;
 pub(crate) mod grouped;
 mod lines;
+pub(crate) mod moe;
 pub(crate) mod pack_scales;
 pub(crate) mod prenorm;
 pub(crate) mod quantize;
+pub(crate) mod route;
 pub(crate) mod sum;
 mod threads;

@@ -68,7 +68,7 @@ unsafe fn quantize_block(
     scale
 }
 
-fn block_scale(amax: f32, power_of_two: bool) -> f32 {
+pub(super) fn block_scale(amax: f32, power_of_two: bool) -> f32 {
     const FRACTION: u32 = (1 << 23) - 1;
     if !amax.is_finite() {
         return f32::NAN;

@@ -48,6 +48,7 @@ pub(crate) fn problem(product: &Product) -> Problem {
             Some(c) => Addend::Other(c.dtype),
         },
         bias: product.bias.map(|bias| bias.dtype),
+        is_gated: false,
     }
 }
 
@@ -149,18 +150,20 @@ fn parameters(
         kernel.a_is_k_major,
         tiling.cluster == Cluster::SharedRows,
     )?;
-    let (b_map, b_bytes) = operand_map(
+    let b_boxes = if problem.is_gated { 2 } else { 1 };
+    let (b_map, b_box_bytes) = operand_map(
         &product.b.values,
         n,
-        tiling.cols,
+        tiling.cols / b_boxes,
         kernel.b_is_k_major,
         tiling.cluster == Cluster::SharedCols,
     )?;
+    let b_bytes = b_boxes * b_box_bytes;
     let out_map = match kernel.epilogue {
         Epilogue::Staged { row_bytes, .. } => {
             tma::encode(queue, &product.out, [batch, m, n], WARP_ROWS, row_bytes)?
         }
-        Epilogue::Direct | Epilogue::SplitK => TensorMap::default(),
+        Epilogue::Direct | Epilogue::SplitK | Epilogue::Gated => TensorMap::default(),
     };
 
     let (a, b) = problem.sides(tiling.is_swapped);
@@ -194,6 +197,8 @@ fn parameters(
         a: hints(&product.a.values, a.len > b.len, b.len <= cluster_cols, a_bytes),
         b: hints(&product.b.values, a.len <= b.len, a.len <= cluster_rows, b_bytes),
         groups: Default::default(),
+        gating: Default::default(),
+        out_scales: Default::default(),
         stage_bytes: a_bytes + b_bytes,
         trigger_early: knob(3, 0) as u32,
         stagger: knob(5, 0) as u32,

@@ -27,6 +27,20 @@ pub(crate) fn problem(product: &Product, groups: &Groups) -> Problem {
     problem
 }
 
+/// The groups as a kernel reads them. Labels need their list of runs as well.
+pub(crate) fn view(product: &Product, groups: &Groups) -> RowGroupsView {
+    RowGroupsView {
+        address: groups.entries.address,
+        entry_bytes: (groups.entries.col_stride * size_of::<i32>()) as u64,
+        runs: 0,
+        form: groups.form as u32,
+        count: product.batch as i32,
+        rows: product.m as i32,
+        alignment: groups.alignment as u32,
+        zeros_alignment: groups.zeros_alignment as u32,
+    }
+}
+
 pub(crate) fn grouped_gemm(
     queue: &Queue,
     settings: Settings,
@@ -37,16 +51,8 @@ pub(crate) fn grouped_gemm(
     let has_labels = groups.form == Form::Labels;
     let runs =
         has_labels.then(|| Scratch::new(queue, label_runs::list_bytes(product.m))).transpose()?;
-    let view = RowGroupsView {
-        address: groups.entries.address,
-        entry_bytes: (groups.entries.col_stride * size_of::<i32>()) as u64,
-        runs: runs.as_ref().map_or(0, Scratch::address),
-        form: groups.form as u32,
-        count: product.batch as i32,
-        rows: product.m as i32,
-        alignment: groups.alignment as u32,
-        zeros_alignment: groups.zeros_alignment as u32,
-    };
+    let view =
+        RowGroupsView { runs: runs.as_ref().map_or(0, Scratch::address), ..view(product, groups) };
     if has_labels {
         let function = queue.gpu.function(&LabelRunsKernel)?;
         let launch = Launch {

@@ -3,6 +3,7 @@
 pub(crate) mod cast;
 pub(crate) mod gemm;
 pub(crate) mod grouped;
+pub(crate) mod moe;
 pub(crate) mod prenorm;
 pub(crate) mod repack;
 pub(crate) mod tma;

@@ -54,6 +54,8 @@ cost_model! {
     /// For each byte of a staged row, for each slab.
     staged_byte: 0.5,
     direct_store: 10.0,
+    /// For activating and quantizing one slab.
+    gated_slab: 1100.0,
     /// For the exchange of partial sums, and for each column of each slab in it.
     exchange: 1000.0,
     exchanged_column: 12.0,
@@ -150,6 +152,7 @@ impl CostModel {
                     * (stores * per_box / 2.0
                         + cols * work.kernel.output.size() as f32 * self.staged_byte)
             }
+            Epilogue::Gated => self.gated_slab * slabs,
             Epilogue::Direct => slabs * stores * self.direct_store,
             Epilogue::SplitK => {
                 self.exchange + slabs * (cols * self.exchanged_column + stores * self.direct_store)

@@ -22,6 +22,7 @@ pub(crate) enum Epilogue {
     },
     Direct,
     SplitK,
+    Gated,
 }
 
 /// Everything that changes a GEMM kernel's code. Sizes and strides are not among it.
@@ -49,6 +50,8 @@ impl GemmKernel {
         let line_bytes = tiling.cols * problem.output.size() as u32;
         let adds_to_output = problem.addend == Addend::Output && problem.output == DType::F32;
         let epilogue = match tiling.cluster {
+            _ if problem.is_gated && holds_gates_and_ups(&tiling) => Epilogue::Gated,
+            _ if problem.is_gated => return None,
             Cluster::SplitK(_) => Epilogue::SplitK,
             _ if b.has_output_lines && line_bytes.is_multiple_of(32) => {
                 Epilogue::Staged { row_bytes: common_power_of_two(line_bytes, 128), adds_to_output }
@@ -172,13 +175,13 @@ impl GemmKernel {
     fn small_staging_bytes(&self) -> u32 {
         match self.epilogue {
             Epilogue::Staged { row_bytes, .. } => 2 * WARP_ROWS * row_bytes.max(64),
-            Epilogue::Direct | Epilogue::SplitK => 0,
+            Epilogue::Direct | Epilogue::SplitK | Epilogue::Gated => 0,
         }
     }
 
     pub(crate) fn epilogue_bytes_per_warp(&self) -> u32 {
         match self.epilogue {
-            Epilogue::Direct => 0,
+            Epilogue::Direct | Epilogue::Gated => 0,
             Epilogue::Staged { .. } if self.tiling.stages_whole_output => {
                 self.output_bytes_per_warp()
             }
@@ -211,6 +214,11 @@ impl GemmKernel {
     pub(crate) fn total_shared_bytes(&self) -> u32 {
         self.fixed_bytes() + self.stages * self.stage_bytes()
     }
+}
+
+/// Whether a warp ends up with a whole block of scales' worth of gates, and their ups.
+fn holds_gates_and_ups(tiling: &Tiling) -> bool {
+    tiling.cols == 256 && !tiling.is_swapped && tiling.cluster.k_splits() == 1
 }
 
 /// FP8 sums each step into spare registers, of which a wide tile has only half enough.

@@ -170,6 +170,7 @@ impl fmt::Display for GemmPlan {
             Epilogue::Staged { adds_to_output: true, .. } => "added by the copy engine",
             Epilogue::Staged { .. } => "stored by the copy engine",
             Epilogue::Direct => "stored from registers",
+            Epilogue::Gated => "activated and quantized, then stored from registers",
             Epilogue::SplitK => "summed across the cluster, then stored",
         };
         writeln!(formatter, "output:    {store}")?;

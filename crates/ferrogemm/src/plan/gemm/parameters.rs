@@ -40,6 +40,16 @@ kernel_struct! {
 }
 
 kernel_struct! {
+    /// Where an expert's two projections start among its outputs, and what clamps them.
+    pub(crate) struct Gating {
+        first_gate: u32,
+        first_up: u32,
+        has_limit: u32,
+        limit: f32,
+    }
+}
+
+kernel_struct! {
     pub(crate) struct Parameters {
         a_map: TensorMap,
         b_map: TensorMap,
@@ -58,5 +68,7 @@ kernel_struct! {
         c: Strided,
         bias: Strided,
         groups: RowGroupsView,
+        gating: Gating,
+        out_scales: Strided,
     }
 }

@@ -44,6 +44,8 @@ pub(crate) struct Problem {
     pub output: DType,
     pub addend: Addend,
     pub bias: Option<DType>,
+    /// B stacks gates and ups, and the output is their quantized SwiGLU, half as wide.
+    pub is_gated: bool,
 }
 
 impl Problem {

@@ -32,6 +32,7 @@ impl KernelSpec for GemmKernel {
                 ("staged", "StagedStore", row_bytes, adds_to_output)
             }
             Epilogue::Direct => ("direct", "DirectStore", 0, false),
+            Epilogue::Gated => ("gated", "GatedStore", 0, false),
             Epilogue::SplitK => ("split_k", "SplitKStore", 0, false),
         };
         let sum = if self.is_scaled() { "PromotedSum" } else { "DirectSum" };
@@ -75,6 +76,7 @@ impl KernelSpec for GemmKernel {
         }
         for (name, value) in [
             ("is_swapped", tiling.is_swapped),
+            ("is_gated", self.epilogue == Epilogue::Gated),
             ("is_scaled", self.is_scaled()),
             ("a_is_k_major", self.a_is_k_major),
             ("b_is_k_major", self.b_is_k_major),

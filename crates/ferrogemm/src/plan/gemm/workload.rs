@@ -107,6 +107,7 @@ impl Workload {
             Epilogue::Staged { row_bytes, .. } => {
                 cols * self.kernel.output.size() as f32 / row_bytes as f32
             }
+            Epilogue::Gated => cols / 64.0,
             Epilogue::Direct | Epilogue::SplitK => {
                 cols / 2.0 / self.kernel.tiling.cluster.k_splits() as f32
             }

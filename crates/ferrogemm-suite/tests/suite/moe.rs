@@ -1,0 +1,271 @@
+//! The whole mixture-of-experts layer.
+
+use ferrogemm::DType::{BF16, E4M3, F16, F32, I32, I64};
+use ferrogemm::internals::{Cluster, GemmPlan, Graph, MoeStep, StepKernel};
+use ferrogemm::{DeviceSpec, Moe, Route, Stream};
+use ferrogemm_suite::{Array, Data, Kind, Layout, Placed, Rng, Scaling, Target, Test, tests};
+
+use crate::FLOATS;
+use crate::faults::{assert_blames, copy};
+use crate::kernels::assert_compiles_cleanly;
+use crate::moe_case::Case;
+
+pub fn tests() -> Vec<Test> {
+    let mut tests = tests![
+        Kind::ALL => gate_orders, gaussian_data, random_sizes_and_strides, many_slots, wide_rows,
+            foreign_ids_add_nothing, nan_stays_in_its_expert_and_token, empty_layers, results_repeat,
+            bad_layers_are_refused;
+        Kind::KERNELS => every_fused_tiling;
+        &[Kind::Cpu] => kernels_compile_cleanly;
+        &[Kind::Gpu] => many_tiles;
+    ];
+    let captures = tests![&[Kind::Gpu] => a_graph_follows_new_routing];
+    tests.extend(captures.into_iter().map(|test| Test { alone: true, ..test }));
+    tests
+}
+
+fn small() -> Case {
+    Case::new([21, 3, 5], [256, 256])
+}
+
+fn gate_orders(target: &Target) {
+    let cases = [false, true].map(|up_first| Case { up_first, ..small() }.fused_and_not());
+    target.each(cases.into_iter().flatten(), Case::check);
+}
+
+fn gaussian_data(target: &Target) {
+    let case = Case { data: Data::Gaussian, tokens: 40, ..small() };
+    let cases = [case, Case { limit: Some(0.75), up_first: true, ..case }].map(Case::fused_and_not);
+    let ragged = Case { hidden: 103, intermediate: 77, limit: Some(1.0), ..case };
+    target.each(cases.into_iter().flatten().chain([ragged]), Case::check);
+}
+
+fn random_sizes_and_strides(target: &Target) {
+    let cases = (0..if target.kind == Kind::Sim { 8 } else { 24 }).map(|seed| {
+        let rng = &mut Rng::with_seed(seed);
+        let counts = [rng.usize(1..50), rng.usize(1..7), rng.usize(1..6)];
+        let step = [1, 8, 128][seed as usize % 3];
+        let sizes =
+            [rng.usize(128..300), rng.usize(1..200)].map(|size| size.next_multiple_of(step));
+        let first_expert = rng.usize(..3);
+        let (tokens, ids) = ([BF16, E4M3, F16, F32][seed as usize % 4], [I32, I64][rng.usize(..2)]);
+        Case {
+            first_expert,
+            total_experts: first_expert + counts[2] + rng.usize(..3),
+            types: [tokens, ids, FLOATS[rng.usize(..3)], FLOATS[rng.usize(..3)]],
+            layouts: [(); 4].map(|()| Layout::random(rng)),
+            expert_layout: Layout::random(rng),
+            expert_scaling: Scaling::ALL[rng.usize(..4)],
+            up_first: rng.bool(),
+            seed,
+            ..Case::new(counts, sizes)
+        }
+    });
+    target.each(cases, Case::check);
+}
+
+/// On both sides of the size up to which the gather sorts, and with more than one sorting block.
+fn many_slots(target: &Target) {
+    let cases = [[32, 32, 33], [147, 7, 70], [300, 8, 3]].map(|counts| Case {
+        first_expert: 2,
+        total_experts: 4 * counts[2],
+        ..Case::new(counts, [128, 128])
+    });
+    target.each(cases, Case::check);
+}
+
+/// Rows that take a block several passes, or that several blocks share.
+fn wide_rows(target: &Target) {
+    let fp8 = Case { types: [E4M3, I64, BF16, F32], ..Case::new([2, 2, 1], [8448, 16]) };
+    let cases = [Case::new([70, 2, 1], [9232, 8]), fp8, Case::new([2, 9, 2], [128, 1160])];
+    target.each(cases, Case::check);
+}
+
+fn many_tiles(target: &Target) {
+    target.each(Case::new([1500, 4, 12], [256, 512]).fused_and_not(), Case::check);
+}
+
+fn foreign_ids_add_nothing(target: &Target) {
+    target.each([I32, I64], |target, &id| {
+        let case =
+            Case { first_expert: 4, total_experts: 16, types: [BF16, id, F32, BF16], ..small() };
+        let mut layer = case.generate();
+        let far = if id == I64 { 2_f64.powi(32) + 4.0 } else { i32::MAX.into() };
+        let least = -(2_f64.powi(8 * id.size() as i32 - 1));
+        for (slot, id) in [-1.0, 3.0, 9.0, 4.0, far, 8.0, 16.0, least, 4.0].into_iter().enumerate()
+        {
+            layer.ids.values[slot] = id;
+            if !(4.0..9.0).contains(&id) {
+                layer.weights.values[slot] = f64::NAN;
+            }
+        }
+        layer.x.values.values[0] = f64::NAN;
+        let found = layer.place(&target.stream).run();
+        layer.check(&found);
+        assert!(found.row(0, 0).iter().all(|&value| value == 0.0));
+        assert!(found.row(0, 1).iter().any(|&value| value != 0.0));
+    });
+}
+
+fn nan_stays_in_its_expert_and_token(target: &Target) {
+    target.each(Case { limit: Some(65536.0), ..small() }.fused_and_not(), |target, case| {
+        let mut layer = case.generate();
+        let unused = 2;
+        layer.ids.values.iter_mut().filter(|id| **id == unused as f64).for_each(|id| *id = 0.0);
+        for factor in [&mut layer.gate_up, &mut layer.down] {
+            for array in [&mut factor.values, factor.scales.as_mut().unwrap()] {
+                let len = array.values.len() / case.experts;
+                array.values[unused * len..][..len].fill(f64::NAN);
+            }
+        }
+        layer.x.values.values[5 * case.hidden + 200] = f64::NAN;
+        let found = layer.place(&target.stream).run();
+        layer.check(&found);
+        assert_eq!(found.values.iter().filter(|value| value.is_nan()).count(), case.hidden);
+    });
+}
+
+fn empty_layers(target: &Target) {
+    let case = Case { data: Data::Gaussian, ..small() };
+    let cases = [
+        Case { tokens: 0, ..case },
+        Case { top_k: 0, ..case },
+        Case { experts: 0, ..case },
+        Case { hidden: 0, ..case },
+        Case { intermediate: 0, ..case },
+    ];
+    target.each(cases, Case::check);
+    for case in small().fused_and_not() {
+        let mut layer = case.generate();
+        layer.ids.values.fill(-1.0);
+        layer.check(&layer.place(&target.stream).run());
+    }
+}
+
+/// The order of an expert's rows may change from run to run.
+fn results_repeat(target: &Target) {
+    let (runs, tokens) = if target.kind == Kind::Gpu { (30, 600) } else { (2, 50) };
+    let case = Case { data: Data::Gaussian, tokens, types: [BF16, I32, F32, F32], ..small() };
+    target.each(case.fused_and_not(), |target, case| {
+        let placed = case.generate().place(&target.stream);
+        let first = placed.run();
+        (0..runs).for_each(|_| placed.run().assert_equals(&first));
+    });
+}
+
+/// Experts have several tiles each way, and an odd number across.
+fn tiled() -> (Case, Vec<GemmPlan>) {
+    let case = Case { fuses: Some(true), ..Case::new([150, 2, 2], [272, 384]) };
+    let placed = case.generate().place(&Stream::cpu());
+    let (device, settings) = (DeviceSpec::named("h100").unwrap(), Stream::cpu().settings());
+    (case, placed.moe().fused_candidates(&device, settings, &placed.new_output().tensor()).unwrap())
+}
+
+fn every_fused_tiling(target: &Target) {
+    let (case, plans) = tiled();
+    for cluster in [Cluster::Single, Cluster::SharedRows, Cluster::SharedCols] {
+        assert!(plans.iter().any(|plan| plan.tiling.cluster == cluster));
+    }
+    target.each(plans.iter().map(|plan| plan.tiling).enumerate(), |target, &(index, tiling)| {
+        let mut settings = target.stream.settings();
+        (settings.tiling, settings.sm_limit) = (Some(tiling), Some(4));
+        let layer = Case { up_first: index % 2 == 1, ..case }.generate();
+        layer.check(&layer.place(&target.stream.clone().with_settings(settings)).run());
+    });
+}
+
+fn kernels_compile_cleanly(target: &Target) {
+    target.each(tiled().1, |_, plan| assert_compiles_cleanly(&plan.kernel));
+    let steps = [
+        (MoeStep::Sort, Some(I64), None, None),
+        (MoeStep::SortAndGather, Some(I64), Some(BF16), None),
+        (MoeStep::Gather, None, Some(BF16), None),
+        (MoeStep::Gather, None, Some(F32), None),
+        (MoeStep::Gather, None, Some(E4M3), None),
+        (MoeStep::Activate, None, Some(BF16), None),
+        (MoeStep::Activate, None, Some(F32), None),
+        (MoeStep::Combine, None, Some(F32), Some(BF16)),
+        (MoeStep::Combine, None, Some(BF16), Some(F32)),
+    ];
+    let kernels = steps.into_iter().flat_map(|(step, id, input, output)| {
+        [true, false].map(|has_vectors| StepKernel {
+            step,
+            id,
+            input,
+            output,
+            has_vectors,
+            clamps: true,
+        })
+    });
+    target.each(kernels, |_, kernel| assert_compiles_cleanly(kernel));
+}
+
+fn a_graph_follows_new_routing(target: &Target) {
+    let stream = &target.stream;
+    for case in [small(), Case { tokens: 400, ..small() }].into_iter().flat_map(Case::fused_and_not)
+    {
+        let mut layer = case.generate();
+        let mut placed = layer.place(stream);
+        let shape = [case.tokens, case.experts];
+        let (mut logits, mut out) =
+            (Placed::blank(stream, F32, &shape, Layout::ROWS), placed.new_output());
+        placed.ids = Placed::output(stream, &layer.ids, Layout::ROWS);
+        placed.weights = Placed::output(stream, &layer.weights, Layout::ROWS);
+        let mut graph = Graph::capture(stream, || {
+            Route::softmax(logits.tensor()).run(
+                stream,
+                placed.ids.tensor_mut(),
+                placed.weights.tensor_mut(),
+            )?;
+            placed.moe().run(stream, out.tensor_mut())
+        })
+        .unwrap();
+        for (seed, skew) in [(1, 0.0), (2, 9.0)] {
+            let noise = Array::random(F32, &shape, Data::Gaussian, &mut Rng::with_seed(seed));
+            let skewed = Array::from_fn(F32, &shape, |at| {
+                noise.values[at] + skew * (at % case.experts / 2) as f64
+            });
+            let skewed = Placed::input(stream, &skewed, Layout::ROWS);
+            copy(stream, skewed.tensor(), logits.tensor_mut());
+            // SAFETY: the buffers outlive the reads, which wait for the replay.
+            unsafe { graph.replay().unwrap() };
+            let ids = placed.ids.read();
+            assert_ne!(ids, layer.ids);
+            (layer.ids, layer.weights) = (ids, placed.weights.read());
+            layer.check(&out.read());
+        }
+    }
+}
+
+fn bad_layers_are_refused(target: &Target) {
+    let (stream, layer) = (&target.stream, small().generate());
+    let placed = layer.place(stream);
+    let other = Case::new([20, 33, 4], [128, 64]).generate().place(stream);
+    let (x, ids, weights) = (placed.x.operand(), placed.ids.tensor(), placed.weights.tensor());
+    let (gate_up, down) = (placed.gate_up.operand(), placed.down.operand());
+    let too_many = Placed::blank(stream, I32, &[21, 33], Layout::ROWS);
+    let calls = [
+        ("tokens", Moe::new(gate_up, ids, weights, gate_up, down)),
+        ("ids", Moe::new(x, weights, weights, gate_up, down)),
+        ("ids", Moe::new(x, other.ids.tensor(), weights, gate_up, down)),
+        ("ids", Moe::new(x, too_many.tensor(), weights, gate_up, down)),
+        ("weights", Moe::new(x, ids, other.weights.tensor(), gate_up, down)),
+        ("gate_up", Moe::new(x, ids, weights, gate_up.t(), down)),
+        (
+            "gate_up's scales",
+            Moe::new(x, ids, weights, placed.gate_up.values.tensor().into(), down),
+        ),
+        ("down", Moe::new(x, ids, weights, gate_up, other.down.operand())),
+        ("first_expert", placed.moe().first_expert(usize::MAX)),
+        ("total_experts", placed.moe().first_expert(1)),
+        ("clamp", placed.moe().clamp(0.0)),
+        ("clamp", placed.moe().clamp(f32::NAN)),
+    ];
+    let mut out = placed.new_output();
+    for (name, moe) in calls {
+        assert_blames(moe.run(stream, out.tensor_mut()), name);
+    }
+    assert_blames(placed.moe().run(stream, other.new_output().tensor_mut()), "out");
+    out.read().assert_equals(&out.initial);
+    layer.check(&placed.run());
+}

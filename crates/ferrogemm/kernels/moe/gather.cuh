@@ -1,0 +1,48 @@
+// Quantizes each token once, unless it is FP8 already, and writes it to the rows of its slots.
+#pragma once
+#include "common/block_scale.cuh"
+#include "moe/sort.cuh"
+
+template <class Config> DEVICE void gather(const Parameters& parameters) {
+    using Input = typename Config::Input;
+    constexpr u32 CHUNK = Config::CHUNK, STEP = Config::THREADS * CHUNK, IN_FLIGHT = sizeof(Input) == 4 ? 2 : 4;
+    __shared__ LiveSlots slots;
+    const u32 token = blockIdx.x, cols = parameters.cols;
+    if constexpr (is_present<typename Config::Id>) {
+        slots.collect(parameters, Sorter<Config>(parameters).place(token, token + 1));
+    } else {
+        begin_step();
+        slots.collect(parameters, LiveSlots::own_row(parameters.slots));
+    }
+    const u32 count = slots.count;
+    if (count == 0) return;
+
+    const auto tokens = GlobalMatrix<Input, Config::VECTORS>::of(parameters.source, 0, parameters.slots.tokens, cols);
+    const QuantizedRows rows{parameters, slots};
+    NO_UNROLL for (u32 first = 0; first < cols; first += IN_FLIGHT * STEP) {
+        Chunk<Input, CHUNK> chunks[IN_FLIGHT];
+        f32 scales[IN_FLIGHT] = {};
+        UNROLL for (u32 part = 0; part < IN_FLIGHT; ++part) {
+            const u32 col = first + part * STEP + threadIdx.x * CHUNK;
+            chunks[part] = tokens.template load<CHUNK>(token, col);
+            if (is_same<Input, e4m3> && col < cols)
+                scales[part] = element<f32>(parameters.factors, 0, token / parameters.tokens_per_scale, col / SCALE_BLOCK);
+        }
+        UNROLL for (u32 part = 0; part < IN_FLIGHT; ++part) {
+            if (first + part * STEP >= cols) break;
+            Chunk<e4m3, CHUNK> values;
+            if constexpr (is_same<Input, e4m3>) {
+                values = chunks[part];
+            } else {
+                Amax<Input> amax;
+                UNROLL for (u32 i = 0; i < CHUNK; ++i) amax.include(chunks[part][i]);
+                amax.template merge_lanes<SCALE_BLOCK / CHUNK>();
+                const BlockScale scale = BlockScale::of(amax, false);
+                values = values.rounded([&](u32 i) { return scale.apply(chunks[part][i]); });
+                scales[part] = scale.scale;
+            }
+            NO_UNROLL for (u32 index = 0; index < count; ++index)
+                rows.store(index, first + part * STEP + threadIdx.x * CHUNK, values, scales[part]);
+        }
+    }
+}

@@ -1,0 +1,281 @@
+//! A whole FP8 mixture-of-experts layer.
+
+pub(crate) mod steps;
+pub(crate) mod workspace;
+
+use super::check;
+use super::matrices::Matrices;
+use super::operand::{Factor, Operand, Role};
+use crate::plan::gemm::GemmPlan;
+use crate::plan::gemm::parameters::Gating;
+use crate::plan::gemm::problem::Resources;
+use crate::plan::moe::gated;
+use crate::{
+    DType, Device, DeviceSpec, Error, Result, Settings, Stream, Tensor, TensorMut, cpu, launch,
+};
+
+/// A token's slots fit the lanes of one warp.
+pub(crate) const MAX_TOP_K: usize = 32;
+/// The sort keeps two counters for each in shared memory.
+pub(crate) const MAX_LOCAL_EXPERTS: usize = 4096;
+/// Columns that kernels may step past the end of a row still count in 32 bits.
+const MAX_WIDTH: usize = 1 << 24;
+
+const TOKENS: Role = Role { values: "tokens", scales: "tokens' scales", k_is_last: true };
+const GATE_UP: Role = Role { values: "gate_up", scales: "gate_up's scales", k_is_last: true };
+const DOWN: Role = Role { values: "down", scales: "down's scales", k_is_last: true };
+
+/// `out[t] = sum over slots s of weights[t, s] * expert[ids[t, s]](tokens[t])`, where an expert
+/// computes `down @ (silu(gate @ x) * (up @ x))` in block FP8.
+///
+/// Tokens and activations are quantized as [`Block::PerToken`](crate::Block::PerToken) says. Each
+/// expert's result is rounded to BF16, and the sum runs in slot order in FP32. A slot whose id
+/// names no local expert, such as -1, adds nothing. Routing is read on the device, so a captured
+/// graph follows its changes.
+///
+/// ```
+/// use ferrogemm::{E4M3, Moe, Operand, Stream, Tensor, TensorMut};
+///
+/// // Two experts, with hidden and intermediate sizes of one.
+/// let gate_up = [32.0, 1.0, 32.0, 2.0].map(E4M3::from_f32);
+/// let down = [1.0, 4.0].map(E4M3::from_f32);
+/// let one = Tensor::from_slice(&[1.0_f32], &[])?;
+/// let mut out = [0.0_f32];
+/// Moe::new(
+///     Tensor::from_slice(&[1.0_f32], &[1, 1])?,
+///     Tensor::from_slice(&[1, 0], &[1, 2])?,
+///     Tensor::from_slice(&[0.25_f32, 0.5], &[1, 2])?,
+///     Operand::scaled(Tensor::from_slice(&gate_up, &[2, 2, 1])?, one),
+///     Operand::scaled(Tensor::from_slice(&down, &[2, 1, 1])?, one),
+/// )
+/// .run(&Stream::cpu(), TensorMut::from_slice(&mut out, &[1, 1])?)?;
+/// assert_eq!(out, [0.25 * 256.0 + 0.5 * 32.0]);
+/// # Ok::<(), ferrogemm::Error>(())
+/// ```
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct Moe<'a> {
+    tokens: Operand<'a>,
+    ids: Tensor<'a>,
+    weights: Tensor<'a>,
+    gate_up: Operand<'a>,
+    down: Operand<'a>,
+    first_expert: usize,
+    total_experts: Option<usize>,
+    up_first: bool,
+    limit: Option<f32>,
+    fuses_activation: Option<bool>,
+}
+
+impl<'a> Moe<'a> {
+    /// A layer of `E` experts with hidden size `H` and intermediate size `I`, for `T` tokens.
+    ///
+    /// - `tokens` is `[T, H]` in BF16, FP16 or FP32, or in E4M3 with scales.
+    /// - `ids` is `[T, top_k]` in I32 or I64, and `weights` the same in BF16, FP16 or FP32.
+    /// - `gate_up` is `[E, 2 I, H]`: each expert's gate projection, then its up projection.
+    /// - `down` is `[E, H, I]`. Both are E4M3, with scales as for [`Operand::scaled`].
+    pub fn new(
+        tokens: impl Into<Operand<'a>>,
+        ids: Tensor<'a>,
+        weights: Tensor<'a>,
+        gate_up: Operand<'a>,
+        down: Operand<'a>,
+    ) -> Self {
+        Self {
+            tokens: tokens.into(),
+            ids,
+            weights,
+            gate_up,
+            down,
+            first_expert: 0,
+            total_experts: None,
+            up_first: false,
+            limit: None,
+            fuses_activation: None,
+        }
+    }
+
+    /// For expert parallelism: the given experts are those with ids `first..first + E`.
+    pub fn first_expert(self, first: usize) -> Self {
+        Self { first_expert: first, ..self }
+    }
+
+    /// How many experts the ids are spread over, on all devices together. It steers the choice of
+    /// kernels and bounds nothing. Without it, every slot is expected to be local.
+    pub fn total_experts(self, total: usize) -> Self {
+        Self { total_experts: Some(total), ..self }
+    }
+
+    /// Whether the up projection comes before the gate in `gate_up`. Off by default.
+    pub fn up_first(self, up_first: bool) -> Self {
+        Self { up_first, ..self }
+    }
+
+    /// Before the activation, caps the gate at `limit` and keeps the up within `-limit..=limit`.
+    pub fn clamp(self, limit: f32) -> Self {
+        Self { limit: Some(limit), ..self }
+    }
+
+    /// Overrides the planner's choice to activate in the first GEMM's epilogue, for tests and tuning.
+    #[doc(hidden)]
+    pub fn fuse_activation(self, fuses: bool) -> Self {
+        Self { fuses_activation: Some(fuses), ..self }
+    }
+
+    /// Computes into `out`, which is `[T, H]` in BF16, FP16 or FP32.
+    pub fn run(&self, stream: &Stream, out: TensorMut<'_>) -> Result<()> {
+        let layer = self.validate(&out.as_tensor(), stream.device())?;
+        if layer.tokens == 0 || layer.hidden == 0 {
+            return Ok(());
+        }
+        // SAFETY: the layer describes borrowed views on the stream's device.
+        unsafe {
+            match stream.queue() {
+                Some(queue) => launch::moe::run(queue, stream.settings(), &layer),
+                None => cpu::moe::run(&layer),
+            }
+        }
+    }
+
+    /// Every plan for a first product that activates. No memory is touched.
+    #[doc(hidden)]
+    pub fn fused_candidates(
+        &self,
+        device: &DeviceSpec,
+        settings: Settings,
+        out: &Tensor<'_>,
+    ) -> Result<Vec<GemmPlan>> {
+        let problem = gated(&launch::moe::gate_up_problem(&self.validate(out, out.device())?));
+        Ok(GemmPlan::candidates(&problem, &Resources::new(device, &settings)?).collect())
+    }
+
+    fn validate(&self, out: &Tensor<'_>, device: Device) -> Result<Layer> {
+        let (x, gate_up, down) = (&self.tokens.values, &self.gate_up.values, &self.down.values);
+        let [tokens, hidden] = check::sizes("tokens", x, "[T, H]")?;
+        let x_factor = if x.dtype() == DType::F32 && self.tokens.scales.is_none() {
+            check::input("tokens", x, device, check::FLOATS)?;
+            Factor { values: Matrices::of(x), scales: None }
+        } else {
+            Factor::new(&self.tokens, TOKENS, device)?
+        };
+
+        check::input("ids", &self.ids, device, &[DType::I32, DType::I64])?;
+        let top_k = match *self.ids.shape() {
+            [rows, top_k] if rows == tokens && top_k <= MAX_TOP_K => top_k,
+            _ => {
+                let expected = format!("shape [{tokens}, top_k] with top_k up to {MAX_TOP_K}");
+                return Err(check::wrong_shape("ids", expected, &self.ids));
+            }
+        };
+        check::input("weights", &self.weights, device, check::FLOATS)?;
+        check::shape("weights", &self.weights, &[tokens, top_k])?;
+
+        check::input("gate_up", gate_up, device, &[DType::E4M3])?;
+        let (experts, intermediate) = match *gate_up.shape() {
+            [experts, both, cols] if both % 2 == 0 && cols == hidden => (experts, both / 2),
+            _ => {
+                let expected = format!("shape [E, 2 I, {hidden}]");
+                return Err(check::wrong_shape("gate_up", expected, gate_up));
+            }
+        };
+        check::input("down", down, device, &[DType::E4M3])?;
+        check::shape("down", down, &[experts, hidden, intermediate])?;
+        let gate_up_factor = Factor::new(&self.gate_up, GATE_UP, device)?;
+        let down_factor = Factor::new(&self.down, DOWN, device)?;
+
+        if self.first_expert > check::MAX_AXIS {
+            let expected = format!("at most {}", check::MAX_AXIS);
+            return Err(Error::invalid("first_expert", expected, self.first_expert));
+        }
+        let end = self.first_expert + experts;
+        if let Some(total) = self.total_experts.filter(|&total| total < end) {
+            let expected = format!("at least {end}, where the local experts end");
+            return Err(Error::invalid("total_experts", expected, total));
+        }
+        if let Some(limit) = self.limit.filter(|limit| limit.is_nan() || *limit <= 0.0) {
+            return Err(Error::invalid("clamp", "a positive limit", limit));
+        }
+
+        check::output("out", out, device, check::FLOATS)?;
+        check::shape("out", out, &[tokens, hidden])?;
+        check::disjoint("out", out, &self.inputs())?;
+        if experts > MAX_LOCAL_EXPERTS
+            || tokens * top_k > check::MAX_AXIS
+            || hidden.max(intermediate) > MAX_WIDTH
+        {
+            return Err(Error::Unsupported(format!(
+                "a layer may have up to {MAX_LOCAL_EXPERTS} local experts, {} slots and \
+                 {MAX_WIDTH} columns; gate_up has shape {:?} and ids {:?}",
+                check::MAX_AXIS,
+                gate_up.shape(),
+                self.ids.shape()
+            )));
+        }
+
+        let second = intermediate as u32;
+        let (first_gate, first_up) = if self.up_first { (second, 0) } else { (0, second) };
+        let total_experts = self.total_experts.unwrap_or(experts).max(1);
+        Ok(Layer {
+            tokens,
+            top_k,
+            hidden,
+            intermediate,
+            experts,
+            first_expert: self.first_expert,
+            expected_rows: (tokens * top_k * experts).div_ceil(total_experts),
+            x: x_factor,
+            ids: Matrices::of(&self.ids),
+            weights: Matrices::of(&self.weights),
+            gate_up: gate_up_factor,
+            down: down_factor,
+            out: Matrices::of(out),
+            gating: Gating {
+                first_gate,
+                first_up,
+                has_limit: self.limit.is_some().into(),
+                limit: self.limit.unwrap_or(f32::INFINITY),
+            },
+            fuses_activation: self.fuses_activation,
+        })
+    }
+
+    fn inputs(&self) -> [(&'static str, Option<&Tensor<'a>>); 8] {
+        [
+            (TOKENS.values, Some(&self.tokens.values)),
+            (TOKENS.scales, self.tokens.scales.as_ref()),
+            ("ids", Some(&self.ids)),
+            ("weights", Some(&self.weights)),
+            (GATE_UP.values, Some(&self.gate_up.values)),
+            (GATE_UP.scales, self.gate_up.scales.as_ref()),
+            (DOWN.values, Some(&self.down.values)),
+            (DOWN.scales, self.down.scales.as_ref()),
+        ]
+    }
+}
+
+/// A validated [`Moe`].
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Layer {
+    pub tokens: usize,
+    pub top_k: usize,
+    pub hidden: usize,
+    pub intermediate: usize,
+    pub experts: usize,
+    pub first_expert: usize,
+    /// Slots of all local experts together, as a hint.
+    pub expected_rows: usize,
+    pub x: Factor,
+    pub ids: Matrices,
+    pub weights: Matrices,
+    pub gate_up: Factor,
+    pub down: Factor,
+    pub out: Matrices,
+    pub gating: Gating,
+    pub fuses_activation: Option<bool>,
+}
+
+impl Layer {
+    pub fn slots(&self) -> usize {
+        self.tokens * self.top_k
+    }
+}

@@ -1,0 +1,138 @@
+//! The buffers between the steps of a layer, and the two products on them.
+
+use super::Layer;
+use crate::DType;
+use crate::ops::gemm::Product;
+use crate::ops::grouped::{Form, Groups};
+use crate::ops::matrices::Matrices;
+use crate::ops::operand::{Factor, SCALE_BLOCK, Scales};
+
+/// Elements that every row is padded to, for vector stores and the copy engine.
+pub(crate) const ROW_PADDING: usize = 16;
+const BUFFER_ALIGNMENT: usize = 256;
+
+/// FP8 rows with a scale for each 128 values.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct QuantizedRows {
+    pub values: Matrices,
+    pub scales: Matrices,
+}
+
+/// Where each expert's rows start. The layer itself packs them with no padding.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Placement {
+    pub rows: usize,
+    /// Rows in one matrix of scales.
+    pub matrix_rows: usize,
+    /// A power of two that each expert's share of the rows is rounded up to.
+    pub alignment: usize,
+    /// The share of an expert without slots.
+    pub least_rows: usize,
+}
+
+/// Each slot of a local expert has one row in the last four buffers.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Workspace {
+    pub placement: Placement,
+    /// The address of a `u32` for each slot: its row, or more than any row.
+    pub slot_rows: u64,
+    /// The address of the `u32`s at which the experts' rows start, and of their end.
+    pub offsets: u64,
+    pub gathered: QuantizedRows,
+    /// Gates and ups. Absent from memory when the first product activates them itself.
+    pub projected: Matrices,
+    pub activated: QuantizedRows,
+    pub results: Matrices,
+}
+
+/// Hands out consecutive buffers that have one row for each slot.
+#[derive(Clone, Copy)]
+struct Arena {
+    next: u64,
+    rows: usize,
+}
+
+impl Arena {
+    fn bytes(&mut self, bytes: usize) -> u64 {
+        let address = self.next;
+        self.next += bytes.next_multiple_of(BUFFER_ALIGNMENT) as u64;
+        address
+    }
+
+    fn matrix(&mut self, dtype: DType, cols: usize) -> Matrices {
+        let row_stride = cols.next_multiple_of(ROW_PADDING);
+        let address = self.bytes(self.rows * row_stride * dtype.size());
+        Matrices { address, dtype, batch_stride: 0, row_stride, col_stride: 1 }
+    }
+
+    /// Scales lie by column, since a GEMM fetches those of a tile's rows together.
+    fn quantized(&mut self, cols: usize) -> QuantizedRows {
+        let (dtype, col_stride) = (DType::F32, self.rows);
+        let address = self.bytes(self.rows * cols.div_ceil(SCALE_BLOCK) * dtype.size());
+        let scales = Matrices { address, dtype, batch_stride: 0, row_stride: 1, col_stride };
+        QuantizedRows { values: self.matrix(DType::E4M3, cols), scales }
+    }
+}
+
+impl Workspace {
+    /// Lays the buffers out from an aligned `address`, and returns how many bytes they take.
+    pub fn at(address: u64, layer: &Layer, is_fused: bool) -> (Self, usize) {
+        let rows = layer.slots();
+        let mut arena = Arena { next: address, rows };
+        let slot_rows = arena.bytes(rows * size_of::<u32>());
+        let offsets = arena.bytes((layer.experts + 1) * size_of::<u32>());
+        let activated = arena.quantized(layer.intermediate);
+        // The results take the place of what the activation has used up.
+        let mut reused = arena;
+        let results = reused.matrix(DType::BF16, layer.hidden);
+        let gathered = arena.quantized(layer.hidden);
+        let projected = arena.matrix(DType::F32, if is_fused { 0 } else { 2 * layer.intermediate });
+        let placement = Placement { rows, matrix_rows: rows.max(1), alignment: 1, least_rows: 0 };
+        let workspace =
+            Self { placement, slot_rows, offsets, gathered, projected, activated, results };
+        (workspace, (arena.next.max(reused.next) - address) as usize)
+    }
+
+    pub fn groups(&self, layer: &Layer) -> Groups {
+        let (address, dtype) = (self.offsets, DType::I32);
+        Groups {
+            form: Form::Offsets,
+            entries: Matrices { address, dtype, batch_stride: 0, row_stride: 0, col_stride: 1 },
+            alignment: 1,
+            zeros_alignment: 1,
+            expected_total: layer.expected_rows,
+        }
+    }
+
+    pub fn gate_up_product(&self, layer: &Layer, is_fused: bool) -> Product {
+        let out = if is_fused { self.activated.values } else { self.projected };
+        product(layer, self.gathered, layer.gate_up, [2 * layer.intermediate, layer.hidden], out)
+    }
+
+    pub fn down_product(&self, layer: &Layer) -> Product {
+        product(layer, self.activated, layer.down, [layer.hidden, layer.intermediate], self.results)
+    }
+}
+
+fn product(
+    layer: &Layer,
+    a: QuantizedRows,
+    b: Factor,
+    [n, k]: [usize; 2],
+    out: Matrices,
+) -> Product {
+    let scales = Some(Scales { entries: a.scales, rows_per_scale: 1 });
+    let a = Factor { values: a.values, scales };
+    Product {
+        batch: layer.experts,
+        m: layer.slots(),
+        n,
+        k,
+        a,
+        b,
+        c: None,
+        bias: None,
+        out,
+        alpha: 1.0,
+    }
+}
