@@ -127,12 +127,12 @@ fn folders_of_python() -> Vec<PathBuf> {
     String::from_utf8_lossy(&listing).lines().map(PathBuf::from).collect()
 }
 
-/// The `.venv` of the working folder, then of the package or workspace that cargo is running.
+/// The `.venv` of the package or workspace that cargo is running. The working folder is not
+/// searched: whoever could write there would choose the code that a process loads.
 fn folders_of_project() -> Vec<PathBuf> {
-    let package = path_from("CARGO_MANIFEST_DIR").unwrap_or_default();
+    let Some(package) = path_from("CARGO_MANIFEST_DIR") else { return Vec::new() };
     let projects = package.ancestors().filter(|folder| folder.join("Cargo.toml").is_file());
-    let roots = env::current_dir().into_iter().chain(projects.map(PathBuf::from));
-    roots.flat_map(|root| folders_of_environment(&root.join(".venv"))).collect()
+    projects.flat_map(|root| folders_of_environment(&root.join(".venv"))).collect()
 }
 
 #[cfg(test)]
