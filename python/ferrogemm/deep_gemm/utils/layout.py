@@ -7,6 +7,7 @@ never a nearby number. Nothing is read back from the device.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from numbers import Integral
 
 import torch
 from torch import Tensor
@@ -151,6 +152,8 @@ def _check_scales(sf: object, ranks: tuple[int, ...]) -> None:
 
 def _check_sizes(name: str, sizes: object, least: int = 0) -> int:
     """Returns how many there are."""
-    if isinstance(sizes, Sequence) and all(isinstance(n, int) and n >= least for n in sizes):
+    if isinstance(sizes, Sequence) and all(
+        isinstance(n, Integral) and int(n) >= least for n in sizes
+    ):
         return len(sizes)
     raise InvalidArgumentError(f"{name}: expected ints of at least {least}, got {sizes!r}")
