@@ -27,6 +27,7 @@ pub use ops::gapped::GappedGemm;
 pub use ops::gemm::Gemm;
 pub use ops::grouped::{GroupedGemm, RowGroups};
 pub use ops::moe::Moe;
+pub use ops::indexer::{IndexerKeys, IndexerLogits, IndexerTopK};
 pub use ops::operand::Operand;
 pub use ops::prenorm::PrenormGemm;
 pub use ops::quantize::{Block, Quantize};
@@ -55,6 +56,8 @@ pub mod internals {
     pub use crate::plan::moe::StepKernel;
     pub use crate::plan::pack_scales::PackScalesKernel;
     pub use crate::plan::prenorm::PrenormKernel;
+    pub use crate::plan::indexer::logits::{KeySource, LogitsKernel, LogitsProblem};
+    pub use crate::plan::indexer::top_k::TopKKernel;
     pub use crate::plan::quantize::QuantizeKernel;
     pub use crate::plan::repack::RepackKernel;
     pub use crate::plan::route::RouteKernel;

@@ -26,6 +26,12 @@ DEVICE void load_box(u32 address, const TensorMap* map, Corner at, Barrier full,
                  ::"r"(address), "l"(map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(full.address), "l"(policy) : "memory");
 }
 
+// Consecutive bytes, which need no map. Both addresses and the count are multiples of 16.
+DEVICE void load_bytes(u32 address, u64 source, u32 bytes, Barrier full, u64 policy) {
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
+                 ::"r"(address), "l"(source), "r"(bytes), "r"(full.address), "l"(policy) : "memory");
+}
+
 // Delivers the box, and its byte count, to the same addresses in both blocks of a pair.
 DEVICE void load_box_for_pair(u32 address, const TensorMap* map, Corner at, Barrier full, u64 policy) {
     asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"

@@ -2,6 +2,7 @@
 
 pub(crate) mod gemm;
 pub(crate) mod grouped;
+pub(crate) mod indexer;
 mod lines;
 pub(crate) mod moe;
 pub(crate) mod pack_scales;

@@ -5,5 +5,6 @@ pub(crate) mod gemm;
 pub(crate) mod grouped;
 pub(crate) mod moe;
 pub(crate) mod prenorm;
+pub(crate) mod indexer;
 pub(crate) mod repack;
 pub(crate) mod tma;

@@ -6,6 +6,7 @@ pub(crate) mod einsum;
 pub(crate) mod gapped;
 pub(crate) mod gemm;
 pub(crate) mod grouped;
+pub(crate) mod indexer;
 pub(crate) mod matrices;
 pub(crate) mod moe;
 pub(crate) mod operand;

@@ -4,6 +4,7 @@ pub(crate) mod cast;
 pub(crate) mod dequantize;
 pub(crate) mod device;
 pub(crate) mod gemm;
+pub(crate) mod indexer;
 pub(crate) mod label_runs;
 pub(crate) mod moe;
 pub(crate) mod pack_scales;

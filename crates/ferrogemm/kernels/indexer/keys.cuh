@@ -1,0 +1,22 @@
+// Which keys a row sees, and where they lie. Whatever comes from device memory is clamped here.
+#pragma once
+#include "common/strided.cuh"
+
+struct Range { i32 start, length; };
+
+template <bool PAGED> DEVICE Range range_of(const Ranges& ranges, u32 sequence, u32 step) {
+    i32 start = 0, end = larger(element<i32>(ranges.ends, 0, sequence, step), 0);
+    if constexpr (PAGED) end -= ranges.first_shortfall - i32(step) * ranges.shortfall_step;
+    else start = clamp(element<i32>(ranges.starts, 0, sequence, step), 0, ranges.keys);
+    return {start, clamp(smaller(end, ranges.keys) - start, 0, ranges.longest)};
+}
+
+template <bool PAGED> DEVICE Range range_of_row(const Ranges& ranges, u32 row) {
+    return range_of<PAGED>(ranges, row / ranges.steps, row % ranges.steps);
+}
+
+struct Place { u32 page, offset; };
+
+DEVICE Place place_of(const Pages& pages, u32 sequence, u32 key) {
+    return {u32(clamp(element<i32>(pages.table, 0, sequence, key / pages.size), 0, pages.count - 1)), key % pages.size};
+}

@@ -1,0 +1,54 @@
+// Indexer logits on Hopper: persistent blocks whose warps each have one role.
+#pragma once
+#include "indexer/loaders.cuh"
+#include "indexer/scores.cuh"
+
+// Writes -inf outside each row's range. All blocks' spare warps take pieces of rows in turn.
+template <class K> DEVICE void fill_outside(const Parameters& parameters, u32 filler, u32 fillers) {
+    constexpr i32 PIECE = 4096;
+    using Output = typename K::Output;
+    u32 pieces = ceil_div(parameters.cols, PIECE), row = filler / pieces, piece = filler % pieces;
+    NO_UNROLL for (; row < parameters.rows; piece += fillers, row += piece / pieces, piece %= pieces) {
+        Range range = range_of_row<K::is_paged>(parameters.ranges, row);
+        i32 start = parameters.is_relative ? 0 : range.start, first = piece * PIECE, end = smaller(first + PIECE, parameters.cols);
+        auto fill = [&](i32 from, i32 to) {
+            _Pragma("unroll 4") for (i32 col = from + lane_index(); col < to; col += WARP_SIZE)
+                element<Output>(parameters.out, 0, row, col) = round_to<Output>(__uint_as_float(0xff800000));
+        };
+        fill(first, smaller(start, end));
+        fill(larger(first, start + range.length), end);
+    }
+}
+
+template <class K> DEVICE void indexer_logits(const Parameters& parameters) {
+    // The warpgroups that multiply come first, then the loader, then the warps that fill.
+    constexpr u32 LOADER = SharedLayout<K>::MATH_WARPS, FILLERS = Schedule<K>::WARPS - LOADER - 1;
+
+    u32 shared = dynamic_shared_base(), warp = warp_index();
+    QuerySlots<K> slots(shared);
+    KeyStages<K> stages(shared);
+    u64* costs = static_cast<u64*>(__cvta_shared_to_generic(shared + SharedLayout<K>::COSTS));
+
+    if (warp == 0 && elect_one()) {
+        stages.init(K::template Loader<K>::ARRIVALS);
+        publish_barriers();
+    } else if (warp == LOADER && elect_one()) {
+        if (parameters.tiles > 0) prefetch_map(&parameters.query_map);
+        if (parameters.tiles > 0 && K::box_keys > 0) prefetch_map(&parameters.key_map);
+        slots.init();
+        publish_barriers();
+    }
+    __syncthreads();
+    wait_for_previous_kernel();
+    if (K::early) allow_next_kernel();
+    Schedule<K>::survey(parameters, costs, warp);
+
+    if (warp >= LOADER) {
+        if constexpr (K::math_registers > 0) lower_register_limit<K::loader_registers>();
+        if (warp == LOADER) load_tiles(parameters, costs, slots, stages);
+        else if (parameters.fills) fill_outside<K>(parameters, (warp - LOADER - 1) * gridDim.x + blockIdx.x, FILLERS * gridDim.x);
+    } else {
+        if constexpr (K::math_registers > 0) raise_register_limit<K::math_registers>();
+        score_tiles(parameters, slots, stages, warp / WARPGROUP_WARPS);
+    }
+}

@@ -1,0 +1,157 @@
+// From products to logits. Keys lie along the MMA's rows and heads along its columns, so a thread
+// sums a quarter of the heads by itself, and only its quad has to combine the rest.
+#pragma once
+#include "indexer/stages.cuh"
+#include "ptx/convert.cuh"
+#include "ptx/tma.cuh"
+
+// Keeps one of two sums, adds the partner's share of it, and hands over the other.
+DEVICE f32 trade(f32 low, f32 high, u32 partner_bit) {
+    bool keeps_high = lane_index() & partner_bit;
+    return (keeps_high ? high : low) + __shfl_xor_sync(ALL_LANES, keeps_high ? low : high, partner_bit);
+}
+
+// One thread's part in scoring a warpgroup's rows against slabs of 64 keys.
+template <class K> struct Scorer {
+    static constexpr u32 ROWS = K::mma_rows, OCTETS = K::heads / 8;
+    // With four rows a thread ends up with both of its keys, else with one.
+    static constexpr u32 RESULTS = ROWS == 4 ? 2 : 1;
+    static_assert(ROWS == 1 || ROWS == 2 || ROWS == 4);
+    using Output = typename K::Output;
+
+    float2 weights[ROWS][OCTETS];
+    f32 sums[ROWS][2] = {}, scales[RESULTS] = {};
+    // These describe the slab that `sums` belongs to, and `pending` is zero before the first.
+    u32 position, pending = 0, length;
+    u64 address;
+
+    static DEVICE u32 own_row() { return ROWS == 4 ? lane_index() % 4 : ROWS == 2 ? lane_index() / 2 % 2 : 0; }
+    static DEVICE u32 own_key() { return threadIdx.x / WARP_SIZE % WARPGROUP_WARPS * 16 + lane_index() / 4 + (ROWS == 4 ? 0 : lane_index() % 2 * 8); }
+
+    // `first_key` is where the slab before the first would start.
+    DEVICE Scorer(const Parameters& parameters, const Tile& tile, const QuerySlots<K>& slots, u32 first_row, i32 first_key) {
+        u32 row = first_row + own_row(), step = tile.step + smaller(row, tile.rows - 1);
+        Range range = range_of<K::is_paged>(parameters.ranges, tile.sequence, step);
+        bool is_twin = ROWS == 1 && lane_index() & 2;
+        length = row < tile.rows && !is_twin ? range.length : 0;
+        i32 key = first_key + own_key();
+        position = key - range.start;
+        address = byte_address(parameters.out, 0, tile.sequence * parameters.ranges.steps + step, 0) +
+                  i64(parameters.is_relative ? i32(position) : key) * parameters.out.col_bytes;
+
+        UNROLL for (u32 mma_row = 0; mma_row < ROWS; ++mma_row)
+            UNROLL for (u32 octet = 0; octet < OCTETS; ++octet) {
+                u32 head = octet * 8 + lane_index() % 4 * 2;
+                float2 pair = load_shared_f32x2(slots.weight(first_row + mma_row, head));
+                auto live = [&](f32 weight, u32 head) { return octet + 1 < OCTETS || head < parameters.heads ? weight * (K::relu == 1 ? 1.0f : 0.5f) : 0.0f; };
+                weights[mma_row][octet] = {live(pair.x, head), live(pair.y, head + 1)};
+            }
+    }
+
+    // Twice the ReLU, at the full rate that `max` lacks. The weights are halved to match.
+    static DEVICE f32 rectify(f32 product) { return K::relu == 1 ? fmaxf(product, 0.0f) : product + fabsf(product); }
+
+    DEVICE void sum_heads(const f32 (&products)[ROWS * OCTETS * 4]) {
+        UNROLL for (u32 octet = 0; octet < OCTETS; ++octet)
+            UNROLL for (u32 odd = 0; odd < 2; ++odd)
+                UNROLL for (u32 row = 0; row < ROWS; ++row)
+                    UNROLL for (u32 half = 0; half < 2; ++half) {
+                        f32 weight = odd ? weights[row][octet].y : weights[row][octet].x;
+                        f32 score = rectify(products[(row * OCTETS + octet) * 4 + half * 2 + odd]);
+                        sums[row][half] = octet + odd == 0 ? __fmul_rn(score, weight) : __fmaf_rn(score, weight, sums[row][half]);
+                    }
+        // Else the next product is issued first, into a second set of registers.
+        UNROLL for (auto& pair : sums) pin(pair);
+    }
+
+    // The order of the additions is the same for any `ROWS`, and so are the bits.
+    DEVICE void store(const Parameters& parameters) const {
+        UNROLL for (u32 result = 0; result < RESULTS; ++result) {
+            f32 total;
+            if constexpr (ROWS == 4) {
+                total = trade(trade(sums[0][result], sums[1][result], 1), trade(sums[2][result], sums[3][result], 1), 2);
+            } else if constexpr (ROWS == 2) {
+                total = trade(trade(sums[0][0], sums[0][1], 1), trade(sums[1][0], sums[1][1], 1), 2);
+            } else {
+                total = trade(sums[0][0], sums[0][1], 1);
+                total += __shfl_xor_sync(ALL_LANES, total, 2);
+            }
+            store_if(position + result * 8 < pending, address + result * 8 * parameters.out.col_bytes, round_to<Output>(total * scales[result]));
+        }
+    }
+
+    DEVICE void move_on(const Parameters& parameters, u32 keys, u32 scales_address) {
+        position += keys;
+        address += keys * parameters.out.col_bytes;
+        pending = length;
+        UNROLL for (u32 result = 0; result < RESULTS; ++result) scales[result] = load_shared_f32(scales_address + (own_key() + result * 8) * 4);
+    }
+
+    // A branch between a product and its wait would make the compiler serialise them.
+    static DEVICE void store_if(bool condition, u64 address, f32 value) {
+        asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p st.global.f32 [%0], %1; }" ::"l"(address), "f"(value), "r"(u32(condition)) : "memory");
+    }
+
+    template <class T> static DEVICE void store_if(bool condition, u64 address, T value) {
+        asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p st.global.b16 [%0], %1; }" ::"l"(address), "h"(value.bits), "r"(u32(condition)) : "memory");
+    }
+};
+
+template <class K> DEVICE void await_turn(u32 group) {
+    if constexpr (K::ordered) asm volatile("bar.sync %0, 256;" ::"r"(group + 1) : "memory");
+}
+template <class K> DEVICE void pass_turn(u32 group) {
+    if constexpr (K::ordered) asm volatile("bar.arrive %0, 256;" ::"r"(group + 1 == K::warpgroups ? 1 : group + 2) : "memory");
+}
+
+template <class K> DEVICE void score_tiles(const Parameters& parameters, QuerySlots<K> slots, KeyStages<K> stages, u32 warpgroup) {
+    constexpr u32 SLABS = K::stage_keys / MMA_ROWS, STRIDE = KeyStages<K>::TURNS * K::stage_keys;
+    static_assert(SLABS == 1 || !K::splits_keys);
+    u32 first_row = K::splits_keys ? 0 : warpgroup * K::mma_rows;
+    // How far into the next tile this warpgroup's turn comes.
+    i32 lead = K::splits_keys ? warpgroup * K::stage_keys : 0;
+    stages.slot = K::splits_keys ? warpgroup : 0;
+    if (warpgroup + 1 == K::warpgroups) pass_turn<K>(warpgroup);
+
+    NO_UNROLL for (;; slots.release(), slots.advance()) {
+        slots.wait_until_filled();
+        Tile tile = slots.read();
+        if (tile.rows == 0) break;
+        i32 key = tile.first_key + lead;
+        if (first_row >= tile.rows) {
+            NO_UNROLL for (; key < tile.end_key; key += STRIDE, stages.advance_to_next_turn()) {
+                stages.wait_until_filled();
+                UNROLL for (u32 slab = 0; slab < SLABS; ++slab) { await_turn<K>(warpgroup); pass_turn<K>(warpgroup); }
+                stages.release();
+            }
+            continue;
+        }
+
+        Scorer<K> scorer(parameters, tile, slots, first_row, key - STRIDE / SLABS);
+        MmaOperand<true> queries(slots.queries(first_row));
+        NO_UNROLL for (; key < tile.end_key; key += STRIDE, stages.advance_to_next_turn()) {
+            stages.wait_until_filled();
+            if constexpr (K::box_keys == 0) publish_shared_writes();
+            MmaOperand<true> keys(stages.keys());
+            UNROLL for (u32 slab = 0; slab < SLABS; ++slab) {
+                f32 products[K::mma_rows * K::heads / 2];
+                await_turn<K>(warpgroup);
+                mma_begin();
+                UNROLL for (u32 step = 0; step < K::head_size / MMA_K_BYTES; ++step)
+                    K::mma(products, keys.descriptor(slab * MMA_ROWS, step), queries.descriptor(0, step), step > 0);
+                mma_commit();
+                pass_turn<K>(warpgroup);
+                // The slab before is finished while the tensor cores work on this one.
+                scorer.store(parameters);
+                scorer.move_on(parameters, STRIDE / SLABS, stages.scales() + slab * MMA_ROWS * 4);
+                mma_wait<0>();
+                pin(products);
+                if (slab + 1 == SLABS) stages.release();
+                scorer.sum_heads(products);
+            }
+        }
+        scorer.store(parameters);
+        if constexpr (K::splits_keys) lead = key - tile.first_key - stages_of<K>(tile) * K::stage_keys;
+    }
+    if (warpgroup == 0) await_turn<K>(0);
+}

@@ -1,0 +1,176 @@
+//! The keys that an indexer scores, and the checks of all its inputs.
+
+use super::scoring::{Ranges, Scoring, Store};
+use crate::ops::check;
+use crate::ops::matrices::Matrices;
+use crate::{DType, Device, Error, Result, Tensor};
+
+const MAX_HEADS: usize = 128;
+const HEAD_SIZES: [usize; 3] = [32, 64, 128];
+const SCALE_BYTES: usize = size_of::<f32>();
+
+/// E4M3 keys with one FP32 scale each, and the part of them that each query sees.
+///
+/// Ranges, lengths and page numbers are `i32` tensors on the keys' device. The host never reads
+/// them, and any that points outside the keys is clamped.
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct IndexerKeys<'a> {
+    form: Form<'a>,
+    sequence_ids: Option<Tensor<'a>>,
+}
+
+#[derive(Clone, Copy, Debug)]
+#[allow(clippy::large_enum_variant)]
+enum Form<'a> {
+    Ranged { values: Tensor<'a>, scales: Tensor<'a>, starts: Tensor<'a>, ends: Tensor<'a> },
+    Paged { cache: Tensor<'a>, block_table: Tensor<'a>, lengths: Tensor<'a> },
+}
+
+impl<'a> IndexerKeys<'a> {
+    /// For prefill, with queries `[S, H, D]`. `values` is `[N, D]` and `scales` is `[N]`.
+    /// Query `i` sees the keys from `starts[i]` up to `ends[i]`.
+    pub fn ranged(
+        values: Tensor<'a>,
+        scales: Tensor<'a>,
+        starts: Tensor<'a>,
+        ends: Tensor<'a>,
+    ) -> Self {
+        Self { form: Form::Ranged { values, scales, starts, ends }, sequence_ids: None }
+    }
+
+    /// For decoding, with queries `[B, next_n, H, D]`.
+    ///
+    /// `cache` is `[pages, page_size, 1, D + 4]` in bytes. Despite that shape, a page holds all its
+    /// keys and then all their scales. Row `b` of `block_table` lists the pages of sequence `b`.
+    /// `lengths` is `[B, next_n]`, or `[B]` with the length of each sequence's last query, where
+    /// each query before it sees one key fewer.
+    pub fn paged(cache: Tensor<'a>, block_table: Tensor<'a>, lengths: Tensor<'a>) -> Self {
+        Self { form: Form::Paged { cache, block_table, lengths }, sequence_ids: None }
+    }
+
+    /// For paged keys with a `next_n` of one, where sequences differ in their number of queries.
+    /// Neighbours with equal entries in `ids`, which is `[B]`, must have equal rows in the block
+    /// table, and then share the reading of their pages.
+    pub fn sequence_ids(self, ids: Tensor<'a>) -> Self {
+        Self { sequence_ids: Some(ids), ..self }
+    }
+
+    /// Checks the inputs, and that `out` shares no memory with them.
+    pub(super) fn validate(
+        &self,
+        q: &Tensor<'_>,
+        weights: &Tensor<'_>,
+        out: &Tensor<'_>,
+        device: Device,
+    ) -> Result<Scoring> {
+        let input = |name, tensor: &Tensor<'_>, dtypes: &[DType]| {
+            check::input(name, tensor, device, dtypes)?;
+            check::disjoint("out", out, &[(name, Some(tensor))])
+        };
+        input("q", q, &[DType::E4M3])?;
+        let [sequences, steps, heads, head_size] = match self.form {
+            Form::Ranged { .. } => {
+                check::sizes("q", q, "[S, H, D]").map(|[rows, heads, size]| [1, rows, heads, size])
+            }
+            Form::Paged { .. } => check::sizes("q", q, "[B, next_n, H, D]"),
+        }?;
+        if !(1..=MAX_HEADS).contains(&heads) || !HEAD_SIZES.contains(&head_size) {
+            let expected = format!("1 to {MAX_HEADS} heads of size 32, 64 or 128");
+            return Err(check::wrong_shape("q", expected, q));
+        }
+        input("weights", weights, &[DType::F32])?;
+        check::shape("weights", weights, &[sequences * steps, heads])?;
+
+        let (store, ranges) = match &self.form {
+            Form::Ranged { values, scales, starts, ends } => {
+                input("values", values, &[DType::E4M3])?;
+                let [keys, _] = check::sizes("values", values, "[N, D]")?;
+                check::shape("values", values, &[keys, head_size])?;
+                input("scales", scales, &[DType::F32])?;
+                let scales = if scales.shape() == [keys, 1] {
+                    Matrices::of(scales).transposed()
+                } else {
+                    check::shape("scales", scales, &[keys])?;
+                    Matrices::of(scales)
+                };
+                for (name, bounds) in [("starts", starts), ("ends", ends)] {
+                    input(name, bounds, &[DType::I32])?;
+                    check::shape(name, bounds, &[steps])?;
+                }
+                let store =
+                    Store::Matrix { values: Matrices::of(values), scales };
+                (store, Ranges::new(Some(Matrices::of(starts)), Matrices::of(ends), None, keys))
+            }
+            Form::Paged { cache, block_table, lengths } => {
+                input("cache", cache, &[DType::U8, DType::E4M3])?;
+                let [count, size] = check_pages(cache, head_size)?;
+                input("block_table", block_table, &[DType::I32])?;
+                let [_, listed] = check::sizes("block_table", block_table, "[B, pages]")?;
+                check::shape("block_table", block_table, &[sequences, listed])?;
+                input("lengths", lengths, &[DType::I32])?;
+                let (ends, shortfall) = match *lengths.shape() {
+                    [count] if count == sequences => {
+                        (Matrices::of(lengths).transposed(), Some(steps.saturating_sub(1)))
+                    }
+                    _ if lengths.shape() == [sequences, steps] => (Matrices::of(lengths), None),
+                    _ => {
+                        let expected = format!("shape [{sequences}] or [{sequences}, {steps}]");
+                        return Err(check::wrong_shape("lengths", expected, lengths));
+                    }
+                };
+                let store = Store::Pages {
+                    address: cache.address(),
+                    step_bytes: if count > 1 { cache.strides()[0] } else { 0 },
+                    size,
+                    count,
+                    table: Matrices::of(block_table),
+                };
+                let keys = if count == 0 { 0 } else { (listed * size).min(check::MAX_AXIS) };
+                (store, Ranges::new(None, ends, shortfall, keys))
+            }
+        };
+
+        if let Some(ids) = &self.sequence_ids {
+            input("sequence_ids", ids, &[DType::I32])?;
+            if steps != 1 || matches!(self.form, Form::Ranged { .. }) {
+                let found = format!("q of shape {:?}", q.shape());
+                return Err(Error::invalid("sequence_ids", "paged keys and a next_n of 1", found));
+            }
+            check::shape("sequence_ids", ids, &[sequences])?;
+        }
+        Ok(Scoring {
+            sequences,
+            steps,
+            heads,
+            head_size,
+            q: Matrices::of(q),
+            q_sequence_stride: if sequences > 1 { q.strides()[0] } else { 0 },
+            weights: Matrices::of(weights),
+            store,
+            ranges,
+            ids: self.sequence_ids.as_ref().map(Matrices::of),
+        })
+    }
+}
+
+/// The number of pages and the keys in each.
+fn check_pages(cache: &Tensor<'_>, head_size: usize) -> Result<[usize; 2]> {
+    let key_bytes = head_size + SCALE_BYTES;
+    let (count, size) = match *cache.shape() {
+        [count, size, 1, bytes] if size > 0 && bytes == key_bytes => (count, size),
+        _ => {
+            let expected = format!("shape [pages, page_size, 1, {key_bytes}]");
+            return Err(check::wrong_shape("cache", expected, cache));
+        }
+    };
+    let strides = cache.strides();
+    let is_whole = strides[3] == 1 && (size == 1 || strides[1] == key_bytes);
+    let is_aligned = cache.address().is_multiple_of(SCALE_BYTES as u64)
+        && (count == 1 || strides[0].is_multiple_of(SCALE_BYTES));
+    if count > 0 && !(is_whole && is_aligned) {
+        let found = format!("strides {strides:?} at address {:#x}", cache.address());
+        return Err(Error::invalid("cache", "contiguous pages, each aligned to 4 bytes", found));
+    }
+    Ok([count, size])
+}

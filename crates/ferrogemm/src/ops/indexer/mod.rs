@@ -1,0 +1,151 @@
+//! The indexer of sparse attention: a score for every key that a query sees, and the best of them.
+
+mod keys;
+pub(crate) mod scoring;
+
+pub use keys::IndexerKeys;
+use scoring::{Logits, Selection, Store};
+
+use super::check;
+use super::matrices::Matrices;
+use crate::{DType, Error, Result, Stream, Tensor, TensorMut, cpu, launch};
+
+/// For each query and each key that it sees: `scale * sum over heads of weight * relu(q . key)`.
+///
+/// ```
+/// use ferrogemm::{E4M3, IndexerKeys, IndexerLogits, Stream, Tensor, TensorMut};
+///
+/// // One query with two heads, which sees the last two of three keys.
+/// let (q, values) = ([E4M3::from_f32(1.0); 2 * 32], [E4M3::from_f32(1.0); 3 * 32]);
+/// let keys = IndexerKeys::ranged(
+///     Tensor::from_slice(&values, &[3, 32])?,
+///     Tensor::from_slice(&[1.0_f32, 2.0, 4.0], &[3])?,
+///     Tensor::from_slice(&[1], &[1])?,
+///     Tensor::from_slice(&[3], &[1])?,
+/// );
+/// let weights = Tensor::from_slice(&[0.25_f32, 0.5], &[1, 2])?;
+/// let mut logits = [0.0_f32; 3];
+/// IndexerLogits::new(Tensor::from_slice(&q, &[1, 2, 32])?, weights, keys)
+///     .run(&Stream::cpu(), TensorMut::from_slice(&mut logits, &[1, 3])?)?;
+/// assert_eq!(logits, [f32::NEG_INFINITY, 48.0, 96.0]);
+/// # Ok::<(), ferrogemm::Error>(())
+/// ```
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct IndexerLogits<'a> {
+    q: Tensor<'a>,
+    weights: Tensor<'a>,
+    keys: IndexerKeys<'a>,
+    relative: bool,
+    fill: bool,
+}
+
+impl<'a> IndexerLogits<'a> {
+    /// `q` is E4M3 in the shape that `keys` names, with up to 128 heads of size 32, 64 or 128.
+    /// `weights` is FP32, with a row for each query and a column for each head.
+    pub fn new(q: Tensor<'a>, weights: Tensor<'a>, keys: IndexerKeys<'a>) -> Self {
+        Self { q, weights, keys, relative: false, fill: true }
+    }
+
+    /// Whether column 0 is each row's first key, as it always is for paged keys. Off by default.
+    pub fn relative(self, relative: bool) -> Self {
+        Self { relative, ..self }
+    }
+
+    /// Whether to write -inf outside each row's range, or leave those elements alone. On by default.
+    pub fn fill(self, fill: bool) -> Self {
+        Self { fill, ..self }
+    }
+
+    /// Writes `out`, which has a row for each query, in FP32, BF16 or FP16 and any strides. It has
+    /// a column for each ranged key. With relative columns it may have any number, and longer
+    /// ranges are cut short.
+    pub fn run(&self, stream: &Stream, out: TensorMut<'_>) -> Result<()> {
+        let out = out.as_tensor();
+        let mut scoring = self.keys.validate(&self.q, &self.weights, &out, stream.device())?;
+        check::output("out", &out, stream.device(), check::FLOATS)?;
+        let is_relative = self.relative || matches!(scoring.store, Store::Pages { .. });
+        let [_, given] = check::sizes("out", &out, "[queries, keys]")?;
+        let cols = if is_relative { given } else { scoring.ranges.keys };
+        check::shape("out", &out, &[scoring.rows(), cols])?;
+        if out.layout().is_empty() {
+            return Ok(());
+        }
+        scoring.ranges.longest = scoring.ranges.keys.min(cols);
+        let logits = Logits { out: Matrices::of(&out), cols, is_relative, fills: self.fill };
+        match stream.queue() {
+            Some(queue) => launch::indexer::logits(queue, stream.settings(), &scoring, &logits),
+            // SAFETY: both describe views that are borrowed for this call.
+            None => unsafe { cpu::indexer::logits(&scoring, &logits) },
+        }
+    }
+}
+
+/// For each query, the `k` keys with the largest FP32 [`IndexerLogits`].
+///
+/// The choice is exact and repeatable: the earlier key wins a tie, and NaN counts as largest. A row
+/// lists its keys in the order that they have in the sequence, then -1 if it sees fewer than `k`.
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct IndexerTopK<'a> {
+    q: Tensor<'a>,
+    weights: Tensor<'a>,
+    keys: IndexerKeys<'a>,
+    physical: bool,
+    scratch_bytes: usize,
+}
+
+impl<'a> IndexerTopK<'a> {
+    /// Takes what [`IndexerLogits::new`] takes.
+    pub fn new(q: Tensor<'a>, weights: Tensor<'a>, keys: IndexerKeys<'a>) -> Self {
+        Self { q, weights, keys, physical: false, scratch_bytes: 256 << 20 }
+    }
+
+    /// Whether to name a key by where it is stored: its row among ranged keys, or
+    /// `page * page_size + offset`. By default it is named by its position in the query's range.
+    pub fn physical(self, physical: bool) -> Self {
+        Self { physical, ..self }
+    }
+
+    /// The most temporary memory for logits, 256 MiB by default. A row takes four bytes for each
+    /// ranged key, or for each key that a row of the block table can list. One row must fit.
+    pub fn scratch_bytes(self, scratch_bytes: usize) -> Self {
+        Self { scratch_bytes, ..self }
+    }
+
+    /// Writes `out`, which is `[queries, k]` in `i32` and any strides.
+    pub fn run(&self, stream: &Stream, out: TensorMut<'_>) -> Result<()> {
+        let out = out.as_tensor();
+        let scoring = self.keys.validate(&self.q, &self.weights, &out, stream.device())?;
+        check::output("out", &out, stream.device(), &[DType::I32])?;
+        let [_, k] = check::sizes("out", &out, "[queries, k]")?;
+        check::shape("out", &out, &[scoring.rows(), k])?;
+        if let Store::Pages { size, count, .. } = scoring.store
+            && self.physical
+            && size * count > 1 << 31
+        {
+            let expected = "at most 2^31 keys, for physical indices";
+            return Err(Error::invalid("cache", expected, size * count));
+        }
+        let row_bytes = scoring.ranges.keys * size_of::<f32>();
+        if self.scratch_bytes < row_bytes {
+            let expected = format!("at least {row_bytes}, the logits of one row");
+            return Err(Error::invalid("scratch_bytes", expected, self.scratch_bytes));
+        }
+        if out.layout().is_empty() {
+            return Ok(());
+        }
+        let fitting = self.scratch_bytes.checked_div(row_bytes).unwrap_or(usize::MAX);
+        let selection = Selection {
+            out: Matrices::of(&out),
+            k,
+            is_physical: self.physical,
+            chunk_rows: fitting.min(scoring.rows()),
+        };
+        match stream.queue() {
+            Some(queue) => launch::indexer::top_k(queue, stream.settings(), &scoring, &selection),
+            // SAFETY: both describe views that are borrowed for this call.
+            None => unsafe { cpu::indexer::top_k(&scoring, &selection) },
+        }
+    }
+}

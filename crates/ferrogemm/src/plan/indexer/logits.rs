@@ -1,0 +1,204 @@
+//! The shape of the logits kernel, and its source.
+
+use super::parameters::logits::Parameters;
+use crate::DType;
+use crate::jit::{KernelField, KernelSpec, entry_point};
+use crate::plan::gemm::problem::LINE_BYTES;
+use crate::plan::wgmma::Wgmma;
+
+/// Keys in one product.
+const SLAB_KEYS: u32 = 64;
+/// Columns of one product. Its sums and weights then leave registers for three warpgroups.
+const MMA_COLS: u32 = 128;
+
+/// How keys reach shared memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum KeySource {
+    /// From one matrix.
+    Matrix,
+    /// From pages, in boxes of this many keys.
+    Boxes(u32),
+    /// From pages that the copy engine cannot address.
+    Words,
+}
+
+impl KeySource {
+    /// The largest boxes that never cross the end of an aligned page.
+    pub fn for_pages(page_size: usize) -> Self {
+        match 1 << page_size.trailing_zeros().min(SLAB_KEYS.ilog2()) {
+            keys @ 16.. => Self::Boxes(keys),
+            _ => Self::Words,
+        }
+    }
+}
+
+/// What a model fixes about its logits.
+#[derive(Clone, Copy, Debug)]
+pub struct LogitsProblem {
+    /// Heads of each query.
+    pub heads: usize,
+    /// Values in each head.
+    pub head_size: usize,
+    /// The queries of each sequence, unless that varies.
+    pub steps: Option<usize>,
+    /// Where the keys lie.
+    pub source: KeySource,
+    /// The logits' type.
+    pub output: DType,
+}
+
+/// One logits kernel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct LogitsKernel {
+    /// Rounded up to the MMA's step along its columns.
+    heads: u32,
+    head_size: u32,
+    source: KeySource,
+    has_ids: bool,
+    output: DType,
+    /// Queries in one product.
+    mma_rows: u32,
+    /// Whether the warpgroups share their queries and differ in keys, or the reverse.
+    splits_keys: bool,
+    warpgroups: u32,
+    stage_keys: u32,
+    stages: u32,
+    query_slots: u32,
+    knobs: [u32; 4],
+}
+
+impl LogitsKernel {
+    /// The kernel for blocks of at most `shared_bytes`.
+    pub fn new(problem: &LogitsProblem, shared_bytes: u32) -> Self {
+        let text = std::env::var("FERROGEMM_INDEXER").unwrap_or_default();
+        let knob = |name: &str, default: u32| {
+            let value = text.split(',').find_map(|item| item.strip_prefix(name)?.strip_prefix('='));
+            value.and_then(|value| value.parse().ok()).unwrap_or(default)
+        };
+        let heads = problem.heads.next_multiple_of(8) as u32;
+        let most_rows = 1 << (knob("cols", MMA_COLS) / heads).min(4).ilog2();
+        let few_steps = problem.steps.filter(|&steps| steps <= most_rows as usize);
+        let is_paged = problem.source != KeySource::Matrix;
+        let mut kernel = Self {
+            heads,
+            head_size: problem.head_size as u32,
+            source: problem.source,
+            has_ids: is_paged && problem.steps.is_none(),
+            output: problem.output,
+            mma_rows: few_steps.map_or(most_rows, |steps| steps.next_power_of_two() as u32),
+            splits_keys: few_steps.is_some(),
+            warpgroups: knob("groups", 3),
+            stage_keys: SLAB_KEYS * if is_paged { 1 } else { knob("slabs", 1) },
+            stages: knob("stages", 12),
+            query_slots: 2,
+            knobs: [knob("relu", 0), knob("ordered", 0), knob("blocks", 1), knob("early", 0)],
+        };
+        while kernel.shared_bytes() > shared_bytes && kernel.stages > kernel.warpgroups {
+            kernel.stages -= if kernel.splits_keys { kernel.warpgroups } else { 1 };
+        }
+        kernel
+    }
+
+    pub(crate) fn padded_heads(&self) -> u32 {
+        self.heads
+    }
+
+    pub(crate) fn tile_rows(&self) -> u32 {
+        self.mma_rows * if self.splits_keys { 1 } else { self.warpgroups }
+    }
+
+    /// Keys in one copy, or zero if the copy engine has no part in them.
+    pub(crate) fn box_keys(&self) -> u32 {
+        match self.source {
+            KeySource::Matrix => self.stage_keys,
+            KeySource::Boxes(keys) => keys,
+            KeySource::Words => 0,
+        }
+    }
+
+    pub(crate) fn threads(&self) -> u32 {
+        self.warpgroups * 128 + if self.knobs[2] > 1 { 64 } else { 128 }
+    }
+
+    /// Registers of the threads that multiply and of the others, if they differ.
+    fn register_split(&self) -> (u32, u32) {
+        match (self.warpgroups, self.mma_rows * self.heads) {
+            (_, ..=64) => (0, 0),
+            (2, _) => (224, 56),
+            (3, _) => (152, 56),
+            _ => (112, 32),
+        }
+    }
+}
+
+impl KernelSpec for LogitsKernel {
+    fn name(&self) -> String {
+        let keys = match self.source {
+            KeySource::Matrix => "ranged".into(),
+            KeySource::Boxes(keys) => format!("paged{keys}"),
+            KeySource::Words => "gathered".into(),
+        };
+        let Self { heads, head_size, output, .. } = self;
+        let (rows, ids) = (self.tile_rows(), if self.has_ids { "_ids" } else { "" });
+        format!("ferrogemm_indexer_logits_{keys}{ids}_{rows}x{heads}x{head_size}_{output}")
+    }
+
+    fn shared_bytes(&self) -> u32 {
+        // Each key and each head has a line and a factor, and each place in a ring two barriers.
+        let place = |lines: u32| lines * (LINE_BYTES + 4) + 16;
+        let (tile, survey) = (32, self.threads() / 32 * 8);
+        self.stages * place(self.stage_keys)
+            + self.query_slots * (place(self.tile_rows() * self.heads) + tile)
+            + survey
+    }
+
+    fn source(&self) -> String {
+        let loader = match self.source {
+            KeySource::Matrix => "MatrixLoader",
+            KeySource::Boxes(_) => "PageLoader",
+            KeySource::Words => "WordLoader",
+        };
+        let (math_registers, loader_registers) = self.register_split();
+        let mut source = String::from("#include \"common/types.cuh\"\n\n");
+        Parameters::declare(&mut source);
+        source += "#include \"indexer/logits.cuh\"\n\nstruct Kernel {\n";
+        source += &format!("    template <class K> using Loader = {loader}<K>;\n");
+        source += &format!("    using Output = {};\n", self.output);
+        for (name, value) in [
+            ("heads", self.heads),
+            ("head_size", self.head_size),
+            ("mma_rows", self.mma_rows),
+            ("tile_rows", self.tile_rows()),
+            ("warpgroups", self.warpgroups),
+            ("threads", self.threads()),
+            ("box_keys", self.box_keys()),
+            ("stage_keys", self.stage_keys),
+            ("stages", self.stages),
+            ("query_slots", self.query_slots),
+            ("shared_bytes", self.shared_bytes()),
+            ("math_registers", math_registers),
+            ("loader_registers", loader_registers),
+            ("relu", self.knobs[0]),
+            ("ordered", self.knobs[1]),
+            ("early", self.knobs[3]),
+        ] {
+            source += &format!("    static constexpr u32 {name} = {value};\n");
+        }
+        for (name, value) in [
+            ("is_paged", self.source != KeySource::Matrix),
+            ("has_ids", self.has_ids),
+            ("splits_keys", self.splits_keys),
+        ] {
+            source += &format!("    static constexpr bool {name} = {value};\n");
+        }
+        let mma = Wgmma {
+            input: DType::E4M3,
+            cols: self.mma_rows * self.heads,
+            a_in_registers: false,
+            a_is_k_major: true,
+            b_is_k_major: true,
+        };
+        source += &format!("\n{}}};\n\n", mma.member_function("mma"));
+        source + &entry_point(&self.name(), self.threads(), self.knobs[2], "indexer_logits<Kernel>")
+    }
+}

@@ -1,0 +1,28 @@
+//! The kernel that picks each row's largest logits.
+
+use super::parameters::top_k::Parameters;
+use crate::jit::{KernelField, KernelSpec, entry_point};
+
+pub(crate) const THREADS: u32 = 1024;
+
+/// The selection that follows the indexer's logits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct TopKKernel {
+    /// Whether the keys lie in pages.
+    pub is_paged: bool,
+}
+
+impl KernelSpec for TopKKernel {
+    fn name(&self) -> String {
+        format!("ferrogemm_indexer_top_k_{}", if self.is_paged { "paged" } else { "ranged" })
+    }
+
+    fn source(&self) -> String {
+        let mut source = String::from("#include \"common/types.cuh\"\n\n");
+        Parameters::declare(&mut source);
+        source += "#include \"indexer/top_k.cuh\"\n\n";
+        source += &format!("static_assert(THREADS == {THREADS});\n\n");
+        source
+            + &entry_point(&self.name(), THREADS, 1, &format!("indexer_top_k<{}>", self.is_paged))
+    }
+}
