@@ -11,6 +11,7 @@ from ._errors import (
     UnavailableError,
     UnsupportedError,
 )
+from ._indexer import PagedKeys, RangedKeys, indexer_logits, indexer_topk
 from ._native import VERSION as _VERSION
 from ._native import Settings, dequantize, einsum, gemm, grouped_gemm
 from ._quantize import Quantized, quantize
@@ -22,7 +23,9 @@ __all__ = [
     "Error",
     "InvalidArgumentError",
     "OutOfMemoryError",
+    "PagedKeys",
     "Quantized",
+    "RangedKeys",
     "Settings",
     "UnavailableError",
     "UnsupportedError",
@@ -30,5 +33,7 @@ __all__ = [
     "einsum",
     "gemm",
     "grouped_gemm",
+    "indexer_logits",
+    "indexer_topk",
     "quantize",
 ]

@@ -11,6 +11,7 @@ VERSION: str
 Pair: TypeAlias = tuple[Tensor, Tensor] | list[Tensor]
 Operand: TypeAlias = Tensor | Pair
 Recipe: TypeAlias = Sequence[int] | None
+Keys: TypeAlias = tuple[bool, Sequence[Tensor | None]]
 
 @final
 class Settings:
@@ -125,4 +126,36 @@ def deep_gemm_m_grouped(
     settings: Settings,
     /,
 ) -> None: ...
+def indexer_logits(
+    q: Tensor,
+    weights: Tensor,
+    keys: Keys,
+    max_keys: int | None,
+    fill: bool,
+    out: Tensor | None,
+    out_dtype: torch.dtype | None,
+    settings: Settings | None,
+    /,
+) -> Tensor: ...
+def indexer_topk(
+    q: Tensor,
+    weights: Tensor,
+    keys: Keys,
+    k: int,
+    physical: bool,
+    scratch_bytes: int | None,
+    out: Tensor | None,
+    settings: Settings | None,
+    /,
+) -> Tensor: ...
+def deep_gemm_logits(
+    q: Tensor,
+    weights: Tensor,
+    keys: Keys,
+    cols: int,
+    clean_logits: bool,
+    logits_dtype: torch.dtype,
+    settings: Settings,
+    /,
+) -> Tensor: ...
 def run_command(arguments: Sequence[str], /) -> int: ...

@@ -163,6 +163,14 @@ impl<'py> Call<'py> {
         })
     }
 
+    /// A `torch.dtype` that results can be rounded to.
+    pub fn float_dtype(&self, name: &'static str, object: &Object<'py>) -> Result<DType> {
+        match self.torch.dtype(name, object)? {
+            dtype @ (DType::BF16 | DType::F16 | DType::F32) => Ok(dtype),
+            dtype => Err(Failure::invalid(name, "bf16, f16 or f32", dtype)),
+        }
+    }
+
     /// A new row-major tensor on the call's device.
     pub fn empty(&self, shape: &[usize], dtype: DType) -> Result<Object<'py>> {
         let device = self.first.get().map_or(Device::Cpu, |(device, _)| device);
@@ -196,13 +204,10 @@ impl<'py> Call<'py> {
         shape: impl FnOnce() -> Vec<usize>,
         work: impl FnOnce(&Stream, TensorMut<'_>) -> ferrogemm::Result<()> + Send,
     ) -> Result<Object<'py>> {
-        let asked = out_dtype.map(|dtype| self.torch.dtype("out_dtype", dtype)).transpose()?;
-        let out = match (out, asked.unwrap_or(default_dtype)) {
-            (Some(out), _) => out.clone(),
-            (None, dtype @ (DType::BF16 | DType::F16 | DType::F32)) => {
-                self.empty(&shape(), dtype)?
-            }
-            (None, dtype) => return Err(Failure::invalid("out_dtype", "bf16, f16 or f32", dtype)),
+        let asked = out_dtype.map(|dtype| self.float_dtype("out_dtype", dtype)).transpose()?;
+        let out = match out {
+            Some(out) => out.clone(),
+            None => self.empty(&shape(), asked.unwrap_or(default_dtype))?,
         };
         let view = self.output("out", &out)?;
         let dtype = view.as_tensor().dtype();

@@ -4,6 +4,7 @@ pub mod deep_gemm;
 pub mod einsum;
 pub mod gemm;
 pub mod grouped;
+pub mod indexer;
 pub mod pack_scales;
 pub mod projections;
 pub mod quantize;

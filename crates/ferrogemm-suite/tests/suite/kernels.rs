@@ -9,8 +9,9 @@ use std::{env, fmt};
 
 use ferrogemm::DType::{BF16, E4M3, F16, F32};
 use ferrogemm::internals::{
-    BuildOptions, Cluster, DequantizeKernel, GemmPlan, KernelSpec, PackScalesKernel, PrenormKernel,
-    QuantizeKernel, RepackKernel, SumKernel, compile,
+    BuildOptions, Cluster, DequantizeKernel, GemmPlan, KernelSpec, KeySource, LogitsKernel,
+    LogitsProblem, PackScalesKernel, PrenormKernel, QuantizeKernel, RepackKernel, SumKernel,
+    TopKKernel, compile,
 };
 use ferrogemm::{Block, DeviceSpec, Stream};
 use ferrogemm_suite::{Addend, Case, Data, Kind, Layout, Scaling, Target, Test, tests};
@@ -21,6 +22,7 @@ pub fn tests() -> Vec<Test> {
     tests![
         Kind::KERNELS => every_tiling;
         &[Kind::Cpu] => products_compile_cleanly, casts_compile_cleanly, small_kernels_compile_cleanly;
+        &[Kind::Cpu] => indexers_compile_cleanly;
     ]
 }
 
@@ -181,4 +183,21 @@ fn small_kernels_compile_cleanly(target: &Target) {
         assert_compiles_cleanly(&SumKernel { output, addend });
     });
     assert_compiles_cleanly(&PackScalesKernel);
+}
+
+fn indexers_compile_cleanly(target: &Target) {
+    let shared_bytes = DeviceSpec::named("h100").unwrap().shared_bytes_per_block;
+    let problems = [
+        (64, None, KeySource::Matrix, F32),
+        (32, None, KeySource::Matrix, BF16),
+        (128, Some(5), KeySource::Words, F32),
+        (64, Some(1), KeySource::Boxes(64), F32),
+        (64, Some(2), KeySource::Boxes(64), F32),
+        (32, None, KeySource::Boxes(16), F32),
+    ];
+    target.each(problems, |_, &(heads, steps, source, output)| {
+        let problem = LogitsProblem { heads, head_size: 128, steps, source, output };
+        assert_compiles_cleanly(&LogitsKernel::new(&problem, shared_bytes));
+    });
+    target.each([false, true], |_, &is_paged| assert_compiles_cleanly(&TopKKernel { is_paged }));
 }

@@ -3,6 +3,7 @@
 mod einsum;
 mod faults;
 mod gemm;
+mod indexer;
 mod kernels;
 mod moe;
 mod moe_case;
@@ -29,6 +30,7 @@ fn main() {
         streams::tests,
         moe::tests,
         route::tests,
+        indexer::tests,
     ];
     ferrogemm_suite::main(modules.into_iter().flat_map(|tests| tests()).collect())
 }

@@ -1,6 +1,6 @@
 //! Launches the indexer's logits, alone or in turns with the selection of their top k.
 
-use super::repack::repack;
+use super::repack::{interleave, repack};
 use super::tma;
 use crate::cuda::driver::{Function, Launch};
 use crate::cuda::queue::Queue;
@@ -172,7 +172,11 @@ impl<'q> Scorer<'q> {
             q.batch_stride = q_sequence_stride;
         }
         if sequences > 1 && q_sequence_stride != steps * q.batch_stride {
-            return Err(crate::Error::Unsupported("uneven queries".into()));
+            let step =
+                |step| Matrices { batch_stride: q_sequence_stride, ..scoring.query(0, step) };
+            let shape = [sequences, heads, head_size];
+            let (scratch, copy) = interleave(self.queue, self.settings, steps, step, shape)?;
+            return Ok((Some(scratch), copy));
         }
         if tma::is_addressable(&q, heads, head_size) {
             return Ok((None, q));

@@ -3,8 +3,8 @@
 pub(crate) mod cast;
 pub(crate) mod gemm;
 pub(crate) mod grouped;
+pub(crate) mod indexer;
 pub(crate) mod moe;
 pub(crate) mod prenorm;
-pub(crate) mod indexer;
 pub(crate) mod repack;
 pub(crate) mod tma;

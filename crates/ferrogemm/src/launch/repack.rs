@@ -28,3 +28,25 @@ pub(crate) fn repack(
     }
     Ok((scratch, target))
 }
+
+/// Copies `count` non-empty, validated stacks of one type and shape into one packed stack, taking a
+/// matrix from each in turn.
+pub(crate) fn interleave(
+    queue: &Queue,
+    settings: Settings,
+    count: usize,
+    source: impl Fn(usize) -> Matrices,
+    shape @ [batch, rows, cols]: [usize; 3],
+) -> Result<(Scratch<'_>, Matrices)> {
+    let dtype = source(0).dtype;
+    let scratch = Scratch::new(queue, count * batch * rows * cols * dtype.size())?;
+    let (address, batch_stride) = (scratch.address(), rows * cols);
+    let whole = Matrices { address, dtype, batch_stride, row_stride: cols, col_stride: 1 };
+    for index in 0..count {
+        let address = whole.address_of(index, 0, 0);
+        let target = Matrices { address, batch_stride: count * batch_stride, ..whole };
+        // SAFETY: as in `repack`.
+        unsafe { super::cast::run(queue, &plan(&source(index), &target, shape, settings)?)? };
+    }
+    Ok((scratch, whole))
+}

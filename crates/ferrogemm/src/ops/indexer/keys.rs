@@ -98,8 +98,7 @@ impl<'a> IndexerKeys<'a> {
                     input(name, bounds, &[DType::I32])?;
                     check::shape(name, bounds, &[steps])?;
                 }
-                let store =
-                    Store::Matrix { values: Matrices::of(values), scales };
+                let store = Store::Matrix { values: Matrices::of(values), scales };
                 (store, Ranges::new(Some(Matrices::of(starts)), Matrices::of(ends), None, keys))
             }
             Form::Paged { cache, block_table, lengths } => {

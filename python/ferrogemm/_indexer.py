@@ -1,0 +1,90 @@
+"""The indexer of sparse attention: a score for every key that a query sees, and the best ones."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NamedTuple
+
+from . import _native
+from ._errors import ArgumentTypeError
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
+
+
+class RangedKeys(NamedTuple):
+    """Keys for prefill: E4M3 `values` [N, D] and FP32 `scales` [N].
+
+    The queries are [S, H, D], and query i sees the keys from `starts[i]` up to `ends[i]`.
+    """
+
+    values: Tensor
+    scales: Tensor
+    starts: Tensor
+    ends: Tensor
+
+
+class PagedKeys(NamedTuple):
+    """Keys for decoding, where the queries are [B, next_n, H, D].
+
+    `cache` is [pages, page_size, 1, D + 4] in bytes: each page holds its keys, then their scales.
+    Row b of `block_table` lists the pages of sequence b. `lengths` is [B, next_n], or [B] with the
+    length of each sequence's last query. With a next_n of 1, neighbours that have equal
+    `sequence_ids` must have equal rows in the table, and share the reading of their pages.
+    """
+
+    cache: Tensor
+    block_table: Tensor
+    lengths: Tensor
+    sequence_ids: Tensor | None = None
+
+
+def _tagged(keys: RangedKeys | PagedKeys) -> _native.Keys:
+    if not isinstance(keys, (RangedKeys, PagedKeys)):
+        found = type(keys).__name__
+        raise ArgumentTypeError(f"keys: expected RangedKeys or PagedKeys, got {found}")
+    return isinstance(keys, PagedKeys), keys
+
+
+def indexer_logits(
+    q: Tensor,
+    weights: Tensor,
+    keys: RangedKeys | PagedKeys,
+    *,
+    max_keys: int | None = None,
+    fill: bool = True,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    settings: _native.Settings | None = None,
+) -> Tensor:
+    """Returns `scale * sum over heads of weight * relu(q . key)`, with a row for each query.
+
+    There is a column for each ranged key, or for each key that a row of the block table can list.
+    With `max_keys` there are that many instead, and column 0 is each row's first key. `fill` writes
+    -inf outside each row's range. Without `out` or `out_dtype` the result is FP32.
+    """
+    return _native.indexer_logits(
+        q, weights, _tagged(keys), max_keys, fill, out, out_dtype, settings
+    )
+
+
+def indexer_topk(
+    q: Tensor,
+    weights: Tensor,
+    keys: RangedKeys | PagedKeys,
+    k: int,
+    *,
+    physical: bool = False,
+    scratch_bytes: int | None = None,
+    out: Tensor | None = None,
+    settings: _native.Settings | None = None,
+) -> Tensor:
+    """Returns int32 [queries, k]: the keys with the largest logits in their own order, then -1.
+
+    The earlier key wins a tie. A key is named by its position in the query's range or, if
+    `physical`, by its row in `values` or as `page * page_size + offset`. The logits take at most
+    `scratch_bytes` of temporary memory, 256 MiB by default.
+    """
+    return _native.indexer_topk(
+        q, weights, _tagged(keys), k, physical, scratch_bytes, out, settings
+    )

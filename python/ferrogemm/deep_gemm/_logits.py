@@ -1,0 +1,186 @@
+"""Indexer logits, in the argument orders of DeepGEMM 2.1, 2.6 and the engines' forks."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from .._errors import ArgumentTypeError, InvalidArgumentError, UnsupportedError
+from .._native import deep_gemm_logits
+from . import _settings
+
+if TYPE_CHECKING:
+    from .._native import Pair
+
+    Queries = Tensor | Sequence[Tensor | None]
+
+__all__ = [
+    "fp8_fp4_mqa_logits",
+    "fp8_fp4_paged_mqa_logits",
+    "fp8_mqa_logits",
+    "fp8_paged_mqa_logits",
+    "get_paged_mqa_logits_metadata",
+]
+
+_OTHER_SPELLINGS = {"ks": "cu_seq_len_k_start", "ke": "cu_seq_len_k_end"}
+_BOUNDS = tuple(_OTHER_SPELLINGS.values())
+
+
+def _by_name(names: Sequence[str], args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    if len(args) > len(names):
+        raise ArgumentTypeError(f"too many arguments: the last one is {names[-1]}")
+    named = dict(zip(names, args))
+    for spelling, value in kwargs.items():
+        name = _OTHER_SPELLINGS.get(spelling, spelling)
+        if name in named:
+            raise ArgumentTypeError(f"{name}: expected one value, got two")
+        named[name] = value
+    return named
+
+
+def _pair(name: str, pair: object) -> Sequence[Any]:
+    if not isinstance(pair, (tuple, list)) or len(pair) != 2:
+        found = type(pair).__name__
+        raise ArgumentTypeError(f"{name}: expected a pair (values, scales), got {found}")
+    return pair
+
+
+def _fp8_queries(q: Queries) -> Tensor:
+    values, scales = (q, None) if isinstance(q, Tensor) else _pair("q", q)
+    if scales is not None:
+        raise UnsupportedError("q: no kernel takes FP4 queries, or any with scales")
+    return values
+
+
+def _widened(weights: Tensor) -> Tensor:
+    is_narrow = isinstance(weights, Tensor) and weights.dtype is torch.bfloat16
+    return weights.float() if is_narrow else weights
+
+
+def _ranged_logits(
+    q: Queries,
+    kv: Pair,
+    weights: Tensor,
+    cu_seq_len_k_start: Tensor,
+    cu_seq_len_k_end: Tensor,
+    clean_logits: bool | None = None,
+    max_seqlen_k: int = 0,
+    logits_dtype: torch.dtype = torch.float32,
+    schedule_meta: Tensor | None = None,
+) -> Tensor:
+    keys = False, (*_pair("kv", kv), cu_seq_len_k_start, cu_seq_len_k_end)
+    cleans = not max_seqlen_k if clean_logits is None else bool(clean_logits)
+    return deep_gemm_logits(
+        _fp8_queries(q),
+        _widened(weights),
+        keys,
+        max_seqlen_k,
+        cleans,
+        logits_dtype,
+        _settings.current,
+    )
+
+
+def fp8_mqa_logits(q: Tensor, kv: Pair, weights: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """FP32 logits of q [S, H, D] against kv = (values [N, D], scales [N]).
+
+    Further arguments: cu_seq_len_k_start, cu_seq_len_k_end, clean_logits=True, max_seqlen_k=0.
+    With `max_seqlen_k`, column 0 is each row's start, and cleaning is off unless asked for.
+    """
+    return fp8_fp4_mqa_logits(q, kv, weights, *args, **kwargs)
+
+
+def fp8_fp4_mqa_logits(q: Queries, kv: Pair, weights: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """As `fp8_mqa_logits`, where q may be (values, None).
+
+    After the two bounds come either (clean_logits, max_seqlen_k, logits_dtype) or
+    (max_seqlen_k, logits_dtype, schedule_meta). Their types tell which.
+    """
+    options = args[len(_BOUNDS) :]
+    counts = [type(option) is int for option in options[:2]]
+    if counts in ([True], [True, False]):
+        names = ("max_seqlen_k", "logits_dtype", "schedule_meta")
+    else:
+        names = ("clean_logits", "max_seqlen_k", "logits_dtype")
+    return _ranged_logits(q, kv, weights, **_by_name(_BOUNDS + names, args, kwargs))
+
+
+def get_paged_mqa_logits_metadata(
+    context_lens: Tensor, block_kv: int, num_sms: int, indices: Tensor | None = None
+) -> Tensor:
+    """The int32 [num_sms + 1, 2] tensor that callers keep and pass on as `schedule_meta`.
+
+    It holds zeros. The kernel divides its work by the lengths that it reads at each launch, so
+    there is no schedule that could go stale.
+    """
+    for name, tensor in (("context_lens", context_lens), ("indices", indices)):
+        if name == "indices" and tensor is None:
+            continue
+        if not isinstance(tensor, Tensor) or tensor.dtype is not torch.int32:
+            found = getattr(tensor, "dtype", type(tensor).__name__)
+            raise ArgumentTypeError(f"{name}: expected an int32 tensor, got {found}")
+    for name, count in (("block_kv", block_kv), ("num_sms", num_sms)):
+        if not isinstance(count, int) or count < 1:
+            raise InvalidArgumentError(f"{name}: expected a positive int, got {count!r}")
+    return context_lens.new_zeros(num_sms + 1, 2)
+
+
+def _paged_logits(
+    q: Queries,
+    weights: Tensor,
+    tensors: tuple[Tensor, Tensor, Tensor],
+    max_context_len: int,
+    clean_logits: bool = False,
+    logits_dtype: torch.dtype = torch.float32,
+    indices: Tensor | None = None,
+) -> Tensor:
+    return deep_gemm_logits(
+        _fp8_queries(q),
+        _widened(weights),
+        (True, (*tensors, indices)),
+        max_context_len,
+        bool(clean_logits),
+        logits_dtype,
+        _settings.current,
+    )
+
+
+def fp8_paged_mqa_logits(
+    q: Tensor,
+    kv_cache: Tensor,
+    weights: Tensor,
+    context_lens: Tensor,
+    block_table: Tensor,
+    schedule_meta: Tensor | None,
+    max_context_len: int,
+    clean_logits: bool = False,
+    indices: Tensor | None = None,
+) -> Tensor:
+    """FP32 logits [B * next_n, max_context_len] of q [B, next_n, H, D] against a paged cache."""
+    tensors = kv_cache, block_table, context_lens
+    return _paged_logits(q, weights, tensors, max_context_len, clean_logits, indices=indices)
+
+
+def fp8_fp4_paged_mqa_logits(
+    q: Queries,
+    kv_cache: Tensor,
+    weights: Tensor,
+    context_lens: Tensor,
+    block_table: Tensor,
+    schedule_meta: Tensor | None,
+    max_context_len: int,
+    *args: Any,
+    **kwargs: Any,
+) -> Tensor:
+    """As `fp8_paged_mqa_logits`, where q may be (values, None).
+
+    The last arguments are (clean_logits, logits_dtype, indices), or those without the first.
+    """
+    names = ("clean_logits", "logits_dtype", "indices")
+    starts_with_type = bool(args) and isinstance(args[0], torch.dtype)
+    options = _by_name(names[starts_with_type:], args, kwargs)
+    tensors = kv_cache, block_table, context_lens
+    return _paged_logits(q, weights, tensors, max_context_len, **options)
