@@ -142,15 +142,17 @@ template <class K> DEVICE void score_tiles(const Parameters& parameters, QuerySl
                 mma_commit();
                 pass_turn<K>(warpgroup);
                 // The slab before is finished while the tensor cores work on this one.
-                scorer.store(parameters);
+                if (K::defer == 2) stages.wait_until_filled();
+                if (K::defer) scorer.store(parameters);
                 scorer.move_on(parameters, STRIDE / SLABS, stages.scales() + slab * MMA_ROWS * 4);
                 mma_wait<0>();
                 pin(products);
                 if (slab + 1 == SLABS) stages.release();
                 scorer.sum_heads(products);
+                if (!K::defer) scorer.store(parameters);
             }
         }
-        scorer.store(parameters);
+        if (K::defer) scorer.store(parameters);
         if constexpr (K::splits_keys) lead = key - tile.first_key - stages_of<K>(tile) * K::stage_keys;
     }
     if (warpgroup == 0) await_turn<K>(0);

@@ -64,7 +64,7 @@ pub struct LogitsKernel {
     stage_keys: u32,
     stages: u32,
     query_slots: u32,
-    knobs: [u32; 4],
+    knobs: [u32; 5],
 }
 
 impl LogitsKernel {
@@ -91,7 +91,13 @@ impl LogitsKernel {
             stage_keys: SLAB_KEYS * if is_paged { 1 } else { knob("slabs", 1) },
             stages: knob("stages", 12),
             query_slots: 2,
-            knobs: [knob("relu", 0), knob("ordered", 0), knob("blocks", 1), knob("early", 0)],
+            knobs: [
+                knob("relu", 0),
+                if is_paged { 0 } else { knob("ordered", 0) },
+                knob("blocks", 1),
+                knob("early", 0),
+                knob("defer", 2),
+            ],
         };
         while kernel.shared_bytes() > shared_bytes && kernel.stages > kernel.warpgroups {
             kernel.stages -= if kernel.splits_keys { kernel.warpgroups } else { 1 };
@@ -180,6 +186,7 @@ impl KernelSpec for LogitsKernel {
             ("loader_registers", loader_registers),
             ("relu", self.knobs[0]),
             ("ordered", self.knobs[1]),
+            ("defer", self.knobs[4]),
             ("early", self.knobs[3]),
         ] {
             source += &format!("    static constexpr u32 {name} = {value};\n");
