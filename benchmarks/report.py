@@ -44,10 +44,11 @@ def heading(family: str, row_major: bool) -> str:
     return f"{'# ' + family:<32}ours us TFLOPS TB/s DeepGEMM  cuBLAS ratio{extra}"
 
 
-def row(result: Result, row_major: bool) -> str:
-    def cell(value: float | None, width: int, digits: int) -> str:
-        return "-".rjust(width) if value is None else f"{value:{width}.{digits}f}"
+def cell(value: float | None, width: int, digits: int) -> str:
+    return "-".rjust(width) if value is None else f"{value:{width}.{digits}f}"
 
+
+def row(result: Result, row_major: bool) -> str:
     ours = result.best(OURS)
     cells = [
         cell(ours, 7, 1),
@@ -62,18 +63,23 @@ def row(result: Result, row_major: bool) -> str:
     return f"{result.case:<31} {' '.join(cells)}"
 
 
-def summary(results: Sequence[Result]) -> Iterator[str]:
-    """Each distinct problem once, then each family's geometric mean."""
-    problems = defaultdict(list)
-    families = defaultdict(list)
+def problems(results: Sequence[Result]) -> Iterator[str]:
+    """Each distinct problem once."""
+    found = defaultdict(list)
     for result in results:
-        families[result.family].append(result)
         for name, problem in result.problems.items():
-            problems[name, problem[:200]].append(f"{result.family} {result.case}")
-    for (name, problem), cases in problems.items():
+            found[name, problem[:200]].append(f"{result.family} {result.case}")
+    for (name, problem), cases in found.items():
         others = f" and {len(cases) - 1} more" if len(cases) > 1 else ""
         yield f"! {name} on {cases[0]}{others}: {problem}"
 
+
+def summary(results: Sequence[Result]) -> Iterator[str]:
+    """The problems, then each family's geometric mean."""
+    yield from problems(results)
+    families = defaultdict(list)
+    for result in results:
+        families[result.family].append(result)
     devices = ", ".join(sorted({result.device for result in results} - {""}))
     yield f"Best peer's time over ours on {devices or 'no device'}, geometric mean:"
     for family, members in families.items():

@@ -11,6 +11,7 @@ import os
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from multiprocessing.connection import Connection
+from typing import Callable
 
 import torch
 
@@ -26,6 +27,9 @@ _STRIKES = 2
 _BRIEF_SECONDS = 3
 _CACHED_BYTES = 30 << 30
 
+# Races one case, as `heat.run` does.
+Runner = Callable[[Case, heat.Options, Mapping[str, str], Callable[[heat.Step], None]], Result]
+
 
 class LostWorkerError(Exception):
     def __init__(self, culprit: str, reason: str) -> None:
@@ -33,10 +37,10 @@ class LostWorkerError(Exception):
 
 
 class _Worker:
-    def __init__(self, options: heat.Options) -> None:
+    def __init__(self, options: heat.Options, run: Runner) -> None:
         self.connection, theirs = multiprocessing.Pipe()
         context = multiprocessing.get_context("fork")
-        self.process = context.Process(target=_serve, args=(theirs, options), daemon=True)
+        self.process = context.Process(target=_serve, args=(theirs, options, run), daemon=True)
         self.process.start()
         theirs.close()
 
@@ -64,13 +68,13 @@ class _Worker:
         self.connection.close()
 
 
-def _serve(connection: Connection, options: heat.Options) -> None:
+def _serve(connection: Connection, options: heat.Options, run: Runner) -> None:
     """Answers each case with its steps, then its result or the text of a fatal error."""
     try:
         device_name = timing.prepare(options.device)
         while True:
             case, banned = connection.recv()
-            result = heat.run(case, options, banned, connection.send)
+            result = run(case, options, banned, connection.send)
             result.device = device_name
             connection.send(result)
             # Finished graphs' pools pile up, and cannot be reclaimed during a capture.
@@ -81,9 +85,11 @@ def _serve(connection: Connection, options: heat.Options) -> None:
         os._exit(1)
 
 
-def results(cases: Sequence[Case], options: heat.Options, patience: float) -> Iterator[Result]:
+def results(
+    cases: Sequence[Case], options: heat.Options, patience: float, run: Runner = heat.run
+) -> Iterator[Result]:
     """One result for each case, whatever happens."""
-    worker = _Worker(options)
+    worker = _Worker(options, run)
     strikes: dict[str, Counter[str]] = defaultdict(Counter)
     try:
         for case in cases:
@@ -100,7 +106,7 @@ def results(cases: Sequence[Case], options: heat.Options, patience: float) -> It
                     banned[lost.culprit] = lost.reason
                     counts[lost.culprit] += 1
                     worker.stop()
-                    worker = _Worker(options)
+                    worker = _Worker(options, run)
             yield result
     finally:
         worker.stop()

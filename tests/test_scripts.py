@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import sys
 from pathlib import Path
 
 import pytest
@@ -55,6 +56,25 @@ def test_race_outlives_a_bad_contestant(tmp_path, fault, problem):
 def test_warming_the_peer():
     arguments = ["--dry-run", "--peer", "plain_peer", "--warm-peer", "--jobs", 2]
     assert re.search(r"ran (\d+) of \1 cases", run_script("benchmarks/race.py", *arguments))
+
+
+def test_moe_race(tmp_path):
+    log, common = tmp_path / "moe.jsonl", ["benchmarks/moe.py", "--dry-run", "--peer"]
+    table = run_script(*common, "plain_peer", "--json", log)
+    for result in map(json.loads, log.read_text().splitlines()):
+        assert {"ferrogemm", "contiguous", "masked pdl"} <= result["errors"].keys(), result
+        assert result["problems"].keys() == {"contiguous64", "contiguous64 pdl"}
+    assert re.search(r"combine \S+ us \(\d+%\)(.|\n)*GEMMs alone .*2 of 2 cases", table)
+    warming = run_script(*common, "ferrogemm.deep_gemm", "--warm-peer", "--jobs", 2)
+    assert re.search(r"Ran (\d+) of \1", warming)
+
+
+def test_two_ranks_match_one_process():
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    report = run_script("examples/expert_parallel.py", "--ranks", 2, GLOO_SOCKET_IFNAME=loopback)
+    differences = dict(re.findall(r"rank (\d), .* one process by (\S+)", report))
+    assert differences.keys() == {"0", "1"}
+    assert all(float(difference) < 1e-6 for difference in differences.values())
 
 
 @pytest.mark.parametrize(

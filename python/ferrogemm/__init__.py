@@ -13,8 +13,9 @@ from ._errors import (
 )
 from ._indexer import PagedKeys, RangedKeys, indexer_logits, indexer_topk
 from ._native import VERSION as _VERSION
-from ._native import Settings, dequantize, einsum, gemm, grouped_gemm
+from ._native import Settings, dequantize, einsum, gemm, grouped_gemm, moe
 from ._quantize import Quantized, quantize
+from ._route import Routing, route
 
 __version__: str = _VERSION
 
@@ -26,6 +27,7 @@ __all__ = [
     "PagedKeys",
     "Quantized",
     "RangedKeys",
+    "Routing",
     "Settings",
     "UnavailableError",
     "UnsupportedError",
@@ -35,5 +37,7 @@ __all__ = [
     "grouped_gemm",
     "indexer_logits",
     "indexer_topk",
+    "moe",
     "quantize",
+    "route",
 ]

@@ -65,6 +65,23 @@ def einsum(
 ) -> Tensor:
     """Computes `einsum(expr, a, b) + c`, summed in FP32 and rounded once, and returns it."""
 
+def moe(
+    tokens: Operand,
+    ids: Tensor,
+    weights: Tensor,
+    gate_up: Pair,
+    down: Pair,
+    *,
+    first_expert: int = 0,
+    total_experts: int | None = None,
+    up_first: bool = False,
+    clamp: float | None = None,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    settings: Settings | None = None,
+) -> Tensor:
+    """Runs a block-FP8 mixture-of-experts layer with SwiGLU, and returns its result."""
+
 def dequantize(
     x: Pair,
     *,
@@ -158,4 +175,22 @@ def deep_gemm_logits(
     settings: Settings,
     /,
 ) -> Tensor: ...
+def moe_forced(
+    fuses: bool, layer: Sequence[Operand], total_experts: int, out: Tensor, /
+) -> None: ...
+def moe_step(
+    step: str, layer: Sequence[Operand], buffers: Sequence[Tensor], alignment: int, out: Tensor, /
+) -> None: ...
+def route(
+    logits: Tensor,
+    top_k: int,
+    scores: str,
+    bias: Tensor | None,
+    groups: int,
+    kept_groups: int | None,
+    renormalize: bool,
+    scale: float,
+    settings: Settings | None,
+    /,
+) -> tuple[Tensor, Tensor]: ...
 def run_command(arguments: Sequence[str], /) -> int: ...

@@ -26,6 +26,8 @@ mod _native {
     #[pymodule_export]
     use crate::ops::indexer::{deep_gemm_logits, indexer_logits, indexer_topk};
     #[pymodule_export]
+    use crate::ops::moe::{moe, moe_forced, moe_step, route};
+    #[pymodule_export]
     use crate::ops::pack_scales::pack_scales;
     #[pymodule_export]
     use crate::ops::projections::{deep_gemm_prenorm, deep_gemm_skip_head_mid};

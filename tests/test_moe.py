@@ -1,0 +1,185 @@
+"""`ferrogemm.moe` and `ferrogemm.route`."""
+
+import pytest
+import torch
+
+import ferrogemm
+from ferrogemm import _native
+from oracle import E4M3, TOKEN, assert_same_bits, each, exact, quantized, relative_error
+
+# A few activations round the other way. Not requantizing them would cost 2.6%.
+TOLERANCE = 0.012
+
+
+def layer(device, tokens=40, top_k=3, experts=4, total=4, hidden=256, intermediate=128):
+    def weights(rows, cols):
+        scales = (torch.rand(experts, -(-rows // 128), -(-cols // 128)) + 0.5) / cols**0.5
+        return torch.randn(experts, rows, cols).to(E4M3), scales
+
+    routing = torch.rand(tokens, total).topk(top_k)
+    parts = {
+        "tokens": torch.randn(tokens, hidden).bfloat16(),
+        "ids": routing.indices,
+        "weights": routing.values,
+        "gate_up": weights(2 * intermediate, hidden),
+        "down": weights(hidden, intermediate),
+    }
+    return {name: each(part, lambda tensor: tensor.to(device)) for name, part in parts.items()}
+
+
+def expected(tokens, ids, weights, gate_up, down, first_expert=0, up_first=False, clamp=torch.inf):
+    x = exact(quantized(tokens, TOKEN))
+    total = torch.zeros_like(x)
+    for expert, (first, second) in enumerate(zip(exact(gate_up), exact(down)), first_expert):
+        halves = (x @ first.T).chunk(2, dim=1)
+        gate, up = reversed(halves) if up_first else halves
+        activated = torch.nn.functional.silu(gate.clamp(max=clamp)) * up.clamp(-clamp, clamp)
+        shares = (exact(weights) * (ids.cpu() == expert)).sum(dim=1, keepdim=True)
+        total += shares * (exact(quantized(activated, TOKEN)) @ second.T)
+    return total
+
+
+@pytest.mark.parametrize("options", [{}, {"up_first": True}, {"clamp": 0.5}])
+@pytest.mark.parametrize("sizes", [{}, {"tokens": 400}, {"hidden": 200, "intermediate": 72}])
+def test_layer_matches_float64(device, sizes, options):
+    inputs = layer(device, **sizes)
+    out = ferrogemm.moe(**inputs, **options)
+    assert (out.dtype, out.device.type) == (torch.bfloat16, device)
+    assert relative_error(out, expected(**inputs, **options)) < TOLERANCE
+    assert_same_bits(ferrogemm.moe(**inputs, **options), out)
+
+
+def test_only_local_experts_count(device):
+    inputs = layer(device, total=12)
+    inputs["ids"][0] = torch.tensor([-1, 12, 2**32 + 4])
+    out = ferrogemm.moe(**inputs, first_expert=4, total_experts=12)
+    assert relative_error(out, expected(**inputs, first_expert=4)) < TOLERANCE
+    assert not out[0].any()
+
+
+def test_fp8_tokens_give_the_same_bits(device):
+    inputs = layer(device)
+    fp8 = {**inputs, "tokens": ferrogemm.quantize(inputs["tokens"])}
+    assert_same_bits(ferrogemm.moe(**fp8), ferrogemm.moe(**inputs))
+
+
+def test_result_types(device):
+    inputs = layer(device)
+    wide = ferrogemm.moe(**inputs, out_dtype=torch.float32)
+    out = torch.empty(256, 40, dtype=torch.float16, device=device).T
+    assert ferrogemm.moe(**inputs, out=out) is out
+    assert_same_bits(out, wide.cpu().half())
+    assert ferrogemm.moe(**{**inputs, "tokens": out}).dtype == torch.float16
+
+
+def test_no_tokens(device):
+    inputs = layer(device, tokens=0)
+    inputs["ids"], inputs["weights"] = ferrogemm.route(torch.empty(0, 4, device=device), 3)
+    assert ferrogemm.moe(**inputs).shape == (0, 256)
+
+
+@pytest.mark.parametrize("fuses", [False, True])
+def test_either_way_to_activate(device, fuses):
+    inputs = layer(device)
+    out = torch.empty_like(inputs["tokens"])
+    _native.moe_forced(fuses, tuple(inputs.values()), 4, out)
+    assert relative_error(out, expected(**inputs)) < TOLERANCE
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [8, 600])
+def test_a_graph_follows_new_routing(tokens):
+    inputs, logits = layer("cuda", tokens), torch.zeros(tokens, 4, device="cuda")
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        inputs["ids"], inputs["weights"] = ferrogemm.route(logits, 2)
+        out = ferrogemm.moe(**inputs)
+    for skew in (0, 9):
+        new_logits = torch.randn(tokens, 4) + skew * torch.arange(4)
+        logits.copy_(new_logits)
+        graph.replay()
+        assert inputs["ids"].tolist() == new_logits.topk(2).indices.tolist()
+        assert relative_error(out, expected(**inputs)) < TOLERANCE
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [3, 2000])
+def test_scratch_memory_is_as_documented(tokens):
+    inputs = layer("cuda", tokens)
+    out = ferrogemm.moe(**inputs)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    ferrogemm.moe(**inputs, out=out)
+    hidden, intermediate, fp8 = 256, 128, 33 / 32
+    per_slot = 4 + fp8 * intermediate + max(2 * hidden, fp8 * hidden + 8 * intermediate)
+    # torch's allocator may hand out up to 1 MiB more than it was asked for.
+    assert 0 < torch.cuda.max_memory_allocated() - before < 3 * tokens * per_slot + 2**20 + 4096
+
+
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("tokens", lambda x: {"tokens": x["tokens"][0]}),
+        ("tokens' scales", lambda x: {"tokens": x["tokens"].to(E4M3)}),
+        ("ids", lambda x: {"ids": x["ids"].tolist()}),
+        ("weights", lambda x: {"weights": x["weights"][:, :2]}),
+        ("gate_up", lambda x: {"gate_up": x["down"]}),
+        ("down's scales", lambda x: {"down": (x["down"][0], x["gate_up"][1])}),
+        ("first_expert", lambda x: {"first_expert": -1}),
+        ("total_experts", lambda x: {"total_experts": 3}),
+        ("clamp", lambda x: {"clamp": -1.0}),
+        ("out", lambda x: {"out": x["tokens"]}),
+    ],
+)
+def test_bad_layers_name_the_argument(name, change):
+    inputs = layer("cpu")
+    with pytest.raises(ferrogemm.InvalidArgumentError, match=f"^{name}:"):
+        ferrogemm.moe(**{**inputs, **change(inputs)})
+
+
+def best(scores, count):
+    return scores.sort(descending=True, stable=True).indices[:, :count]
+
+
+@pytest.mark.parametrize("renormalize", [False, True])
+def test_softmax_routing(device, renormalize):
+    logits = torch.randn(300, 128).bfloat16()
+    ids, weights = ferrogemm.route(logits.to(device), 8, renormalize=renormalize)
+    assert (ids.dtype, ids.tolist()) == (torch.int32, best(logits, 8).tolist())
+    scores = exact(logits).softmax(dim=1).gather(1, best(logits, 8))
+    total = scores.sum(dim=1, keepdim=True) if renormalize else 1
+    torch.testing.assert_close(weights.cpu(), (scores / total).float())
+
+
+def test_deepseek_routing(device):
+    logits, bias = torch.randn(300, 256), 0.1 * torch.randn(256)
+    routing = ferrogemm.route(
+        logits.to(device), 8, "sigmoid", bias=bias.to(device), groups=8, kept_groups=4, scale=2.5
+    )
+    scores = exact(logits).sigmoid()
+    by_group = (scores + bias).view(300, 8, 32)
+    is_kept = torch.zeros(300, 8, dtype=torch.bool)
+    is_kept.scatter_(1, best(by_group.topk(2).values.sum(dim=2), 4), True)
+    ids = best(by_group.where(is_kept[..., None], -torch.inf).flatten(1), 8)
+    assert routing.ids.tolist() == ids.tolist()
+    chosen = scores.gather(1, ids)
+    weights = 2.5 * chosen / chosen.sum(dim=1, keepdim=True)
+    torch.testing.assert_close(routing.weights.cpu(), weights.float())
+
+
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("logits", {"logits": torch.zeros(64)}),
+        ("top_k", {"top_k": 2**40}),
+        ("top_k", {"top_k": 33}),
+        ("top_k", {"top_k": None}),
+        ("scores", {"scores": "tanh"}),
+        ("bias", {"bias": torch.zeros(64)}),
+        ("groups", {"scores": "sigmoid", "groups": 5}),
+        ("kept_groups", {"scores": "sigmoid", "kept_groups": 2}),
+    ],
+)
+def test_bad_routes_name_the_argument(name, change):
+    with pytest.raises(ferrogemm.InvalidArgumentError, match=f"^{name}:"):
+        ferrogemm.route(**{"logits": torch.zeros(3, 64), "top_k": 2, **change})
