@@ -15,6 +15,10 @@ pub struct Settings {
     /// Whether a kernel may start up while the one before it finishes (programmatic dependent
     /// launch). It never reads or writes data early. On by default.
     pub dependent_launch: bool,
+    /// Makes the bits of an output row independent of the other rows, of their number and of
+    /// `sm_limit`, by never dividing K among blocks. Small products get slower. Off by default;
+    /// the same call gives the same bits either way.
+    pub batch_invariant: bool,
     /// Overrides the planner, for tests and tuning.
     #[doc(hidden)]
     pub tiling: Option<Tiling>,
@@ -22,7 +26,7 @@ pub struct Settings {
 
 impl Default for Settings {
     fn default() -> Self {
-        Self { sm_limit: None, dependent_launch: true, tiling: None }
+        Self { sm_limit: None, dependent_launch: true, batch_invariant: false, tiling: None }
     }
 }
 

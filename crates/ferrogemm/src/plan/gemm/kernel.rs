@@ -104,7 +104,9 @@ impl GemmKernel {
         let same_as_plain = tiling.stages_whole_output
             && !(matches!(epilogue, Epilogue::Staged { .. })
                 && kernel.output_bytes_per_warp() > kernel.small_staging_bytes());
-        let is_possible = !(whole_tiles_only || uneven_halves || unsplittable || same_as_plain);
+        let spills = kernel.col_steps() > 1 && kernel.b_scale_span == 1;
+        let is_possible =
+            !(whole_tiles_only || uneven_halves || unsplittable || same_as_plain || spills);
         (is_possible && kernel.stages >= 3 && kernel.registers_needed() <= kernel.register_limit())
             .then_some(kernel)
     }

@@ -50,7 +50,7 @@ impl GemmPlan {
         let room = resources.sms * tiling.blocks_per_sm() / tiling.cluster.size();
         // A block's inbox for partial sums serves one tile.
         let needed = if tiling.cluster.k_splits() > 1 { cluster_tiles } else { 1 };
-        if room < needed {
+        if room < needed || (tiling.cluster.k_splits() > 1 && !resources.may_split_k) {
             return None;
         }
         let kernel = GemmKernel::new(problem, tiling, resources)?;
