@@ -13,7 +13,7 @@ from ._errors import (
 )
 from ._indexer import PagedKeys, RangedKeys, indexer_logits, indexer_topk
 from ._native import VERSION as _VERSION
-from ._native import Settings, dequantize, einsum, gemm, grouped_gemm, moe
+from ._native import Settings, dequantize, einsum, gemm, grouped_gemm, k_grouped_gemm, moe
 from ._quantize import Quantized, quantize
 from ._route import Routing, route
 
@@ -37,6 +37,7 @@ __all__ = [
     "grouped_gemm",
     "indexer_logits",
     "indexer_topk",
+    "k_grouped_gemm",
     "moe",
     "quantize",
     "route",

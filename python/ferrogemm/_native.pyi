@@ -53,6 +53,21 @@ def grouped_gemm(
 ) -> Tensor:
     """Multiplies each group's rows of `a` by that group's matrix of `b`, and returns the result."""
 
+def k_grouped_gemm(
+    a: Operand,
+    b: Operand,
+    *,
+    sizes: Tensor | None = None,
+    offsets: Tensor | None = None,
+    ends: Tensor | None = None,
+    alignment: int | None = None,
+    out: Tensor | None = None,
+    c: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    settings: Settings | None = None,
+) -> Tensor:
+    """Computes `a[:, K of g] @ b[K of g, :] + c[g]` for each group, and returns them stacked."""
+
 def einsum(
     expr: str,
     a: Operand,
@@ -193,4 +208,17 @@ def route(
     settings: Settings | None,
     /,
 ) -> tuple[Tensor, Tensor]: ...
+def deep_gemm_k_grouped(
+    is_packed: bool,
+    a: Operand,
+    b: Operand,
+    d: Tensor,
+    c: Tensor | None,
+    layout: Tensor | None,
+    has_ends: bool,
+    alignment: int,
+    recipe: Recipe,
+    settings: Settings,
+    /,
+) -> None: ...
 def run_command(arguments: Sequence[str], /) -> int: ...

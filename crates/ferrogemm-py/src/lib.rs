@@ -26,6 +26,8 @@ mod _native {
     #[pymodule_export]
     use crate::ops::indexer::{deep_gemm_logits, indexer_logits, indexer_topk};
     #[pymodule_export]
+    use crate::ops::k_grouped::{deep_gemm_k_grouped, k_grouped_gemm};
+    #[pymodule_export]
     use crate::ops::moe::{moe, moe_forced, moe_step, route};
     #[pymodule_export]
     use crate::ops::pack_scales::pack_scales;

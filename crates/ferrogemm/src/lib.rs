@@ -27,6 +27,7 @@ pub use ops::gapped::GappedGemm;
 pub use ops::gemm::Gemm;
 pub use ops::grouped::{GroupedGemm, RowGroups};
 pub use ops::indexer::{IndexerKeys, IndexerLogits, IndexerTopK};
+pub use ops::k_grouped::{KGroupedGemm, KGroups};
 pub use ops::moe::Moe;
 pub use ops::operand::Operand;
 pub use ops::prenorm::PrenormGemm;
@@ -55,6 +56,8 @@ pub mod internals {
     pub use crate::plan::gemm::tiling::{Cluster, Tiling};
     pub use crate::plan::indexer::logits::{KeySource, LogitsKernel, LogitsProblem};
     pub use crate::plan::indexer::top_k::TopKKernel;
+    pub use crate::plan::k_group_table::KGroupTableKernel;
+    pub use crate::plan::label_runs::LabelRunsKernel;
     pub use crate::plan::moe::StepKernel;
     pub use crate::plan::pack_scales::PackScalesKernel;
     pub use crate::plan::prenorm::PrenormKernel;

@@ -6,6 +6,7 @@ Callers probe for features by name, so a call that ferrogemm lacks is absent.
 from . import utils as utils
 from ._dense import *
 from ._einsum import *
+from ._k_grouped import *
 from ._logits import *
 from ._m_grouped import *
 from ._projections import *

@@ -36,22 +36,10 @@ pub fn grouped_gemm<'py>(
 ) -> Result<Object<'py>> {
     Call::with(a.py(), settings, Gradients::Refuse, |call| {
         let (a, b) = (call.factor(Names::A, a)?, call.factor(Names::B, b)?);
-        let alignment = read_alignment(alignment, ends)?;
-        let groups = match (labels, offsets, ends, counts) {
-            (Some(labels), None, None, None) => RowGroups::Labels(call.tensor("labels", labels)?),
-            (None, Some(offsets), None, None) => {
-                RowGroups::Offsets(call.tensor("offsets", offsets)?)
-            }
-            (None, None, Some(ends), None) => {
-                RowGroups::Ends { ends: call.tensor("ends", ends)?, alignment }
-            }
-            (None, None, None, Some(counts)) => RowGroups::Counts(call.tensor("counts", counts)?),
-            _ => {
-                let given = [labels, offsets, ends, counts].iter().flatten().count();
-                let expected = "exactly one of labels, offsets, ends and counts";
-                return Err(Failure::invalid("labels", expected, given));
-            }
-        };
+        let alignment = read_alignment(alignment, ends.is_some())?;
+        let (name, entries) =
+            one_of([("labels", labels), ("offsets", offsets), ("ends", ends), ("counts", counts)])?;
+        let groups = row_groups(name, call.tensor(name, entries)?, alignment);
         let mut gemm = GroupedGemm::new(a, b, groups)
             .zero_padding(count("zero_padding", zero_padding)?.unwrap_or(1));
         if let Some(rows) = count("expected_rows", expected_rows)? {
@@ -64,20 +52,43 @@ pub fn grouped_gemm<'py>(
 }
 
 /// An optional argument that counts rows.
-pub fn count(name: &'static str, object: Option<&Object<'_>>) -> Result<Option<usize>> {
+fn count(name: &'static str, object: Option<&Object<'_>>) -> Result<Option<usize>> {
     let value = scalar::<i64>(name, object, "an int")?;
     let to_count =
         |value| usize::try_from(value).map_err(|_| Failure::invalid(name, "0 or more", value));
     value.map(to_count).transpose()
 }
 
-/// The `alignment` argument, which means something only beside `ends`.
-pub fn read_alignment(alignment: Option<&Object<'_>>, ends: Option<&Object<'_>>) -> Result<usize> {
-    match count("alignment", alignment)? {
-        Some(rows) if ends.is_none() => {
-            Err(Failure::invalid("alignment", "None unless ends is given", rows))
+fn row_groups<'a>(form: &str, entries: Tensor<'a>, alignment: usize) -> RowGroups<'a> {
+    match form {
+        "labels" => RowGroups::Labels(entries),
+        "offsets" => RowGroups::Offsets(entries),
+        "ends" => RowGroups::Ends { ends: entries, alignment },
+        _ => RowGroups::Counts(entries),
+    }
+}
+
+/// The only one that was given of several named arguments.
+pub fn one_of<T: Copy, const COUNT: usize>(
+    arguments: [(&'static str, Option<T>); COUNT],
+) -> Result<(&'static str, T)> {
+    let given = || arguments.iter().filter_map(|&(name, value)| Some((name, value?)));
+    match (given().next(), given().count()) {
+        (Some(only), 1) => Ok(only),
+        (_, count) => {
+            let names = arguments.map(|(name, _)| name);
+            Err(Failure::invalid(names[0], format!("exactly one of {}", names.join(", ")), count))
         }
-        rows => Ok(rows.unwrap_or(1)),
+    }
+}
+
+/// The `alignment` argument, which not every description of groups has.
+pub fn read_alignment(alignment: Option<&Object<'_>>, applies: bool) -> Result<usize> {
+    match count("alignment", alignment)? {
+        Some(step) if !applies => {
+            Err(Failure::invalid("alignment", "None for this description of groups", step))
+        }
+        step => Ok(step.unwrap_or(1)),
     }
 }
 
@@ -118,12 +129,7 @@ pub fn deep_gemm_m_grouped<'py>(
         }
         check_weights(&b.values, k_is_last)?;
         let name = if form == "counts" { "masked_m" } else { "grouped_layout" };
-        let entries = call.tensor(name, layout)?;
-        let groups = match form {
-            "labels" => RowGroups::Labels(entries),
-            "ends" => RowGroups::Ends { ends: entries, alignment: alignments.0 },
-            _ => RowGroups::Counts(entries),
-        };
+        let groups = row_groups(form, call.tensor(name, layout)?, alignments.0);
         let b = if k_is_last { Operand::from(b).t() } else { b.into() };
         let mut gemm = GroupedGemm::new(a, b, groups).zero_padding(alignments.1);
         if let Some(rows) = count("expected_m", expected_m)? {

@@ -5,6 +5,7 @@ pub mod einsum;
 pub mod gemm;
 pub mod grouped;
 pub mod indexer;
+pub mod k_grouped;
 pub mod moe;
 pub mod pack_scales;
 pub mod projections;

@@ -1,6 +1,6 @@
 //! DeepGEMM's recipes, which state the blocks that the library reads from the scales' shapes.
 
-use ferrogemm::DType;
+use ferrogemm::{DType, Tensor};
 use pyo3::prelude::*;
 
 use crate::call::{Factor, Names, Object};
@@ -41,6 +41,20 @@ impl Recipe {
         }
     }
 
+    /// The scales of an operand that is a pair in types that have kernels.
+    pub fn check_types<'a>(names: Names, factor: &Factor<'a>) -> Result<Tensor<'a>> {
+        let Some(scales) = factor.scales else {
+            return Err(Failure::wrong_type(names.values, "a pair (values, scales)", "a tensor"));
+        };
+        if factor.values.dtype() == DType::U8 {
+            return Err(Failure::unsupported(names.values, "packed FP4 values"));
+        }
+        if scales.dtype() == DType::I32 {
+            return Err(Failure::unsupported(names.scales, "packed UE8M0 scales"));
+        }
+        Ok(scales)
+    }
+
     /// Checks that an operand's scales follow this recipe along its last two axes.
     pub fn check(self, names: Names, factor: &Factor<'_>, k_is_last: bool) -> Result<()> {
         let first = factor.values.shape().len().saturating_sub(2);
@@ -53,15 +67,7 @@ impl Recipe {
 
     /// The same, for an operand whose rows and K are these two of its axes.
     pub fn check_along(self, names: Names, factor: &Factor<'_>, axes: [usize; 2]) -> Result<()> {
-        let Some(scales) = &factor.scales else {
-            return Err(Failure::wrong_type(names.values, "a pair (values, scales)", "a tensor"));
-        };
-        if factor.values.dtype() == DType::U8 {
-            return Err(Failure::unsupported(names.values, "packed FP4 values"));
-        }
-        if scales.dtype() == DType::I32 {
-            return Err(Failure::unsupported(names.scales, "packed UE8M0 scales"));
-        }
+        let scales = Self::check_types(names, factor)?;
         let values = factor.values.shape();
         if values.len() < 2 {
             return Ok(()); // The operation refuses the values themselves.

@@ -3,7 +3,9 @@
 mod einsum;
 mod faults;
 mod gemm;
+mod grouping;
 mod indexer;
+mod k_groups;
 mod kernels;
 mod moe;
 mod moe_case;
@@ -11,6 +13,7 @@ mod pack_scales;
 mod prenorm;
 mod quantize;
 mod route;
+mod row_groups;
 mod streams;
 
 use ferrogemm::DType;
@@ -22,6 +25,8 @@ fn main() {
     let modules = [
         kernels::tests,
         gemm::tests,
+        row_groups::tests,
+        k_groups::tests,
         quantize::tests,
         einsum::tests,
         prenorm::tests,

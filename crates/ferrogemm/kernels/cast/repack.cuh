@@ -1,6 +1,7 @@
 // Copies into a layout that TMA can address. The target's rows are padded to whole chunks.
 #pragma once
 #include "cast/tile.cuh"
+#include "common/transpose.cuh"
 
 // For a source whose rows are contiguous and aligned. The grid covers the source's transpose.
 template <class Config> DEVICE void repack_transposing(const Parameters& parameters) {
@@ -12,24 +13,7 @@ template <class Config> DEVICE void repack_transposing(const Parameters& paramet
     const auto target = GlobalMatrix<Element, true>::of(parameters.target, tile.batch, cols, rows);
     const Patch<Config> patch(tile);
     static_assert(patch.HEIGHT == CHUNK);
-
-    Chunk<Element, CHUNK> chunks[CHUNK];
-    UNROLL for (u32 down = 0; down < CHUNK; ++down) chunks[down] = source.template load<CHUNK>(patch.row + down, patch.col);
-    UNROLL for (u32 across = 0; across < CHUNK; ++across) {
-        Chunk<Element, CHUNK> column;
-        constexpr u32 PER_WORD = column.PER_WORD;
-        const u32 word = across / PER_WORD, place = across % PER_WORD;
-        const auto pair = [&](u32 down, u32 selector) {
-            return __byte_perm(chunks[down].words[word], chunks[down + 1].words[word], selector);
-        };
-        UNROLL for (u32 index = 0; index < column.WORDS; ++index) {
-            // Interleave the bytes of two rows, then the halves of two such pairs.
-            const u32 halves = place % 2 == 0 ? 0x5410 : 0x7632, bytes = place < 2 ? 0x5140 : 0x7362;
-            if constexpr (PER_WORD == 2) column.words[index] = pair(2 * index, halves);
-            else column.words[index] = __byte_perm(pair(4 * index, bytes), pair(4 * index + 2, bytes), halves);
-        }
-        target.store(patch.col + across, patch.row, column);
-    }
+    transpose_square<CHUNK>(source, target, patch.row, patch.col);
 }
 
 // For any strides and alignment. Each thread gathers one chunk.

@@ -13,6 +13,8 @@ struct Tile {
     i32 k_first, k_count;
 };
 
+struct MapPair { const TensorMap *a, *b; };
+
 // The tiles that one cluster takes at a time: one, or two side by side that share an operand.
 template <class K> struct ClusterTile {
     static constexpr i32 ROWS = K::tile_rows * (K::shares_b ? 2 : 1);

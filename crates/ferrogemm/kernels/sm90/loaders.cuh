@@ -41,12 +41,21 @@ template <class K, u32 EXTENT, bool K_MAJOR, bool SHARED, bool GATED = false> st
     }
 };
 
+// All tiles use the maps among the parameters, unless the schedule has its own.
+template <class Schedule> struct OperandMaps {
+    DEVICE MapPair of(const Parameters& parameters, const Tile&) { return {&parameters.a_map, &parameters.b_map}; }
+};
+template <class Schedule> requires requires { typename Schedule::OperandMaps; }
+struct OperandMaps<Schedule> : Schedule::OperandMaps {};
+
 template <class K> DEVICE void load_operands(const Parameters& parameters, TileQueue tiles, Stages<K> stages) {
+    OperandMaps<typename K::template Schedule<K>> all_maps;
     bool is_first = true;
     for (; tiles.wait(); tiles.pop()) {
         Tile tile = tiles.front();
-        OperandBoxes<K, K::tile_rows, K::a_is_k_major, K::shares_a> a(&parameters.a_map, parameters.a, tile.row, tile.a_batch);
-        OperandBoxes<K, K::tile_cols, K::b_is_k_major, K::shares_b, K::is_gated> b(&parameters.b_map, parameters.b, tile.col, tile.b_batch);
+        MapPair maps = all_maps.of(parameters, tile);
+        OperandBoxes<K, K::tile_rows, K::a_is_k_major, K::shares_a> a(maps.a, parameters.a, tile.row, tile.a_batch);
+        OperandBoxes<K, K::tile_cols, K::b_is_k_major, K::shares_b, K::is_gated> b(maps.b, parameters.b, tile.col, tile.b_batch);
         if constexpr (K::is_gated) {
             b.origin = parameters.gating.first_gate + tile.col / 2;
             b.up_distance = parameters.gating.first_up - parameters.gating.first_gate;

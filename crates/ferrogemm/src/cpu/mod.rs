@@ -3,6 +3,7 @@
 pub(crate) mod gemm;
 pub(crate) mod grouped;
 pub(crate) mod indexer;
+pub(crate) mod k_grouped;
 mod lines;
 pub(crate) mod moe;
 pub(crate) mod pack_scales;

@@ -63,6 +63,8 @@ pub(crate) struct Prepared<'q> {
     function: Function,
     launch: Launch,
     pub parameters: Parameters,
+    /// Whether the parameters' A is the product's B.
+    pub is_swapped: bool,
     _repacked: [Option<Scratch<'q>>; 2],
 }
 
@@ -104,7 +106,14 @@ impl<'q> Prepared<'q> {
             dependent: settings.dependent_launch,
         };
         let parameters = parameters(queue, &product, problem, &plan)?;
-        Ok(Self { queue, function, launch, parameters, _repacked })
+        Ok(Self {
+            queue,
+            function,
+            launch,
+            parameters,
+            is_swapped: plan.tiling.is_swapped,
+            _repacked,
+        })
     }
 
     /// # Safety
@@ -199,6 +208,7 @@ fn parameters(
         groups: Default::default(),
         gating: Default::default(),
         out_scales: Default::default(),
+        k_groups: 0,
         stage_bytes: a_bytes + b_bytes,
         trigger_early: knob(3, 0) as u32,
         stagger: knob(5, 0) as u32,

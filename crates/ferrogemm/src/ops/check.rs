@@ -52,6 +52,14 @@ pub(crate) fn shape(name: &'static str, tensor: &Tensor<'_>, expected: &[usize])
     Ok(())
 }
 
+/// What an index along an axis is rounded up to.
+pub(crate) fn alignment(name: &'static str, step: usize) -> Result<()> {
+    if !(1..=MAX_AXIS).contains(&step) {
+        return Err(Error::invalid(name, format!("1 to {MAX_AXIS}"), step));
+    }
+    Ok(())
+}
+
 /// The sizes of a tensor that must have `RANK` axes, which `axes` names, such as `"[M, K]"`.
 pub(crate) fn sizes<const RANK: usize>(
     name: &'static str,

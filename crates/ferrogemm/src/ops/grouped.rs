@@ -6,9 +6,7 @@ use super::matrices::Matrices;
 use super::operand::{Factor, Operand, Role};
 use crate::plan::gemm::GemmPlan;
 use crate::plan::gemm::problem::Resources;
-use crate::{
-    DType, Device, DeviceSpec, Error, Result, Settings, Stream, Tensor, TensorMut, cpu, launch,
-};
+use crate::{DType, Device, DeviceSpec, Result, Settings, Stream, Tensor, TensorMut, cpu, launch};
 
 /// Which rows belong to which group. The tensor holds `i32`s on the stream's device and is read
 /// there, so a captured graph follows its changes. No value in it can cause an access out of bounds.
@@ -147,11 +145,8 @@ impl<'a> GroupedGemm<'a> {
         };
         check::input(name, entries, device, &[DType::I32])?;
         check::shape(name, entries, &[len])?;
-        for (name, rows) in [("alignment", alignment), ("zero_padding", self.zeros_alignment)] {
-            if !(1..=check::MAX_AXIS).contains(&rows) {
-                return Err(Error::invalid(name, format!("1 to {} rows", check::MAX_AXIS), rows));
-            }
-        }
+        check::alignment("alignment", alignment)?;
+        check::alignment("zero_padding", self.zeros_alignment)?;
         let inputs = [
             ("a", Some(a)),
             (Role::A.scales, self.a.scales.as_ref()),

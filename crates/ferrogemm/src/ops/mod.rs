@@ -7,6 +7,7 @@ pub(crate) mod gapped;
 pub(crate) mod gemm;
 pub(crate) mod grouped;
 pub(crate) mod indexer;
+pub(crate) mod k_grouped;
 pub(crate) mod matrices;
 pub(crate) mod moe;
 pub(crate) mod operand;

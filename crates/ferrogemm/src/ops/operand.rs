@@ -70,6 +70,16 @@ impl Role {
 impl Factor {
     /// Checks an operand whose values are known to have two or three axes.
     pub fn new(operand: &Operand<'_>, role: Role, device: Device) -> Result<Self> {
+        Self::with_scales_for(operand, operand.values.shape(), role, device)
+    }
+
+    /// As [`Factor::new`], where the scales must suit values of this shape.
+    pub fn with_scales_for(
+        operand: &Operand<'_>,
+        shape: &[usize],
+        role: Role,
+        device: Device,
+    ) -> Result<Self> {
         check::input(
             role.values,
             &operand.values,
@@ -78,9 +88,7 @@ impl Factor {
         )?;
         let dtype = operand.values.dtype();
         let scales = match (&operand.scales, dtype == DType::E4M3) {
-            (Some(scales), true) => {
-                Some(Scales::new(scales, operand.values.shape(), role, device)?)
-            }
+            (Some(scales), true) => Some(Scales::new(scales, shape, role, device)?),
             (None, false) => None,
             (None, true) => {
                 return Err(Error::invalid(role.scales, "scales for e4m3 values", "none"));
@@ -110,7 +118,7 @@ impl Role {
     }
 
     /// Swaps between a shape's own order and (rows, K).
-    fn order<T>(self, [first, second]: [T; 2]) -> [T; 2] {
+    pub fn order<T>(self, [first, second]: [T; 2]) -> [T; 2] {
         if self.k_is_last { [first, second] } else { [second, first] }
     }
 }

@@ -17,8 +17,9 @@ pub(crate) fn list_bytes(rows: usize) -> usize {
     (rows + 2) * size_of::<i32>()
 }
 
-#[derive(Clone, PartialEq, Eq, Hash)]
-pub(crate) struct LabelRunsKernel;
+/// The kernel of `schedule/label_runs.cuh`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct LabelRunsKernel;
 
 impl KernelSpec for LabelRunsKernel {
     fn name(&self) -> String {

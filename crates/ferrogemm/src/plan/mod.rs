@@ -5,6 +5,7 @@ pub(crate) mod dequantize;
 pub(crate) mod device;
 pub(crate) mod gemm;
 pub(crate) mod indexer;
+pub(crate) mod k_group_table;
 pub(crate) mod label_runs;
 pub(crate) mod moe;
 pub(crate) mod pack_scales;

@@ -70,5 +70,7 @@ kernel_struct! {
         groups: RowGroupsView,
         gating: Gating,
         out_scales: Strided,
+        /// The address of a table of `KGroup`s.
+        k_groups: u64,
     }
 }

@@ -31,6 +31,8 @@ pub(crate) enum Schedule {
     Dense,
     /// The problem's batch and M are guesses: how many groups have rows, and how many each.
     RowGroups,
+    /// The problem's K is a guess: the mean of the groups'.
+    KGroups,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -6,6 +6,7 @@ use super::problem::Schedule;
 use super::tiling::Cluster;
 use crate::DType;
 use crate::jit::{KernelField, KernelSpec, entry_point};
+use crate::plan::k_group_table::KGroup;
 use crate::plan::wgmma::Wgmma;
 
 impl KernelSpec for GemmKernel {
@@ -13,6 +14,7 @@ impl KernelSpec for GemmKernel {
         let kind = match self.schedule {
             Schedule::Dense => "gemm",
             Schedule::RowGroups => "grouped_gemm",
+            Schedule::KGroups => "k_grouped_gemm",
         };
         format!("ferrogemm_{kind}_{}_{}_{}", self.input, self.output, self.tiling)
     }
@@ -26,6 +28,7 @@ impl KernelSpec for GemmKernel {
         let (schedule_header, schedule) = match self.schedule {
             Schedule::Dense => ("dense", "DenseSchedule"),
             Schedule::RowGroups => ("row_groups", "RowGroupSchedule"),
+            Schedule::KGroups => ("k_groups", "KGroupSchedule"),
         };
         let (epilogue_header, epilogue, chunk_row_bytes, adds_to_output) = match self.epilogue {
             Epilogue::Staged { row_bytes, adds_to_output } => {
@@ -40,6 +43,9 @@ impl KernelSpec for GemmKernel {
 
         let mut source = String::from("#include \"common/types.cuh\"\n\n");
         Parameters::declare(&mut source);
+        if self.schedule == Schedule::KGroups {
+            KGroup::declare(&mut source);
+        }
         source += &format!("#include \"epilogue/{epilogue_header}.cuh\"\n");
         source += &format!("#include \"schedule/{schedule_header}.cuh\"\n");
         source += "#include \"sm90/gemm.cuh\"\n\nstruct Kernel {\n";

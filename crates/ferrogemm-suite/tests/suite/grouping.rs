@@ -1,0 +1,111 @@
+//! What the tests of both kinds of groups share.
+
+use std::collections::HashSet;
+use std::fmt;
+use std::mem::discriminant;
+use std::ops::Range;
+
+use ferrogemm::internals::{Cluster, GemmPlan, Graph, KernelSpec, RawStream, Tiling};
+use ferrogemm::{DType, DeviceSpec, Result, Stream, Tensor};
+use ferrogemm_suite::{Array, Case, Kind, Layout, Placed, Rng, Target};
+
+/// Part of one matrix of an array.
+pub fn window(array: &Array, matrix: usize, rows: Range<usize>, cols: Range<usize>) -> Array {
+    let shape = vec![rows.len(), cols.len()];
+    let values = rows.flat_map(|row| &array.row(matrix, row)[cols.clone()]).copied().collect();
+    Array { dtype: array.dtype, shape, values }
+}
+
+/// Groups of these sizes, each starting at the previous end rounded up.
+pub fn spans(first: usize, sizes: &[usize], alignment: usize) -> Vec<Range<usize>> {
+    let next = |end: &mut usize, &size| {
+        let start = end.next_multiple_of(alignment);
+        *end = start + size;
+        Some(start..*end)
+    };
+    sizes.iter().scan(first, next).collect()
+}
+
+/// Many of them are empty or short. One draw in four has more groups than a warp has lanes.
+pub fn random_sizes(rng: &mut Rng) -> Vec<usize> {
+    let (count, longest) =
+        if rng.u8(..4) == 0 { (rng.usize(33..70), 20) } else { (rng.usize(1..6), 300) };
+    (0..count)
+        .map(|_| [0, rng.usize(1..10), rng.usize(..longest), rng.usize(..longest)][rng.usize(..4)])
+        .collect()
+}
+
+pub fn place_entries(stream: &Stream, entries: &[i32], layout: Layout) -> Placed {
+    let array = Array::from_fn(DType::I32, &[entries.len()], |index| entries[index].into());
+    Placed::input(stream, &array, layout)
+}
+
+pub fn with_settings(stream: &Stream, case: &Case, tiling: Option<Tiling>) -> Stream {
+    let mut settings = stream.settings();
+    (settings.sm_limit, settings.dependent_launch) = (case.sm_limit, case.dependent_launch);
+    settings.tiling = tiling;
+    stream.clone().with_settings(settings)
+}
+
+/// The largest tile for each orientation and kind of cluster.
+pub fn largest_of_each_kind(mut plans: Vec<GemmPlan>) -> Vec<GemmPlan> {
+    plans.sort_by_key(|plan| {
+        std::cmp::Reverse((plan.tiling.rows() * plan.tiling.cols, plan.tiling.rows()))
+    });
+    let mut seen = HashSet::new();
+    plans.retain(|plan| seen.insert((plan.tiling.is_swapped, discriminant(&plan.tiling.cluster))));
+    plans
+}
+
+/// Enqueues once, then runs on each list of entries and has the result checked. A GPU replays a
+/// graph. The simulator has none, and takes the call again.
+pub fn replay_with_entries<const LEN: usize>(
+    target: &Target,
+    lists: &[[i32; LEN]],
+    out: &mut Placed,
+    enqueue: impl Fn(Tensor<'_>, &mut Placed) -> Result<()>,
+    check: impl Fn(&[i32], &Placed),
+) {
+    let gpu = target.gpu.as_ref().unwrap();
+    let address = gpu.driver().allocate(4 * LEN).unwrap();
+    // SAFETY: the entries are written before each run, and freed after the last read has waited.
+    unsafe {
+        let entries =
+            Tensor::from_raw_parts(address, DType::I32, gpu.device(), &[LEN], &[1]).unwrap();
+        let mut graph = (target.kind == Kind::Gpu)
+            .then(|| Graph::capture(&target.stream, || enqueue(entries, out)).unwrap());
+        for list in lists {
+            let bytes = list.map(i32::to_le_bytes);
+            gpu.driver().copy_to_device(address, bytes.as_flattened(), RawStream(0)).unwrap();
+            match &mut graph {
+                Some(graph) => graph.replay().unwrap(),
+                None => enqueue(entries, out).unwrap(),
+            }
+            check(list, out);
+        }
+        gpu.driver().free(address).unwrap();
+    }
+}
+
+/// A check under a forced plan.
+pub struct Trial {
+    pub plan: GemmPlan,
+    pub check: Box<dyn Fn(&Target) + Sync>,
+}
+
+impl fmt::Debug for Trial {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(&self.plan.kernel.name())
+    }
+}
+
+/// Runs trials, which must include every cluster that groups can have, and a swapped one.
+pub fn check_trials(target: &Target, trials: fn(&DeviceSpec) -> Vec<Trial>) {
+    let trials = trials(target.gpu.as_ref().unwrap().spec());
+    let tilings = || trials.iter().map(|trial| trial.plan.tiling);
+    for cluster in [Cluster::Single, Cluster::SharedRows, Cluster::SharedCols] {
+        assert!(tilings().any(|tiling| tiling.cluster == cluster));
+    }
+    assert!(tilings().any(|tiling| tiling.is_swapped && tiling.cluster != Cluster::Single));
+    target.each(&trials, |target, trial| (trial.check)(target));
+}

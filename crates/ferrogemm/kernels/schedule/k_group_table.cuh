@@ -1,0 +1,115 @@
+// Writes the table that `k_groups.cuh` reads, and copies the groups that the copy engine cannot
+// address. Every warp walks all groups, and takes its share of the entries and of the copying.
+#pragma once
+#include "common/transpose.cuh"
+#include "common/warp_scan.cuh"
+#include "ptx/dependent_launch.cuh"
+#include "ptx/tensor_map.cuh"
+
+// One group's part of K.
+struct Span {
+    u32 start, len;
+    // With the padding after it.
+    u32 room;
+    u32 first_block;
+};
+
+// Whatever device memory holds, the spans lie inside the operands and their scales, and do not
+// overlap. `cpu/k_grouped.rs` follows the same rules.
+DEVICE void for_each_span(const Parameters& parameters, auto visit) {
+    enum Form : u32 { SIZES, ENDS, OFFSETS };
+    constexpr u32 SCALE_BLOCK = 128;
+    auto entry = [&](u32 index) { return u32(larger(*global_pointer<i32>(parameters.entries + index * parameters.entry_bytes), 0)); };
+    bool has_start = parameters.form == OFFSETS;
+    u32 reached = has_start ? smaller(entry(0), parameters.k) : 0, start = reached, first_block = 0, mine = 0;
+    NO_UNROLL for (u32 group = 0; group < parameters.count; ++group) {
+        if (group % WARP_SIZE == 0) mine = entry(smaller(group + lane_index(), parameters.count - 1) + has_start);
+        reached = clamp(from_lane(mine, group % WARP_SIZE) + (parameters.form == SIZES ? start : 0), reached, parameters.k);
+        u32 next_start = smaller(round_up(reached, parameters.alignment), parameters.k);
+        u32 len = larger(reached, start) - start;
+        u32 blocks = smaller(ceil_div(len, SCALE_BLOCK), parameters.scale_blocks - first_block);
+        visit(group, Span{start, smaller(len, blocks * SCALE_BLOCK), next_start - start, first_block});
+        start = next_start;
+        first_block += blocks;
+    }
+}
+
+// One group of one operand: where it lies, and where the GEMM will read it.
+template <class Element> struct GroupMatrix {
+    static constexpr u32 VECTOR_BYTES = 16, CHUNK = VECTOR_BYTES / sizeof(Element);
+    // A warp copies a tile of one line along K at a time.
+    static constexpr u32 LINE_CHUNKS = 8, LINE = LINE_CHUNKS * CHUNK, TILE_ROWS = WARP_SIZE / LINE_CHUNKS * CHUNK;
+
+    const GroupedOperand& operand;
+    GlobalMatrix<Element> source;
+    GlobalMatrix<Element, true> target;
+    bool is_copied;
+
+    DEVICE GroupMatrix(const GroupedOperand& operand, Span span, u32 lines_before) : operand(operand) {
+        const Strided& values = operand.values;
+        u64 skipped = u64(span.start) * (operand.is_packed ? operand.len : 1);
+        u64 row_bytes = operand.is_packed ? span.room * values.col_bytes : values.row_bytes;
+        source = {values.address + skipped * values.col_bytes, row_bytes, values.col_bytes, operand.len, span.len};
+        is_copied = operand.copies != 0 && !(operand.may_stay && (source.address | row_bytes) % VECTOR_BYTES == 0);
+        u64 copy = operand.copies + u64(lines_before) * operand.len * LINE * sizeof(Element);
+        target = GlobalMatrix<Element, true>{copy, u64(round_up(span.len, LINE)) * sizeof(Element), sizeof(Element), operand.len, span.len};
+    }
+
+    DEVICE void write_map(TensorMap* map) const {
+        *map = operand.map;
+        GlobalMatrix<Element> read = operand.is_k_major ? source : source.transposed();
+        // A lone row is never stepped from, but still needs a legal stride.
+        u64 row_bytes = is_copied || read.rows == 1 ? round_up<u64>(read.cols, LINE) * sizeof(Element) : read.row_bytes;
+        retarget_map(map, is_copied ? target.address : read.address, read.rows, read.cols, row_bytes);
+    }
+
+    DEVICE u64 tiles() const { return is_copied ? u64(ceil_div(source.rows, TILE_ROWS)) * ceil_div(source.cols, LINE) : 0; }
+
+    DEVICE void copy_tile(u64 index) const {
+        u32 down = ceil_div(source.rows, TILE_ROWS), line = index / down;
+        u32 row = (u32(index) - line * down) * TILE_ROWS, col = line * LINE;
+        if (operand.has_column_vectors) {
+            GlobalMatrix<Element, true> columns{source.address, source.col_bytes, sizeof(Element), source.cols, source.rows};
+            constexpr u32 ACROSS = WARP_SIZE / LINE_CHUNKS;
+            transpose_square<CHUNK>(columns, target, col + lane_index() / ACROSS * CHUNK, row + lane_index() % ACROSS * CHUNK);
+            return;
+        }
+        // Neighbouring lanes follow the source's shorter stride, so that their loads share sectors.
+        bool downwards = source.row_bytes < source.col_bytes;
+        NO_UNROLL for (u32 item = lane_index(); item < TILE_ROWS * LINE_CHUNKS; item += WARP_SIZE) {
+            u32 at_row = row + (downwards ? item % TILE_ROWS : item / LINE_CHUNKS);
+            u32 at_col = col + (downwards ? item / TILE_ROWS : item % LINE_CHUNKS) * CHUNK;
+            target.store(at_row, at_col, source.template load<CHUNK>(at_row, at_col));
+        }
+    }
+};
+
+template <class Element> DEVICE void fill_k_group_table(const Parameters& parameters) {
+    u32 warps = gridDim.x * (blockDim.x / WARP_SIZE), warp = blockIdx.x * (blockDim.x / WARP_SIZE) + warp_index();
+    wait_for_previous_kernel();
+    allow_next_kernel();
+
+    u32 my_group = warp, lines_before = 0;
+    // Counts from the first tile of the matrix in hand.
+    u64 my_tile = warp;
+    for_each_span(parameters, [&](u32 group, Span span) {
+        KGroup& entry = global_pointer<KGroup>(parameters.table)[group];
+        u32 lines = ceil_div(span.len, GroupMatrix<Element>::LINE);
+        bool writes = group == my_group && lane_index() == 0;
+        if (group == my_group) my_group += warps;
+        if (writes) {
+            entry.first_block = span.first_block;
+            entry.k_stages = lines;
+        }
+        NO_UNROLL for (u32 side = 0; side < 2 && lines > 0; ++side) {
+            GroupMatrix<Element> matrix(side == 0 ? parameters.a : parameters.b, span, lines_before);
+            if (writes) {
+                matrix.write_map(side == 0 ? &entry.a_map : &entry.b_map);
+                release_maps();
+            }
+            NO_UNROLL for (; my_tile < matrix.tiles(); my_tile += warps) matrix.copy_tile(my_tile);
+            my_tile -= matrix.tiles();
+        }
+        lines_before += lines;
+    });
+}

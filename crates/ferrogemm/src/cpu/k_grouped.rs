@@ -1,0 +1,71 @@
+//! K-grouped products on the host: one dense product for each group.
+
+use super::gemm;
+use crate::Result;
+use crate::ops::gemm::Product;
+use crate::ops::k_grouped::{Form, Split};
+use crate::ops::matrices::Matrices;
+use crate::ops::operand::{Factor, SCALE_BLOCK, Scales};
+
+/// One group's part of K. `schedule/k_group_table.cuh` follows the same rules.
+struct Span {
+    start: usize,
+    len: usize,
+    /// With the padding after it.
+    room: usize,
+    first_block: usize,
+}
+
+impl Span {
+    fn of(&self, factor: Factor, rows: usize, is_packed: bool) -> Factor {
+        let whole = factor.values;
+        let (skipped, row_stride) = match is_packed {
+            true => (self.start * rows, self.room * whole.col_stride),
+            false => (self.start, whole.row_stride),
+        };
+        let values = Matrices { address: whole.address_of(0, 0, skipped), row_stride, ..whole };
+        let scales = factor.scales.map(|scales| {
+            let address = scales.entries.address_of(0, 0, self.first_block);
+            Scales { entries: Matrices { address, ..scales.entries }, ..scales }
+        });
+        Factor { values, scales }
+    }
+}
+
+/// # Safety
+/// Both must describe host memory, with an output that nothing else uses.
+pub(crate) unsafe fn run(product: &Product, split: &Split) -> Result<()> {
+    let entry = |index| {
+        // SAFETY: validation checked the number of entries that each form reads.
+        let entry = unsafe { *(split.entries.address_of(0, 0, index) as *const i32) };
+        usize::try_from(entry).unwrap_or(0)
+    };
+    let aligned = |index: usize| index.next_multiple_of(split.alignment).min(product.k);
+    let has_start = split.form == Form::Offsets;
+    let mut reached = if has_start { entry(0).min(product.k) } else { 0 };
+    let mut first_block = 0;
+    for group in 0..product.batch {
+        let start = aligned(reached);
+        let end = entry(group + usize::from(has_start));
+        let end = if split.form == Form::Sizes { start + end } else { end };
+        reached = end.clamp(reached, product.k);
+        let scaled = (split.scale_blocks - first_block) * SCALE_BLOCK;
+        let len = reached.saturating_sub(start).min(scaled);
+        let span = Span { start, len, room: aligned(reached) - start, first_block };
+        first_block += len.div_ceil(SCALE_BLOCK);
+
+        let matrix = |stack: Matrices| Matrices { address: stack.address_of(group, 0, 0), ..stack };
+        let part = Product {
+            batch: 1,
+            k: span.len,
+            a: span.of(product.a, product.m, split.is_packed[0]),
+            b: span.of(product.b, product.n, split.is_packed[1]),
+            c: product.c.map(matrix),
+            out: matrix(product.out),
+            ..*product
+        };
+        // SAFETY: passed on from the caller; the span lies within the operands and their scales.
+        unsafe { gemm::run(&part)? };
+    }
+    Ok(())
+}

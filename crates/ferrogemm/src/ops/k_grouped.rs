@@ -1,0 +1,252 @@
+//! Products whose K comes in groups, each with its own output: the weight gradients of experts.
+
+use super::check;
+use super::gemm::{Addend, Product};
+use super::matrices::Matrices;
+use super::operand::{Factor, Operand, Role, SCALE_BLOCK};
+use crate::plan::gemm::GemmPlan;
+use crate::plan::gemm::problem::Resources;
+use crate::{DType, Device, DeviceSpec, Result, Settings, Stream, Tensor, TensorMut, cpu, launch};
+
+/// Which part of K belongs to which group. The tensor holds `i32`s on the stream's device and is
+/// read there, so a captured graph follows its changes. Groups are cut off where K ends, so no
+/// value can cause an access out of bounds.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub enum KGroups<'a> {
+    /// The first group starts at 0, and each other one at the previous end rounded up.
+    Sizes {
+        /// `[G]`: each group's length. A negative one counts as zero.
+        sizes: Tensor<'a>,
+        /// What starts are rounded up to. One means no padding.
+        alignment: usize,
+    },
+    /// `[G + 1]`: group `g` has `offsets[g]..offsets[g + 1]`. An offset counts as at least the
+    /// largest before it.
+    Offsets(Tensor<'a>),
+    /// Groups start as with sizes.
+    Ends {
+        /// `[G]`: the index after each group's last, clamped like offsets.
+        ends: Tensor<'a>,
+        /// What starts are rounded up to. One means no padding.
+        alignment: usize,
+    },
+}
+
+/// `out[g] = a[:, K of g] @ b[K of g, :] + c[g]` for every group `g`.
+///
+/// `a` is `[M, K]`, `b` is `[K, N]` and the output `[G, M, N]`, with the types of
+/// [`Gemm`](crate::Gemm). Values outside all groups may hold anything, and an empty group's
+/// product is zero.
+///
+/// Either operand may instead be *packed*: a vector of `M * K` or `N * K` values in which the
+/// groups' row-major `[M, K_g]` or `[N, K_g]` blocks lie end to end. With an alignment, a block
+/// is as wide as its group and the padding after it.
+///
+/// Each group starts a new block of scales, so the scales' K axis has `ceil(K_g / 128)` entries
+/// for each group in turn, or one in all. It may have more. Groups are cut off where it ends.
+///
+/// ```
+/// use ferrogemm::{KGroupedGemm, KGroups, Stream, Tensor, TensorMut, bf16};
+///
+/// let x = [1.0, 2.0, 3.0].map(bf16::from_f32);
+/// let x = Tensor::from_slice(&x, &[3, 1])?;
+/// let groups = KGroups::Offsets(Tensor::from_slice(&[0, 2, 2, 3], &[4])?);
+/// let mut out = [100.0_f32; 3];
+/// KGroupedGemm::new(x.t(), x, groups)
+///     .accumulate()
+///     .run(&Stream::cpu(), TensorMut::from_slice(&mut out, &[3, 1, 1])?)?;
+/// assert_eq!(out, [105.0, 100.0, 109.0]);
+/// # Ok::<(), ferrogemm::Error>(())
+/// ```
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct KGroupedGemm<'a> {
+    a: Operand<'a>,
+    b: Operand<'a>,
+    groups: KGroups<'a>,
+    addend: Addend<'a>,
+}
+
+impl<'a> KGroupedGemm<'a> {
+    /// One product for each group's part of K.
+    pub fn new(a: impl Into<Operand<'a>>, b: impl Into<Operand<'a>>, groups: KGroups<'a>) -> Self {
+        Self { a: a.into(), b: b.into(), groups, addend: Addend::None }
+    }
+
+    /// Adds a BF16, FP16 or FP32 tensor of the output's shape, in place of [`Self::accumulate`].
+    pub fn c(self, c: Tensor<'a>) -> Self {
+        Self { addend: Addend::Tensor(c), ..self }
+    }
+
+    /// Adds what the output already holds, in place of [`Self::c`].
+    pub fn accumulate(self) -> Self {
+        Self { addend: Addend::Output, ..self }
+    }
+
+    /// Computes into `out`, in BF16, FP16 or FP32.
+    pub fn run(&self, stream: &Stream, out: TensorMut<'_>) -> Result<()> {
+        let (product, split) = self.validate(&out.as_tensor(), stream.device())?;
+        if product.is_empty() {
+            return Ok(());
+        }
+        match stream.queue() {
+            Some(queue) => {
+                launch::k_grouped::k_grouped_gemm(queue, stream.settings(), &product, &split)
+            }
+            // SAFETY: both describe views that are borrowed for this call.
+            None => unsafe { cpu::k_grouped::run(&product, &split) },
+        }
+    }
+
+    /// Every plan that a GPU would choose among. No memory is touched.
+    #[doc(hidden)]
+    pub fn candidates(
+        &self,
+        device: &DeviceSpec,
+        settings: Settings,
+        out: &Tensor<'_>,
+    ) -> Result<Vec<GemmPlan>> {
+        let (product, split) = self.validate(out, out.device())?;
+        let problem = launch::k_grouped::problem(&product, &split);
+        Ok(GemmPlan::candidates(&problem, &Resources::new(device, &settings)?).collect())
+    }
+
+    fn validate(&self, out: &Tensor<'_>, device: Device) -> Result<(Product, Split)> {
+        let (form, name, entries, alignment) = match &self.groups {
+            KGroups::Sizes { sizes, alignment } => (Form::Sizes, "sizes", sizes, *alignment),
+            KGroups::Offsets(offsets) => (Form::Offsets, "offsets", offsets, 1),
+            KGroups::Ends { ends, alignment } => (Form::Ends, "ends", ends, *alignment),
+        };
+        check::input(name, entries, device, &[DType::I32])?;
+        check::alignment("alignment", alignment)?;
+
+        let (a, b) = self.matrices(out)?;
+        let [m, k] = check::sizes("a", &a.values, "[M, K] or [M * K]")?;
+        let n = match *b.values.shape() {
+            [b_k, n] if b_k == k => n,
+            _ => return Err(check::wrong_shape("b", format!("shape [{k}, N]"), &b.values)),
+        };
+        // Padding that is longer than a block needs no scales.
+        let fewest_blocks =
+            if SCALE_BLOCK.is_multiple_of(alignment) { k.div_ceil(SCALE_BLOCK) } else { 0 };
+        let (a_factor, a_blocks) = factor(&a, Role::A, [m, k], fewest_blocks, device)?;
+        check::input("b", &b.values, device, &[a.values.dtype()])?;
+        let (b_factor, b_blocks) = factor(&b, Role::B, [n, k], fewest_blocks, device)?;
+
+        check::output("out", out, device, check::FLOATS)?;
+        let count = match *out.shape() {
+            [count, rows, cols] if (rows, cols) == (m, n) => count,
+            _ => return Err(check::wrong_shape("out", format!("shape [G, {m}, {n}]"), out)),
+        };
+        check::shape(name, entries, &[count + usize::from(form == Form::Offsets)])?;
+        let c = self.addend.validate(out)?;
+        check::disjoint_from_operands(out, &a, &b)?;
+        check::disjoint("out", out, &[(name, Some(entries))])?;
+
+        let mut product = Product {
+            batch: count,
+            m,
+            n,
+            k,
+            a: a_factor,
+            b: b_factor,
+            c: c.map(Matrices::of),
+            bias: None,
+            out: Matrices::of(out),
+            alpha: 1.0,
+        };
+        let is_packed = [&self.a, &self.b].map(|operand| operand.values.shape().len() == 1);
+        for (factor, operand) in [(&mut product.a, &self.a), (&mut product.b, &self.b)] {
+            if let &[step] = operand.values.strides() {
+                factor.values.col_stride = step;
+            }
+        }
+        let scale_blocks = a_blocks.min(b_blocks);
+        let entries = Matrices::of(entries);
+        Ok((product, Split { form, entries, alignment, scale_blocks, is_packed }))
+    }
+
+    /// The operands, with a packed one seen as if a single group had all of K.
+    fn matrices(&self, out: &Tensor<'_>) -> Result<(Operand<'a>, Operand<'a>)> {
+        let (a, b) = (self.a.values, self.b.values);
+        if a.shape().len() != 1 && b.shape().len() != 1 {
+            return Ok((self.a, self.b));
+        }
+        let [_, m, n] = check::sizes("out", out, "[G, M, N]")?;
+        let depth = |values: &Tensor<'_>, len: usize| match *values.shape() {
+            [all] => all.checked_div(len),
+            [_, k] => Some(k),
+            _ => None,
+        };
+        let k = depth(&a, m).or(depth(&b.t(), n)).unwrap_or(0);
+        Ok((
+            Operand { values: unpacked("a", a, m, k)?, ..self.a },
+            Operand { values: unpacked("b", b.t(), n, k)?.t(), ..self.b },
+        ))
+    }
+}
+
+/// A vector as a row-major `[len, k]`. Other tensors stay as they are.
+fn unpacked<'a>(
+    name: &'static str,
+    values: Tensor<'a>,
+    len: usize,
+    k: usize,
+) -> Result<Tensor<'a>> {
+    let (&[all], &[step]) = (values.shape(), values.strides()) else { return Ok(values) };
+    if len.checked_mul(k) != Some(all) {
+        return Err(check::wrong_shape(name, format!("{len} rows of {k} packed values"), &values));
+    }
+    let strides = [step.saturating_mul(k), step];
+    // SAFETY: the two views have the same elements.
+    unsafe {
+        Tensor::from_raw_parts(
+            values.address(),
+            values.dtype(),
+            values.device(),
+            &[len, k],
+            &strides,
+        )
+    }
+}
+
+/// Checks an operand, and says how many blocks along K have scales.
+fn factor(
+    operand: &Operand<'_>,
+    role: Role,
+    [len, k]: [usize; 2],
+    fewest_blocks: usize,
+    device: Device,
+) -> Result<(Factor, usize)> {
+    let blocks = operand.scales.and_then(|scales| scales.shape().try_into().ok());
+    let blocks = blocks.map(|shape| role.order(shape)[1]);
+    let blocks = blocks.filter(|&blocks: &usize| blocks != 1 && blocks >= fewest_blocks);
+    let scaled_k = match blocks {
+        Some(blocks) if blocks != k.div_ceil(SCALE_BLOCK) => blocks.saturating_mul(SCALE_BLOCK),
+        _ => k,
+    };
+    let factor = Factor::with_scales_for(operand, &role.order([len, scaled_k]), role, device)?;
+    Ok((factor, blocks.unwrap_or(check::MAX_AXIS)))
+}
+
+/// The variants of [`KGroups`], numbered as in `schedule/k_group_table.cuh`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Form {
+    Sizes,
+    Ends,
+    Offsets,
+}
+
+/// Validated [`KGroups`], for a [`Product`] whose batch is the groups and whose K is all of theirs.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Split {
+    pub form: Form,
+    /// One row of `i32`s.
+    pub entries: Matrices,
+    pub alignment: usize,
+    /// How many blocks of K have scales.
+    pub scale_blocks: usize,
+    /// Of `a` and `b`. A packed operand's column stride is the vector's.
+    pub is_packed: [bool; 2],
+}

@@ -1,0 +1,77 @@
+//! The kernel that runs before a K-grouped GEMM and describes each group to it.
+
+use super::strided::Strided;
+use crate::DType;
+use crate::cuda::tensor_map::TensorMap;
+use crate::jit::{KernelField, KernelSpec, entry_point, kernel_struct};
+
+pub(crate) const WARPS: u32 = 4;
+pub(crate) const BLOCKS_PER_SM: u32 = 4;
+
+kernel_struct! {
+    /// One entry of the table. An empty group's maps are not written.
+    pub(crate) struct KGroup {
+        a_map: TensorMap,
+        b_map: TensorMap,
+        first_block: i32,
+        k_stages: i32,
+    }
+}
+
+kernel_struct! {
+    pub(crate) struct GroupedOperand {
+        /// A map with the right boxes, of which each group gets an edited copy.
+        map: TensorMap,
+        /// Rows run along M or N, and columns along K.
+        values: Strided,
+        /// Room for copies of the groups, or zero if all are sure to be addressable.
+        copies: u64,
+        len: u32,
+        is_packed: u32,
+        is_k_major: u32,
+        /// Whether a group is addressable if its start and its rows are aligned.
+        may_stay: u32,
+        /// Whether its columns divide into aligned vectors.
+        has_column_vectors: u32,
+    }
+}
+
+kernel_struct! {
+    pub(crate) struct Parameters {
+        a: GroupedOperand,
+        b: GroupedOperand,
+        table: u64,
+        entries: u64,
+        entry_bytes: u64,
+        form: u32,
+        count: u32,
+        k: u32,
+        alignment: u32,
+        scale_blocks: u32,
+    }
+}
+
+/// The kernel of `schedule/k_group_table.cuh`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct KGroupTableKernel {
+    /// 1 or 2.
+    pub element_bytes: usize,
+}
+
+impl KernelSpec for KGroupTableKernel {
+    fn name(&self) -> String {
+        format!("ferrogemm_k_group_table_{}bit", 8 * self.element_bytes)
+    }
+
+    fn source(&self) -> String {
+        // Only bits are moved, so one type stands for all of its size.
+        let element = if self.element_bytes == 1 { DType::E4M3 } else { DType::BF16 };
+        let body = format!("fill_k_group_table<{element}>");
+        let mut source = String::from("#include \"common/types.cuh\"\n\n");
+        KGroup::declare(&mut source);
+        Parameters::declare(&mut source);
+        source
+            + "#include \"schedule/k_group_table.cuh\"\n\n"
+            + &entry_point(&self.name(), 32 * WARPS, BLOCKS_PER_SM, &body)
+    }
+}

@@ -1,0 +1,95 @@
+"""Weight gradients of experts: `d[g]` is `c[g]` plus the product over group g's part of K.
+
+Groups come from the tensor on the device, `grouped_layout`. Version 2.1 calls it `ks_tensor`, and
+calls the host's list `ks`. That list may be a dummy. `compiled_dims` changes nothing.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Callable
+
+from torch import Tensor
+
+from .._native import deep_gemm_k_grouped
+from . import _alignment, _settings
+
+if TYPE_CHECKING:
+    from .._native import Pair, Recipe
+
+__all__ = [
+    "k_grouped_bf16_gemm_tn_contiguous",
+    "k_grouped_fp8_gemm_nt_contiguous",
+    "k_grouped_fp8_gemm_tn_contiguous",
+]
+
+_RECIPE = (1, 1, 128)
+# Packed groups that are padded to this many values never need a copy, nor memory for one.
+_ADDRESSABLE = 16
+
+
+def _packed_alignment(ks: Sequence[int] | None) -> int:
+    is_aligned = isinstance(ks, (list, tuple)) and ks and not any(k % _ADDRESSABLE for k in ks)
+    return _ADDRESSABLE if is_aligned else 1
+
+
+def _fp8(layout: str) -> Callable[..., None]:
+    is_packed = layout == "nt"
+
+    def call(
+        a: Pair,
+        b: Pair,
+        d: Tensor,
+        ks_cpu: Sequence[int] | None = None,
+        grouped_layout: Tensor | None = None,
+        c: Tensor | None = None,
+        recipe: Recipe = _RECIPE,
+        compiled_dims: str = "",
+        use_psum_layout: bool = False,
+        *,
+        ks: Sequence[int] | None = None,
+        ks_tensor: Tensor | None = None,
+    ) -> None:
+        """In `nt` the groups' [M, K_g] blocks lie end to end. In `tn`, `a` is [K, M]."""
+        alignment = _alignment.current if use_psum_layout else 1
+        if is_packed:
+            a, b = _flattened(a), _flattened(b)
+            if not use_psum_layout:
+                alignment = _packed_alignment(ks if ks_cpu is None else ks_cpu)
+        groups = (ks_tensor if grouped_layout is None else grouped_layout, bool(use_psum_layout))
+        recipe = _RECIPE if recipe is None else recipe
+        deep_gemm_k_grouped(is_packed, a, b, d, c, *groups, alignment, recipe, _settings.current)
+
+    call.__name__ = call.__qualname__ = f"k_grouped_fp8_gemm_{layout}_contiguous"
+    return call
+
+
+def _flattened(pair: Pair) -> Pair:
+    """Packed values may come in any shape. The native call refuses what is no pair."""
+    is_pair = isinstance(pair, (tuple, list)) and len(pair) == 2
+    if is_pair and isinstance(pair[0], Tensor) and pair[0].dim() != 1:
+        return pair[0].reshape(-1), pair[1]
+    return pair
+
+
+def k_grouped_bf16_gemm_tn_contiguous(
+    a: Tensor,
+    b: Tensor,
+    d: Tensor,
+    ks_cpu: Sequence[int] | None = None,
+    grouped_layout: Tensor | None = None,
+    c: Tensor | None = None,
+    compiled_dims: str = "",
+    use_psum_layout: bool = False,
+    *,
+    ks: Sequence[int] | None = None,
+    ks_tensor: Tensor | None = None,
+) -> None:
+    """`a` is [K, M] and `b` is [K, N], both BF16 or both FP16."""
+    alignment = _alignment.current if use_psum_layout else 1
+    groups = (ks_tensor if grouped_layout is None else grouped_layout, bool(use_psum_layout))
+    deep_gemm_k_grouped(False, a, b, d, c, *groups, alignment, None, _settings.current)
+
+
+k_grouped_fp8_gemm_nt_contiguous = _fp8("nt")
+k_grouped_fp8_gemm_tn_contiguous = _fp8("tn")
