@@ -52,7 +52,7 @@ pub fn grouped_gemm<'py>(
 }
 
 /// An optional argument that counts rows.
-fn count(name: &'static str, object: Option<&Object<'_>>) -> Result<Option<usize>> {
+pub fn count(name: &'static str, object: Option<&Object<'_>>) -> Result<Option<usize>> {
     let value = scalar::<i64>(name, object, "an int")?;
     let to_count =
         |value| usize::try_from(value).map_err(|_| Failure::invalid(name, "0 or more", value));
