@@ -83,6 +83,7 @@ def test_two_ranks_match_one_process():
         ("benchmarks/latency.py", r"gemm with out, warm +[\d.]+ us"),
         ("benchmarks/bandwidth.py", r"transposing pass .* of the copy"),
         ("benchmarks/cpu.py --size 64", r"ferrogemm FP8 .* of torch"),
+        ("benchmarks/topk.py --dry-run --peer plain_peer", r"Geometric mean [\d.]+"),
         ("examples/linear.py", r"by [2-4]\.\d%"),
         ("examples/deep_gemm_calls.py", r"by [2-4]\.\d%"),
     ],
