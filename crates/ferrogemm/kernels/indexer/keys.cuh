@@ -17,6 +17,11 @@ template <bool PAGED> DEVICE Range range_of_row(const Ranges& ranges, u32 row) {
 
 struct Place { u32 page, offset; };
 
-DEVICE Place place_of(const Pages& pages, u32 sequence, u32 key) {
-    return {u32(clamp(element<i32>(pages.table, 0, sequence, key / pages.size), 0, pages.count - 1)), key % pages.size};
+// The page is as the table has it, so nothing waits for that read yet.
+DEVICE Place listed_place(const Pages& pages, u32 sequence, u32 key) {
+    u32 entry = __umul64hi(2 * key, pages.size_reciprocal);
+    return {element<u32>(pages.table, 0, sequence, entry), key - entry * pages.size};
 }
+
+DEVICE Place clamped(const Pages& pages, Place place) { return {u32(clamp(i32(place.page), 0, pages.count - 1)), place.offset}; }
+DEVICE Place place_of(const Pages& pages, u32 sequence, u32 key) { return clamped(pages, listed_place(pages, sequence, key)); }

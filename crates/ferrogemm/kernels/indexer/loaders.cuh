@@ -41,14 +41,14 @@ template <class K> struct PageLoader {
     // Boxes past the end repeat the last one, so that no dead entry of the table is read.
     DEVICE void look_up(const Parameters& parameters, const Tile& tile, u32 first) {
         u32 last_box = u32(tile.end_key - 1) / K::box_keys * K::box_keys;
-        ahead = place_of(parameters.pages, tile.sequence, smaller(first + lane_index() * K::box_keys, last_box));
+        ahead = listed_place(parameters.pages, tile.sequence, smaller(first + lane_index() * K::box_keys, last_box));
         used = 0;
     }
 
     DEVICE void load(const Parameters& parameters, const Tile& tile, i32 first, const KeyStages<K>& stages) {
         if (used == WARP_SIZE) look_up(parameters, tile, first);
         UNROLL for (u32 key = 0; key < K::stage_keys; key += K::box_keys, ++used) {
-            Place place{from_lane(ahead.page, used), from_lane(ahead.offset, used)};
+            Place place = clamped(parameters.pages, {from_lane(ahead.page, used), from_lane(ahead.offset, used)});
             if (elect_one()) {
                 u64 policy = l2_policy(parameters.keys_are_read_once);
                 if (key == 0) stages.filled().arrive_expecting(SharedLayout<K>::KEY_BYTES + SharedLayout<K>::SCALE_BYTES);

@@ -37,6 +37,12 @@ template <class K> DEVICE void indexer_logits(const Parameters& parameters) {
         if (parameters.tiles > 0 && K::box_keys > 0) prefetch_map(&parameters.key_map);
         slots.init();
         publish_barriers();
+    } else if (K::warm && warp == LOADER + 1) {
+        // The first read of each line of the parameters is slow, and here it costs nothing.
+        const u32* words = reinterpret_cast<const u32*>(&parameters);
+        u32 mixed = 0;
+        UNROLL for (u32 byte = 2 * sizeof(TensorMap); byte < sizeof(Parameters); byte += 64) mixed ^= words[byte / 4];
+        costs[warp] = mixed;
     }
     __syncthreads();
     wait_for_previous_kernel();

@@ -15,7 +15,8 @@ template <class K> DEVICE u32 stages_of(const Tile& tile) { return ceil_div(u32(
 template <class K> DEVICE Tile tile_at(const Parameters& parameters, u32 index) {
     if (index >= parameters.tiles) return {};
     Tile tile{0, index * K::tile_rows};
-    if constexpr (K::is_paged) tile = {index / parameters.tiles_per_sequence, index % parameters.tiles_per_sequence * K::tile_rows};
+    if constexpr (K::splits_keys || K::has_ids) tile = {index, 0};
+    else if constexpr (K::is_paged) tile = {index / parameters.tiles_per_sequence, index % parameters.tiles_per_sequence * K::tile_rows};
     tile.rows = smaller(K::tile_rows, parameters.ranges.steps - tile.step);
     if constexpr (K::has_ids) {
         // Every row is a sequence. One that continues its neighbour's run joins that tile.

@@ -64,7 +64,7 @@ pub struct LogitsKernel {
     stage_keys: u32,
     stages: u32,
     query_slots: u32,
-    knobs: [u32; 5],
+    knobs: [u32; 6],
 }
 
 impl LogitsKernel {
@@ -97,6 +97,7 @@ impl LogitsKernel {
                 knob("blocks", 1),
                 knob("early", 0),
                 knob("defer", 2),
+                knob("warm", 1),
             ],
         };
         while kernel.shared_bytes() > shared_bytes && kernel.stages > kernel.warpgroups {
@@ -187,6 +188,7 @@ impl KernelSpec for LogitsKernel {
             ("relu", self.knobs[0]),
             ("ordered", self.knobs[1]),
             ("defer", self.knobs[4]),
+            ("warm", self.knobs[5]),
             ("early", self.knobs[3]),
         ] {
             source += &format!("    static constexpr u32 {name} = {value};\n");

@@ -43,6 +43,8 @@ kernel_struct! {
         table: Strided,
         address: u64,
         step_bytes: u64,
+        /// 2^63 / size, rounded up so that products give exact quotients below 2^31.
+        size_reciprocal: u64,
         size: u32,
         count: i32,
     }
@@ -54,7 +56,8 @@ impl From<Store> for Pages {
             return Self::default();
         };
         let (step_bytes, size, count) = (step_bytes as u64, size as u32, count as i32);
-        Self { table: table.into(), address, step_bytes, size, count }
+        let size_reciprocal = (1_u64 << 63).div_ceil(size.into());
+        Self { table: table.into(), address, step_bytes, size_reciprocal, size, count }
     }
 }
 
