@@ -42,7 +42,7 @@ DEVICE void for_each_segment(const RowGroupsView& groups, auto visit) {
             i32 previous_end = __shfl_up_sync(ALL_LANES, end, 1);
             segment.start = aligned(lane_index() == 0 ? reached : previous_end, groups.alignment);
             segment.end = larger(end, segment.start);
-            next_start = aligned(end, groups.alignment);
+            if (index != entries - 1) next_start = aligned(end, groups.alignment);
             reached = from_last_lane(end);
             // The first offset only says where the first group starts.
             if (groups.form == OFFSETS && --segment.group < 0) segment.start = segment.end;

@@ -52,7 +52,7 @@ unsafe fn segments(groups: &Groups, count: usize, rows: usize) -> Vec<Segment> {
                     group,
                     matrix: 0,
                     rows: start..reached.max(start),
-                    padding_end: aligned(reached),
+                    padding_end: if group + 1 == count { rows } else { aligned(reached) },
                 });
             }
         }

@@ -75,7 +75,8 @@ impl<'a> GroupedGemm<'a> {
         Self { expected_rows: Some(rows), ..self }
     }
 
-    /// Writes zeros to the padding after each group, up to the next multiple of `alignment` rows.
+    /// Writes zeros to the padding after each group, up to the next multiple of `alignment` rows
+    /// or the start of the next group.
     pub fn zero_padding(self, alignment: usize) -> Self {
         Self { zeros_alignment: alignment, ..self }
     }
