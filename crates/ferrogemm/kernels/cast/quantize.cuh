@@ -24,8 +24,8 @@ template <class Config> struct Quantizer {
 
     DEVICE InputChunk load(u32 row, u32 col) const { return x.template load<CHUNK>(row, col); }
 
-    DEVICE void store(u32 row, u32 col, const InputChunk& chunk, BlockScale scale) const {
-        values.store(row, col, Chunk<e4m3, CHUNK>::rounded([&](u32 index) { return scale.apply(chunk[index]); }));
+    DEVICE void store(u32 row, u32 col, const InputChunk& chunk, f32 reciprocal) const {
+        values.store(row, col, Chunk<e4m3, CHUNK>::rounded([&](u32 index) { return to_f32(chunk[index]) * reciprocal; }));
     }
 
     DEVICE static void include(Amax<Input>& amax, const InputChunk& chunk) {
@@ -48,14 +48,23 @@ template <class Config> struct Quantizer {
         InputChunk chunks[stripes.COUNT];
         UNROLL for (u32 stripe = 0; stripe < stripes.COUNT; ++stripe)
             chunks[stripe] = load(stripes.row(stripe), stripes.col);
+
+        // Dividing is slow, so each of a row's first lanes does it for one stripe.
+        constexpr u32 LANES = stripes.LANES;
+        const u32 lane = lane_index() % LANES;
+        Amax<Input> own;
         UNROLL for (u32 stripe = 0; stripe < stripes.COUNT; ++stripe) {
-            const u32 row = stripes.row(stripe);
             Amax<Input> amax;
             include(amax, chunks[stripe]);
-            amax.template merge_lanes<Stripes<Config>::LANES>();
-            const BlockScale scale = BlockScale::of(amax, power_of_two);
-            store(row, stripes.col, chunks[stripe], scale);
-            if (stripes.col == tile.col && row < x.rows) scales.at(row, tile.col / Config::TILE_COLS) = scale.scale;
+            amax.template merge_lanes<LANES>();
+            if (stripe == lane) own = amax;
+        }
+        const BlockScale scale = BlockScale::of(own, power_of_two);
+        if (lane < stripes.COUNT && stripes.row(lane) < x.rows)
+            scales.at(stripes.row(lane), tile.col / Config::TILE_COLS) = scale.scale;
+        UNROLL for (u32 stripe = 0; stripe < stripes.COUNT; ++stripe) {
+            const f32 reciprocal = __shfl_sync(ALL_LANES, scale.reciprocal, lane_index() - lane + stripe);
+            store(stripes.row(stripe), stripes.col, chunks[stripe], reciprocal);
         }
     }
 
@@ -77,10 +86,8 @@ template <class Config> struct Quantizer {
         if (own_col < x.cols) scales.at(tile.row / Config::TILE_ROWS, own_col) = scale.scale;
 
         f32 reciprocals[CHUNK];
-        UNROLL for (u32 across = 0; across < CHUNK; ++across) {
-            const u32 owner = across * patch.LANES_ACROSS + lane_index() % patch.LANES_ACROSS;
-            reciprocals[across] = __shfl_sync(ALL_LANES, scale.reciprocal, owner);
-        }
+        UNROLL for (u32 across = 0; across < CHUNK; ++across)
+            reciprocals[across] = __shfl_sync(ALL_LANES, scale.reciprocal, across * patch.LANES_ACROSS + lane_index() % patch.LANES_ACROSS);
         store_patch(patch, [&](u32 down, u32 across) { return to_f32(chunks[down][across]) * reciprocals[across]; });
     }
 
@@ -92,7 +99,7 @@ template <class Config> struct Quantizer {
         UNROLL for (u32 down = 0; down < patch.HEIGHT; ++down) include(amax, chunks[down]);
         const BlockScale scale = common_scale(amax);
         if (threadIdx.x == 0) scales.at(tile.row / Config::TILE_ROWS, tile.col / Config::TILE_COLS) = scale.scale;
-        store_patch(patch, [&](u32 down, u32 across) { return scale.apply(chunks[down][across]); });
+        store_patch(patch, [&](u32 down, u32 across) { return to_f32(chunks[down][across]) * scale.reciprocal; });
     }
 
     template <class F> DEVICE void store_patch(const Patch<Config>& patch, F value) const {
@@ -115,7 +122,7 @@ template <class Config> struct Quantizer {
         sweep_row([&](u32, const InputChunk& chunk) { include(amax, chunk); });
         const BlockScale scale = common_scale(amax);
         if (threadIdx.x == 0) scales.at(tile.row, 0) = scale.scale;
-        sweep_row([&](u32 col, const InputChunk& chunk) { store(tile.row, col, chunk, scale); });
+        sweep_row([&](u32 col, const InputChunk& chunk) { store(tile.row, col, chunk, scale.reciprocal); });
     }
 
     template <class F> DEVICE void sweep_row(F visit) const {

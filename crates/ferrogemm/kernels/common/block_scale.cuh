@@ -24,6 +24,7 @@ template <class T> struct Amax {
     }
 };
 
+// Values are multiplied by the reciprocal in FP32, then rounded to E4M3.
 struct BlockScale {
     f32 scale;
     f32 reciprocal;
@@ -37,7 +38,4 @@ struct BlockScale {
         if (__float_as_uint(largest) >= INFINITE) bits = NOT_A_NUMBER;
         return {__uint_as_float(bits), __frcp_rn(__uint_as_float(bits))};
     }
-
-    // The value to round to E4M3.
-    template <class T> DEVICE f32 apply(T value) const { return to_f32(value) * reciprocal; }
 };

@@ -63,8 +63,9 @@ template <class T, bool VECTORS = false> struct GlobalMatrix {
                     chunk.words[part * Access::WORDS + word] = vector.words[word];
             }
         } else {
-            UNROLL for (u32 index = 0; index < COUNT; ++index)
-                if (contains(row, col + index)) chunk.set(index, at(row, col + index));
+            const i32 inside = cols_from(row, col);
+            UNROLL for (i32 index = 0; index < i32(COUNT); ++index)
+                if (index < inside) chunk.set(index, at(row, col + index));
         }
         return chunk;
     }
@@ -79,12 +80,15 @@ template <class T, bool VECTORS = false> struct GlobalMatrix {
                 if (contains(row, col)) reinterpret_cast<Access*>(&at(row, col))[part] = vector;
             }
         } else {
-            UNROLL for (u32 index = 0; index < COUNT; ++index)
-                if (contains(row, col + index)) at(row, col + index) = chunk[index];
+            const i32 inside = cols_from(row, col);
+            UNROLL for (i32 index = 0; index < i32(COUNT); ++index)
+                if (index < inside) at(row, col + index) = chunk[index];
         }
     }
 
 private:
+    DEVICE i32 cols_from(u32 row, u32 col) const { return row < rows ? i32(cols - col) : 0; }
+
     template <u32 COUNT> struct alignas(COUNT * sizeof(T) < 16 ? COUNT * sizeof(T) : 16) Vector {
         static constexpr u32 WORDS = COUNT * sizeof(T) < 16 ? COUNT * sizeof(T) / 4 : 4;
         u32 words[WORDS];
