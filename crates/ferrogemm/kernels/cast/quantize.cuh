@@ -99,7 +99,7 @@ template <class Config> struct Quantizer {
         UNROLL for (u32 down = 0; down < patch.HEIGHT; ++down) include(amax, chunks[down]);
         const BlockScale scale = common_scale(amax);
         if (threadIdx.x == 0) scales.at(tile.row / Config::TILE_ROWS, tile.col / Config::TILE_COLS) = scale.scale;
-        store_patch(patch, [&](u32 down, u32 across) { return to_f32(chunks[down][across]) * scale.reciprocal; });
+        store_patch(patch, [&](u32 down, u32 across) { return scale.apply(chunks[down][across]); });
     }
 
     template <class F> DEVICE void store_patch(const Patch<Config>& patch, F value) const {

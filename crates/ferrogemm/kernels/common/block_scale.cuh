@@ -38,4 +38,6 @@ struct BlockScale {
         if (__float_as_uint(largest) >= INFINITE) bits = NOT_A_NUMBER;
         return {__uint_as_float(bits), __frcp_rn(__uint_as_float(bits))};
     }
+
+    template <class T> DEVICE f32 apply(T value) const { return to_f32(value) * reciprocal; }
 };

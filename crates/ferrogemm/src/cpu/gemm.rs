@@ -2,16 +2,16 @@
 
 use std::ops::Range;
 
+use super::matmul::add_product;
 use super::{lines, threads};
 use crate::ops::gemm::Product;
 use crate::ops::operand::{Factor, SCALE_BLOCK, Scales};
 use crate::{Error, Result};
 
-/// The K of one panel. It alone sets the order of the sums, so the bits of a result depend on
-/// neither the tiling nor the number of threads.
+/// Rows and columns of a tile. Like the depth of a panel it is fixed, so that the order of the sums
+/// does not depend on the number of threads.
+const TILE: usize = 256;
 const PANEL_DEPTH: usize = 2 * SCALE_BLOCK;
-const LARGEST_TILE: usize = 512;
-const SMALLEST_TILE: usize = 64;
 /// Multiply-adds that take about as long as converting one element.
 const PRODUCTS_PER_CONVERSION: usize = 32;
 
@@ -27,19 +27,12 @@ pub(crate) unsafe fn run(product: &Product) -> Result<()> {
     let work_per_k = m + n + m * n / PRODUCTS_PER_CONVERSION;
     let threads = threads::worthwhile(work_per_k.saturating_mul(k + 1).saturating_mul(batch));
 
-    let counts = |[rows, cols]: [usize; 2]| [batch, m.div_ceil(rows), n.div_ceil(cols)];
-    let tasks = |tile| counts(tile).iter().product::<usize>();
-    let mut tile = [m.min(LARGEST_TILE), n.min(LARGEST_TILE)];
-    while threads > 1 && tasks(tile) < 2 * threads && tile[0].max(tile[1]) > SMALLEST_TILE {
-        let longer = usize::from(tile[1] >= tile[0]);
-        tile[longer] = tile[longer].div_ceil(2).next_multiple_of(SMALLEST_TILE);
-    }
-
-    let workspaces = (0..threads.min(tasks(tile)))
-        .map(|_| Workspace::new(tile, k.min(PANEL_DEPTH)))
+    let counts = [batch, m.div_ceil(TILE), n.div_ceil(TILE)];
+    let workspaces = (0..threads.min(counts.iter().product()))
+        .map(|_| Workspace::new([m.min(TILE), n.min(TILE)], k.min(PANEL_DEPTH)))
         .collect::<Result<Vec<_>>>()?;
-    threads::for_each(counts(tile), workspaces, |workspace, [batch, row, col]| {
-        let (rows, cols) = (lines::piece(row, tile[0], m), lines::piece(col, tile[1], n));
+    threads::for_each(counts, workspaces, |workspace, [batch, row, col]| {
+        let (rows, cols) = (lines::piece(row, TILE, m), lines::piece(col, TILE, n));
         // SAFETY: the tile lies within the product, and no other task has it.
         unsafe {
             workspace.multiply(product, batch, &rows, &cols);
@@ -49,7 +42,7 @@ pub(crate) unsafe fn run(product: &Product) -> Result<()> {
     Ok(())
 }
 
-/// One thread's memory: 2 MiB at most.
+/// One thread's memory: 768 KiB at most.
 struct Workspace {
     a: Vec<f32>,
     b: Vec<f32>,
@@ -72,17 +65,21 @@ impl Workspace {
     ) {
         self.sums[..rows.len() * cols.len()].fill(0.0);
         for depth in lines::pieces(0..product.k, PANEL_DEPTH) {
-            // SAFETY: the ranges lie within the operands, and the buffers hold a whole tile.
-            unsafe {
-                let [a_row, a_k] = widen(&product.a, batch, rows, &depth, &mut self.a);
-                let [b_col, b_k] = widen(&product.b, batch, cols, &depth, &mut self.b);
-                #[rustfmt::skip]
-                matrixmultiply::sgemm(
-                    rows.len(), depth.len(), cols.len(),
-                    1.0, self.a.as_ptr(), a_row, a_k, self.b.as_ptr(), b_k, b_col,
-                    1.0, self.sums.as_mut_ptr(), cols.len() as isize, 1,
-                );
-            }
+            // SAFETY: the ranges lie within the operands.
+            let [a_strides, b_strides] = unsafe {
+                [
+                    widen(&product.a, batch, rows, &depth, &mut self.a),
+                    widen(&product.b, batch, cols, &depth, &mut self.b),
+                ]
+            };
+            let sizes = [rows.len(), cols.len(), depth.len()];
+            add_product(
+                sizes,
+                (&self.a, a_strides),
+                (&self.b, b_strides),
+                &mut self.sums,
+                cols.len(),
+            );
         }
     }
 
@@ -93,7 +90,7 @@ impl Workspace {
         rows: &Range<usize>,
         cols: &Range<usize>,
     ) {
-        let addend = &mut [0.0; LARGEST_TILE][..cols.len()];
+        let addend = &mut [0.0; TILE][..cols.len()];
         for (row, sums) in rows.clone().zip(self.sums.chunks_exact_mut(cols.len())) {
             let start = [batch, row, cols.start];
             if product.alpha != 1.0 {
@@ -118,7 +115,7 @@ unsafe fn widen(
     rows: &Range<usize>,
     depth: &Range<usize>,
     panel: &mut [f32],
-) -> [isize; 2] {
+) -> [usize; 2] {
     let values = &factor.values;
     let scale = |scales: &Scales, row: usize, k: usize| {
         let entry = [batch, row / scales.rows_per_scale, k / SCALE_BLOCK];
@@ -134,9 +131,9 @@ unsafe fn widen(
                 multiply_by(block, scale(scales, row, k));
             }
         }
-        return [depth.len() as isize, 1];
+        return [depth.len(), 1];
     }
-    let row_scales = &mut [0.0; LARGEST_TILE][..rows.len()];
+    let row_scales = &mut [0.0; TILE][..rows.len()];
     for (k, line) in depth.clone().zip(panel.chunks_exact_mut(rows.len())) {
         // SAFETY: the caller's ranges lie within the operand.
         unsafe { lines::read(&values.transposed(), [batch, k, rows.start], line) };
@@ -146,7 +143,7 @@ unsafe fn widen(
         }
         line.iter_mut().zip(&*row_scales).for_each(|(value, scale)| *value *= scale);
     }
-    [1, rows.len() as isize]
+    [1, rows.len()]
 }
 
 fn multiply_by(line: &mut [f32], factor: f32) {

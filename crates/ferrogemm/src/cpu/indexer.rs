@@ -4,6 +4,7 @@ use std::cmp::Reverse;
 use std::ops::Range;
 
 use super::gemm::zeros;
+use super::matmul::add_product;
 use super::{lines, threads};
 use crate::ops::indexer::scoring::{Logits, Scoring, Selection, Store};
 use crate::ops::matrices::Matrices;
@@ -199,12 +200,14 @@ impl Workspace {
                     );
                     scales[slot] = *(key.scale as *const f32);
                 }
-                #[rustfmt::skip]
-                matrixmultiply::sgemm(
-                    heads, head_size, sums.len(),
-                    1.0, self.query.as_ptr(), head_size as isize, 1,
-                    self.keys.as_ptr(), 1, head_size as isize,
-                    0.0, self.products.as_mut_ptr(), PANEL_KEYS as isize, 1,
+                let (query, keys) = ((&*self.query, [head_size, 1]), (&*self.keys, [head_size, 1]));
+                self.products.fill(0.0);
+                add_product(
+                    [heads, sums.len(), head_size],
+                    query,
+                    keys,
+                    &mut self.products,
+                    PANEL_KEYS,
                 );
                 sums.fill(0.0);
                 for (products, weight) in self.products.chunks_exact(PANEL_KEYS).zip(&self.weights)

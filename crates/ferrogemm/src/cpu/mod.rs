@@ -5,6 +5,7 @@ pub(crate) mod grouped;
 pub(crate) mod indexer;
 pub(crate) mod k_grouped;
 mod lines;
+mod matmul;
 pub(crate) mod moe;
 pub(crate) mod pack_scales;
 pub(crate) mod prenorm;
