@@ -17,7 +17,7 @@ pub fn tests() -> Vec<Test> {
             bad_layers_are_refused;
         Kind::KERNELS => every_fused_tiling;
         &[Kind::Cpu] => kernels_compile_cleanly;
-        &[Kind::Gpu] => many_tiles;
+        &[Kind::Gpu] => many_tiles_agree_fused_and_not;
     ];
     let captures = tests![&[Kind::Gpu] => a_graph_follows_new_routing];
     tests.extend(captures.into_iter().map(|test| Test { alone: true, ..test }));
@@ -81,8 +81,12 @@ fn wide_rows(target: &Target) {
     target.each(cases, Case::check);
 }
 
-fn many_tiles(target: &Target) {
-    target.each(Case::new([1500, 4, 12], [256, 512]).fused_and_not(), Case::check);
+/// Enough for every multiprocessor, which is too much for the oracle.
+fn many_tiles_agree_fused_and_not(target: &Target) {
+    let cases = Case::new([1500, 8, 6], [256, 512]).fused_and_not();
+    let [fused, unfused] = cases.map(|case| case.generate().place(&target.stream).run());
+    assert!(fused.values.iter().all(|value| value.is_finite()));
+    fused.assert_equals(&unfused);
 }
 
 fn foreign_ids_add_nothing(target: &Target) {

@@ -21,12 +21,15 @@ template <class Config> struct Sorter {
     // local comes as `sorting.experts`.
     template <u32 IN_FLIGHT, class F> DEVICE void for_each_slot(u32 begin, u32 end, F visit) const {
         using Id = typename Config::Id;
+        u64 address = byte_address(sorting.ids, 0, begin + first_token, slot), step = token_step * sorting.ids.row_bytes;
         NO_UNROLL for (u32 token = begin + first_token; token < end; token += IN_FLIGHT * token_step) {
             Id ids[IN_FLIGHT];
-            UNROLL for (u32 i = 0; i < IN_FLIGHT; ++i)
-                ids[i] = token + i * token_step < end ? element<Id>(sorting.ids, 0, token + i * token_step, slot) : -1;
-            UNROLL for (u32 i = 0; i < IN_FLIGHT; ++i)
-                visit(token + i * token_step, u32(smaller<u64>(u64(ids[i]) - sorting.first_expert, sorting.experts)));
+            UNROLL for (u32 i = 0; i < IN_FLIGHT; ++i, address += step)
+                ids[i] = token + i * token_step < end ? *global_pointer<Id>(address) : -1;
+            UNROLL for (u32 i = 0; i < IN_FLIGHT; ++i) {
+                const u32 expert = smaller(u32(ids[i]) - sorting.first_expert, sorting.experts);
+                visit(token + i * token_step, ids[i] == i32(ids[i]) ? expert : sorting.experts);
+            }
         }
     }
 
@@ -35,14 +38,13 @@ template <class Config> struct Sorter {
     DEVICE u32 place(u32 begin, u32 end) const {
         extern __shared__ u32 counters[];
         const u32 experts = sorting.experts;
-        u32 *earlier = counters, *later = counters + experts;
-        NO_UNROLL for (u32 i = threadIdx.x; i < 2 * experts; i += Config::THREADS) counters[i] = 0;
+        // Each kind has a spare counter for other devices' experts, which saves a branch.
+        u32 *earlier = counters, *later = counters + experts + 1;
+        NO_UNROLL for (u32 i = threadIdx.x; i < 2 * (experts + 1); i += Config::THREADS) counters[i] = 0;
         __syncthreads();
         begin_step();
 
-        for_each_slot<8>(0, table.tokens, [&](u32 token, u32 expert) {
-            if (expert < experts) atomicAdd(&counters[token < begin ? expert : experts + expert], 1);
-        });
+        for_each_slot<8>(0, table.tokens, [&](u32 token, u32 expert) { atomicAdd(&(token < begin ? earlier : later)[expert], 1); });
         __syncthreads();
 
         if (threadIdx.x < WARP_SIZE) {

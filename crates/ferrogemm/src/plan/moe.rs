@@ -33,7 +33,7 @@ kernel_struct! {
     pub(crate) struct Sorting {
         ids: Strided,
         offsets: u64,
-        first_expert: u64,
+        first_expert: u32,
         experts: u32,
         alignment: u32,
         least_rows: u32,
@@ -144,7 +144,7 @@ pub(super) fn source<P: KernelField>(
 }
 
 fn counter_bytes(experts: usize) -> u32 {
-    (2 * experts * size_of::<u32>()) as u32
+    (2 * (experts + 1) * size_of::<u32>()) as u32
 }
 
 /// One launch, for a layer that has tokens. Only [`MoeStep::Combine`] can do without slots.
@@ -171,7 +171,7 @@ pub(crate) fn step(
         sorting: Sorting {
             ids: layer.ids.into(),
             offsets: workspace.offsets,
-            first_expert: layer.first_expert as u64,
+            first_expert: layer.first_expert as u32,
             experts: layer.experts as u32,
             alignment: placement.alignment as u32,
             least_rows: placement.least_rows as u32,
