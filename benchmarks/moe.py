@@ -8,7 +8,6 @@ import functools
 import importlib
 import json
 import multiprocessing
-import os
 import statistics
 import sys
 import time
@@ -25,6 +24,7 @@ from cases import Case
 from ferrogemm import _native
 from heat import Options, Step
 from moe_layers import LAYOUTS, Batch, Model, Unfused, unfused
+from race import add_common_arguments
 from report import OURS, Result, cell, describe, problems
 from workloads import worst_error
 
@@ -214,15 +214,8 @@ def race(cases: Sequence[Case], options: Options, patience: float, path: str) ->
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    add = parser.add_argument
-    add("--tokens", type=int, nargs="+", help=f"batch sizes (default: {TOKENS})")
-    add("--json", default=os.devnull, metavar="FILE", help="write a line for each finished case")
-    add("--no-peers", action="store_true", help="time ferrogemm alone")
-    add("--peer", default="deep_gemm", metavar="MODULE", help="where DeepGEMM's calls are")
-    add("--warm-peer", action="store_true", help="only fill both libraries' kernel caches")
-    add("--jobs", type=int, default=12, help="processes for --warm-peer (default: 12)")
-    add("--patience", type=float, default=60, help="seconds until a step is a hang (default: 60)")
-    add("--dry-run", action="store_true", help="a tiny layer on the CPU, to try the script")
+    parser.add_argument("--tokens", type=int, nargs="+", help=f"batch sizes (default: {TOKENS})")
+    add_common_arguments(parser, patience=60)
     arguments, began = parser.parse_args(), time.perf_counter()
 
     models, tokens = (TINY_MODELS, TINY_TOKENS) if arguments.dry_run else (MODELS, TOKENS)

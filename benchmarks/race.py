@@ -22,19 +22,24 @@ import supervisor
 from report import CUBLAS, OURS, OURS_ROW_MAJOR, PEER, PEER_PDL
 
 
+def add_common_arguments(parser: argparse.ArgumentParser, patience: float) -> None:
+    add = parser.add_argument
+    add("--json", default=os.devnull, metavar="FILE", help="write a line for each finished case")
+    add("--no-peers", action="store_true", help="time ferrogemm alone")
+    add("--peer", default="deep_gemm", metavar="MODULE", help="where DeepGEMM's calls are")
+    add("--warm-peer", action="store_true", help="only compile, into DG_JIT_CACHE_DIR")
+    add("--jobs", type=int, default=12, help="processes for --warm-peer (default: 12)")
+    add("--patience", type=float, default=patience, help="seconds until a step is a hang")
+    add("--dry-run", action="store_true", help="tiny shapes on the CPU, to try the script")
+
+
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--family", nargs="+", action="extend", default=[], help="starts of family names")
     add("--case", default="", metavar="REGEX", help="only labels that match, such as 'm=1 '")
-    add("--json", default=os.devnull, metavar="FILE", help="write a line for each finished case")
     add("--row-major-scales", action="store_true", help="also time ferrogemm with those")
-    add("--no-peers", action="store_true", help="time ferrogemm alone")
-    add("--peer", default="deep_gemm", metavar="MODULE", help="where DeepGEMM's calls are")
-    add("--warm-peer", action="store_true", help="only fill the peer's DG_JIT_CACHE_DIR")
-    add("--jobs", type=int, default=12, help="processes for --warm-peer (default: 12)")
-    add("--patience", type=float, default=30, help="seconds until a step is a hang (default: 30)")
-    add("--dry-run", action="store_true", help="tiny shapes on the CPU, to try the script")
+    add_common_arguments(parser, patience=30)
     return parser.parse_args()
 
 

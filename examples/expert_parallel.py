@@ -14,6 +14,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.multiprocessing.spawn import spawn
 
 import ferrogemm
 from ferrogemm import Quantized, Routing
@@ -105,4 +106,4 @@ if __name__ == "__main__":
     parser.add_argument("--ranks", type=int, default=2, help="processes to start (default: 2)")
     ranks = parser.parse_args().ranks
     with tempfile.TemporaryDirectory() as folder:
-        torch.multiprocessing.spawn(work, (ranks, Path(folder, "ranks").as_uri()), nprocs=ranks)
+        spawn(work, (ranks, Path(folder, "ranks").as_uri()), nprocs=ranks)
