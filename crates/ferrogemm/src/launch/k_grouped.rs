@@ -32,8 +32,6 @@ pub(crate) fn k_grouped_gemm(
     split: &Split,
 ) -> Result<()> {
     let problem = problem(product, split);
-    let element_bytes = product.a.values.dtype.size();
-    let function = queue.gpu.function(&KGroupTableKernel { element_bytes })?;
     let table = Scratch::new(queue, product.batch * size_of::<KGroup>())?;
     let (mut a, a_copies) = operand(queue, product, split, &problem, 0)?;
     let (mut b, b_copies) = operand(queue, product, split, &problem, 1)?;
@@ -55,6 +53,8 @@ pub(crate) fn k_grouped_gemm(
         alignment: split.alignment as u32,
         scale_blocks: split.scale_blocks as u32,
     };
+    let element_bytes = product.a.values.dtype.size();
+    let function = queue.gpu.function(&KGroupTableKernel { element_bytes })?;
     let room = queue.gpu.spec().sm_count * BLOCKS_PER_SM;
     let may_copy = a_copies.is_some() || b_copies.is_some();
     let launch = Launch {
