@@ -34,7 +34,7 @@ pub(crate) fn top_k(
     let scorer = Scorer::new(queue, settings, scoring, DType::F32)?;
     let is_paged = matches!(scoring.store, Store::Pages { .. });
     let function = queue.gpu.function(&TopKKernel { is_paged })?;
-    let cols = scoring.ranges.longest;
+    let cols = scoring.scratch_cols();
     let scratch = Scratch::new(queue, selection.chunk_rows * cols * size_of::<f32>())?;
     let out = Matrices {
         address: scratch.address(),
@@ -45,7 +45,7 @@ pub(crate) fn top_k(
     };
     for (first_row, chunk) in scoring.chunks(selection.chunk_rows) {
         // No row has more keys than are wanted, so none needs its logits.
-        if cols > selection.k {
+        if scoring.ranges.longest > selection.k {
             scorer.launch(&chunk, &Logits { out, cols, is_relative: true, fills: false })?;
         }
         let address = selection.out.address_of(0, first_row, 0);

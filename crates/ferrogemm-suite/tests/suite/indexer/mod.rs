@@ -11,7 +11,8 @@ pub fn tests() -> Vec<Test> {
     tests![
         Kind::ALL => ranged_keys, paged_keys, rows_grouped_by_ids, random_sizes_and_strides,
             indices_outside_the_keys, nothing_to_score, ones_give_2048, gaussian_data,
-            top_k_with_ties, top_k_in_chunks, top_k_of_extreme_logits, bad_arguments;
+            top_k_with_ties, top_k_in_chunks, top_k_of_extreme_logits, top_k_of_long_rows,
+            bad_arguments;
         Kind::KERNELS => bits_do_not_depend_on_the_division;
         // On a GPU, other tests load kernels at the same time.
         &[Kind::Sim] => batch_sizes_share_one_kernel;
@@ -162,16 +163,21 @@ fn ones_give_2048(target: &Target) {
 }
 
 fn gaussian_data(target: &Target) {
-    target.each([causal(8, 200), paged(64, 1, &[300, 200])], |target, form| {
-        let inputs = Case { data: Data::Gaussian, ..Case::new(64, 128, form.clone()) }.generate();
-        let expected = inputs.expected_logits();
-        let found = inputs.place(&target.stream).logits(&expected.shape);
-        let live = found.values.iter().zip(&expected.values).filter(|(_, right)| right.is_finite());
-        let (error, size) = live.fold((0.0, 0.0), |(error, size), (found, right)| {
-            (error + (found - right).powi(2), size + right.powi(2))
-        });
-        assert!((error / size).sqrt() < 3e-4, "{}", (error / size).sqrt());
-    });
+    target.each(
+        [causal(8, 200), paged(64, 1, &[300, 200]), paged(64, 2, &[99, 100])],
+        |target, form| {
+            let inputs =
+                Case { data: Data::Gaussian, ..Case::new(64, 128, form.clone()) }.generate();
+            let expected = inputs.expected_logits();
+            let found = inputs.place(&target.stream).logits(&expected.shape);
+            let live =
+                found.values.iter().zip(&expected.values).filter(|(_, right)| right.is_finite());
+            let (error, size) = live.fold((0.0, 0.0), |(error, size), (found, right)| {
+                (error + (found - right).powi(2), size + right.powi(2))
+            });
+            assert!((error / size).sqrt() < 3e-4, "{}", (error / size).sqrt());
+        },
+    );
 }
 
 /// The same rows as one sequence or several, which take different kernels, and on any number of SMs.
@@ -246,23 +252,46 @@ fn top_k_in_chunks(target: &Target) {
     });
 }
 
-/// With every product 32, the scales set the logits: both zeros, infinities, NaN, and neighbours
-/// that differ in their last bit or in a middle one.
-fn top_k_of_extreme_logits(target: &Target) {
-    let mut inputs = Case::new(1, 32, causal(1, 600)).generate();
+/// Checks one row whose keys' scales are its logits.
+fn check_top_k_of(target: &Target, logits: &[f32], ks: &[usize]) {
+    let mut inputs = Case::new(1, 32, causal(1, logits.len())).generate();
     inputs.q.values.fill(1.0);
     inputs.vectors.values.fill(1.0);
     inputs.weights.values.fill(1.0 / 32.0);
-    let rng = &mut Rng::with_seed(8);
-    let rare = [0.0, -0.0, f32::INFINITY, f32::NEG_INFINITY, f32::NAN, -f32::NAN, f32::MAX, -1e-30];
-    for (_, scale) in inputs.keys.iter_mut().flatten() {
-        let close = f32::from_bits(1_f32.to_bits() + (rng.u32(..64) << [0, 12][rng.usize(..2)]));
-        *scale = [rare[rng.usize(..8)], close, -close][rng.usize(..3)].into();
-    }
+    inputs.keys = logits.iter().map(|&logit| Some((0, logit.into()))).collect();
     let placed = inputs.place(&target.stream);
-    for k in [5, 70, 150, 260, 330, 450, 599] {
+    for &k in ks {
         placed.top_k(k, false, usize::MAX).assert_equals(&inputs.expected_top_k(k, false));
     }
+}
+
+/// Both zeros, infinities, NaN, and neighbours that differ in their last bit or in a middle one.
+fn top_k_of_extreme_logits(target: &Target) {
+    let rng = &mut Rng::with_seed(8);
+    let rare = [0.0, -0.0, f32::INFINITY, f32::NEG_INFINITY, f32::NAN, -f32::NAN, f32::MAX, -1e-30];
+    let logit = |_| {
+        let close = f32::from_bits(1_f32.to_bits() + (rng.u32(..64) << [0, 12][rng.usize(..2)]));
+        [rare[rng.usize(..8)], close, -close][rng.usize(..3)]
+    };
+    let logits: Vec<_> = (0..10_001).map(logit).collect();
+    check_top_k_of(target, &logits[..600], &[5, 70, 150, 260, 330, 450, 599]);
+    check_top_k_of(target, &logits, &[5, 1000, 4500]);
+}
+
+/// The kernel narrows a long row down by a sample, which some of these mislead.
+fn top_k_of_long_rows(target: &Target) {
+    let patterns = ["even", "rising", "negative", "equal", "only the sample is high"];
+    target.each(patterns, |target, &pattern| {
+        let rng = &mut Rng::with_seed(9);
+        let logit = |at: usize| match pattern {
+            "even" => rng.f32(),
+            "rising" => rng.f32() + at as f32 / 3000.0,
+            "negative" => -1000.0 - rng.f32(),
+            "equal" => f32::NEG_INFINITY,
+            _ => rng.f32() + f32::from(at % 40 < 8),
+        };
+        check_top_k_of(target, &(0..20_483).map(logit).collect::<Vec<_>>(), &[2048]);
+    });
 }
 
 fn bad_arguments(target: &Target) {

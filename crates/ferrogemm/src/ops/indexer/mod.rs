@@ -108,7 +108,8 @@ impl<'a> IndexerTopK<'a> {
     }
 
     /// The most temporary memory for logits, 256 MiB by default. A row takes four bytes for each
-    /// ranged key, or for each key that a row of the block table can list. One row must fit.
+    /// ranged key, or for each key that a row of the block table can list. One row, rounded up
+    /// to 16 bytes, must fit.
     pub fn scratch_bytes(self, scratch_bytes: usize) -> Self {
         Self { scratch_bytes, ..self }
     }
@@ -127,7 +128,7 @@ impl<'a> IndexerTopK<'a> {
             let expected = "at most 2^31 keys, for physical indices";
             return Err(Error::invalid("cache", expected, size * count));
         }
-        let row_bytes = scoring.ranges.keys * size_of::<f32>();
+        let row_bytes = scoring.scratch_cols() * size_of::<f32>();
         if self.scratch_bytes < row_bytes {
             let expected = format!("at least {row_bytes}, the logits of one row");
             return Err(Error::invalid("scratch_bytes", expected, self.scratch_bytes));

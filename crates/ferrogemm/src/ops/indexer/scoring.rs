@@ -72,6 +72,11 @@ impl Scoring {
         self.sequences * self.steps
     }
 
+    /// The length of a row of temporary logits, which are read four at a time.
+    pub fn scratch_cols(&self) -> usize {
+        self.ranges.longest.next_multiple_of(4)
+    }
+
     /// Consecutive pieces of at most `most` rows, each with its first row. A piece is either whole
     /// sequences or a part of one. There must be rows.
     pub fn chunks(&self, most: usize) -> impl Iterator<Item = (usize, Self)> {

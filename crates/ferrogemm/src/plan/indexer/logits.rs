@@ -94,7 +94,7 @@ impl LogitsKernel {
             knobs: [
                 knob("relu", 0),
                 if is_paged { 0 } else { knob("ordered", 0) },
-                knob("blocks", 1),
+                if problem.steps == Some(1) { knob("blocks", 1) } else { 1 },
                 knob("early", 0),
                 knob("defer", 2),
                 knob("warm", 1),
