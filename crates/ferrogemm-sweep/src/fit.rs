@@ -76,13 +76,20 @@ pub fn fit(
     let total =
         |model: &CostModel| cases.iter().map(|(_, timings)| loss(model, timings)).sum::<f32>();
     let (mut model, mut lowest) = (CostModel::FITTED, total(&CostModel::FITTED));
+    // A coefficient that these cases do not exercise would only drift.
+    let matters = |index: usize| {
+        let mut doubled = CostModel::FITTED;
+        *doubled.coefficients()[index].1 *= 2.0;
+        total(&doubled) != lowest
+    };
+    let is_free: Vec<bool> = (0..model.coefficients().len()).map(matters).collect();
     let mut draws = (0..).map(noise);
     for step in 0..STEPS {
         let spread = 0.25 * 0.1_f32.powf(step as f32 / STEPS as f32);
         let mut trial = model;
-        for (_, coefficient) in trial.coefficients() {
+        for ((_, coefficient), &is_free) in trial.coefficients().into_iter().zip(&is_free) {
             // About three coefficients move at a time.
-            if draws.next() > Some(1.25) {
+            if is_free && draws.next() > Some(1.25) {
                 *coefficient *= (spread * draws.next().unwrap_or(0.0)).exp();
             }
         }

@@ -112,32 +112,26 @@ pub fn measure(gpu: &Gpu, work: &[(Case, Vec<GemmPlan>)]) -> Result<()> {
             });
             for &best in [order.first(), other].into_iter().flatten() {
                 let changes: &[(usize, i32)] = if case.m <= 128 {
-                    &[(1, 1), (1, 0), (2, 0), (2, 16), (2, 64), (2, 128), (2, 256), (3, 1)]
+                    &[(1, 1), (1, 0), (2, 12), (2, 18), (2, 36), (4, 1), (3, 1)]
                 } else {
                     &[
                         (1, 1),
-                        (0, 0),
+                        (1, 0),
                         (0, 2),
-                        (0, 3),
-                        (2, 0),
-                        (2, 96),
+                        (0, 4),
+                        (0, 5),
+                        (3, 1),
+                        (4, 1),
                         (4, 512),
                         (4, 1024),
-                        (4, 4096),
+                        (4, 8192),
                         (5, 600),
-                        (5, 1400),
                     ]
                 };
                 for &(knob, value) in changes {
                     let mut tiling = tilings[best];
                     tiling.knobs[knob] = value;
-                    if knob != 0
-                        || if value == 3 {
-                            case.kind == Kind::Wgrad
-                        } else {
-                            (value == 2 || tiling.cols > 192) && case.kind != Kind::Bf16
-                        }
-                    {
+                    if knob != 0 || case.kind != Kind::Bf16 {
                         variants.push(tiling);
                     }
                 }

@@ -9,6 +9,7 @@ mod e4m3;
 mod error;
 mod jit;
 mod launch;
+mod memo;
 mod ops;
 mod plan;
 mod stream;

@@ -5,12 +5,14 @@
 // The corner of a box, innermost axis first.
 struct Corner { i32 x, y, z; };
 
-// Data that is read once should not push reused data out of L2.
-DEVICE u64 l2_policy(bool read_once) {
-    u64 normal, first;
-    asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(normal));
-    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(first));
-    return read_once ? first : normal;
+// Data that is used once should not push reused data out of L2. For other data this is the
+// hardware's default policy. What `createpolicy` makes of "evict_normal" is another one, under
+// which blocks that read the same lines get them much more slowly.
+DEVICE u64 l2_policy(bool is_used_once) {
+    constexpr u64 DEFAULT_POLICY = 1ull << 60;
+    u64 evict_first;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(evict_first));
+    return is_used_once ? evict_first : DEFAULT_POLICY;
 }
 
 DEVICE void prefetch_map(const TensorMap* map) { asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory"); }
@@ -40,14 +42,14 @@ DEVICE void load_box_for_pair(u32 address, const TensorMap* map, Corner at, Barr
                  "l"(policy) : "memory");
 }
 
-DEVICE void store_box(const TensorMap* map, Corner at, u32 address) {
-    asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];"
-                 ::"l"(map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(address) : "memory");
+DEVICE void store_box(const TensorMap* map, Corner at, u32 address, u64 policy) {
+    asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%1, %2, %3}], [%4], %5;"
+                 ::"l"(map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(address), "l"(policy) : "memory");
 }
 
-DEVICE void add_box(const TensorMap* map, Corner at, u32 address) {
-    asm volatile("cp.reduce.async.bulk.tensor.3d.global.shared::cta.add.bulk_group [%0, {%1, %2, %3}], [%4];"
-                 ::"l"(map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(address) : "memory");
+DEVICE void add_box(const TensorMap* map, Corner at, u32 address, u64 policy) {
+    asm volatile("cp.reduce.async.bulk.tensor.3d.global.shared::cta.add.bulk_group.L2::cache_hint [%0, {%1, %2, %3}], [%4], %5;"
+                 ::"l"(map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(address), "l"(policy) : "memory");
 }
 
 DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }

@@ -67,7 +67,6 @@ template <class K> DEVICE void load_operands(const Parameters& parameters, TileQ
                 b.prefetch(tile, parameters.b.prefetch_stages);
             }
             wait_for_previous_kernel();
-            if (parameters.trigger_early) allow_next_kernel();
             is_first = false;
         }
         NO_UNROLL for (i32 k = tile.k_first; k < tile.k_first + tile.k_count; ++k, stages.advance()) {

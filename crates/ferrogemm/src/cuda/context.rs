@@ -8,6 +8,7 @@ use super::driver::{Driver, Function, Launch, RawStream};
 use super::sys::{self, Api, Handle, LaunchAttribute, LaunchConfig};
 use super::tensor_map::{TensorMap, TensorMapSpec};
 use crate::jit::Artifact;
+use crate::memo::Memo;
 use crate::{DeviceSpec, Error, Result};
 
 /// A device's primary context, retained until the process ends, as are the modules loaded in it.
@@ -39,6 +40,38 @@ impl Context {
             call!(api, cuDevicePrimaryCtxRetain(&mut handle, device))?;
         }
         Ok((Self { api, handle }, describe(api, device)?))
+    }
+
+    fn encode(&self, spec: &TensorMapSpec) -> Result<TensorMap> {
+        const ELEMENT_STRIDES: &[u32; 5] = &[1; 5];
+        let mut map = TensorMap::default();
+        // SAFETY: the map is aligned, and the driver refuses a rank beyond the arrays' five axes.
+        self.enter(|api| unsafe {
+            call!(
+                api,
+                cuTensorMapEncodeTiled(
+                    &mut map,
+                    sys::tensor_map_type(spec.dtype),
+                    spec.rank as c_uint,
+                    spec.address as usize,
+                    spec.sizes.as_ptr(),
+                    spec.strides.as_ptr(),
+                    spec.box_sizes.as_ptr(),
+                    ELEMENT_STRIDES.as_ptr(),
+                    sys::INTERLEAVE_NONE,
+                    sys::swizzle_mode(spec.swizzle),
+                    sys::l2_promotion(spec.l2_fill_bytes),
+                    sys::FILL_WITH_ZEROS,
+                )
+            )
+        })
+        .map_err(|error| match error {
+            Error::Driver { call, code, message } => {
+                Error::Driver { call, code, message: format!("{message} in {spec:?}") }
+            }
+            other => other,
+        })?;
+        Ok(map)
     }
 
     /// Runs `work` with this context current, then puts the thread's own back.
@@ -202,35 +235,10 @@ impl Driver for Context {
     }
 
     fn encode_tensor_map(&self, spec: &TensorMapSpec) -> Result<TensorMap> {
-        const ELEMENT_STRIDES: &[u32; 5] = &[1; 5];
-        let mut map = TensorMap::default();
-        // SAFETY: the map is aligned, and the driver refuses a rank beyond the arrays' five axes.
-        self.enter(|api| unsafe {
-            call!(
-                api,
-                cuTensorMapEncodeTiled(
-                    &mut map,
-                    sys::tensor_map_type(spec.dtype),
-                    spec.rank as c_uint,
-                    spec.address as usize,
-                    spec.sizes.as_ptr(),
-                    spec.strides.as_ptr(),
-                    spec.box_sizes.as_ptr(),
-                    ELEMENT_STRIDES.as_ptr(),
-                    sys::INTERLEAVE_NONE,
-                    sys::swizzle_mode(spec.swizzle),
-                    sys::l2_promotion(spec.l2_fill_bytes),
-                    sys::FILL_WITH_ZEROS,
-                )
-            )
-        })
-        .map_err(|error| match error {
-            Error::Driver { call, code, message } => {
-                Error::Driver { call, code, message: format!("{message} in {spec:?}") }
-            }
-            other => other,
-        })?;
-        Ok(map)
+        thread_local! {
+            static ENCODED: Memo<(Handle, TensorMapSpec), TensorMap> = Memo::default();
+        }
+        Memo::get_or_make(&ENCODED, (self.handle, *spec), || self.encode(spec))
     }
 
     unsafe fn launch(

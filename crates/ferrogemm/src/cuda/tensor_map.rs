@@ -14,7 +14,7 @@ impl Default for TensorMap {
 }
 
 /// How the 16-byte pieces of a box's rows are permuted in shared memory.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Swizzle {
     /// Not at all.
     None,
@@ -40,7 +40,7 @@ impl Swizzle {
 
 /// A tiled tensor map with unit element strides, no interleave and zero fill. Axes run
 /// innermost first, and only the first `rank` entries count.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct TensorMapSpec {
     /// The first element.
     pub address: u64,

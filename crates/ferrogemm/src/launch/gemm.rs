@@ -175,7 +175,7 @@ fn parameters(
         Epilogue::Direct | Epilogue::SplitK | Epilogue::Gated => TensorMap::default(),
     };
 
-    let (a, b) = problem.sides(tiling.is_swapped);
+    let (a, b) = problem.with_longest_group().sides(tiling.is_swapped);
     let knob = |index: usize, default: i32| {
         if tiling.knobs[index] < 0 { default } else { tiling.knobs[index] }
     };
@@ -184,7 +184,8 @@ fn parameters(
             has_batch: u32::from(values.batch_stride != 0),
             is_read_once: u32::from(is_weights && is_read_once && knob(1, 1) == 1),
             prefetch_stages: if is_weights {
-                ((knob(2, 32) as u32 * 1024).div_ceil(bytes)) as i32
+                ((knob(2, 24) as u32 * 1024 * 132 / plan.blocks.max(132) + bytes / 2) / bytes)
+                    as i32
             } else {
                 0
             },
@@ -201,7 +202,11 @@ fn parameters(
             rows: m as i32,
             cols: n as i32,
             k_stages: problem.k_stages() as i32,
-            band_height: (knob(4, 2048) as u32).div_ceil(cluster_rows),
+            band_height: (knob(
+                4,
+                ((8 << 20) / (k * product.a.values.dtype.size()).max(128)).max(2048) as i32,
+            ) as u32)
+                .div_ceil(cluster_rows),
         },
         a: hints(&product.a.values, a.len > b.len, b.len <= cluster_cols, a_bytes),
         b: hints(&product.b.values, a.len <= b.len, a.len <= cluster_rows, b_bytes),
@@ -210,7 +215,7 @@ fn parameters(
         out_scales: Default::default(),
         k_groups: 0,
         stage_bytes: a_bytes + b_bytes,
-        trigger_early: knob(3, 0) as u32,
+        output_outgrows_l2: knob(3, 0) as u32,
         stagger: knob(5, 0) as u32,
         alpha: product.alpha,
         a_scales: scales(&product.a),

@@ -70,7 +70,7 @@ impl<'a> GroupedGemm<'a> {
     }
 
     /// The typical number of live rows in a group. It steers the choice of kernel and bounds
-    /// nothing. Without it, all rows are taken to be live and evenly spread.
+    /// nothing. Without it, all rows but the likely padding are taken to be live and evenly spread.
     pub fn expected_rows(self, rows: usize) -> Self {
         Self { expected_rows: Some(rows), ..self }
     }
@@ -171,6 +171,9 @@ impl<'a> GroupedGemm<'a> {
             alpha: 1.0,
         };
         let all_rows = if is_stacked { m * count } else { m };
+        // A padded group wastes half of its alignment on average.
+        let padding = count.saturating_mul(alignment.max(self.zeros_alignment) / 2);
+        let unpadded_rows = all_rows - padding.min(all_rows / 2);
         let groups = Groups {
             form,
             entries: Matrices::of(entries),
@@ -178,7 +181,7 @@ impl<'a> GroupedGemm<'a> {
             zeros_alignment: self.zeros_alignment,
             expected_total: self
                 .expected_rows
-                .map_or(all_rows, |rows| rows.saturating_mul(count).min(all_rows)),
+                .map_or(unpadded_rows, |rows| rows.saturating_mul(count).min(all_rows)),
         };
         Ok((product, groups))
     }

@@ -28,24 +28,28 @@ macro_rules! cost_model {
 
 cost_model! {
     /// From one kernel's end to the next one's first product.
-    launch: 3000.0,
+    launch: 1800.0,
     /// Extra for a block that cannot start up beside its predecessor.
-    exclusive_launch: 900.0,
-    cluster_launch: 200.0,
+    exclusive_launch: 500.0,
+    cluster_launch: 350.0,
+    /// For each of a pair's stages, which both blocks must free.
+    pair_refill: 300.0,
     /// For each 128 bytes that pass through shared memory.
     shared_line: 0.9,
     /// For each 128 bytes that one multiprocessor fetches.
-    fetched_line: 2.4,
+    fetched_line: 2.1,
     /// For each 128 bytes that L2 delivers to any multiprocessor.
-    l2_line: 0.033,
+    l2_line: 0.016,
     /// From freeing a stage to finding it filled.
     refill: 1500.0,
     /// From a warpgroup's last product to its next, besides the promotion.
-    scaled_step: 150.0,
+    scaled_step: 190.0,
     unscaled_step: 100.0,
     /// For each value that a thread promotes, with block scales and with one scale per column.
     promotion: 1.0,
-    column_promotion: 2.2,
+    column_promotion: 3.0,
+    /// The latter, where the products of the scales are formed while the tensor cores work.
+    prepared_promotion: 1.8,
     /// Between one tile's products and the next's.
     tile_change: 300.0,
     /// For each of a warp's boxes, when it has staging for all of them and when it has not.
@@ -62,13 +66,13 @@ cost_model! {
     /// The share of an epilogue during which the tensor cores idle.
     exposed_epilogue: 0.6,
     /// Memory time relative to the peak rate.
-    read_slowdown: 1.13,
+    read_slowdown: 1.08,
     write_slowdown: 1.2,
     /// Under full load the power limit lowers the clock, so all activity costs some time.
     tensor_energy: 0.9,
     unscaled_tensor_energy: 0.95,
     shared_energy: 0.1,
-    l2_energy: 0.3,
+    l2_energy: 0.5,
     memory_energy: 0.1,
     /// How little the looser limits matter, within a stage and within a launch.
     stage_sharpness: 6.0,
@@ -123,19 +127,25 @@ impl CostModel {
         let chain = match (kernel.is_scaled(), kernel.b_scale_span) {
             (false, _) => self.unscaled_step,
             (true, span) => {
-                let promotion = if span == 1 { self.column_promotion } else { self.promotion };
+                let promotion = match span {
+                    1 if kernel.has_registers_for_scale_products() => self.prepared_promotion,
+                    1 => self.column_promotion,
+                    _ => self.promotion,
+                };
                 steps
                     * (2.0 * cols
                         + promotion * cols / 2.0
                         + self.scaled_step * kernel.col_steps() as f32)
             }
         };
+        let is_pair = matches!(kernel.tiling.cluster, Cluster::SharedRows | Cluster::SharedCols);
+        let refill = self.refill + if is_pair { self.pair_refill } else { 0.0 };
         let limits = [
             sharers * tensor_clocks(work, work.critical_slabs),
             sharers * shared_lines(work, work.critical_slabs) * self.shared_line,
             sharers * work.fetched_bytes / 128.0 * self.fetched_line,
             chain,
-            self.refill / (kernel.stages - 1) as f32,
+            refill / (kernel.stages - 1) as f32,
         ];
         soft_max(limits, self.stage_sharpness)
     }
@@ -167,6 +177,11 @@ fn tensor_clocks(work: &Workload, slabs: f32) -> f32 {
 
 fn shared_lines(work: &Workload, slabs: f32) -> f32 {
     let kernel = &work.kernel;
-    let row_reads = if kernel.a_in_registers() { 1 } else { kernel.col_steps() };
-    slabs * (64 * row_reads + kernel.tiling.cols) as f32 + work.stage_bytes / 128.0
+    let scale_reads = if kernel.is_scaled() && kernel.b_scale_span == 1 {
+        kernel.tiling.cols / kernel.tiling.row_steps
+    } else {
+        0
+    };
+    slabs * (64 * kernel.col_steps() + kernel.tiling.cols + scale_reads) as f32
+        + work.stage_bytes / 128.0
 }

@@ -6,6 +6,8 @@ use crate::DType;
 
 /// Rows that one warp holds of a slab.
 pub(crate) const WARP_ROWS: u32 = 16;
+/// Two of the widest chunks: one is filled while the other drains.
+const SMALL_STAGING_BYTES: u32 = 2 * WARP_ROWS * 128;
 const MAX_STAGES: u32 = 24;
 /// Shared memory that the system keeps for each resident block.
 const RESERVED_BYTES: u32 = 1024;
@@ -84,18 +86,8 @@ impl GemmKernel {
 
         let budget =
             (resources.shared_bytes + RESERVED_BYTES) / tiling.blocks_per_sm() - RESERVED_BYTES;
-        let stages = |kernel: &Self| {
-            (budget.saturating_sub(kernel.fixed_bytes()) / kernel.stage_bytes()).min(MAX_STAGES)
-        };
-        if let Epilogue::Staged { row_bytes: 128, adds_to_output } = epilogue {
-            // A fourth stage is worth more than wide stores.
-            let narrow =
-                Self { epilogue: Epilogue::Staged { row_bytes: 64, adds_to_output }, ..kernel };
-            if (stages(&kernel), stages(&narrow)) == (3, 4) && tiling.knobs[0] != 3 {
-                kernel = narrow;
-            }
-        }
-        kernel.stages = stages(&kernel);
+        kernel.stages =
+            (budget.saturating_sub(kernel.fixed_bytes()) / kernel.stage_bytes()).min(MAX_STAGES);
         let whole_tiles_only = !b.is_k_major && !tiling.cols.is_multiple_of(64);
         let uneven_halves =
             tiling.cluster == Cluster::SharedCols && !tiling.cols.is_multiple_of(16);
@@ -103,7 +95,7 @@ impl GemmKernel {
             && (tiling.row_steps > 1 || problem.schedule != Schedule::Dense);
         let same_as_plain = tiling.stages_whole_output
             && !(matches!(epilogue, Epilogue::Staged { .. })
-                && kernel.output_bytes_per_warp() > kernel.small_staging_bytes());
+                && kernel.output_bytes_per_warp() > SMALL_STAGING_BYTES);
         let spills = kernel.col_steps() > 1 && kernel.b_scale_span == 1;
         let is_possible =
             !(whole_tiles_only || uneven_halves || unsplittable || same_as_plain || spills);
@@ -126,10 +118,6 @@ impl GemmKernel {
 
     pub(crate) fn mma_cols(&self) -> u32 {
         self.tiling.cols / self.col_steps()
-    }
-
-    pub(crate) fn a_in_registers(&self) -> bool {
-        self.col_steps() > 1 && self.tiling.knobs[0] != 0
     }
 
     /// Registers for each thread that multiplies and for each that loads, where the even split
@@ -162,23 +150,16 @@ impl GemmKernel {
             return totals + 2 * BOOKKEEPING;
         }
         let col_scales = if self.b_scale_span == 1 { self.mma_cols() / 4 } else { 8 };
-        totals
-            + self.mma_cols() / 2
-            + col_scales
-            + BOOKKEEPING
-            + 16 * u32::from(self.a_in_registers())
+        totals + self.mma_cols() / 2 + col_scales + BOOKKEEPING
+    }
+
+    /// Whether there is room for a third set of values beside the totals and the partial sums.
+    pub(crate) fn has_registers_for_scale_products(&self) -> bool {
+        self.registers_needed() + self.mma_cols() / 4 <= self.register_limit()
     }
 
     fn output_bytes_per_warp(&self) -> u32 {
         self.tiling.row_steps * WARP_ROWS * self.tiling.cols * self.output.size() as u32
-    }
-
-    /// Two rounds of chunks: one is filled while the other drains.
-    fn small_staging_bytes(&self) -> u32 {
-        match self.epilogue {
-            Epilogue::Staged { row_bytes, .. } => 2 * WARP_ROWS * row_bytes.max(64),
-            Epilogue::Direct | Epilogue::SplitK | Epilogue::Gated => 0,
-        }
     }
 
     pub(crate) fn epilogue_bytes_per_warp(&self) -> u32 {
@@ -187,7 +168,7 @@ impl GemmKernel {
             Epilogue::Staged { .. } if self.tiling.stages_whole_output => {
                 self.output_bytes_per_warp()
             }
-            Epilogue::Staged { .. } => self.output_bytes_per_warp().min(self.small_staging_bytes()),
+            Epilogue::Staged { .. } => self.output_bytes_per_warp().min(SMALL_STAGING_BYTES),
             Epilogue::SplitK => {
                 (self.tiling.cols / 8).next_multiple_of(self.tiling.cluster.size())
                     * WARP_ROWS

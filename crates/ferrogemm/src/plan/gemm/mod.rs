@@ -8,8 +8,6 @@ mod source;
 pub(crate) mod tiling;
 pub(crate) mod workload;
 
-use std::cell::RefCell;
-use std::collections::HashMap;
 use std::fmt;
 
 use cost::CostModel;
@@ -18,10 +16,8 @@ use problem::{Problem, Resources, Schedule};
 use tiling::{Cluster, Tiling};
 use workload::Workload;
 
+use crate::memo::Memo;
 use crate::{Error, Result};
-
-/// Bounds the memory of a thread that meets ever new sizes.
-const REMEMBERED_PLANS: usize = 2048;
 
 /// A kernel, and how to launch it for one problem.
 #[derive(Clone, Copy, Debug)]
@@ -80,7 +76,7 @@ impl GemmPlan {
         forced: Option<Tiling>,
     ) -> Result<Self> {
         thread_local! {
-            static CHOSEN: RefCell<HashMap<(Problem, Resources), GemmPlan>> = RefCell::default();
+            static CHOSEN: Memo<(Problem, Resources), GemmPlan> = Memo::default();
         }
         if let Some(tiling) = forced {
             let plan = Self::new(problem, tiling, resources);
@@ -88,22 +84,13 @@ impl GemmPlan {
                 Error::invalid("tiling", "one that can compute the problem", tiling)
             });
         }
-        let key = (*problem, *resources);
-        if let Some(plan) = CHOSEN.with_borrow(|chosen| chosen.get(&key).copied()) {
-            return Ok(plan);
-        }
-        let plan = Self::candidates(problem, resources)
-            .min_by(|first, second| first.microseconds.total_cmp(&second.microseconds))
-            .ok_or_else(|| {
+        Memo::get_or_make(&CHOSEN, (*problem, *resources), || {
+            let cheapest = Self::candidates(problem, resources)
+                .min_by(|first, second| first.microseconds.total_cmp(&second.microseconds));
+            cheapest.ok_or_else(|| {
                 Error::Unsupported("the product has too many tiles for one launch".into())
-            })?;
-        CHOSEN.with_borrow_mut(|chosen| {
-            if chosen.len() >= REMEMBERED_PLANS {
-                chosen.clear();
-            }
-            chosen.insert(key, plan);
-        });
-        Ok(plan)
+            })
+        })
     }
 }
 

@@ -59,7 +59,7 @@ kernel_struct! {
         b: OperandHints,
         /// What the copy engine delivers for one stage.
         stage_bytes: u32,
-        trigger_early: u32,
+        output_outgrows_l2: u32,
         stagger: u32,
         alpha: f32,
         a_scales: Strided,

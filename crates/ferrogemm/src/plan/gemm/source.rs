@@ -69,6 +69,7 @@ impl KernelSpec for GemmKernel {
             ("col_steps", self.col_steps()),
             ("cluster_size", tiling.cluster.size()),
             ("k_splits", tiling.cluster.k_splits()),
+            ("experiment", tiling.knobs[0].max(0) as u32),
             ("stages", self.stages),
             ("a_scale_span", self.a_scale_span),
             ("b_scale_span", self.b_scale_span),
@@ -86,8 +87,6 @@ impl KernelSpec for GemmKernel {
             ("is_scaled", self.is_scaled()),
             ("a_is_k_major", self.a_is_k_major),
             ("b_is_k_major", self.b_is_k_major),
-            ("a_in_registers", self.a_in_registers()),
-            ("looks_ahead", tiling.knobs[0] == 2),
             ("shares_a", tiling.cluster == Cluster::SharedRows),
             ("shares_b", tiling.cluster == Cluster::SharedCols),
             ("adds_to_output", adds_to_output),
@@ -97,7 +96,7 @@ impl KernelSpec for GemmKernel {
         let mma = Wgmma {
             input: self.input,
             cols: self.mma_cols(),
-            a_in_registers: self.a_in_registers(),
+            a_in_registers: false,
             a_is_k_major: self.a_is_k_major,
             b_is_k_major: self.b_is_k_major,
         };

@@ -58,11 +58,7 @@ impl Workload {
 
         // Large clusters do not divide a GPU's groups of multiprocessors, and leave some idle.
         let sms = resources.sms as f32;
-        let usable = if tiling.cluster.size() > 2 && !tiling.is_compact {
-            (0.91 * sms).floor()
-        } else {
-            sms
-        };
+        let usable = if tiling.cluster.size() > 2 { (0.91 * sms).floor() } else { sms };
         let share = |takers: f32| {
             if is_guess && tiles > takers { tiles / takers + 0.5 } else { (tiles / takers).ceil() }
         };
