@@ -45,6 +45,7 @@ pub mod internals {
     pub use crate::cuda::api::driver_version;
     pub use crate::cuda::driver::*;
     pub use crate::cuda::graph::Graph;
+    pub use crate::cuda::recorder::{RecordedKernel, Recorder};
     pub use crate::cuda::scratch::ScratchAllocator;
     pub use crate::cuda::tensor_map::*;
     pub use crate::jit::*;

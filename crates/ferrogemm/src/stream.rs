@@ -16,9 +16,12 @@ pub struct Settings {
     /// launch). It never reads or writes data early. On by default.
     pub dependent_launch: bool,
     /// Makes the bits of an output row independent of the other rows, of their number and of
-    /// `sm_limit`, by never dividing K among blocks. Small products get slower. Off by default;
+    /// `sm_limit`, by fixing the order of every sum. Small products get slower. Off by default;
     /// the same call gives the same bits either way.
     pub batch_invariant: bool,
+    /// Checks arguments, and compiles and loads kernels, but launches none, so outputs stay as they
+    /// are. The CPU has nothing to compile and computes as usual. Off by default.
+    pub compile_only: bool,
     /// Overrides the planner, for tests and tuning.
     #[doc(hidden)]
     pub tiling: Option<Tiling>,
@@ -26,7 +29,13 @@ pub struct Settings {
 
 impl Default for Settings {
     fn default() -> Self {
-        Self { sm_limit: None, dependent_launch: true, batch_invariant: false, tiling: None }
+        Self {
+            sm_limit: None,
+            dependent_launch: true,
+            batch_invariant: false,
+            compile_only: false,
+            tiling: None,
+        }
     }
 }
 
@@ -59,7 +68,10 @@ impl Stream {
 
     /// The same stream under other settings.
     #[must_use]
-    pub fn with_settings(self, settings: Settings) -> Self {
+    pub fn with_settings(mut self, settings: Settings) -> Self {
+        if let Some(queue) = &mut self.queue {
+            queue.skips_launches = settings.compile_only;
+        }
         Self { settings, ..self }
     }
 

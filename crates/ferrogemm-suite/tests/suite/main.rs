@@ -14,6 +14,7 @@ mod prenorm;
 mod quantize;
 mod route;
 mod row_groups;
+mod settings;
 mod streams;
 
 use ferrogemm::DType;
@@ -32,6 +33,7 @@ fn main() {
         prenorm::tests,
         pack_scales::tests,
         faults::tests,
+        settings::tests,
         streams::tests,
         moe::tests,
         route::tests,

@@ -6,7 +6,7 @@ use super::matmul::add_product;
 use super::{lines, threads};
 use crate::ops::gemm::Product;
 use crate::ops::operand::{Factor, SCALE_BLOCK, Scales};
-use crate::{Error, Result};
+use crate::{Error, Result, Settings};
 
 /// Rows and columns of a tile. Like the depth of a panel it is fixed, so that the order of the sums
 /// does not depend on the number of threads.
@@ -19,7 +19,7 @@ const PRODUCTS_PER_CONVERSION: usize = 32;
 ///
 /// # Safety
 /// `product` must describe host memory, with an output that nothing else uses.
-pub(crate) unsafe fn run(product: &Product) -> Result<()> {
+pub(crate) unsafe fn run(product: &Product, settings: Settings) -> Result<()> {
     if product.is_empty() {
         return Ok(());
     }
@@ -28,14 +28,15 @@ pub(crate) unsafe fn run(product: &Product) -> Result<()> {
     let threads = threads::worthwhile(work_per_k.saturating_mul(k + 1).saturating_mul(batch));
 
     let counts = [batch, m.div_ceil(TILE), n.div_ceil(TILE)];
+    let tile = [if settings.batch_invariant { TILE } else { m.min(TILE) }, n.min(TILE)];
     let workspaces = (0..threads.min(counts.iter().product()))
-        .map(|_| Workspace::new([m.min(TILE), n.min(TILE)], k.min(PANEL_DEPTH)))
+        .map(|_| Workspace::new(tile, k.min(PANEL_DEPTH)))
         .collect::<Result<Vec<_>>>()?;
     threads::for_each(counts, workspaces, |workspace, [batch, row, col]| {
         let (rows, cols) = (lines::piece(row, TILE, m), lines::piece(col, TILE, n));
         // SAFETY: the tile lies within the product, and no other task has it.
         unsafe {
-            workspace.multiply(product, batch, &rows, &cols);
+            workspace.multiply(product, batch, &rows, &cols, settings.batch_invariant);
             workspace.store(product, batch, &rows, &cols);
         }
     });
@@ -55,24 +56,27 @@ impl Workspace {
         Ok(Self { a: zeros(rows * depth)?, b: zeros(cols * depth)?, sums: zeros(rows * cols)? })
     }
 
-    /// Sets the sums, which stay zero if K is.
+    /// Sets the sums, which stay zero if K is. Sizes and strides choose the order of a panel's sums,
+    /// so `is_invariant` gives every panel of `a` the same ones, with spare rows where M ends.
     unsafe fn multiply(
         &mut self,
         product: &Product,
         batch: usize,
         rows: &Range<usize>,
         cols: &Range<usize>,
+        is_invariant: bool,
     ) {
-        self.sums[..rows.len() * cols.len()].fill(0.0);
+        let height = if is_invariant { TILE } else { rows.len() };
+        self.sums[..height * cols.len()].fill(0.0);
         for depth in lines::pieces(0..product.k, PANEL_DEPTH) {
             // SAFETY: the ranges lie within the operands.
             let [a_strides, b_strides] = unsafe {
                 [
-                    widen(&product.a, batch, rows, &depth, &mut self.a),
-                    widen(&product.b, batch, cols, &depth, &mut self.b),
+                    widen(&product.a, batch, rows, &depth, is_invariant, &mut self.a),
+                    widen(&product.b, batch, cols, &depth, false, &mut self.b),
                 ]
             };
-            let sizes = [rows.len(), cols.len(), depth.len()];
+            let sizes = [height, cols.len(), depth.len()];
             add_product(
                 sizes,
                 (&self.a, a_strides),
@@ -107,13 +111,14 @@ impl Workspace {
     }
 }
 
-/// Fills `panel` with scaled values in the order that they have in memory, and returns its strides
-/// along rows and along K. `depth` starts at a scale block.
+/// Fills `panel` with scaled values in the order that they have in memory, or else `by_rows`, and
+/// returns its strides along rows and along K. `depth` starts at a scale block.
 unsafe fn widen(
     factor: &Factor,
     batch: usize,
     rows: &Range<usize>,
     depth: &Range<usize>,
+    by_rows: bool,
     panel: &mut [f32],
 ) -> [usize; 2] {
     let values = &factor.values;
@@ -122,7 +127,7 @@ unsafe fn widen(
         // SAFETY: every value has a scale.
         unsafe { lines::read_one(&scales.entries, entry) }
     };
-    if values.row_stride == 0 || values.col_stride <= values.row_stride {
+    if by_rows || values.row_stride == 0 || values.col_stride <= values.row_stride {
         for (row, line) in rows.clone().zip(panel.chunks_exact_mut(depth.len())) {
             // SAFETY: the caller's ranges lie within the operand.
             unsafe { lines::read(values, [batch, row, depth.start], line) };

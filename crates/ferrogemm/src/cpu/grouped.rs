@@ -3,11 +3,11 @@
 use std::ops::Range;
 
 use super::{gemm, lines};
-use crate::Result;
 use crate::ops::gemm::Product;
 use crate::ops::grouped::{Form, Groups};
 use crate::ops::matrices::Matrices;
 use crate::ops::operand::{Factor, Scales};
+use crate::{Result, Settings};
 
 /// Live rows, and the padding after them. `schedule/segments.cuh` follows the same rules.
 struct Segment {
@@ -83,21 +83,24 @@ fn factor_from_row(factor: Factor, matrix: usize, row: usize) -> Factor {
 
 /// # Safety
 /// Both must describe host memory, with an output that nothing else uses.
-pub(crate) unsafe fn run(product: &Product, groups: &Groups) -> Result<()> {
+pub(crate) unsafe fn run(product: &Product, groups: &Groups, settings: Settings) -> Result<()> {
     const ZEROS: [f32; 256] = [0.0; 256];
     // SAFETY: passed on from the caller; segments lie within the tensors.
     unsafe {
         for Segment { group, matrix, rows, padding_end } in
             segments(groups, product.batch, product.m)
         {
-            gemm::run(&Product {
-                batch: 1,
-                m: rows.len(),
-                a: factor_from_row(product.a, matrix, rows.start),
-                b: factor_from_row(product.b, group, 0),
-                out: from_row(product.out, matrix, rows.start),
-                ..*product
-            })?;
+            gemm::run(
+                &Product {
+                    batch: 1,
+                    m: rows.len(),
+                    a: factor_from_row(product.a, matrix, rows.start),
+                    b: factor_from_row(product.b, group, 0),
+                    out: from_row(product.out, matrix, rows.start),
+                    ..*product
+                },
+                settings,
+            )?;
             for row in rows.end..rows.end.next_multiple_of(groups.zeros_alignment).min(padding_end)
             {
                 for cols in lines::pieces(0..product.n, ZEROS.len()) {

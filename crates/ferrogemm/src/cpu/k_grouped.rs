@@ -1,11 +1,11 @@
 //! K-grouped products on the host: one dense product for each group.
 
 use super::gemm;
-use crate::Result;
 use crate::ops::gemm::Product;
 use crate::ops::k_grouped::{Form, Split};
 use crate::ops::matrices::Matrices;
 use crate::ops::operand::{Factor, SCALE_BLOCK, Scales};
+use crate::{Result, Settings};
 
 /// One group's part of K. `schedule/k_group_table.cuh` follows the same rules.
 struct Span {
@@ -34,7 +34,7 @@ impl Span {
 
 /// # Safety
 /// Both must describe host memory, with an output that nothing else uses.
-pub(crate) unsafe fn run(product: &Product, split: &Split) -> Result<()> {
+pub(crate) unsafe fn run(product: &Product, split: &Split, settings: Settings) -> Result<()> {
     let entry = |index| {
         // SAFETY: validation checked the number of entries that each form reads.
         let entry = unsafe { *(split.entries.address_of(0, 0, index) as *const i32) };
@@ -65,7 +65,7 @@ pub(crate) unsafe fn run(product: &Product, split: &Split) -> Result<()> {
             ..*product
         };
         // SAFETY: passed on from the caller; the span lies within the operands and their scales.
-        unsafe { gemm::run(&part)? };
+        unsafe { gemm::run(&part, settings)? };
     }
     Ok(())
 }

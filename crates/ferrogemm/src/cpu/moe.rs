@@ -9,11 +9,11 @@ use crate::ops::moe::Layer;
 use crate::ops::moe::steps::MoeStep;
 use crate::ops::moe::workspace::{QuantizedRows, Workspace};
 use crate::ops::operand::SCALE_BLOCK;
-use crate::{DType, Error, Result};
+use crate::{DType, Error, Result, Settings};
 
 /// # Safety
 /// The layer must describe host memory, with an output that nothing else uses.
-pub(crate) unsafe fn run(layer: &Layer) -> Result<()> {
+pub(crate) unsafe fn run(layer: &Layer, settings: Settings) -> Result<()> {
     let (_, bytes) = Workspace::at(0, layer, false);
     let mut memory = Vec::<u32>::new();
     memory.try_reserve_exact(bytes / size_of::<u32>()).map_err(|_| Error::OutOfMemory { bytes })?;
@@ -22,9 +22,9 @@ pub(crate) unsafe fn run(layer: &Layer) -> Result<()> {
     // SAFETY: the caller vouches for the layer, and each step reads only rows that an earlier wrote.
     unsafe {
         step(layer, &workspace, MoeStep::SortAndGather);
-        grouped::run(&workspace.gate_up_product(layer, false), &groups)?;
+        grouped::run(&workspace.gate_up_product(layer, false), &groups, settings)?;
         step(layer, &workspace, MoeStep::Activate);
-        grouped::run(&workspace.down_product(layer), &groups)?;
+        grouped::run(&workspace.down_product(layer), &groups, settings)?;
         step(layer, &workspace, MoeStep::Combine);
     }
     Ok(())

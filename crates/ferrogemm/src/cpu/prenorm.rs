@@ -1,11 +1,11 @@
 //! The TF32 projection and sums of squares on the host.
 
 use super::{gemm, lines, threads};
-use crate::Result;
 use crate::ops::gemm::Product;
 use crate::ops::matrices::Matrices;
 use crate::ops::operand::Factor;
 use crate::ops::prenorm::Prenorm;
+use crate::{Result, Settings};
 
 /// Squares are summed in pieces this long, which keeps rounding errors small.
 const PIECE: usize = 256;
@@ -14,7 +14,7 @@ const DROPPED_BITS: u32 = 13;
 
 /// # Safety
 /// `job` must describe host memory, with outputs that nothing else uses.
-pub(crate) unsafe fn run(job: &Prenorm) -> Result<()> {
+pub(crate) unsafe fn run(job: &Prenorm, settings: Settings) -> Result<()> {
     let &Prenorm { splits, m, n, k, .. } = job;
     let mut rounded = gemm::zeros(n * k)?;
     for (row, line) in rounded.chunks_exact_mut(k.max(1)).enumerate() {
@@ -33,7 +33,7 @@ pub(crate) unsafe fn run(job: &Prenorm) -> Result<()> {
         let out = job.out.window([split, 0, 0], [1, m, n]);
         let product = Product::plain([1, m, n, share.len()], factor(job.a, m), factor(b, n), out);
         // SAFETY: the product reads part of `a` and of the rounded copy, and writes one split.
-        unsafe { gemm::run(&product)? };
+        unsafe { gemm::run(&product, settings)? };
     }
 
     threads::for_each([1, splits, m], 0..threads::worthwhile(m * k), |_, [_, split, row]| {

@@ -7,6 +7,7 @@ use super::context::Context;
 use super::driver::{Driver, Function, RawStream};
 use super::functions::Functions;
 use super::queue::Queue;
+use super::recorder::Recorder;
 use crate::jit::{BuildOptions, KernelSpec, compile};
 use crate::{Device, DeviceSpec, Error, Result, Stream};
 
@@ -22,6 +23,8 @@ struct Shared {
     functions: Functions,
     /// The same device as `driver`, unless that is simulated.
     context: Option<Context>,
+    /// The same as `driver`, if kernels are only to be listed.
+    recorder: Option<Arc<Recorder>>,
 }
 
 static OPEN_GPUS: RwLock<Vec<Gpu>> = RwLock::new(Vec::new());
@@ -58,6 +61,7 @@ impl Gpu {
             options: BuildOptions { bounded_waits, ..BuildOptions::default() },
             functions: Functions::default(),
             context: Some(context),
+            recorder: None,
         }));
         OPEN_GPUS.write().unwrap_or_else(PoisonError::into_inner).push(gpu.clone());
         Ok(gpu)
@@ -71,8 +75,20 @@ impl Gpu {
         driver: Arc<dyn Driver>,
         options: BuildOptions,
     ) -> Self {
-        let functions = Functions::default();
-        Self(Arc::new(Shared { ordinal, spec, driver, options, functions, context: None }))
+        let (functions, context, recorder) = (Functions::default(), None, None);
+        Self(Arc::new(Shared { ordinal, spec, driver, options, functions, context, recorder }))
+    }
+
+    pub(super) fn recording(spec: DeviceSpec, recorder: Arc<Recorder>) -> Self {
+        Self(Arc::new(Shared {
+            ordinal: 0,
+            spec,
+            driver: recorder.clone(),
+            options: BuildOptions::default(),
+            functions: Functions::default(),
+            context: None,
+            recorder: Some(recorder),
+        }))
     }
 
     /// The device's model and limits.
@@ -113,9 +129,12 @@ impl Gpu {
     /// The loaded kernel, compiled first if need be.
     #[doc(hidden)]
     pub fn function<K: KernelSpec>(&self, kernel: &K) -> Result<Function> {
-        let Shared { spec, driver, options, functions, .. } = &*self.0;
-        functions.get_or_build(kernel, || {
-            driver.load(&compile(kernel, spec.capability, *options)?, kernel.shared_bytes())
+        let Shared { spec, driver, options, functions, recorder, .. } = &*self.0;
+        functions.get_or_build(kernel, || match recorder {
+            Some(recorder) => Ok(recorder.record(kernel)),
+            None => {
+                driver.load(&compile(kernel, spec.capability, *options)?, kernel.shared_bytes())
+            }
         })
     }
 }

@@ -10,6 +10,7 @@ mod functions;
 pub(crate) mod gpu;
 pub(crate) mod graph;
 pub(crate) mod queue;
+pub(crate) mod recorder;
 pub(crate) mod scratch;
 mod sys;
 pub(crate) mod tensor_map;

@@ -16,6 +16,7 @@ pub(crate) struct Queue {
     pub gpu: Gpu,
     pub raw: RawStream,
     pub allocator: Option<&'static dyn ScratchAllocator>,
+    pub skips_launches: bool,
     /// Whatever keeps `raw` alive.
     _owner: Option<Arc<dyn Debug + Send + Sync>>,
 }
@@ -34,7 +35,7 @@ impl Drop for OwnedStream {
 
 impl Queue {
     pub fn borrowed(gpu: Gpu, raw: RawStream) -> Self {
-        Self { gpu, raw, allocator: None, _owner: None }
+        Self { gpu, raw, allocator: None, skips_launches: false, _owner: None }
     }
 
     pub fn create(gpu: Gpu) -> Result<Self> {
@@ -60,6 +61,9 @@ impl Queue {
         parameters: &P,
     ) -> Result<()> {
         const { assert!(size_of::<P>() <= PARAMETER_BYTES) };
+        if self.skips_launches {
+            return Ok(());
+        }
         let mut bytes = [0; PARAMETER_BYTES];
         let bytes = &mut bytes[..size_of::<P>()];
         parameters.write(bytes);

@@ -10,7 +10,7 @@ use std::time::SystemTime;
 
 use super::Artifact;
 use super::entry::{self, Key};
-use super::search::path_from;
+use super::environment::{cache_folder, path_from};
 
 const FOLDER_BYTES: u64 = 512 << 20;
 const ENTRY_BYTES: u64 = 64 << 20;
@@ -54,7 +54,7 @@ impl DiskCache {
     /// The cache that a compile would use now, or `None` if nothing names a folder.
     pub fn current() -> Option<Self> {
         let chosen = CHOSEN_FOLDER.lock().unwrap_or_else(PoisonError::into_inner).clone();
-        let folder = chosen.or_else(|| path_from("FERROGEMM_CACHE_DIR")).or_else(|| {
+        let folder = chosen.or_else(cache_folder).or_else(|| {
             let absolute = |variable| path_from(variable).filter(|path| path.is_absolute());
             let in_home = || Some(absolute("HOME")?.join(".cache"));
             Some(absolute("XDG_CACHE_HOME").or_else(in_home)?.join("ferrogemm"))

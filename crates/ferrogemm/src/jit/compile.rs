@@ -3,15 +3,89 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::entry::Key;
-use super::nvrtc::Request;
+use super::environment::{Topic, Wish};
+use super::nvcc::{Nvcc, nvcc};
+use super::nvrtc::{Nvrtc, Request};
 use super::{Artifact, BuildOptions, DiskCache, HEADERS, KernelSpec, nvrtc};
 use crate::Result;
+
+/// The one option that nvcc lacks.
+pub(super) const DEVICE_BY_DEFAULT: &str = "--device-as-default-execution-space";
 
 static COMPILES: AtomicU64 = AtomicU64::new(0);
 
 /// How often this process has run the compiler.
 pub fn compile_count() -> u64 {
     COMPILES.load(Ordering::Relaxed)
+}
+
+#[derive(Clone, Copy)]
+enum Compiler {
+    Nvrtc(&'static Nvrtc),
+    Nvcc(&'static Nvcc),
+}
+
+impl Compiler {
+    /// The compilers that may serve a request, best first. There is at least one.
+    fn all(request: &Request) -> Result<Vec<Self>> {
+        let (nvrtc, nvcc) = (|| nvrtc().map(Self::Nvrtc), || nvcc().map(Self::Nvcc));
+        Ok(match Wish::current()? {
+            _ if request.ptx_only => vec![nvrtc()?],
+            Wish::Nvrtc => vec![nvrtc()?],
+            Wish::Nvcc => vec![nvcc()?],
+            Wish::NvccIfItWorks => match nvcc() {
+                Ok(nvcc) => [nvcc].into_iter().chain(nvrtc()).collect(),
+                Err(_) => vec![nvrtc()?],
+            },
+        })
+    }
+
+    fn key(self, request: &Request) -> Key {
+        match self {
+            Self::Nvrtc(nvrtc) => Key::new(request, &nvrtc.identity),
+            Self::Nvcc(nvcc) => Key::new(request, &nvcc.identity),
+        }
+    }
+
+    fn compile_and_store(self, request: &Request) -> Result<Artifact> {
+        log::debug!("compiling {}", request.name);
+        COMPILES.fetch_add(1, Ordering::Relaxed);
+        Topic::Sources.print(format_args!("compiling\n{}", request.source));
+        let artifact = match self {
+            Self::Nvrtc(nvrtc) => nvrtc.compile(request),
+            Self::Nvcc(nvcc) => nvcc.compile(request),
+        }?;
+        Topic::Reports.print(&artifact.log);
+        let stored = DiskCache::current().map(|cache| cache.store(&self.key(request), &artifact));
+        if let Some(Err(error)) = stored {
+            log::warn!("could not cache {}: {error}", request.name);
+        }
+        Ok(artifact)
+    }
+}
+
+/// The nvcc that a compile would try first, or `None` if it would use NVRTC.
+pub fn wanted_nvcc() -> Result<Option<&'static Nvcc>> {
+    match Wish::current()? {
+        Wish::Nvrtc => Ok(None),
+        Wish::Nvcc => nvcc().map(Some),
+        Wish::NvccIfItWorks => Ok(nvcc().ok()),
+    }
+}
+
+fn find_cached(request: &Request, compilers: &[Compiler]) -> Option<Artifact> {
+    let cache = DiskCache::current()?;
+    compilers.iter().find_map(|compiler| cache.load(&compiler.key(request)))
+}
+
+/// Whether [`compile`] would find the kernel on disk.
+pub fn is_cached(
+    kernel: &impl KernelSpec,
+    capability: (u32, u32),
+    options: BuildOptions,
+) -> Result<bool> {
+    let request = request(kernel.name(), kernel.source(), capability, options);
+    Ok(find_cached(&request, &Compiler::all(&request)?).is_some())
 }
 
 /// Compiles a kernel for GPUs of one compute capability, unless the disk cache has it. No GPU is needed.
@@ -21,18 +95,17 @@ pub fn compile(
     options: BuildOptions,
 ) -> Result<Artifact> {
     let request = request(kernel.name(), kernel.source(), capability, options);
-    let nvrtc = nvrtc()?;
-    let (cache, key) = (DiskCache::current(), Key::new(&request, &nvrtc.identity));
-    if let Some(artifact) = cache.as_ref().and_then(|cache| cache.load(&key)) {
+    let compilers = Compiler::all(&request)?;
+    Topic::Kernels.print(format_args!("using {}", request.name));
+    if let Some(artifact) = find_cached(&request, &compilers) {
         return Ok(artifact);
     }
-    log::debug!("compiling {}", request.name);
-    COMPILES.fetch_add(1, Ordering::Relaxed);
-    let artifact = nvrtc.compile(&request)?;
-    if let Some(Err(error)) = cache.map(|cache| cache.store(&key, &artifact)) {
-        log::warn!("could not cache {}: {error}", request.name);
-    }
-    Ok(artifact)
+    compilers[0].compile_and_store(&request).or_else(|error| {
+        let Some(fallback) = compilers.get(1) else { return Err(error) };
+        log::warn!("falling back on NVRTC: {error}");
+        Topic::Commands.print(format_args!("falling back on NVRTC: {error}"));
+        fallback.compile_and_store(&request)
+    })
 }
 
 pub(super) fn request(
@@ -44,7 +117,7 @@ pub(super) fn request(
     let (major, minor) = capability;
     // From Hopper on, tensor-core instructions need the target that is tied to one architecture.
     let architecture = format!("{major}{minor}{}", if major >= 9 { "a" } else { "" });
-    let mut options = vec!["--std=c++20".to_owned(), "--device-as-default-execution-space".into()];
+    let mut options = vec!["--std=c++20".to_owned(), DEVICE_BY_DEFAULT.into()];
     options.extend(if build.ptx_only {
         [format!("--gpu-architecture=compute_{architecture}"), "--generate-line-info".into()]
     } else {

@@ -3,7 +3,9 @@
 mod cache;
 mod compile;
 mod entry;
+mod environment;
 mod kernel;
+mod nvcc;
 mod nvrtc;
 mod parameters;
 mod report;
@@ -12,8 +14,9 @@ mod search;
 pub(crate) mod tests;
 
 pub use cache::{CachedKernel, DiskCache, set_cache_folder};
-pub use compile::{compile, compile_count};
+pub use compile::{compile, compile_count, is_cached, wanted_nvcc};
 pub use kernel::{Artifact, BuildOptions, HEADERS, KernelSpec, entry_point};
+pub use nvcc::Nvcc;
 pub use nvrtc::Nvrtc;
 pub use parameters::KernelField;
 pub(crate) use parameters::kernel_struct;

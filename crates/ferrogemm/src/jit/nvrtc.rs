@@ -7,6 +7,7 @@ use std::ptr;
 use libloading::Library;
 
 use super::Artifact;
+use super::environment::Topic;
 use crate::symbols::{loader_message, symbol_table};
 use crate::{Error, Result};
 
@@ -89,6 +90,7 @@ impl Nvrtc {
 
     pub(super) fn compile(&self, request: &Request) -> Result<Artifact> {
         let failure = |log| Error::Compile { kernel: request.name.clone(), log };
+        Topic::Commands.print(format_args!("{:?} {}", self.path, request.options.join(" ")));
         let program = Program::new(&self.functions, request).map_err(failure)?;
         // Hits in NVRTC's own cache come without the register report.
         let no_cache = (self.version >= (12, 9)).then_some("--no-cache");

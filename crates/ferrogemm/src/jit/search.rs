@@ -1,10 +1,11 @@
 //! Finds an NVRTC that suits the driver.
 
+use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::{Mutex, OnceLock, PoisonError};
-use std::{env, fs};
 
+use super::environment::path_from;
 use super::nvrtc::Nvrtc;
 use crate::cuda::api::driver_version;
 use crate::{Error, Result};
@@ -40,21 +41,29 @@ pub fn nvrtc() -> Result<&'static Nvrtc> {
     Ok(CHOSEN.get_or_init(|| found))
 }
 
-/// An environment variable's value, unless it is unset or empty.
-pub(super) fn path_from(variable: &str) -> Option<PathBuf> {
-    env::var_os(variable).filter(|value| !value.is_empty()).map(PathBuf::from)
-}
-
 fn try_file(path: &Path, driver_major: Option<u32>) -> std::result::Result<Nvrtc, String> {
     let nvrtc = Nvrtc::load(path)?;
-    let (major, minor) = nvrtc.version;
+    check_version(nvrtc.version, driver_major).map(|()| nvrtc)
+}
+
+/// Says why a compiler of this version will not do.
+pub(super) fn check_version(
+    version @ (major, minor): (u32, u32),
+    driver_major: Option<u32>,
+) -> std::result::Result<(), String> {
     match driver_major {
-        _ if nvrtc.version < OLDEST_VERSION => Err(format!("version {major}.{minor} is too old")),
+        _ if version < OLDEST_VERSION => Err(format!("version {major}.{minor} is too old")),
         Some(driver) if major > driver => {
             Err(format!("a CUDA {driver} driver cannot run the output of version {major}.{minor}"))
         }
-        _ => Ok(nvrtc),
+        _ => Ok(()),
     }
+}
+
+/// Folders that may hold a CUDA toolkit.
+pub(super) fn toolkits() -> impl Iterator<Item = PathBuf> {
+    let named = ["CUDA_HOME", "CUDA_PATH"].into_iter().filter_map(path_from);
+    named.chain([PathBuf::from("/usr/local/cuda")])
 }
 
 fn first_usable(
@@ -91,10 +100,7 @@ fn candidates(hints: Vec<PathBuf>) -> impl Iterator<Item = PathBuf> {
         .flat_map(|folder| {
             WHEEL_FOLDERS.map(|wheel| folder.join(wheel)).into_iter().chain([folder])
         });
-    let toolkits = ["CUDA_HOME", "CUDA_PATH"].into_iter().filter_map(path_from);
-    let toolkits = toolkits
-        .chain([PathBuf::from("/usr/local/cuda")])
-        .flat_map(|root| [root.join("lib64"), root.join("lib")]);
+    let toolkits = toolkits().flat_map(|root| [root.join("lib64"), root.join("lib")]);
     let names = || MAJORS.map(|major| PathBuf::from(format!("libnvrtc.so.{major}")));
     packages
         .chain(toolkits)

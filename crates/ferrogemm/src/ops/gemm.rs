@@ -202,7 +202,7 @@ impl Product {
         match stream.queue() {
             Some(queue) => launch::gemm::gemm(queue, stream.settings(), self),
             // SAFETY: passed on from the caller.
-            None => unsafe { crate::cpu::gemm::run(self) },
+            None => unsafe { crate::cpu::gemm::run(self, stream.settings()) },
         }
     }
 

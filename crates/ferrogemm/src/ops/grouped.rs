@@ -92,7 +92,7 @@ impl<'a> GroupedGemm<'a> {
                 launch::grouped::grouped_gemm(queue, stream.settings(), &product, &groups)
             }
             // SAFETY: both describe views that are borrowed for this call.
-            None => unsafe { cpu::grouped::run(&product, &groups) },
+            None => unsafe { cpu::grouped::run(&product, &groups, stream.settings()) },
         }
     }
 

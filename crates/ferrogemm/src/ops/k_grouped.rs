@@ -95,7 +95,7 @@ impl<'a> KGroupedGemm<'a> {
                 launch::k_grouped::k_grouped_gemm(queue, stream.settings(), &product, &split)
             }
             // SAFETY: both describe views that are borrowed for this call.
-            None => unsafe { cpu::k_grouped::run(&product, &split) },
+            None => unsafe { cpu::k_grouped::run(&product, &split, stream.settings()) },
         }
     }
 

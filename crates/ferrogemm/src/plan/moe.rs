@@ -249,6 +249,8 @@ pub(crate) fn fuses_activation(
         }
         (Some(true), true) => Ok(true),
         (Some(false), _) | (None, false) => Ok(false),
+        // The estimates depend on the number of tokens.
+        (None, true) if settings.batch_invariant => Ok(false),
         (None, true) => {
             let estimate = |problem: &Problem| {
                 let plan = GemmPlan::choose(problem, resources, settings.tiling);

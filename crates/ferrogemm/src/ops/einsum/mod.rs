@@ -15,6 +15,8 @@ use crate::{DType, Device, Error, Result, Stream, Tensor, TensorMut};
 const PARTIAL_ELEMENTS: usize = 1 << 22;
 /// Enough products at a time to fill a GPU, even if each is a single tile.
 const MOST_PARTIALS: usize = 256;
+/// In batch-invariant mode, where their number must not depend on M.
+const INVARIANT_PARTIALS: usize = 8;
 
 /// `out = einsum(expr, a, b) + c`, summed in FP32 and rounded once.
 ///
@@ -158,7 +160,10 @@ unsafe fn sum_over_batch(product: &Product, stream: &Stream) -> Result<()> {
     if m == 0 || n == 0 {
         return Ok(());
     }
-    let rounds = batch.div_ceil((PARTIAL_ELEMENTS / (m * n)).clamp(1, MOST_PARTIALS));
+    let rounds = batch.div_ceil(match stream.settings().batch_invariant {
+        true => INVARIANT_PARTIALS,
+        false => (PARTIAL_ELEMENTS / (m * n)).clamp(1, MOST_PARTIALS),
+    });
     let count = batch.div_ceil(rounds.max(1));
     let partials = Partials::new(stream, [count, m, n])?;
     for first in (0..batch).step_by(count.max(1)) {

@@ -132,7 +132,7 @@ impl<'a> Moe<'a> {
         unsafe {
             match stream.queue() {
                 Some(queue) => launch::moe::run(queue, stream.settings(), &layer),
-                None => cpu::moe::run(&layer),
+                None => cpu::moe::run(&layer, stream.settings()),
             }
         }
     }
