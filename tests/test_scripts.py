@@ -83,6 +83,10 @@ def test_two_ranks_match_one_process():
         ("benchmarks/latency.py", r"gemm with out, warm +[\d.]+ us"),
         ("benchmarks/bandwidth.py", r"transposing pass .* of the copy"),
         ("benchmarks/cpu.py --size 64", r"ferrogemm FP8 .* of torch"),
+        (
+            "benchmarks/warm_up.py --n 8 --k 128 --max-m 4 --calls 8",
+            r"Ready after(.|\n)*After 8 calls",
+        ),
         ("benchmarks/topk.py --dry-run --peer plain_peer", r"Geometric mean [\d.]+"),
         ("examples/linear.py", r"by [2-4]\.\d%"),
         ("examples/deep_gemm_calls.py", r"by [2-4]\.\d%"),

@@ -1,4 +1,4 @@
-"""Tensor-core kernels for large language models, on torch tensors.
+"""Tensor-core kernels for large language models, on torch tensors and other DLPack arrays.
 
 Importing this package touches neither CUDA nor torch.
 """
@@ -16,6 +16,9 @@ from ._native import VERSION as _VERSION
 from ._native import Settings, dequantize, einsum, gemm, grouped_gemm, k_grouped_gemm, moe
 from ._quantize import Quantized, quantize
 from ._route import Routing, route
+from ._tracing import watch_for_compiler as _watch_for_compiler
+
+_watch_for_compiler()
 
 __version__: str = _VERSION
 

@@ -1,11 +1,12 @@
 from collections.abc import Sequence
-from typing import final
+from typing import Any, final
 
 import torch
 from torch import Tensor
 from typing_extensions import TypeAlias
 
 VERSION: str
+LOGITS_ROW_STEP: int
 
 # These aliases exist for type checkers only.
 Pair: TypeAlias = tuple[Tensor, Tensor] | list[Tensor]
@@ -17,11 +18,23 @@ Keys: TypeAlias = tuple[bool, Sequence[Tensor | None]]
 class Settings:
     """Choices for the calls that are given this object as `settings=`."""
 
-    def __new__(cls, *, sm_limit: int | None = None, dependent_launch: bool = True) -> Settings: ...
+    def __new__(
+        cls,
+        *,
+        sm_limit: int | None = None,
+        dependent_launch: bool = True,
+        batch_invariant: bool = False,
+        compile_only: bool = False,
+    ) -> Settings: ...
+    def __getnewargs_ex__(self) -> tuple[tuple[()], dict[str, Any]]: ...
     @property
     def sm_limit(self) -> int | None: ...
     @property
     def dependent_launch(self) -> bool: ...
+    @property
+    def batch_invariant(self) -> bool: ...
+    @property
+    def compile_only(self) -> bool: ...
 
 def gemm(
     a: Operand,
@@ -221,4 +234,5 @@ def deep_gemm_k_grouped(
     settings: Settings,
     /,
 ) -> None: ...
-def run_command(arguments: Sequence[str], /) -> int: ...
+def run_command(arguments: Sequence[str], site_folder: str, /) -> int: ...
+def compile_count() -> int: ...

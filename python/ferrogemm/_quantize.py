@@ -12,17 +12,26 @@ if TYPE_CHECKING:
 Block = Literal["token", "channel", "block", "row"]
 
 
-class Quantized(NamedTuple):
-    """E4M3 values and the FP32 scales that multiply them. Any such pair is an FP8 operand."""
-
+class _Pair(NamedTuple):
     values: Tensor
     scales: Tensor
+
+
+class Quantized(_Pair):
+    """E4M3 values and the FP32 scales that multiply them. Any such pair is an FP8 operand."""
+
+    __slots__ = ()
+
+    # torch.compile follows a named tuple's properties only if it has a constructor of its own.
+    def __new__(cls, values: Tensor, scales: Tensor) -> Quantized:
+        return tuple.__new__(cls, (values, scales))
 
     @property
     def T(self) -> Quantized:  # noqa: N802
         """The same memory with the last two axes exchanged."""
         values, scales = self
-        return Quantized(values.mT, scales.mT if scales.dim() >= 2 else scales)
+        scales = scales.swapaxes(-1, -2) if scales.ndim >= 2 else scales
+        return Quantized(values.swapaxes(-1, -2), scales)
 
 
 def quantize(

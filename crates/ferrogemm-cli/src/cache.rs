@@ -44,6 +44,6 @@ pub fn summary(entries: &[CachedKernel]) -> String {
     format!("{} ({:.1} MiB)", kernels(entries.len()), bytes / f64::from(1 << 20))
 }
 
-fn kernels(count: usize) -> String {
+pub fn kernels(count: usize) -> String {
     format!("{count} kernel{}", if count == 1 { "" } else { "s" })
 }

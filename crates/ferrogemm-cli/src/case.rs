@@ -7,7 +7,7 @@ use std::str::FromStr;
 use clap::ValueEnum;
 use ferrogemm::{Block, DType, Gemm, Operand, Tensor};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, ValueEnum)]
 pub enum Op {
     /// FP8 with 1x128 by 128x128 scales, into BF16
     Fp8,
@@ -32,6 +32,15 @@ impl Op {
 
     pub fn output_type(self) -> DType {
         if self.accumulates() { DType::F32 } else { DType::BF16 }
+    }
+
+    /// What shares a scale in the activations and in the weights.
+    pub fn blocks(self) -> Option<[Block; 2]> {
+        match self {
+            Self::Fp8 => Some([Block::PerToken, Block::PerBlock]),
+            Self::Wgrad => Some([Block::PerToken, Block::PerToken]),
+            Self::Bf16 => None,
+        }
     }
 
     pub fn accumulates(self) -> bool {
@@ -103,11 +112,7 @@ impl Case {
 
     pub fn factors(&self) -> [Factor; 2] {
         let Shape { m, n, k } = self.shape;
-        let (a_block, b_block) = match self.op {
-            Op::Fp8 => (Some(Block::PerToken), Some(Block::PerBlock)),
-            Op::Wgrad => (Some(Block::PerToken), Some(Block::PerToken)),
-            Op::Bf16 => (None, None),
-        };
+        let [a_block, b_block] = self.op.blocks().map_or([None; 2], |blocks| blocks.map(Some));
         [Factor { shape: [m, k], block: a_block }, Factor { shape: [n, k], block: b_block }]
     }
 

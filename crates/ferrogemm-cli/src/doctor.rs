@@ -4,7 +4,7 @@ use std::io::Write;
 use std::{env, thread};
 
 use clap::ValueEnum;
-use ferrogemm::internals::{DiskCache, driver_version, nvrtc};
+use ferrogemm::internals::{DiskCache, driver_version, nvrtc, wanted_nvcc};
 use ferrogemm::{Gpu, Stream};
 
 use crate::case::{Case, Op};
@@ -38,6 +38,14 @@ pub fn run(out: &mut impl Write) -> Result<()> {
     report("cpu", check_products(&cpu_name(), &Stream::cpu()))?;
     report("driver", check_driver(gpu_count))?;
     report("nvrtc", check_compiler(gpu_count))?;
+    match wanted_nvcc() {
+        Ok(None) => {}
+        Ok(Some(nvcc)) => {
+            let ((major, minor), path) = (nvcc.version, nvcc.path.display());
+            report("nvcc", Finding::Fine(format!("{major}.{minor} from {path}, used first")))?;
+        }
+        Err(error) => report("nvcc", Finding::Fault(error.to_string()))?,
+    }
     report("cache", check_cache())?;
     for ordinal in 0..gpu_count {
         let finding = check_gpu(ordinal).unwrap_or_else(|error| Finding::Fault(error.to_string()));
@@ -71,6 +79,7 @@ fn check_compiler(gpu_count: u32) -> Finding {
             Finding::Note(format!("{text}; {major}.{minor} or later makes faster FP8 kernels"))
         }
         Err(error) if gpu_count == 0 => Finding::Note(format!("only GPUs need it. {error}")),
+        Err(error) if matches!(wanted_nvcc(), Ok(Some(_))) => Finding::Note(error.to_string()),
         Err(error) => Finding::Fault(error.to_string()),
     }
 }

@@ -25,17 +25,22 @@ pub struct Arguments {
 }
 
 /// A row-major view with no memory behind it. Views in different slots lie far apart.
-fn placeholder(slot: u64, dtype: DType, shape: &[usize; 2]) -> ferrogemm::Result<Tensor<'static>> {
+pub fn placeholder(slot: u64, dtype: DType, shape: &[usize]) -> ferrogemm::Result<Tensor<'static>> {
+    let strides: Vec<_> = (1..=shape.len()).map(|axis| shape[axis..].iter().product()).collect();
     // SAFETY: the view is only planned for, which touches no memory.
-    unsafe { Tensor::from_raw_parts(slot << 60, dtype, Device::Cuda(0), shape, &[shape[1], 1]) }
+    unsafe { Tensor::from_raw_parts(slot << 59, dtype, Device::Cuda(0), shape, &strides) }
 }
 
-pub fn run(arguments: Arguments, out: &mut impl Write) -> Result<()> {
-    let device = match arguments.gpu {
+pub fn device_or_default(named: Option<DeviceSpec>) -> Result<DeviceSpec> {
+    Ok(match named {
         Some(device) => device,
         None if Gpu::count() > 0 => Gpu::open(0)?.spec().clone(),
         None => DeviceSpec::named("h100")?,
-    };
+    })
+}
+
+pub fn run(arguments: Arguments, out: &mut impl Write) -> Result<()> {
+    let device = device_or_default(arguments.gpu)?;
     let mut settings = Settings::default();
     settings.sm_limit = arguments.sm_limit;
     let case = Case { op: arguments.op, shape: arguments.shape };

@@ -5,9 +5,12 @@ mod cache;
 mod case;
 mod doctor;
 mod explain;
+mod precompile;
+mod run;
 
 use std::ffi::OsString;
 use std::io::{self, Write};
+use std::path::Path;
 
 use clap::Parser;
 
@@ -24,14 +27,19 @@ enum Command {
     Doctor,
     /// Show the plan, register report and source of one GEMM, with or without a GPU
     Explain(explain::Arguments),
+    /// Compile every kernel that some weights or a model can need, with or without a GPU
+    Precompile(precompile::Arguments),
+    /// Run a command whose Python processes get ferrogemm when they import deep_gemm
+    Run(run::Arguments),
     /// Show or empty the cache of compiled kernels
     #[command(subcommand)]
     Cache(cache::Action),
 }
 
 /// Runs a command line, whose first word is the program's name, and returns the exit status:
-/// 0 for success, 1 for a failure and 2 for wrong usage.
-pub fn main(args: impl IntoIterator<Item = OsString>) -> i32 {
+/// 0 for success, 1 for a failure and 2 for wrong usage. `site_folder` is the Python package's
+/// folder of start-up code, which `run` needs.
+pub fn main(args: impl IntoIterator<Item = OsString>, site_folder: Option<&Path>) -> i32 {
     let command = match Command::try_parse_from(args) {
         Ok(command) => command,
         Err(usage) => {
@@ -45,6 +53,8 @@ pub fn main(args: impl IntoIterator<Item = OsString>) -> i32 {
         Command::Bench(arguments) => bench::run(&arguments, out),
         Command::Doctor => doctor::run(out),
         Command::Explain(arguments) => explain::run(arguments, out),
+        Command::Precompile(arguments) => precompile::run(&arguments, out),
+        Command::Run(arguments) => run::run(&arguments, site_folder),
         Command::Cache(action) => cache::run(action, out),
     };
     match result.and_then(|()| Ok(out.flush()?)) {

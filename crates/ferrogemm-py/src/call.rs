@@ -1,6 +1,6 @@
 //! What every operation does around the library: read arguments, find the stream, run.
 
-use std::cell::{Cell, OnceCell};
+use std::cell::{Cell, OnceCell, RefCell};
 
 use ferrogemm::{DType, Device, Error, Gpu, Operand, Stream, Tensor, TensorMut};
 use pyo3::conversion::FromPyObjectOwned;
@@ -8,6 +8,7 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyFloat, PyList, PyTuple};
 
+use crate::arrays::{self, Export};
 use crate::error::{Failure, Result, catch_panic};
 use crate::settings::Settings;
 use crate::torch::{Reader, Torch, TorchAllocator};
@@ -52,17 +53,26 @@ impl<'a> From<Factor<'a>> for Operand<'a> {
     }
 }
 
+/// The library of a call's first tensor, which gives the stream and makes new results.
+enum Owner<'py> {
+    Torch(&'static Torch, Reader),
+    /// An array of another library, and that library's stream if it names one.
+    Other(Object<'py>, Option<usize>),
+}
+
 /// One call from Python. The first tensor that it reads chooses the device and the stream.
 pub struct Call<'py> {
     py: Python<'py>,
-    torch: &'static Torch,
+    torch: Option<&'static Torch>,
     settings: ferrogemm::Settings,
     refuses_gradients: bool,
-    first: Cell<Option<(Device, Reader)>>,
+    first: OnceCell<(Device, Owner<'py>)>,
     /// The caller's name for what the library calls `out`.
     output_name: Cell<&'static str>,
     /// Keeps the items of pairs alive, since another thread could empty a list during the call.
     pairs: [OnceCell<[Object<'py>; 2]>; MAX_PAIRS],
+    /// Keeps the memory of other libraries' arrays alive.
+    exports: RefCell<Vec<Export<'py>>>,
 }
 
 impl<'py> Call<'py> {
@@ -74,31 +84,77 @@ impl<'py> Call<'py> {
         body: impl FnOnce(&Self) -> Result<T>,
     ) -> Result<T> {
         catch_panic(|| {
-            let torch = Torch::get(py)?;
+            let torch = Torch::if_imported(py)?;
+            let watched = torch.filter(|_| gradients == Gradients::Refuse);
             body(&Self {
                 py,
                 torch,
                 settings: Settings::read(settings)?,
-                refuses_gradients: gradients == Gradients::Refuse && torch.is_grad_enabled(py)?,
-                first: Cell::new(None),
+                refuses_gradients: watched.map_or(Ok(false), |torch| torch.is_grad_enabled(py))?,
+                first: OnceCell::new(),
                 output_name: Cell::new("out"),
                 pairs: Default::default(),
+                exports: RefCell::default(),
             })
         })
     }
 
     pub fn tensor<'a>(&'a self, name: &'static str, object: &'a Object<'py>) -> Result<Tensor<'a>> {
-        let reader = self.torch.reader(name, object)?;
+        self.read(name, object, false)
+    }
+
+    fn read<'a>(
+        &'a self,
+        name: &'static str,
+        object: &'a Object<'py>,
+        writes: bool,
+    ) -> Result<Tensor<'a>> {
+        let reader = self.torch.map_or(Ok(None), |torch| torch.reader(object))?;
+        let Some((torch, reader)) = self.torch.zip(reader) else {
+            return self.read_array(name, object, writes);
+        };
         if self.refuses_gradients
             && object.getattr(intern!(self.py, "requires_grad"))?.is_truthy()?
         {
             let expected = "a tensor that needs no gradient (detach it, or use torch.no_grad())";
             return Err(Failure::invalid(name, expected, "one that requires grad"));
         }
-        let tensor = reader.read(self.torch, name, object)?;
-        if self.first.get().is_none() {
-            self.first.set(Some((tensor.device(), reader)));
+        let tensor = reader.read(torch, name, object)?;
+        if let (Device::Cuda(_), Owner::Other(..)) =
+            self.first.get_or_init(|| (tensor.device(), Owner::Torch(torch, reader)))
+        {
+            // The work will be on another stream than torch's, which DLPack can tell it to meet.
+            return self.read_array(name, object, writes);
         }
+        Ok(tensor)
+    }
+
+    #[cold]
+    fn read_array<'a>(
+        &'a self,
+        name: &'static str,
+        array: &Object<'py>,
+        writes: bool,
+    ) -> Result<Tensor<'a>> {
+        if !arrays::is_array(array)? {
+            return Err(Failure::wrong_class(
+                name,
+                "a torch.Tensor or another DLPack array",
+                array,
+            ));
+        }
+        let stream = match self.first.get() {
+            Some(_) => self.stream_handle()?,
+            None => arrays::current_stream(array)?,
+        };
+        let export = Export::new(name, array, stream.unwrap_or(0))?;
+        if writes && export.is_read_only {
+            return Err(Failure::invalid(name, "a writable array", "a read-only one"));
+        }
+        // SAFETY: the call keeps the export.
+        let tensor = unsafe { export.tensor(name) }?;
+        self.exports.borrow_mut().push(export);
+        self.first.get_or_init(|| (tensor.device(), Owner::Other(array.clone(), stream)));
         Ok(tensor)
     }
 
@@ -125,8 +181,8 @@ impl<'py> Call<'py> {
         name: &'static str,
         object: &'a Object<'py>,
     ) -> Result<TensorMut<'a>> {
-        let tensor = self.tensor(name, object)?;
-        // SAFETY: torch tensors are writable, and each operation checks its outputs for overlap.
+        let tensor = self.read(name, object, true)?;
+        // SAFETY: the memory is writable, and each operation checks its outputs for overlap.
         Ok(unsafe { TensorMut::assume_writable(tensor) })
     }
 
@@ -163,9 +219,13 @@ impl<'py> Call<'py> {
         })
     }
 
-    /// A `torch.dtype` that results can be rounded to.
+    /// A type of the first tensor's library that results can be rounded to.
     pub fn float_dtype(&self, name: &'static str, object: &Object<'py>) -> Result<DType> {
-        match self.torch.dtype(name, object)? {
+        let dtype = match self.first.get() {
+            Some((_, Owner::Torch(torch, _))) => torch.dtype(name, object),
+            _ => arrays::dtype(name, object),
+        };
+        match dtype? {
             dtype @ (DType::BF16 | DType::F16 | DType::F32) => Ok(dtype),
             dtype => Err(Failure::invalid(name, "bf16, f16 or f32", dtype)),
         }
@@ -173,18 +233,26 @@ impl<'py> Call<'py> {
 
     /// A new row-major tensor on the call's device.
     pub fn empty(&self, shape: &[usize], dtype: DType) -> Result<Object<'py>> {
-        let device = self.first.get().map_or(Device::Cpu, |(device, _)| device);
-        self.torch.empty(self.py, shape, dtype, device)
+        match self.first.get().expect("results follow the inputs") {
+            (device, Owner::Torch(torch, _)) => torch.empty(self.py, shape, dtype, *device),
+            (_, Owner::Other(like, _)) => arrays::empty(like, shape, dtype),
+        }
     }
 
-    /// Runs the library's side on torch's current stream. Other Python threads go on meanwhile:
+    /// Runs the library's side on the current stream. Other Python threads go on meanwhile:
     /// the CPU computes at once, and a GPU call may have to compile or wait for room in its queue.
     pub fn run<T: Send>(
         &self,
         work: impl FnOnce(&Stream) -> ferrogemm::Result<T> + Send,
     ) -> Result<T> {
         let stream = self.stream()?.with_settings(self.settings);
-        self.py.detach(|| work(&stream)).map_err(|mut error| {
+        // Nothing else would order the work before that of a library which hides its stream.
+        let must_wait = matches!(self.first.get(), Some((_, Owner::Other(_, None))));
+        let result = self.py.detach(|| {
+            let value = work(&stream)?;
+            if must_wait { stream.synchronize().map(|()| value) } else { Ok(value) }
+        });
+        result.map_err(|mut error| {
             if let Error::InvalidArgument { argument, .. } = &mut error
                 && *argument == "out"
             {
@@ -218,15 +286,28 @@ impl<'py> Call<'py> {
         Ok(out)
     }
 
+    fn stream_handle(&self) -> Result<Option<usize>> {
+        Ok(match self.first.get() {
+            Some(&(Device::Cuda(ordinal), Owner::Torch(torch, reader))) => {
+                Some(reader.current_stream(self.py, torch, ordinal)?)
+            }
+            Some(&(_, Owner::Other(_, stream))) => stream,
+            _ => None,
+        })
+    }
+
     fn stream(&self) -> Result<Stream> {
-        let Some((Device::Cuda(ordinal), reader)) = self.first.get() else {
+        let Some((Device::Cuda(ordinal), owner)) = self.first.get() else {
             return Ok(Stream::cpu());
         };
         wheels::offer(self.py)?;
-        let gpu = Gpu::open(ordinal)?;
-        let handle = reader.current_stream(self.py, self.torch, ordinal)?;
-        // SAFETY: torch's streams belong to the primary context, and the current one outlives the call.
-        Ok(unsafe { Stream::from_raw(&gpu, handle) }.with_allocator(&TorchAllocator))
+        let gpu = Gpu::open(*ordinal)?;
+        // SAFETY: libraries' streams belong to the primary context, and the current one outlives the call.
+        let stream = unsafe { Stream::from_raw(&gpu, self.stream_handle()?.unwrap_or(0)) };
+        Ok(match owner {
+            Owner::Torch(..) => stream.with_allocator(&TorchAllocator),
+            Owner::Other(..) => stream,
+        })
     }
 }
 
@@ -238,8 +319,7 @@ pub fn scalar<'py, T: FromPyObjectOwned<'py>>(
 ) -> Result<Option<T>> {
     let Some(object) = object else { return Ok(None) };
     // A tensor would convert too, but by waiting for its device.
-    let is_array = !object.is_instance_of::<PyFloat>()
-        && object.get_type().hasattr(intern!(object.py(), "__dlpack__"))?;
+    let is_array = !object.is_instance_of::<PyFloat>() && arrays::is_array(object)?;
     let value = if is_array { None } else { object.extract().ok() };
     value.map(Some).ok_or_else(|| Failure::wrong_class(name, expected, object))
 }

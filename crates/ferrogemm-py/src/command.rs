@@ -1,6 +1,7 @@
 //! The `ferrogemm` command.
 
 use std::ffi::OsString;
+use std::path::PathBuf;
 
 use pyo3::prelude::*;
 
@@ -9,8 +10,14 @@ use crate::wheels;
 
 /// Runs a command line, whose first word is the program's name, and returns its exit status.
 #[pyfunction]
-#[pyo3(signature = (arguments, /))]
-pub fn run_command(py: Python<'_>, arguments: Vec<OsString>) -> Result<i32> {
+#[pyo3(signature = (arguments, site_folder, /))]
+pub fn run_command(py: Python<'_>, arguments: Vec<OsString>, site_folder: PathBuf) -> Result<i32> {
     wheels::offer(py)?;
-    catch_panic(|| Ok(py.detach(|| ferrogemm_cli::main(arguments))))
+    catch_panic(|| Ok(py.detach(|| ferrogemm_cli::main(arguments, Some(&site_folder)))))
+}
+
+/// How often this process has run the compiler.
+#[pyfunction]
+pub fn compile_count() -> u64 {
+    ferrogemm::internals::compile_count()
 }

@@ -42,6 +42,17 @@ impl Failure {
         }
     }
 
+    /// The library's complaint about a view, under the name of the argument that it came from.
+    #[cold]
+    pub fn about(argument: &'static str, error: ferrogemm::Error) -> Self {
+        match error {
+            ferrogemm::Error::InvalidArgument { expected, found, .. } => {
+                Self::invalid(argument, expected, found)
+            }
+            other => other.into(),
+        }
+    }
+
     #[cold]
     pub fn unsupported(argument: &str, what: impl Display) -> Self {
         ferrogemm::Error::Unsupported(format!("{argument}: no kernel takes {what}")).into()

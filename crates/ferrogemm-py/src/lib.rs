@@ -3,8 +3,10 @@
 //! An operation is one function in `ops/`. It reads its arguments through a [`call::Call`], hands
 //! them to the library, and is listed below and in `python/ferrogemm/_native.pyi`.
 
+mod arrays;
 mod call;
 mod command;
+mod dlpack;
 mod error;
 mod ops;
 mod settings;
@@ -14,7 +16,7 @@ mod wheels;
 #[pyo3::pymodule]
 mod _native {
     #[pymodule_export]
-    use crate::command::run_command;
+    use crate::command::{compile_count, run_command};
     #[pymodule_export]
     use crate::ops::deep_gemm::deep_gemm_dense;
     #[pymodule_export]
@@ -38,6 +40,8 @@ mod _native {
     #[pymodule_export]
     use crate::settings::Settings;
 
+    #[pymodule_export]
+    const LOGITS_ROW_STEP: usize = crate::ops::indexer::DEEP_GEMM_ROW_STEP;
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
 }

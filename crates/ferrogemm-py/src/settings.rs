@@ -1,14 +1,17 @@
 //! `ferrogemm.Settings`.
 
 use pyo3::prelude::*;
+use pyo3::types::{PyDict, PyTuple};
 
 use crate::call::{Object, scalar};
 use crate::error::{Failure, Result};
 
-/// Choices for the calls that are given this object as `settings=`. The CPU ignores them.
+/// Choices for the calls that are given this object as `settings=`.
 ///
 /// `sm_limit` is the most multiprocessors that a GEMM may occupy. With `dependent_launch`, a
 /// kernel may start up while the one before it finishes; it never touches data early.
+/// `batch_invariant` makes a row's bits independent of the other rows and of `sm_limit`. With
+/// `compile_only`, a GPU call loads its kernels but launches none.
 #[pyclass(module = "ferrogemm", frozen, eq, hash)]
 #[derive(PartialEq, Hash)]
 pub struct Settings(ferrogemm::Settings);
@@ -16,9 +19,16 @@ pub struct Settings(ferrogemm::Settings);
 #[pymethods]
 impl Settings {
     #[new]
-    #[pyo3(signature = (*, sm_limit=None, dependent_launch=None))]
-    #[pyo3(text_signature = "(*, sm_limit=None, dependent_launch=True)")]
-    fn new(sm_limit: Option<&Object<'_>>, dependent_launch: Option<&Object<'_>>) -> Result<Self> {
+    #[pyo3(signature = (*, sm_limit=None, dependent_launch=None, batch_invariant=None, compile_only=None))]
+    #[pyo3(
+        text_signature = "(*, sm_limit=None, dependent_launch=True, batch_invariant=False, compile_only=False)"
+    )]
+    fn new(
+        sm_limit: Option<&Object<'_>>,
+        dependent_launch: Option<&Object<'_>>,
+        batch_invariant: Option<&Object<'_>>,
+        compile_only: Option<&Object<'_>>,
+    ) -> Result<Self> {
         let mut settings = ferrogemm::Settings::default();
         if let Some(limit) = scalar::<i64>("sm_limit", sm_limit, "an int or None")? {
             if limit < 1 {
@@ -26,8 +36,12 @@ impl Settings {
             }
             settings.sm_limit = Some(limit.try_into().unwrap_or(u32::MAX));
         }
-        if let Some(enabled) = scalar("dependent_launch", dependent_launch, "a bool")? {
-            settings.dependent_launch = enabled;
+        for (name, given, switch) in [
+            ("dependent_launch", dependent_launch, &mut settings.dependent_launch),
+            ("batch_invariant", batch_invariant, &mut settings.batch_invariant),
+            ("compile_only", compile_only, &mut settings.compile_only),
+        ] {
+            *switch = scalar(name, given, "a bool")?.unwrap_or(*switch);
         }
         Ok(Self(settings))
     }
@@ -42,18 +56,24 @@ impl Settings {
         self.0.dependent_launch
     }
 
-    /// Lets `copy` and `pickle` rebuild the object, and so any module that holds one.
-    fn __getnewargs_ex__<'py>(&self, py: Python<'py>) -> PyResult<(Object<'py>, Object<'py>)> {
-        let keywords = pyo3::types::PyDict::new(py);
-        keywords.set_item("sm_limit", self.0.sm_limit)?;
-        keywords.set_item("dependent_launch", self.0.dependent_launch)?;
-        Ok((pyo3::types::PyTuple::empty(py).into_any(), keywords.into_any()))
+    #[getter]
+    fn batch_invariant(&self) -> bool {
+        self.0.batch_invariant
     }
 
-    fn __repr__(&self) -> String {
-        let limit = self.0.sm_limit.map_or("None".into(), |limit| limit.to_string());
-        let dependent = if self.0.dependent_launch { "True" } else { "False" };
-        format!("Settings(sm_limit={limit}, dependent_launch={dependent})")
+    #[getter]
+    fn compile_only(&self) -> bool {
+        self.0.compile_only
+    }
+
+    /// Lets `copy` and `pickle` rebuild the object, and so any module that holds one.
+    fn __getnewargs_ex__<'py>(&self, py: Python<'py>) -> PyResult<(Object<'py>, Object<'py>)> {
+        Ok((PyTuple::empty(py).into_any(), self.fields(py)?.into_any()))
+    }
+
+    fn __repr__(&self, py: Python<'_>) -> PyResult<String> {
+        let fields = self.fields(py)?.into_iter().map(|(name, value)| format!("{name}={value}"));
+        Ok(format!("Settings({})", fields.collect::<Vec<_>>().join(", ")))
     }
 }
 
@@ -65,5 +85,14 @@ impl Settings {
             Ok(settings) => Ok(settings.get().0),
             Err(_) => Err(Failure::wrong_class("settings", "a ferrogemm.Settings", object)),
         }
+    }
+
+    fn fields<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+        let fields = PyDict::new(py);
+        fields.set_item("sm_limit", self.0.sm_limit)?;
+        fields.set_item("dependent_launch", self.0.dependent_launch)?;
+        fields.set_item("batch_invariant", self.0.batch_invariant)?;
+        fields.set_item("compile_only", self.0.compile_only)?;
+        Ok(fields)
     }
 }

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from .._errors import UnsupportedError
 from .._native import deep_gemm_einsum
 from . import _settings
 
@@ -31,11 +32,15 @@ def fp8_einsum(
     d: Tensor,
     c: Tensor | None = None,
     recipe: Recipe = _DEFAULT_RECIPE,
+    *,
+    use_128x4_sfd_layout: bool = False,
 ) -> None:
     """The same for pairs of E4M3 values and FP32 scales, whose axes are in the same order.
 
     The recipe gives the blocks along the axis that only `a` has, the axis that only `b` has, and
     the summed axis.
     """
+    if use_128x4_sfd_layout:
+        raise UnsupportedError("use_128x4_sfd_layout: no kernel quantizes the result")
     recipe = _DEFAULT_RECIPE if recipe is None else recipe
     deep_gemm_einsum(expr, a, b, d, c, recipe, _settings.current)

@@ -21,7 +21,7 @@ const DEEP_GEMM_NAMES: &[(&str, &str)] = &[
 ];
 
 /// Engines' own kernels read DeepGEMM's logits in vectors, past the end of a row.
-const DEEP_GEMM_ROW_STEP: usize = 512;
+pub const DEEP_GEMM_ROW_STEP: usize = 512;
 
 struct Inputs<'a> {
     q: Tensor<'a>,

@@ -3,37 +3,12 @@
 use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
 
-use ferrogemm::{DType, Device};
 use pyo3::prelude::*;
 use pyo3::types::PyCapsule;
 use pyo3::{ffi, intern};
 
 use crate::call::Object;
-
-const DEVICE_CPU: i32 = 1;
-const DEVICE_CUDA: i32 = 2;
-const DEVICE_PINNED_HOST: i32 = 3;
-
-const TYPE_INT: u8 = 0;
-const TYPE_UINT: u8 = 1;
-const TYPE_FLOAT: u8 = 2;
-const TYPE_BFLOAT: u8 = 4;
-const TYPE_E4M3_FN: u8 = 10;
-
-/// `DLTensor`.
-#[repr(C)]
-pub struct Description {
-    data: *mut c_void,
-    device_type: i32,
-    device_id: i32,
-    rank: i32,
-    type_code: u8,
-    type_bits: u8,
-    type_lanes: u16,
-    shape: *const i64,
-    strides: *const i64,
-    byte_offset: u64,
-}
+use crate::dlpack::{DEVICE_CUDA, Description};
 
 /// `DLPackExchangeAPI`. Pointers that the binding does not follow are kept as integers.
 #[repr(C)]
@@ -46,7 +21,7 @@ pub struct ExchangeApi {
     current_stream: unsafe extern "C" fn(i32, i32, *mut *mut c_void) -> c_int,
 }
 
-const _: () = assert!(size_of::<Description>() == 48 && size_of::<ExchangeApi>() == 56);
+const _: () = assert!(size_of::<ExchangeApi>() == 56);
 
 impl ExchangeApi {
     /// The class's table, if it has one that this module understands.
@@ -84,48 +59,5 @@ impl ExchangeApi {
             0 => Ok(stream as usize),
             _ => Err(PyErr::fetch(py)),
         }
-    }
-}
-
-impl Description {
-    pub fn address(&self) -> u64 {
-        (self.data as u64).wrapping_add(self.byte_offset)
-    }
-
-    pub fn device(&self) -> Option<Device> {
-        match self.device_type {
-            DEVICE_CPU | DEVICE_PINNED_HOST => Some(Device::Cpu),
-            DEVICE_CUDA => self.device_id.try_into().ok().map(Device::Cuda),
-            _ => None,
-        }
-    }
-
-    pub fn dtype(&self) -> Option<DType> {
-        Some(match (self.type_code, self.type_bits, self.type_lanes) {
-            (TYPE_E4M3_FN, 8, 1) => DType::E4M3,
-            (TYPE_BFLOAT, 16, 1) => DType::BF16,
-            (TYPE_FLOAT, 16, 1) => DType::F16,
-            (TYPE_FLOAT, 32, 1) => DType::F32,
-            (TYPE_UINT, 8, 1) => DType::U8,
-            (TYPE_INT, 32, 1) => DType::I32,
-            (TYPE_INT, 64, 1) => DType::I64,
-            _ => return None,
-        })
-    }
-
-    /// Sizes and strides. A negative one reads as too large for any view.
-    ///
-    /// # Safety
-    /// No Python code may have run since the description was made, or run while the slices live.
-    pub unsafe fn layout(&self) -> Option<(&[usize], &[usize])> {
-        let rank = usize::try_from(self.rank).ok()?;
-        if rank == 0 {
-            return Some((&[], &[]));
-        }
-        // SAFETY: a pointer that is not null has `rank` entries, and `usize` has 64 bits.
-        let slice = |entries: *const i64| unsafe {
-            (!entries.is_null()).then(|| std::slice::from_raw_parts(entries.cast::<usize>(), rank))
-        };
-        slice(self.shape).zip(slice(self.strides))
     }
 }

@@ -16,7 +16,8 @@ pub use reader::Reader;
 use crate::call::Object;
 use crate::error::{Failure, Result};
 
-const DTYPES: [(DType, &str); 7] = [
+/// torch and NumPy agree on these names.
+pub const DTYPES: [(DType, &str); 7] = [
     (DType::E4M3, "float8_e4m3fn"),
     (DType::BF16, "bfloat16"),
     (DType::F16, "float16"),
@@ -36,10 +37,20 @@ pub struct Torch {
     empty: Py<PyAny>,
 }
 
+static TORCH: PyOnceLock<Torch> = PyOnceLock::new();
+
 impl Torch {
-    /// Imports torch on first use, so that the command runs without it.
+    /// `None` until something imports torch, before which no object can be one of its tensors.
+    pub fn if_imported(py: Python<'_>) -> Result<Option<&'static Self>> {
+        if let Some(torch) = TORCH.get(py) {
+            return Ok(Some(torch));
+        }
+        let modules = py.import("sys")?.getattr("modules")?;
+        let is_imported = !modules.call_method1("get", ("torch",))?.is_none();
+        is_imported.then(|| Self::get(py)).transpose()
+    }
+
     pub fn get(py: Python<'_>) -> Result<&'static Self> {
-        static TORCH: PyOnceLock<Torch> = PyOnceLock::new();
         TORCH.get_or_try_init(py, || {
             let torch = py.import("torch").map_err(|error| {
                 ferrogemm::Error::Unavailable(format!("install torch 2.1 or newer ({error})"))
@@ -61,17 +72,17 @@ impl Torch {
         self.is_grad_enabled.bind(py).call0()?.is_truthy()
     }
 
-    /// The way to read `object`, which must be a tensor.
-    pub fn reader(&self, name: &'static str, object: &Object<'_>) -> Result<Reader> {
+    /// The way to read `object`, if it is a tensor.
+    pub fn reader(&self, object: &Object<'_>) -> Result<Option<Reader>> {
         let (class, tensor_class) = (object.get_type(), self.tensor_class.bind(object.py()));
         let api = if class.is(tensor_class) {
             self.tensor_api
         } else if class.is_subclass(tensor_class)? {
             ExchangeApi::of(&class)
         } else {
-            return Err(Failure::wrong_class(name, "a torch.Tensor", object));
+            return Ok(None);
         };
-        Ok(api.map_or(Reader::Attributes, Reader::Exchange))
+        Ok(Some(api.map_or(Reader::Attributes, Reader::Exchange)))
     }
 
     /// Converts a `torch.dtype`.
@@ -104,10 +115,11 @@ impl Torch {
 
 /// Other quantized types are a missing feature, which lets callers fall back; the rest are mistakes.
 #[cold]
-fn unknown_dtype(name: &'static str, found: &str) -> Failure {
-    if ["torch.int8", "torch.float8_", "torch.float4_"].iter().any(|low| found.starts_with(low)) {
+pub fn unknown_dtype(name: &'static str, found: &str) -> Failure {
+    let bare = found.trim_start_matches("torch.");
+    if ["int8", "float8_", "float4_"].iter().any(|low| bare.starts_with(low)) {
         return Failure::unsupported(name, format!("type {found}"));
     }
     let known = DTYPES.map(|(_, name)| name).join(", ");
-    Failure::wrong_type(name, format!("one of torch's types {known}"), found)
+    Failure::wrong_type(name, format!("one of the types {known}"), found)
 }

@@ -1,6 +1,6 @@
 //! From a torch tensor to a view of its memory.
 
-use ferrogemm::{Device, Error, Tensor};
+use ferrogemm::{Device, Tensor};
 use pyo3::exceptions::PyException;
 use pyo3::intern;
 use pyo3::prelude::*;
@@ -99,14 +99,8 @@ fn read_attributes<'a>(
         }
     }
     // SAFETY: as in `read_exchange`.
-    unsafe { Tensor::from_raw_parts(address, dtype, device, &shape, &strides) }.map_err(|error| {
-        match error {
-            Error::InvalidArgument { expected, found, .. } => {
-                Failure::invalid(name, expected, found)
-            }
-            other => other.into(),
-        }
-    })
+    unsafe { Tensor::from_raw_parts(address, dtype, device, &shape, &strides) }
+        .map_err(|error| Failure::about(name, error))
 }
 
 fn address_and_layout(object: &Object<'_>) -> PyResult<(u64, Vec<usize>, Vec<usize>)> {

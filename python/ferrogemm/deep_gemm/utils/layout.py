@@ -16,7 +16,7 @@ from ..._errors import ArgumentTypeError, InvalidArgumentError, UnsupportedError
 from ..._native import pack_scales
 from .. import _alignment, _settings
 from .._alignment import *  # noqa: F403
-from .math import align, ceil_div
+from .math import _is_compiling, align, ceil_div
 
 __all__ = [
     "get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor",
@@ -46,7 +46,10 @@ def get_mn_major_tma_aligned_tensor(sf: Tensor) -> Tensor:
     _check_scales(sf, (2, 3))
     *_, mn, k = sf.shape
     column = get_tma_aligned_size(mn, sf.element_size())
-    starts_aligned = int(sf.storage_offset()) * sf.element_size() % _TMA_BYTES == 0
+    # A compiled graph cannot know where a tensor starts, so it always copies.
+    starts_aligned = (
+        not _is_compiling() and sf.storage_offset() * sf.element_size() % _TMA_BYTES == 0
+    )
     if starts_aligned and sf.stride() == (column * k, 1, column)[-sf.dim() :]:
         return sf
     return _empty_mn_major(sf, k, sf.dtype).copy_(sf.detach())
@@ -61,7 +64,7 @@ def get_mn_major_tma_aligned_packed_ue8m0_tensor(
     """
     _check_scales(sf, (2, 3))
     out = _empty_mn_major(sf, ceil_div(sf.shape[-1], _PER_WORD), torch.int32)
-    pack_scales(sf, out, psum_layout, None, _alignment.current, _settings.current)
+    pack_scales(sf, out, psum_layout, None, _alignment.current, _settings.launching)
     return out
 
 
@@ -96,7 +99,7 @@ def get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor(
         rows = sum(ceil_div(count, _PER_WORD) for count in counts)
     out = sf.new_empty((rows, mn), dtype=torch.int32)
     alignment = k_alignment if use_psum_layout else None
-    pack_scales(sf.T, out.T, grouped_layout, gran_k, alignment, _settings.current)
+    pack_scales(sf.T, out.T, grouped_layout, gran_k, alignment, _settings.launching)
     return out
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import NoReturn
 
 import torch
 from torch import Tensor
@@ -14,18 +15,23 @@ from .. import _settings
 
 __all__ = [
     "align",
+    "cast_back_from_fp4",
     "ceil_div",
     "ceil_to_ue8m0",
     "pack_ue8m0_to_int",
     "per_block_cast_to_fp8",
     "per_channel_cast_to_fp8",
     "per_custom_dims_cast_to_fp8",
+    "per_token_cast_to_fp4",
     "per_token_cast_to_fp8",
+    "transpose_packed_fp4",
     "unpack_ue8m0_from_int",
 ]
 
 _FRACTION_BITS = 23
 _FRACTION_MASK = (1 << _FRACTION_BITS) - 1
+
+_is_compiling = getattr(torch.compiler, "is_compiling", lambda: False)
 
 
 def ceil_div(x: int, y: int) -> int:
@@ -49,16 +55,24 @@ def pack_ue8m0_to_int(x: Tensor) -> Tensor:
 
     It reads the tensor back to make sure that nothing is lost.
     """
+    packed = _packed_exponents(x)
+    message = "x: expected positive powers of two, got other values"
+    is_exact = (unpack_ue8m0_from_int(packed) == x).all()
+    if _is_compiling():
+        torch._assert_async(is_exact, message)
+    elif not is_exact:
+        raise InvalidArgumentError(message)
+    return packed
+
+
+def _packed_exponents(x: Tensor) -> Tensor:
     if x.dtype != torch.float32 or x.dim() == 0 or x.shape[-1] % 4:
         raise InvalidArgumentError(
             "x: expected float32 with a multiple of 4 along the last axis, "
             f"got {x.dtype} of shape {list(x.shape)}"
         )
     exponents = (x.view(torch.int32) >> _FRACTION_BITS).to(torch.uint8)
-    packed = exponents.contiguous().view(torch.int32)
-    if not torch.equal(unpack_ue8m0_from_int(packed), x):
-        raise InvalidArgumentError("x: expected positive powers of two, got other values")
-    return packed
+    return exponents.contiguous().view(torch.int32)
 
 
 def unpack_ue8m0_from_int(packed_sf: Tensor) -> Tensor:
@@ -103,9 +117,28 @@ def per_custom_dims_cast_to_fp8(
     return values.view(moved.shape).movedim(front, kept).contiguous(), scales.view(outer).squeeze()
 
 
+def per_token_cast_to_fp4(
+    x: Tensor, use_ue8m0: bool = False, gran_k: int = 128, use_packed_ue8m0: bool = False
+) -> NoReturn:
+    """Raises NotImplementedError, like the other FP4 helpers. Callers import them regardless."""
+    raise UnsupportedError("x: no kernel makes FP4 values")
+
+
+def cast_back_from_fp4(
+    packed: Tensor, sf: Tensor, gran_k: int = 128, use_packed_ue8m0: bool = False
+) -> NoReturn:
+    """Raises NotImplementedError."""
+    raise UnsupportedError("packed: no kernel takes FP4 values")
+
+
+def transpose_packed_fp4(a: Tensor) -> NoReturn:
+    """Raises NotImplementedError."""
+    raise UnsupportedError("a: no kernel takes FP4 values")
+
+
 def _cast(x: Tensor, block: str, use_ue8m0: bool, gran_k: int = 128) -> tuple[Tensor, Tensor]:
     if gran_k != 128:
         raise UnsupportedError(f"gran_k: no kernel takes blocks of {gran_k} values")
     if isinstance(x, Tensor) and x.requires_grad:
         x = x.detach()
-    return _native.quantize(x, block, bool(use_ue8m0), None, _settings.current)
+    return _native.quantize(x, block, bool(use_ue8m0), None, _settings.launching)

@@ -1,5 +1,8 @@
 //! Runs the built command as a user would.
 
+mod compilers;
+mod precompile;
+
 use std::fs;
 use std::path::Path;
 use std::process::Command;
@@ -102,9 +105,10 @@ fn nvrtc_is_found_in_wheels_and_toolkits() {
         ("VIRTUAL_ENV", "lib/python3.12/site-packages/nvidia/cu13/lib"),
         ("CONDA_PREFIX", "lib/python3.9/site-packages/nvidia/cuda_nvrtc/lib"),
         ("CUDA_HOME", "lib64"),
-        ("UNUSED", ".venv/lib/python3.11/site-packages/nvidia/cu13/lib"),
+        ("CARGO_MANIFEST_DIR", ".venv/lib/python3.11/site-packages/nvidia/cu13/lib"),
     ] {
         let root = TempDir::new().unwrap();
+        fs::write(root.path().join("Cargo.toml"), "").unwrap();
         let library = root.path().join(inside).join(&name);
         fs::create_dir_all(root.path().join(inside).parent().unwrap()).unwrap();
         std::os::unix::fs::symlink(real.path.parent().unwrap(), root.path().join(inside)).unwrap();

@@ -1,0 +1,184 @@
+//! `ferrogemm precompile`.
+
+mod config;
+mod layer;
+mod model;
+
+use std::collections::BTreeSet;
+use std::io::Write;
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::thread;
+use std::time::Instant;
+
+use clap::value_parser;
+use ferrogemm::internals::{
+    BuildOptions, DiskCache, KernelSpec, RecordedKernel, Recorder, compile, is_cached,
+    set_cache_folder,
+};
+use ferrogemm::{DeviceSpec, Settings};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use layer::{Layer, Weights};
+use model::Parallelism;
+
+use crate::cache::{NO_FOLDER, kernels};
+use crate::case::Op;
+use crate::{Result, explain};
+
+const MOST_ROWS: i64 = 1 << 20;
+/// Values of M that a thread plans for in one turn.
+const ROWS_PER_TURN: usize = 512;
+
+#[derive(clap::Args)]
+#[command(group = clap::ArgGroup::new("what").required(true).multiple(true))]
+pub struct Arguments {
+    /// Weights as NxK, or as GxNxK for G experts
+    #[arg(value_name = "SHAPE", group = "what")]
+    shapes: Vec<Weights>,
+    /// A Hugging Face config.json, or the folder that holds it
+    #[arg(long, value_name = "PATH", group = "what")]
+    config: Option<PathBuf>,
+    /// The model's degree of tensor parallelism
+    #[arg(long, value_name = "DEGREE", default_value = "1", requires = "config")]
+    tp: NonZeroUsize,
+    /// Its degree of expert parallelism. With 1, experts are split by --tp
+    #[arg(long, value_name = "DEGREE", default_value = "1", requires = "config")]
+    ep: NonZeroUsize,
+    /// The operations [default: the model's, or fp8 for shapes]
+    #[arg(long, value_delimiter = ',')]
+    op: Vec<Op>,
+    /// The most rows or tokens in a call, and in one expert's group
+    #[arg(long, value_name = "M", default_value = "16384", value_parser = value_parser!(u32).range(1..=MOST_ROWS))]
+    max_m: u32,
+    /// The model to plan for [default: this machine's first GPU, or else h100]
+    #[arg(long, value_name = "MODEL", value_parser = DeviceSpec::named)]
+    gpu: Option<DeviceSpec>,
+    /// Limits on the multiprocessors to prepare for, besides having all of them
+    #[arg(long, value_name = "COUNT", value_delimiter = ',', value_parser = value_parser!(u32).range(1..))]
+    sm_limit: Vec<u32>,
+    /// Prepare for batch-invariant mode instead of the usual one
+    #[arg(long)]
+    batch_invariant: bool,
+    /// The folder to fill [default: the cache]
+    #[arg(long, short, value_name = "FOLDER")]
+    output: Option<PathBuf>,
+    /// How many kernels to compile at a time [default: one for each core]
+    #[arg(long, short, value_name = "COUNT")]
+    jobs: Option<NonZeroUsize>,
+    /// Only print the kernels' names
+    #[arg(long)]
+    list: bool,
+}
+
+pub fn run(arguments: &Arguments, out: &mut impl Write) -> Result<()> {
+    let start = Instant::now();
+    let layers = arguments.layers()?;
+    let device = explain::device_or_default(arguments.gpu.clone())?;
+    layers.iter().try_for_each(|layer| writeln!(out, "{layer}"))?;
+    let needed = arguments.record(&layers, &device)?;
+    let summary = format!("{} for {}", kernels(needed.len()), device.name);
+    if arguments.list {
+        needed.iter().try_for_each(|kernel| writeln!(out, "  {}", kernel.name()))?;
+        return Ok(writeln!(out, "{summary}")?);
+    }
+
+    set_cache_folder(arguments.output.clone());
+    let cache = DiskCache::current().ok_or(NO_FOLDER)?;
+    let (folder, options) = (cache.folder().display(), BuildOptions::default());
+    let find_missing = || -> Result<Vec<&RecordedKernel>> {
+        let mut missing = Vec::new();
+        for kernel in &needed {
+            missing.extend((!is_cached(kernel, device.capability, options)?).then_some(kernel));
+        }
+        Ok(missing)
+    };
+    let missing = find_missing()?;
+    if !missing.is_empty() {
+        let count = kernels(missing.len());
+        cache
+            .check_writable()
+            .map_err(|error| format!("cannot add {count} to {folder}: {error}"))?;
+        arguments.in_parallel("compiling", missing.len(), |index| {
+            compile(missing[index], device.capability, options).map(drop)
+        })?;
+        if let lost @ 1.. = find_missing()?.len() {
+            return Err(format!("{folder} did not keep {}. Is it full?", kernels(lost)).into());
+        }
+    }
+    let (compiled, seconds) = (missing.len(), start.elapsed().as_secs_f64());
+    Ok(writeln!(out, "{summary} in {folder}; compiled {compiled} in {seconds:.1} s")?)
+}
+
+impl Arguments {
+    fn layers(&self) -> Result<BTreeSet<Layer>> {
+        let ops = if self.op.is_empty() { &[Op::Fp8] } else { &self.op[..] };
+        let mut layers = BTreeSet::new();
+        for &weights in &self.shapes {
+            for &op in ops {
+                layers.insert(Layer::product(op, weights)?);
+            }
+        }
+        if let Some(path) = &self.config {
+            let parallelism = Parallelism { tensor: self.tp.get(), expert: self.ep.get() };
+            let of_model = config::read(path)
+                .and_then(|config| model::layers(&config, &self.op, parallelism))
+                .map_err(|error| format!("{}: {error}", path.display()))?;
+            layers.extend(of_model);
+        }
+        Ok(layers)
+    }
+
+    fn record(&self, layers: &BTreeSet<Layer>, device: &DeviceSpec) -> Result<Vec<RecordedKernel>> {
+        let recorder = Arc::new(Recorder::default());
+        let (stream, max_m) = (recorder.stream(device.clone()), self.max_m as usize);
+        let mut turns = Vec::new();
+        for sm_limit in self.sm_limit.iter().copied().map(Some).chain([None]) {
+            let mut settings = Settings::default();
+            (settings.sm_limit, settings.batch_invariant) = (sm_limit, self.batch_invariant);
+            for layer in layers {
+                let firsts = (1..=max_m).step_by(ROWS_PER_TURN);
+                turns.extend(firsts.map(|first| (settings, layer, first)));
+            }
+        }
+        self.in_parallel("planning", turns.len(), |index| {
+            let (settings, layer, first) = turns[index];
+            let stream = stream.clone().with_settings(settings);
+            (first..=max_m).take(ROWS_PER_TURN).try_for_each(|m| layer.call(&stream, m))
+        })?;
+        Ok(recorder.kernels())
+    }
+
+    /// Runs `work` for each index below `count`, until one fails.
+    fn in_parallel(
+        &self,
+        activity: &'static str,
+        count: usize,
+        work: impl Fn(usize) -> ferrogemm::Result<()> + Sync,
+    ) -> Result<()> {
+        let progress = ProgressBar::new(count as u64)
+            .with_style(ProgressStyle::with_template("{msg} {bar:30} {pos}/{len}, {eta} left")?)
+            .with_message(activity)
+            .with_finish(ProgressFinish::AndClear);
+        let next = AtomicUsize::new(0);
+        let worker = || -> ferrogemm::Result<()> {
+            loop {
+                let index = next.fetch_add(1, Ordering::Relaxed);
+                if index >= count {
+                    return Ok(());
+                }
+                work(index).inspect_err(|_| next.store(count, Ordering::Relaxed))?;
+                progress.inc(1);
+            }
+        };
+        let jobs = self.jobs.or(thread::available_parallelism().ok()).map_or(1, usize::from);
+        thread::scope(|scope| {
+            let start = |_| thread::Builder::new().spawn_scoped(scope, worker);
+            let workers: std::io::Result<Vec<_>> = (0..jobs.min(count)).map(start).collect();
+            workers?.into_iter().try_for_each(|worker| {
+                Ok(worker.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?)
+            })
+        })
+    }
+}

@@ -1,0 +1,123 @@
+"""What the compiler has to know about each native function: what it writes, and what it makes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Callable, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._native import LOGITS_ROW_STEP
+
+# A call's arguments by name, with None for those that were left out.
+Named = Mapping[str, Any]
+
+
+class Operation(NamedTuple):
+    # The parameters whose tensors are written.
+    writes: tuple[str, ...]
+    # Makes empty results for a call that was given nothing to write. Sizes may be symbols.
+    results: Callable[[Named], list[Tensor]] | None = None
+    refuses_gradients: bool = False
+
+
+def _values(operand: Any) -> Any:
+    return operand if isinstance(operand, Tensor) else operand[0]
+
+
+def _new(named: Named, like: Tensor, shape: Sequence[int], default: torch.dtype) -> list[Tensor]:
+    return [like.new_empty(shape, dtype=named["out_dtype"] or default)]
+
+
+def _float_type(tensor: Tensor) -> torch.dtype:
+    return tensor.dtype if tensor.dtype in (torch.float16, torch.float32) else torch.bfloat16
+
+
+def _product(named: Named) -> list[Tensor]:
+    a, b = _values(named["a"]), _values(named["b"])
+    return _new(named, a, (*a.shape[:-1], b.shape[-1]), _float_type(a))
+
+
+def _k_grouped(named: Named) -> list[Tensor]:
+    a, b = _values(named["a"]), _values(named["b"])
+    (form,) = (form for form in ("sizes", "ends", "offsets") if named[form] is not None)
+    groups = named[form].shape[0] - (1 if form == "offsets" else 0)
+    return _new(named, a, (groups, a.shape[0], b.shape[1]), torch.float32)
+
+
+def _einsum(named: Named) -> list[Tensor]:
+    a, b = _values(named["a"]), _values(named["b"])
+    inputs, output = "".join(named["expr"].split()).split("->")
+    sizes = dict(zip(inputs.replace(",", ""), (*a.shape, *b.shape)))
+    return _new(named, a, [sizes[axis] for axis in output], _float_type(a))
+
+
+def _like(name: str) -> Callable[[Named], list[Tensor]]:
+    def results(named: Named) -> list[Tensor]:
+        values = _values(named[name])
+        return _new(named, values, values.shape, _float_type(values))
+
+    return results
+
+
+def _quantize(named: Named) -> list[Tensor]:
+    x = named["x"]
+    *batch, rows, cols = x.shape
+    down, across = (rows + 127) // 128, (cols + 127) // 128
+    blocks = {
+        "token": (rows, across),
+        "channel": (down, cols),
+        "block": (down, across),
+        "row": (rows, 1),
+    }[named["block"]]
+    values = x.new_empty(x.shape, dtype=torch.float8_e4m3fn)
+    return [values, x.new_empty((*batch, *blocks), dtype=torch.float32)]
+
+
+def _route(named: Named) -> list[Tensor]:
+    shape = named["logits"].shape[0], named["top_k"]
+    return [named["logits"].new_empty(shape, dtype=dtype) for dtype in (torch.int32, torch.float32)]
+
+
+def _capacity(named: Named) -> Any:
+    is_paged, (keys, table, *_) = named["keys"]
+    return keys.shape[1] * table.shape[1] if is_paged else keys.shape[0]
+
+
+def _logits(named: Named) -> list[Tensor]:
+    cols = _capacity(named) if named["max_keys"] is None else named["max_keys"]
+    return _new(named, named["q"], (named["weights"].shape[0], cols), torch.float32)
+
+
+def _padded_logits(named: Named) -> list[Tensor]:
+    rows, cols, is_paged = named["weights"].shape[0], named["cols"], named["keys"][0]
+    cols = cols if is_paged or cols > 0 else _capacity(named)
+    stride = (cols + LOGITS_ROW_STEP - 1) // LOGITS_ROW_STEP * LOGITS_ROW_STEP
+    return [named["q"].new_empty_strided((rows, cols), (stride, 1), dtype=named["logits_dtype"])]
+
+
+def _top_k(named: Named) -> list[Tensor]:
+    return _new(named, named["q"], (named["weights"].shape[0], named["k"]), torch.int32)
+
+
+OPERATIONS = {
+    "gemm": Operation(("out",), _product, refuses_gradients=True),
+    "grouped_gemm": Operation(("out",), _product, refuses_gradients=True),
+    "k_grouped_gemm": Operation(("out",), _k_grouped, refuses_gradients=True),
+    "einsum": Operation(("out",), _einsum, refuses_gradients=True),
+    "quantize": Operation(("out",), _quantize, refuses_gradients=True),
+    "dequantize": Operation(("out",), _like("x"), refuses_gradients=True),
+    "moe": Operation(("out",), _like("tokens"), refuses_gradients=True),
+    "route": Operation((), _route, refuses_gradients=True),
+    "indexer_logits": Operation(("out",), _logits, refuses_gradients=True),
+    "indexer_topk": Operation(("out",), _top_k),
+    "pack_scales": Operation(("out",)),
+    "deep_gemm_dense": Operation(("d",)),
+    "deep_gemm_einsum": Operation(("d",)),
+    "deep_gemm_k_grouped": Operation(("d",)),
+    "deep_gemm_logits": Operation((), _padded_logits),
+    "deep_gemm_m_grouped": Operation(("d",)),
+    "deep_gemm_prenorm": Operation(("d", "sqr_sum")),
+    "deep_gemm_skip_head_mid": Operation(("d",)),
+}

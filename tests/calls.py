@@ -1,0 +1,203 @@
+"""One small call of every operation, for a number of rows that the test chooses.
+
+Each entry gives a function and its tensors. The function returns all that it wrote.
+"""
+
+import torch
+
+import ferrogemm as fg
+from ferrogemm import deep_gemm as dg
+from oracle import BLOCK, E4M3, TOKEN, each, integers, operands, scaled_integers, transposed
+
+N, K, GROUPS = 144, 256, 3
+HEADS, HEAD_SIZE, PAGE = 16, 128, 64
+LIMITED = fg.Settings(sm_limit=7, batch_invariant=True)
+
+
+def _stack(rows, block, device, k=K):
+    parts = [scaled_integers(rows, k, block, "cpu") for _ in range(GROUPS)]
+    values = torch.stack([part[0].view(torch.uint8) for part in parts]).view(E4M3)
+    return values.to(device), torch.stack([part[1] for part in parts]).to(device)
+
+
+def _ints(values, device):
+    return torch.tensor(values, dtype=torch.int32, device=device)
+
+
+def _floats(*shape, device):
+    return integers(*shape, dtype=torch.float32, device=device)
+
+
+def paged_cache(pages, device):
+    """The cache, and its keys [pages, PAGE, D] times their scales."""
+    keys = integers(pages, PAGE, HEAD_SIZE, dtype=E4M3)
+    scales = 2.0 ** torch.randint(-2, 3, (pages, PAGE))
+    cache = torch.cat([keys.view(torch.uint8).flatten(1), scales.view(torch.uint8)], 1)
+    scaled = keys.float().double() * scales[..., None]
+    return cache.view(pages, PAGE, 1, HEAD_SIZE + 4).to(device), scaled
+
+
+def _ranged(m, device):
+    q = integers(m, HEADS, HEAD_SIZE, dtype=E4M3, device=device)
+    values = integers(3 * m, HEAD_SIZE, dtype=E4M3, device=device)
+    bounds = _ints([1] * m, device), _ints(range(m + 1, 2 * m + 1), device)
+    return q, _floats(m, HEADS, device=device), values, _floats(3 * m, device=device), *bounds
+
+
+def _paged(m, device):
+    q = integers(m, 2, HEADS, HEAD_SIZE, dtype=E4M3, device=device)
+    table, lengths = _ints([[2, 0]] * m, device), _ints(range(60, 60 + m), device)
+    return q, _floats(2 * m, HEADS, device=device), paged_cache(3, device)[0], table, lengths
+
+
+def _writing(call, *options, **keywords):
+    """For a call whose third argument is its output."""
+
+    def run(a, b, d, *tensors):
+        call(a, b, d, *tensors, *options, **keywords)
+        return d
+
+    return run
+
+
+def _route_and_run(x, logits, gate_up, down):
+    routing = fg.route(logits, 2, "sigmoid", scale=2.5)
+    return fg.moe(x, *routing, gate_up, down, clamp=7.0), *routing
+
+
+def _cast_into(x, values, scales):
+    quantized = fg.quantize(x, "token", power_of_two=True, out=(values, scales))
+    return *quantized, fg.dequantize(quantized, out_dtype=torch.float32)
+
+
+def _accumulate(a, b, d):
+    dg.fp8_gemm_nt(a, b, d, d, (1, 1, 128), "nk", alpha=0.5)
+    return d
+
+
+def _einsums(a, b, d, a8, b8, d8):
+    dg.einsum("bhr,hdr->bhd", a, b, d)
+    dg.fp8_einsum("bhr,hdr->bhd", a8, b8, d8, use_128x4_sfd_layout=False)
+    return d, d8
+
+
+def _prenorm(a, b, d, sqr_sum):
+    dg.tf32_hc_prenorm_gemm(a, b, d, sqr_sum, num_splits=2)
+    return d, sqr_sum
+
+
+def _k_grouped(a, b, d, sizes):
+    dg.k_grouped_bf16_gemm_tn_contiguous(a, b, d, None, sizes, d)
+    return d
+
+
+def _k_grouped_packed(a, b, d, sizes):
+    dg.k_grouped_fp8_gemm_nt_contiguous(a, b, d, [128, 0, 128], sizes, d)
+    return d
+
+
+def _paged_logits(q, weights, cache, table, lengths):
+    meta = dg.get_paged_mqa_logits_metadata(lengths, PAGE, dg.get_num_sms())
+    return dg.fp8_fp4_paged_mqa_logits((q, None), cache, weights, lengths, table, meta, 100, True)
+
+
+def _helpers(x, sizes):
+    values, scales = dg.per_token_cast_to_fp8(x, use_ue8m0=True)
+    channel_scales = dg.per_channel_cast_to_fp8(x.T, True)[1]
+    return (
+        values,
+        *dg.per_block_cast_to_fp8(x, False),
+        *dg.per_custom_dims_cast_to_fp8(x, (0,), False),
+        dg.pack_ue8m0_to_int(dg.ceil_to_ue8m0(x[:, :8])),
+        dg.transform_sf_into_required_layout(scales, x.shape[0], K, (1, 128)),
+        dg.get_mn_major_tma_aligned_packed_ue8m0_tensor(scales),
+        dg.get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor(channel_scales, sizes, None),
+    )
+
+
+def calls(m, device):
+    def bf16(*shape):
+        return integers(*shape, device=device)
+
+    def floats(*shape):
+        return _floats(*shape, device=device)
+
+    (a, b), (a16, b16) = (operands(kind, m, N, K, device) for kind in ("fp8", "bf16"))
+    experts, tokens = _stack(N, BLOCK, device), _stack(m, TOKEN, device)
+    labels, sizes = _ints([0] * 3 + [2] * (m - 3), device), _ints([128, 0, 128], device)
+    wgrad = operands("wgrad", m, N, K, device)
+    return {
+        "gemm": (
+            lambda a, b, bias: fg.gemm(a, fg.Quantized(*b).T, bias=bias, alpha=0.5),
+            (a, b, floats(N)),
+        ),
+        "linear layer": (lambda x, w: fg.gemm(fg.quantize(x), w.T), (a16, fg.Quantized(*b))),
+        "gemm into c": (
+            lambda a, b, c: fg.gemm(a, b.T, c=c, out=c, settings=LIMITED),
+            (a16, b16, floats(m, N)),
+        ),
+        "gemm into a view": (
+            lambda a, b, wide: (fg.gemm(a, b.T, out=wide[:, 8:-8]), wide),
+            (a16, b16, bf16(m, N + 16)),
+        ),
+        "grouped_gemm": (
+            lambda a, b, labels: fg.grouped_gemm(a, b, labels=labels, expected_rows=a[0].shape[0]),
+            (a, transposed(experts), labels),
+        ),
+        "k_grouped_gemm": (
+            lambda a, b, offsets: fg.k_grouped_gemm(a, b.T, offsets=offsets),
+            (a16, b16, _ints([0, 64, K], device)),
+        ),
+        "einsum": (
+            lambda a, b: fg.einsum("hbr,hdr -> bhd", a, b, out_dtype=torch.float32),
+            (tokens, experts),
+        ),
+        "quantize": (
+            lambda x: [fg.quantize(x, block) for block in ("token", "channel", "block", "row")],
+            (a16,),
+        ),
+        "quantize into a pair": (_cast_into, (a16, *each(a, torch.clone))),
+        "route and moe": (
+            _route_and_run,
+            (a16, floats(m, GROUPS), _stack(256, BLOCK, device), _stack(K, BLOCK, device, 128)),
+        ),
+        "indexer_logits": (
+            lambda q, weights, *keys: fg.indexer_logits(q, weights, fg.RangedKeys(*keys)),
+            _ranged(m, device),
+        ),
+        "indexer_topk": (
+            lambda q, weights, *keys: fg.indexer_topk(q, weights, fg.PagedKeys(*keys), 8),
+            _paged(m, device),
+        ),
+        "dg fp8": (_accumulate, (*wgrad, floats(m, N))),
+        "dg bf16": (_writing(dg.bf16_gemm_nn), (a16, torch.nn.Parameter(b16.T), bf16(m, N))),
+        "dg cublaslt": (_writing(dg.cublaslt_gemm_nt), (a[0], b[0], bf16(m, N))),
+        "dg skip_head_mid": (
+            _writing(dg.fp8_gemm_nt_skip_head_mid, (128, 8, 16)),
+            (a, b, bf16(m, N + 8)),
+        ),
+        "dg contiguous": (
+            _writing(dg.m_grouped_fp8_gemm_nt_contiguous),
+            (a, experts, bf16(m, N), labels),
+        ),
+        "dg masked": (
+            _writing(dg.m_grouped_fp8_gemm_nt_masked, expected_m=4),
+            (tokens, experts, bf16(GROUPS, m, N), _ints([3, 0, m], device)),
+        ),
+        "dg k_grouped": (_k_grouped, (bf16(K, m), bf16(K, N), floats(GROUPS, m, N), sizes)),
+        "dg k_grouped packed": (_k_grouped_packed, (*wgrad, floats(GROUPS, m, N), sizes)),
+        "dg einsum": (
+            _einsums,
+            (
+                *(bf16(m, GROUPS, K), bf16(GROUPS, N, K), bf16(m, GROUPS, N)),
+                *(each(tokens, lambda part: part.transpose(0, 1)), experts, bf16(m, GROUPS, N)),
+            ),
+        ),
+        "dg prenorm": (_prenorm, (a16, floats(24, K), floats(2, m, 24), floats(2, m))),
+        "dg logits": (
+            lambda q, weights, *keys: dg.fp8_mqa_logits(q, keys[:2], weights, *keys[2:], True, 0),
+            _ranged(m, device),
+        ),
+        "dg paged logits": (_paged_logits, _paged(m, device)),
+        "dg helpers": (_helpers, (a16, sizes)),
+    }
