@@ -4,8 +4,6 @@ import itertools
 
 import pytest
 import torch
-from functorch.compile import make_boxed_func
-from torch._dynamo.backends.common import aot_autograd
 from torch.utils._pytree import tree_leaves
 
 import ferrogemm
@@ -34,6 +32,8 @@ def traced_size(size):
 
 def checking_predictions(graph, inputs):
     """The `aot_eager` back end, which would not notice a wrongly predicted result by itself."""
+    from functorch.compile import make_boxed_func
+    from torch._dynamo.backends.common import aot_autograd
 
     class Checker(torch.fx.Interpreter):
         def run_node(self, node):
@@ -123,18 +123,13 @@ def test_mistakes_are_still_refused():
         compiled(lambda a: ferrogemm.gemm(a, a.T))(torch.nn.Parameter(x))
 
 
-IMPORTS = """
-    import sys, torch
-    is_early = sys.argv[1] == "early"
-    if is_early:
-        import torch._dynamo
-    import ferrogemm.deep_gemm
-    assert ("torch._dynamo" in sys.modules) == is_early
+COMPILER_FIRST = """
+    import torch._dynamo
+    import ferrogemm
     square = torch.compile(lambda x: ferrogemm.gemm(x, x.T), backend="eager", fullgraph=True)
     print(square(torch.ones(1, 8, dtype=torch.bfloat16)).item())
 """
 
 
-@pytest.mark.parametrize("when", ["early", "late"])
-def test_the_compiler_may_be_imported_at_any_time(when):
-    assert run_python("-c", IMPORTS, when) == "8.0\n"
+def test_the_compiler_may_be_imported_first():
+    assert run_python("-c", COMPILER_FIRST) == "8.0\n"

@@ -114,7 +114,7 @@ FORK = """
 
     import torch
     from ferrogemm import deep_gemm
-    assert not torch.cuda.is_initialized()
+    assert not torch.cuda.is_initialized() and "torch._dynamo" not in sys.modules
 
     torch.set_num_threads(1)
     x = torch.ones(512, 384, dtype=torch.bfloat16)

@@ -84,4 +84,4 @@ def test_errors_and_settings_cross_processes():
     assert (type(error), error.args) == (ferrogemm.ArgumentTypeError, caught.value.args)
     settings = ferrogemm.Settings(sm_limit=112, dependent_launch=False)
     assert pickle.loads(pickle.dumps(settings)) == copy.deepcopy(settings) == settings
-    assert repr(settings) == "Settings(sm_limit=112, dependent_launch=False)"
+    assert repr(settings).startswith("Settings(sm_limit=112, dependent_launch=False, batch_")

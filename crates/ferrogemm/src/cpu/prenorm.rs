@@ -14,7 +14,9 @@ const DROPPED_BITS: u32 = 13;
 
 /// # Safety
 /// `job` must describe host memory, with outputs that nothing else uses.
-pub(crate) unsafe fn run(job: &Prenorm, settings: Settings) -> Result<()> {
+pub(crate) unsafe fn run(job: &Prenorm) -> Result<()> {
+    // As on a GPU, the bits of a row never depend on M.
+    let settings = Settings { batch_invariant: true, ..Settings::default() };
     let &Prenorm { splits, m, n, k, .. } = job;
     let mut rounded = gemm::zeros(n * k)?;
     for (row, line) in rounded.chunks_exact_mut(k.max(1)).enumerate() {

@@ -58,7 +58,7 @@ impl<'a> PrenormGemm<'a> {
         unsafe {
             match stream.queue() {
                 Some(queue) => launch::prenorm::run(stream, queue, &job),
-                None => cpu::prenorm::run(&job, stream.settings()),
+                None => cpu::prenorm::run(&job),
             }
         }
     }
