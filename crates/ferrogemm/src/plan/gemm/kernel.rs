@@ -96,7 +96,10 @@ impl GemmKernel {
         let same_as_plain = tiling.stages_whole_output
             && !(matches!(epilogue, Epilogue::Staged { .. })
                 && kernel.output_bytes_per_warp() > SMALL_STAGING_BYTES);
-        let spills = kernel.col_steps() > 1 && kernel.b_scale_span == 1;
+        // The assembler wants one instruction to fit the registers that a thread starts with, and
+        // its accumulators start at register 24.
+        let spills = (kernel.col_steps() > 1 && kernel.b_scale_span == 1)
+            || kernel.mma_cols() / 2 + 26 > kernel.even_registers();
         let is_possible =
             !(whole_tiles_only || uneven_halves || unsplittable || same_as_plain || spills);
         (is_possible && kernel.stages >= 3 && kernel.registers_needed() <= kernel.register_limit())
