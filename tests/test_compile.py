@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 import torch
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_flatten
 
 import ferrogemm
 from calls import calls
@@ -65,8 +65,8 @@ def check(name, device, backend):
     compiled = torch.compile(function, backend=backend, fullgraph=True, dynamic=True)
     for m, is_traced in ((21, False), (37, True)):
         with torch._dynamo.config.patch(error_on_recompile=is_traced):
-            results = tree_leaves(compiled(*seeded_call(name, m, device)[1]))
-        expected = tree_leaves(function(*seeded_call(name, m, device)[1]))
+            results = tree_flatten(compiled(*seeded_call(name, m, device)[1]))[0]
+        expected = tree_flatten(function(*seeded_call(name, m, device)[1]))[0]
         assert len(results) == len(expected)
         for actual, wanted in zip(results, expected):
             assert_same_bits(actual, wanted)
