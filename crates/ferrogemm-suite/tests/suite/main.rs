@@ -9,6 +9,7 @@ mod k_groups;
 mod kernels;
 mod moe;
 mod moe_case;
+mod odd_views;
 mod pack_scales;
 mod prenorm;
 mod quantize;
@@ -33,6 +34,7 @@ fn main() {
         prenorm::tests,
         pack_scales::tests,
         faults::tests,
+        odd_views::tests,
         settings::tests,
         streams::tests,
         moe::tests,

@@ -158,8 +158,8 @@ impl<'a> KGroupedGemm<'a> {
         };
         let is_packed = [&self.a, &self.b].map(|operand| operand.values.shape().len() == 1);
         for (factor, operand) in [(&mut product.a, &self.a), (&mut product.b, &self.b)] {
-            if let &[step] = operand.values.strides() {
-                factor.values.col_stride = step;
+            if operand.values.shape().len() == 1 {
+                factor.values.col_stride = Matrices::of(&operand.values).col_stride;
             }
         }
         let scale_blocks = a_blocks.min(b_blocks);

@@ -3,7 +3,8 @@
 use crate::{DType, Tensor};
 
 /// A stack of matrices whose sizes the operation holds. Strides count elements, and an axis of
-/// length one, or one that the view lacks, has stride zero and so broadcasts.
+/// length one, or one that the view lacks, has stride zero and so broadcasts. So has every axis of
+/// an empty view, whose own strides nothing bounds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Matrices {
     pub address: u64,
@@ -17,8 +18,9 @@ impl Matrices {
     /// The view's last three axes.
     pub fn of(tensor: &Tensor<'_>) -> Self {
         let (shape, strides) = (tensor.shape(), tensor.strides());
+        let is_empty = tensor.layout().is_empty();
         let stride = |from_end: usize| match shape.len().checked_sub(from_end) {
-            Some(axis) if shape[axis] > 1 => strides[axis],
+            Some(axis) if shape[axis] > 1 && !is_empty => strides[axis],
             _ => 0,
         };
         Self {
