@@ -192,7 +192,8 @@ const CALLS: [(&str, Call, f32); 10] = [
 
 fn gemm(draw: &mut Draw<'_>) -> Option<Result<()>> {
     let (batch, [m, n, k], dtype) = (draw.count(), draw.sizes(), draw.dtype());
-    let (a, b) = (draw.operand(dtype, &[batch, m, k], 1)?, draw.operand(dtype, &[batch, n, k], 128)?);
+    let (a, b) =
+        (draw.operand(dtype, &[batch, m, k], 1)?, draw.operand(dtype, &[batch, n, k], 128)?);
     let gemm = Gemm::new(a, b.t()).c(draw.input(F32, &[batch, m, n])?).bias(draw.input(F32, &[n])?);
     Some(gemm.run(draw.stream, draw.output(F32, &[batch, m, n])?))
 }
@@ -202,12 +203,17 @@ fn grouped(draw: &mut Draw<'_>) -> Option<Result<()>> {
     let (groups, stack) = match draw.count() {
         0 => (RowGroups::Labels(draw.input(I32, &[m])?), &[][..]),
         1 => (RowGroups::Offsets(draw.input(I32, &[count + 1])?), &[][..]),
-        2 => (RowGroups::Ends { ends: draw.input(I32, &[count])?, alignment: step.max(1) }, &[][..]),
+        2 => {
+            (RowGroups::Ends { ends: draw.input(I32, &[count])?, alignment: step.max(1) }, &[][..])
+        }
         _ => (RowGroups::Counts(draw.input(I32, &[count])?), &[count][..]),
     };
     let a = draw.operand(dtype, &[stack, &[m, k]].concat(), 1)?;
     let gemm = GroupedGemm::new(a, draw.operand(dtype, &[count, n, k], 128)?.t(), groups);
-    Some(gemm.zero_padding(zeros.max(1)).run(draw.stream, draw.output(F32, &[stack, &[m, n]].concat())?))
+    Some(
+        gemm.zero_padding(zeros.max(1))
+            .run(draw.stream, draw.output(F32, &[stack, &[m, n]].concat())?),
+    )
 }
 
 fn k_grouped(draw: &mut Draw<'_>) -> Option<Result<()>> {
@@ -228,14 +234,16 @@ fn k_grouped(draw: &mut Draw<'_>) -> Option<Result<()>> {
 
 fn einsum(draw: &mut Draw<'_>) -> Option<Result<()>> {
     let (batch, [m, n, k], dtype) = (draw.count(), draw.sizes(), draw.dtype());
-    let (a, b) = (draw.operand(dtype, &[batch, m, k], 1)?, draw.operand(dtype, &[batch, n, k], 128)?);
+    let (a, b) =
+        (draw.operand(dtype, &[batch, m, k], 1)?, draw.operand(dtype, &[batch, n, k], 128)?);
     let einsum = Einsum::new("bmk,bnk->mn", a, b).unwrap().accumulate();
     Some(einsum.run(draw.stream, draw.output(F32, &[m, n])?))
 }
 
 fn gapped(draw: &mut Draw<'_>) -> Option<Result<()>> {
     let (heads, [m, k, left, mid, right], dtype) = (draw.count(), draw.sizes(), draw.dtype());
-    let [left, mid, right] = [left.max(usize::from(right == 0)), mid, right].map(|n| n.min(1 << 24));
+    let [left, mid, right] =
+        [left.max(usize::from(right == 0)), mid, right].map(|n| n.min(1 << 24));
     let a = draw.operand(dtype, &[m, k], 1)?;
     let b = draw.operand(dtype, &[heads * (left + right), k], 128)?;
     let out = draw.output(F32, &[m, heads * (left + mid + right)])?;
@@ -254,7 +262,11 @@ fn quantize(draw: &mut Draw<'_>) -> Option<Result<()>> {
     let block = [Block::PerToken, Block::PerChannel, Block::PerBlock, Block::PerRow][draw.count()];
     let (shape, [down, across]) = ([batch, rows, cols], block.scale_shape(rows, cols));
     let quantize = Quantize::new(draw.input(BF16, &shape)?, block);
-    Some(quantize.run(draw.stream, draw.output(E4M3, &shape)?, draw.output(F32, &[batch, down, across])?))
+    Some(quantize.run(
+        draw.stream,
+        draw.output(E4M3, &shape)?,
+        draw.output(F32, &[batch, down, across])?,
+    ))
 }
 
 fn dequantize(draw: &mut Draw<'_>) -> Option<Result<()>> {
@@ -267,7 +279,11 @@ fn route(draw: &mut Draw<'_>) -> Option<Result<()>> {
     let [tokens, experts] = draw.sizes();
     let (experts, top_k) = (experts.min(1024), draw.count().min(experts));
     let route = Route::softmax(draw.input(BF16, &[tokens, experts])?);
-    Some(route.run(draw.stream, draw.output(I32, &[tokens, top_k])?, draw.output(F32, &[tokens, top_k])?))
+    Some(route.run(
+        draw.stream,
+        draw.output(I32, &[tokens, top_k])?,
+        draw.output(F32, &[tokens, top_k])?,
+    ))
 }
 
 fn moe(draw: &mut Draw<'_>) -> Option<Result<()>> {
@@ -286,17 +302,22 @@ fn moe(draw: &mut Draw<'_>) -> Option<Result<()>> {
 /// The target, under one layout, against the CPU under another.
 fn compare(target: &Target, seeds: u64) {
     let seeds = std::env::var("SEEDS").map_or(seeds, |s| s.parse().unwrap());
-    let draws = (0..CALLS.len()).flat_map(|call| (0..seeds).map(move |seed| (CALLS[call].0, call, seed)));
+    let draws =
+        (0..CALLS.len()).flat_map(|call| (0..seeds).map(move |seed| (CALLS[call].0, call, seed)));
     target.each(draws, |target, &(_, call, seed)| {
         let (_, call, tolerance) = CALLS[call];
-        let [found, expected] = [(&target.stream, seed), (&Stream::cpu(), !seed)].map(|(stream, layout_seed)| {
-            let mut draw = Draw::new(stream, false, seed, layout_seed);
-            call(&mut draw).unwrap().unwrap();
-            draw.results()
-        });
+        let [found, expected] =
+            [(&target.stream, seed), (&Stream::cpu(), !seed)].map(|(stream, layout_seed)| {
+                let mut draw = Draw::new(stream, false, seed, layout_seed);
+                call(&mut draw).unwrap().unwrap();
+                draw.results()
+            });
         let bound = tolerance * expected.iter().fold(0.0, |most, value| value.abs().max(most));
         for (index, (found, expected)) in found.iter().zip(&expected).enumerate() {
-            assert!((found - expected).abs() <= bound, "element {index} is {found}, not {expected}");
+            assert!(
+                (found - expected).abs() <= bound,
+                "element {index} is {found}, not {expected}"
+            );
         }
     });
 }

@@ -1,8 +1,8 @@
 //! The driver function table: all that the library asks of one device.
 
 use super::tensor_map::{TensorMap, TensorMapSpec};
-use crate::Result;
 use crate::jit::Artifact;
+use crate::{Result, Settings};
 
 /// A `CUstream`. Zero is the default stream.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -26,6 +26,14 @@ pub struct Launch {
     /// Whether the kernel may start before its predecessor ends. It must then execute
     /// `griddepcontrol.wait` before touching global memory.
     pub dependent: bool,
+}
+
+impl Launch {
+    /// A row of blocks, without clusters or dynamic shared memory.
+    pub(crate) fn new(blocks: u32, threads: u32, settings: Settings) -> Self {
+        let dependent = settings.dependent_launch;
+        Self { grid: [blocks, 1, 1], threads, cluster: 1, shared_bytes: 0, dependent }
+    }
 }
 
 /// One device's primary context, real or simulated. Any thread may call any method, and finds

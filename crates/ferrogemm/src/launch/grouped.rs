@@ -55,13 +55,7 @@ pub(crate) fn grouped_gemm(
         RowGroupsView { runs: runs.as_ref().map_or(0, Scratch::address), ..view(product, groups) };
     if has_labels {
         let function = queue.gpu.function(&LabelRunsKernel)?;
-        let launch = Launch {
-            grid: [1; 3],
-            threads: label_runs::THREADS,
-            cluster: 1,
-            shared_bytes: 0,
-            dependent: settings.dependent_launch,
-        };
+        let launch = Launch::new(1, label_runs::THREADS, settings);
         // SAFETY: the labels are a validated view, and the list has room for any labels.
         unsafe { queue.launch(function, &launch, &label_runs::Parameters { groups: view })? };
     }

@@ -57,13 +57,8 @@ pub(crate) fn k_grouped_gemm(
     let function = queue.gpu.function(&KGroupTableKernel { element_bytes })?;
     let room = queue.gpu.spec().sm_count * BLOCKS_PER_SM;
     let may_copy = a_copies.is_some() || b_copies.is_some();
-    let launch = Launch {
-        grid: [if may_copy { room } else { parameters.count.div_ceil(WARPS).min(room) }, 1, 1],
-        threads: 32 * WARPS,
-        cluster: 1,
-        shared_bytes: 0,
-        dependent: settings.dependent_launch,
-    };
+    let blocks = if may_copy { room } else { parameters.count.div_ceil(WARPS).min(room) };
+    let launch = Launch::new(blocks, 32 * WARPS, settings);
     // SAFETY: the kernel clamps the groups, and the copies have room for any groups.
     unsafe { queue.launch(function, &launch, &parameters)? };
 

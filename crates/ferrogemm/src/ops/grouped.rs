@@ -148,28 +148,10 @@ impl<'a> GroupedGemm<'a> {
         check::shape(name, entries, &[len])?;
         check::alignment("alignment", alignment)?;
         check::alignment("zero_padding", self.zeros_alignment)?;
-        let inputs = [
-            ("a", Some(a)),
-            (Role::A.scales, self.a.scales.as_ref()),
-            ("b", Some(b)),
-            (Role::B.scales, self.b.scales.as_ref()),
-            (name, Some(entries)),
-        ];
-        check::disjoint("out", out, &inputs)?;
+        check::disjoint_from_operands(out, &self.a, &self.b)?;
+        check::disjoint("out", out, &[(name, Some(entries))])?;
 
-        let out = Matrices::of(out);
-        let product = Product {
-            batch: count,
-            m,
-            n,
-            k,
-            a: a_factor,
-            b: b_factor,
-            c: None,
-            bias: None,
-            out,
-            alpha: 1.0,
-        };
+        let product = Product::plain([count, m, n, k], a_factor, b_factor, Matrices::of(out));
         let all_rows = if is_stacked { m * count } else { m };
         // A padded group wastes half of its alignment on average.
         let padding = count.saturating_mul(alignment.max(self.zeros_alignment) / 2);

@@ -144,18 +144,8 @@ impl<'a> KGroupedGemm<'a> {
         check::disjoint_from_operands(out, &a, &b)?;
         check::disjoint("out", out, &[(name, Some(entries))])?;
 
-        let mut product = Product {
-            batch: count,
-            m,
-            n,
-            k,
-            a: a_factor,
-            b: b_factor,
-            c: c.map(Matrices::of),
-            bias: None,
-            out: Matrices::of(out),
-            alpha: 1.0,
-        };
+        let mut product = Product::plain([count, m, n, k], a_factor, b_factor, Matrices::of(out));
+        product.c = c.map(Matrices::of);
         let is_packed = [&self.a, &self.b].map(|operand| operand.values.shape().len() == 1);
         for (factor, operand) in [(&mut product.a, &self.a), (&mut product.b, &self.b)] {
             if operand.values.shape().len() == 1 {

@@ -2,7 +2,7 @@
 
 use super::check;
 use super::matrices::Matrices;
-use crate::{DType, Device, Error, Result, Stream, Tensor, TensorMut, cpu, launch, plan};
+use crate::{DType, Device, Result, Stream, Tensor, TensorMut, cpu, launch, plan};
 
 /// Scales in one packed word.
 pub(crate) const PER_WORD: usize = 4;
@@ -82,11 +82,8 @@ impl<'a> PackScales<'a> {
             Grouping::KSizes { block } => (GroupAxis::K, block, None),
             Grouping::KEnds { block, alignment } => (GroupAxis::K, block, Some(alignment)),
         };
-        for (name, value) in [("gran_k", block), ("alignment", alignment.unwrap_or(1))] {
-            if !(1..=check::MAX_AXIS).contains(&value) {
-                return Err(Error::invalid(name, format!("1 to {}", check::MAX_AXIS), value));
-            }
-        }
+        check::alignment("gran_k", block)?;
+        check::alignment("alignment", alignment.unwrap_or(1))?;
         check::input("sf", &self.scales, device, &[DType::F32])?;
         let [batch, rows, k] = check::matrix_stack("sf", &self.scales)?;
         let mut groups = 0;

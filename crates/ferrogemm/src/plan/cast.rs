@@ -1,9 +1,8 @@
 //! What the plans of the kernels under `kernels/cast/` share: one block takes one tile.
 
-use std::fmt::Display;
-
+use super::source::{Constants, Source};
 use crate::cuda::driver::Launch;
-use crate::jit::{KernelField, entry_point, kernel_struct};
+use crate::jit::{KernelField, kernel_struct};
 use crate::ops::matrices::Matrices;
 use crate::{DType, Error, Result, Settings};
 
@@ -51,13 +50,7 @@ impl TileShape {
             )));
         };
         let [rows, cols, tiles_down, tiles_across] = [rows, cols, down, across].map(|n| n as u32);
-        let launch = Launch {
-            grid: [blocks as u32, 1, 1],
-            threads: self.threads,
-            cluster: 1,
-            shared_bytes: 0,
-            dependent: settings.dependent_launch,
-        };
+        let launch = Launch::new(blocks as u32, self.threads, settings);
         Ok((TileGrid { rows, cols, tiles_down, tiles_across }, launch))
     }
 
@@ -68,23 +61,19 @@ impl TileShape {
         name: &str,
         [header, function]: [&str; 2],
         (alias, dtype): (&str, DType),
-        constants: &[(&str, &dyn Display)],
+        constants: &Constants<'_>,
     ) -> String {
-        let mut source = String::from("#include \"common/types.cuh\"\n\n");
-        P::declare(&mut source);
-        source += &format!("struct Config {{\n    using {alias} = {dtype};\n");
-        let tile: [(&str, &dyn Display); 4] = [
+        let tile: &Constants<'_> = &[
             ("TILE_ROWS", &self.rows),
             ("TILE_COLS", &self.cols),
             ("CHUNK", &self.chunk),
             ("THREADS", &self.threads),
         ];
-        for (constant, value) in tile.iter().chain(constants) {
-            source += &format!("    static constexpr u32 {constant} = {value};\n");
-        }
-        source += &format!("}};\n\n#include \"cast/{header}.cuh\"\n\n");
-        let body = format!("{function}<Config>");
-        source + &entry_point(name, self.threads, self.blocks_per_sm, &body)
+        Source::new()
+            .declare::<P>()
+            .config("Config", &[(alias, Some(dtype))], &[tile, constants].concat(), "")
+            .include(&format!("cast/{header}"))
+            .finish(name, self.threads, self.blocks_per_sm, &format!("{function}<Config>"))
     }
 }
 

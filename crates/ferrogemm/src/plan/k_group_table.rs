@@ -1,9 +1,10 @@
 //! The kernel that runs before a K-grouped GEMM and describes each group to it.
 
+use super::source::Source;
 use super::strided::Strided;
 use crate::DType;
 use crate::cuda::tensor_map::TensorMap;
-use crate::jit::{KernelField, KernelSpec, entry_point, kernel_struct};
+use crate::jit::{KernelSpec, kernel_struct};
 
 pub(crate) const WARPS: u32 = 4;
 pub(crate) const BLOCKS_PER_SM: u32 = 4;
@@ -67,11 +68,10 @@ impl KernelSpec for KGroupTableKernel {
         // Only bits are moved, so one type stands for all of its size.
         let element = if self.element_bytes == 1 { DType::E4M3 } else { DType::BF16 };
         let body = format!("fill_k_group_table<{element}>");
-        let mut source = String::from("#include \"common/types.cuh\"\n\n");
-        KGroup::declare(&mut source);
-        Parameters::declare(&mut source);
-        source
-            + "#include \"schedule/k_group_table.cuh\"\n\n"
-            + &entry_point(&self.name(), 32 * WARPS, BLOCKS_PER_SM, &body)
+        Source::new()
+            .declare::<KGroup>()
+            .declare::<Parameters>()
+            .include("schedule/k_group_table")
+            .finish(&self.name(), 32 * WARPS, BLOCKS_PER_SM, &body)
     }
 }

@@ -1,8 +1,9 @@
 //! The kernel that turns per-row labels into a list of runs.
 
 use super::gemm::parameters::RowGroupsView;
+use super::source::Source;
 use super::strided::Strided;
-use crate::jit::{KernelField, KernelSpec, entry_point, kernel_struct};
+use crate::jit::{KernelSpec, kernel_struct};
 
 pub(crate) const THREADS: u32 = 1024;
 
@@ -27,11 +28,10 @@ impl KernelSpec for LabelRunsKernel {
     }
 
     fn source(&self) -> String {
-        let mut source = String::from("#include \"common/types.cuh\"\n\n");
-        Strided::declare(&mut source);
-        Parameters::declare(&mut source);
-        source
-            + "#include \"schedule/label_runs.cuh\"\n\n"
-            + &entry_point(&self.name(), THREADS, 1, "find_label_runs")
+        Source::new()
+            .declare::<Strided>()
+            .declare::<Parameters>()
+            .include("schedule/label_runs")
+            .finish(&self.name(), THREADS, 1, "find_label_runs")
     }
 }

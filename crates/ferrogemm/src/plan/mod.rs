@@ -13,6 +13,7 @@ pub(crate) mod prenorm;
 pub(crate) mod quantize;
 pub(crate) mod repack;
 pub(crate) mod route;
+pub(crate) mod source;
 pub(crate) mod strided;
 pub(crate) mod sum;
 pub(crate) mod wgmma;

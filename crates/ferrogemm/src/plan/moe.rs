@@ -4,9 +4,10 @@ use super::cast::{CastPlan, has_vectors};
 use super::gemm::GemmPlan;
 use super::gemm::parameters::Gating;
 use super::gemm::problem::{Problem, Resources};
+use super::source::{Constants, Source};
 use super::strided::Strided;
 use crate::cuda::driver::Launch;
-use crate::jit::{KernelField, KernelSpec, entry_point, kernel_struct};
+use crate::jit::{KernelSpec, kernel_struct};
 use crate::ops::moe::steps::MoeStep;
 use crate::ops::moe::workspace::Workspace;
 use crate::ops::moe::{Layer, MAX_LOCAL_EXPERTS};
@@ -112,35 +113,19 @@ impl KernelSpec for StepKernel {
             _ => 8,
         };
         let types = [("Id", self.id), ("Input", self.input), ("Output", self.output)];
-        let constants = [
-            ("CHUNK", Self::chunk(self.step) as u32),
-            ("VECTORS", self.has_vectors.into()),
-            ("CLAMPS", self.clamps.into()),
+        let (threads, function) = (self.threads(), self.function());
+        let constants: &Constants<'_> = &[
+            ("THREADS", &threads),
+            ("CHUNK", &Self::chunk(self.step)),
+            ("VECTORS", &self.has_vectors),
+            ("CLAMPS", &self.clamps),
         ];
-        let bounds = [self.threads(), blocks_per_sm];
-        source::<Parameters>(&self.name(), self.function(), bounds, &types, &constants)
+        Source::new()
+            .declare::<Parameters>()
+            .config("Config", &types, constants, "")
+            .include(&format!("moe/{function}"))
+            .finish(&self.name(), threads, blocks_per_sm, &format!("{function}<Config>"))
     }
-}
-
-/// A translation unit whose entry point `name` runs `function` from `moe/{function}.cuh`.
-pub(super) fn source<P: KernelField>(
-    name: &str,
-    function: &str,
-    [threads, blocks_per_sm]: [u32; 2],
-    types: &[(&str, Option<DType>)],
-    constants: &[(&str, u32)],
-) -> String {
-    let mut source = String::from("#include \"common/types.cuh\"\n\n");
-    P::declare(&mut source);
-    source += "struct Config {\n";
-    for (alias, dtype) in types {
-        source += &format!("    using {alias} = {};\n", dtype.map_or("Absent", DType::name));
-    }
-    for (constant, value) in [("THREADS", threads)].iter().chain(constants) {
-        source += &format!("    static constexpr u32 {constant} = {value};\n");
-    }
-    source += &format!("}};\n\n#include \"moe/{function}.cuh\"\n\n");
-    source + &entry_point(name, threads, blocks_per_sm, &format!("{function}<Config>"))
 }
 
 fn counter_bytes(experts: usize) -> u32 {

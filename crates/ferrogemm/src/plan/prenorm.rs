@@ -1,11 +1,12 @@
 //! Divides a TF32 projection into tiles.
 
 use super::gemm::problem::{LINE_BYTES, Resources};
+use super::source::{Constants, Source};
 use super::strided::Strided;
 use super::wgmma::Wgmma;
 use crate::cuda::driver::Launch;
 use crate::cuda::tensor_map::TensorMap;
-use crate::jit::{KernelField, KernelSpec, entry_point, kernel_struct};
+use crate::jit::{KernelSpec, kernel_struct};
 use crate::ops::prenorm::{K_STEP, Prenorm};
 use crate::{DType, Error, Result, Settings};
 
@@ -57,19 +58,14 @@ impl KernelSpec for PrenormKernel {
     }
 
     fn source(&self) -> String {
-        let mut source = String::from("#include \"common/types.cuh\"\n\n");
-        Parameters::declare(&mut source);
-        source += "#include \"sm90/prenorm.cuh\"\n\nstruct Kernel {\n";
-        for (name, value) in [
-            ("tile_rows", TILE_ROWS),
-            ("tile_cols", self.cols),
-            ("k_step", K_STEP as u32),
-            ("stages", STAGES),
-            ("threads", THREADS),
-            ("shared_bytes", self.shared_bytes()),
-        ] {
-            source += &format!("    static constexpr u32 {name} = {value};\n");
-        }
+        let constants: &Constants<'_> = &[
+            ("tile_rows", &TILE_ROWS),
+            ("tile_cols", &self.cols),
+            ("k_step", &K_STEP),
+            ("stages", &STAGES),
+            ("threads", &THREADS),
+            ("shared_bytes", &self.shared_bytes()),
+        ];
         let mma = Wgmma {
             input: DType::F32,
             cols: self.cols,
@@ -77,8 +73,11 @@ impl KernelSpec for PrenormKernel {
             a_is_k_major: true,
             b_is_k_major: true,
         };
-        source += &format!("\n{}}};\n\n", mma.member_function("mma"));
-        source + &entry_point(&self.name(), THREADS, 1, "Prenorm<Kernel>::run")
+        Source::new()
+            .declare::<Parameters>()
+            .include("sm90/prenorm")
+            .config("Kernel", &[], constants, &format!("\n{}", mma.member_function("mma")))
+            .finish(&self.name(), THREADS, 1, "Prenorm<Kernel>::run")
     }
 }
 
@@ -101,11 +100,8 @@ pub(crate) fn plan(
         return Err(Error::Unsupported("the product has too many tiles for one launch".into()));
     }
     let launch = Launch {
-        grid: [resources.sms.min(tiles as u32), 1, 1],
-        threads: THREADS,
-        cluster: 1,
         shared_bytes: kernel.shared_bytes(),
-        dependent: settings.dependent_launch,
+        ..Launch::new(resources.sms.min(tiles as u32), THREADS, settings)
     };
     let parameters = Parameters {
         rows: job.m as u32,

@@ -1,6 +1,7 @@
 //! The routing kernel.
 
 use super::cast::CastPlan;
+use super::source::{Constants, Source};
 use super::strided::Strided;
 use crate::cuda::driver::Launch;
 use crate::jit::{KernelSpec, kernel_struct};
@@ -50,9 +51,16 @@ impl KernelSpec for RouteKernel {
 
     fn source(&self) -> String {
         let types = [("Input", Some(self.input)), ("Bias", self.bias), ("Id", Some(self.id))];
-        let constants =
-            [("IS_SOFTMAX", self.is_softmax.into()), ("PER_LANE", self.experts_per_lane)];
-        super::moe::source::<Parameters>(&self.name(), "route", [THREADS, 1], &types, &constants)
+        let constants: &Constants<'_> = &[
+            ("THREADS", &THREADS),
+            ("IS_SOFTMAX", &self.is_softmax),
+            ("PER_LANE", &self.experts_per_lane),
+        ];
+        Source::new()
+            .declare::<Parameters>()
+            .config("Config", &types, constants, "")
+            .include("moe/route")
+            .finish(&self.name(), THREADS, 1, "route<Config>")
     }
 }
 
@@ -66,13 +74,7 @@ pub(crate) fn plan(job: &Routing, settings: Settings) -> CastPlan<RouteKernel, P
             is_softmax: job.is_softmax,
             experts_per_lane: experts.div_ceil(WARP_SIZE),
         },
-        launch: Launch {
-            grid: [tokens.div_ceil(TOKENS_PER_BLOCK), 1, 1],
-            threads: THREADS,
-            cluster: 1,
-            shared_bytes: 0,
-            dependent: settings.dependent_launch,
-        },
+        launch: Launch::new(tokens.div_ceil(TOKENS_PER_BLOCK), THREADS, settings),
         parameters: Parameters {
             logits: job.logits.into(),
             bias: job.bias.map(Strided::from).unwrap_or_default(),

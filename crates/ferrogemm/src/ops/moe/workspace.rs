@@ -123,16 +123,5 @@ fn product(
 ) -> Product {
     let scales = Some(Scales { entries: a.scales, rows_per_scale: 1 });
     let a = Factor { values: a.values, scales };
-    Product {
-        batch: layer.experts,
-        m: layer.slots(),
-        n,
-        k,
-        a,
-        b,
-        c: None,
-        bias: None,
-        out,
-        alpha: 1.0,
-    }
+    Product::plain([layer.experts, layer.slots(), n, k], a, b, out)
 }
