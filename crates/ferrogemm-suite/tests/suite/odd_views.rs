@@ -10,11 +10,12 @@ use ferrogemm::{
     GroupedGemm, KGroupedGemm, KGroups, Moe, Operand, PrenormGemm, Quantize, Result, Route,
     RowGroups, Stream, Tensor, TensorMut, bf16,
 };
+use ferrogemm_sim::Simulator;
 use ferrogemm_suite::{Kind, Rng, Target, Test, tests};
 
 pub fn tests() -> Vec<Test> {
     tests![
-        &[Kind::Cpu] => layout_changes_no_result, vast_calls_are_planned_or_refused;
+        &[Kind::Cpu] => layout_changes_no_result, vast_calls_are_planned_or_refused, an_older_gpu_is_unsupported;
         Kind::KERNELS => kernels_agree_with_the_cpu;
     ]
 }
@@ -301,7 +302,6 @@ fn moe(draw: &mut Draw<'_>) -> Option<Result<()>> {
 
 /// The target, under one layout, against the CPU under another.
 fn compare(target: &Target, seeds: u64) {
-    let seeds = std::env::var("SEEDS").map_or(seeds, |s| s.parse().unwrap());
     let draws =
         (0..CALLS.len()).flat_map(|call| (0..seeds).map(move |seed| (CALLS[call].0, call, seed)));
     target.each(draws, |target, &(_, call, seed)| {
@@ -327,7 +327,7 @@ fn layout_changes_no_result(target: &Target) {
 }
 
 fn kernels_agree_with_the_cpu(target: &Target) {
-    compare(target, 6);
+    compare(target, 15);
 }
 
 /// Sizes that need more than 32 bits together, on a device that only takes notes.
@@ -340,5 +340,18 @@ fn vast_calls_are_planned_or_refused(target: &Target) {
             assert!(matches!(error, Error::Unsupported(_) | Error::OutOfMemory { .. }), "{error}");
         }
         assert!(refusals.iter().filter(|refusal| refusal.is_none()).count() > 100);
+    });
+}
+
+/// Programs fall back on this error, but not on a compiler's.
+fn an_older_gpu_is_unsupported(target: &Target) {
+    let mut spec = DeviceSpec::named("h100").unwrap();
+    spec.capability = (8, 0);
+    target.each(CALLS, |_, &(_, call, _)| {
+        let stream = Simulator::new(spec.clone(), 0).gpu().default_stream();
+        // Calls with nothing to do succeed.
+        let error =
+            (0..20).find_map(|seed| call(&mut Draw::new(&stream, false, seed, seed))?.err());
+        assert!(matches!(error, Some(Error::Unsupported(_))), "{error:?}");
     });
 }

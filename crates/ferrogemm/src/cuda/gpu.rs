@@ -27,6 +27,9 @@ struct Shared {
     recorder: Option<Arc<Recorder>>,
 }
 
+/// Every kernel has the instructions of dependent launch.
+const OLDEST_CAPABILITY: (u32, u32) = (9, 0);
+
 static OPEN_GPUS: RwLock<Vec<Gpu>> = RwLock::new(Vec::new());
 
 impl Gpu {
@@ -131,6 +134,14 @@ impl Gpu {
     pub fn function<K: KernelSpec>(&self, kernel: &K) -> Result<Function> {
         let Shared { spec, driver, options, functions, recorder, .. } = &*self.0;
         functions.get_or_build(kernel, || match recorder {
+            _ if spec.capability < OLDEST_CAPABILITY => Err(Error::Unsupported(format!(
+                "the kernels need compute capability {}.{} or later; {} has {}.{}",
+                OLDEST_CAPABILITY.0,
+                OLDEST_CAPABILITY.1,
+                spec.name,
+                spec.capability.0,
+                spec.capability.1
+            ))),
             Some(recorder) => Ok(recorder.record(kernel)),
             None => {
                 driver.load(&compile(kernel, spec.capability, *options)?, kernel.shared_bytes())
