@@ -2,12 +2,12 @@
 
 use std::alloc::{self, GlobalAlloc, System};
 use std::cell::Cell;
-use std::sync::Barrier;
+use std::sync::{Arc, Barrier};
 use std::thread;
 
 use ferrogemm::DType::{BF16, E4M3, F16, F32};
-use ferrogemm::internals::{Graph, RawStream, ScratchAllocator};
-use ferrogemm::{Device, Error, Result};
+use ferrogemm::internals::{Graph, RawStream, Recorder, ScratchAllocator};
+use ferrogemm::{Device, DeviceSpec, Error, Gemm, Result, Tensor, TensorMut};
 use ferrogemm_suite::{Addend, Case, Data, Kind, Layout, Placed, Target, Test, tests};
 
 use crate::FLOATS;
@@ -16,6 +16,7 @@ use crate::faults::copy;
 pub fn tests() -> Vec<Test> {
     let mut tests = tests![
         Kind::ALL => first_call_from_a_new_thread, eight_threads_on_eight_streams;
+        &[Kind::Cpu] => warm_planning_allocates_nothing;
         // The simulator allocates as it runs.
         &[Kind::Gpu] => a_warm_call_allocates_nothing;
     ];
@@ -99,6 +100,23 @@ fn a_warm_call_allocates_nothing(target: &Target) {
         assert_eq!(ALLOCATIONS.get(), before);
         inputs.expected().check(&out.read(), Data::Exact);
     });
+}
+
+/// The same, short of the driver, where there is no GPU.
+fn warm_planning_allocates_nothing(_: &Target) {
+    let stream = Arc::<Recorder>::default().stream(DeviceSpec::named("h100").unwrap());
+    let stream = stream.with_allocator(&NoScratch);
+    // SAFETY: a recorder touches no memory.
+    let call = || unsafe {
+        let [a, b, out] = [1 << 30, 2 << 30, 3 << 30].map(|address| {
+            Tensor::from_raw_parts(address, BF16, stream.device(), &[256; 2], &[256, 1]).unwrap()
+        });
+        Gemm::new(a, b.t()).run(&stream, TensorMut::assume_writable(out)).unwrap();
+    };
+    call();
+    let before = ALLOCATIONS.get();
+    call();
+    assert_eq!(ALLOCATIONS.get(), before);
 }
 
 /// K is odd, so the graph also holds a repacking pass and its scratch memory.
