@@ -33,6 +33,7 @@ const MODELS: &[Model] = &[
 
 impl DeviceSpec {
     /// A known model, such as `"h100"`, to plan for without having it.
+    #[doc(hidden)]
     pub fn named(name: &str) -> Result<Self> {
         let model = MODELS.iter().find(|model| model.0.eq_ignore_ascii_case(name));
         let &(name, capability, sm_count, shared_kib, l2_mib, memory_gb_per_s) =
