@@ -85,3 +85,11 @@ def test_errors_and_settings_cross_processes():
     settings = ferrogemm.Settings(sm_limit=112, dependent_launch=False)
     assert pickle.loads(pickle.dumps(settings)) == copy.deepcopy(settings) == settings
     assert repr(settings).startswith("Settings(sm_limit=112, dependent_launch=False, batch_")
+
+
+def test_a_number_out_of_range_is_not_blamed_on_its_type():
+    x = torch.ones(4, 4, dtype=torch.bfloat16)
+    with pytest.raises(ferrogemm.InvalidArgumentError, match=r"^alpha: .* out of range"):
+        ferrogemm.gemm(x, x, alpha=10**400)
+    with pytest.raises(ferrogemm.InvalidArgumentError, match=r"^top_k: .* out of range"):
+        ferrogemm.route(x, 2**63)

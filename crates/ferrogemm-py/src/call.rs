@@ -4,6 +4,7 @@ use std::cell::{Cell, OnceCell, RefCell};
 
 use ferrogemm::{DType, Device, Error, Gpu, Operand, Stream, Tensor, TensorMut};
 use pyo3::conversion::FromPyObjectOwned;
+use pyo3::exceptions::PyOverflowError;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyFloat, PyList, PyTuple};
@@ -320,6 +321,11 @@ pub fn scalar<'py, T: FromPyObjectOwned<'py>>(
     let Some(object) = object else { return Ok(None) };
     // A tensor would convert too, but by waiting for its device.
     let is_array = !object.is_instance_of::<PyFloat>() && arrays::is_array(object)?;
-    let value = if is_array { None } else { object.extract().ok() };
-    value.map(Some).ok_or_else(|| Failure::wrong_class(name, expected, object))
+    match (!is_array).then(|| object.extract::<T>().map_err(Into::<PyErr>::into)) {
+        Some(Ok(value)) => Ok(Some(value)),
+        Some(Err(error)) if error.is_instance_of::<PyOverflowError>(object.py()) => {
+            Err(Failure::invalid(name, expected, "a number that is out of range"))
+        }
+        _ => Err(Failure::wrong_class(name, expected, object)),
+    }
 }
