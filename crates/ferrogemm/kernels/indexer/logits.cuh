@@ -37,7 +37,7 @@ template <class K> DEVICE void indexer_logits(const Parameters& parameters) {
         if (parameters.tiles > 0 && K::box_keys > 0) prefetch_map(&parameters.key_map);
         slots.init();
         publish_barriers();
-    } else if (K::warm && warp == LOADER + 1) {
+    } else if (warp == LOADER + 1) {
         // The first read of each line of the parameters is slow, and here it costs nothing.
         const u32* words = reinterpret_cast<const u32*>(&parameters);
         u32 mixed = 0;
@@ -46,7 +46,6 @@ template <class K> DEVICE void indexer_logits(const Parameters& parameters) {
     }
     __syncthreads();
     wait_for_previous_kernel();
-    if (K::early) allow_next_kernel();
     Schedule<K>::survey(parameters, costs, warp);
 
     if (warp >= LOADER) {

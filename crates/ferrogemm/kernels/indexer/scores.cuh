@@ -5,6 +5,12 @@
 #include "ptx/convert.cuh"
 #include "ptx/tma.cuh"
 
+// `max` runs at half rate, but in a pipe of its own, and measures faster than `x + |x|` beside the FMAs.
+DEVICE f32 rectify(f32 product) {
+    asm("max.NaN.f32 %0, %0, 0f00000000;" : "+f"(product));
+    return product;
+}
+
 // Keeps one of two sums, adds the partner's share of it, and hands over the other.
 DEVICE f32 trade(f32 low, f32 high, u32 partner_bit) {
     bool keeps_high = lane_index() & partner_bit;
@@ -43,13 +49,10 @@ template <class K> struct Scorer {
             UNROLL for (u32 octet = 0; octet < OCTETS; ++octet) {
                 u32 head = octet * 8 + lane_index() % 4 * 2;
                 float2 pair = load_shared_f32x2(slots.weight(first_row + mma_row, head));
-                auto live = [&](f32 weight, u32 head) { return octet + 1 < OCTETS || head < parameters.heads ? weight * (K::relu == 1 ? 1.0f : 0.5f) : 0.0f; };
+                auto live = [&](f32 weight, u32 head) { return octet + 1 < OCTETS || head < parameters.heads ? weight : 0.0f; };
                 weights[mma_row][octet] = {live(pair.x, head), live(pair.y, head + 1)};
             }
     }
-
-    // Twice the ReLU, at the full rate that `max` lacks. The weights are halved to match.
-    static DEVICE f32 rectify(f32 product) { return K::relu == 1 ? fmaxf(product, 0.0f) : product + fabsf(product); }
 
     DEVICE void sum_heads(const f32 (&products)[ROWS * OCTETS * 4]) {
         UNROLL for (u32 octet = 0; octet < OCTETS; ++octet)
@@ -87,7 +90,7 @@ template <class K> struct Scorer {
         UNROLL for (u32 result = 0; result < RESULTS; ++result) scales[result] = load_shared_f32(scales_address + (own_key() + result * 8) * 4);
     }
 
-    // A branch between a product and its wait would make the compiler serialise them.
+    // Predicated, since a branch would make the warp diverge and meet again for every slab.
     static DEVICE void store_if(bool condition, u64 address, f32 value) {
         asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p st.global.f32 [%0], %1; }" ::"l"(address), "f"(value), "r"(u32(condition)) : "memory");
     }
@@ -97,13 +100,6 @@ template <class K> struct Scorer {
     }
 };
 
-template <class K> DEVICE void await_turn(u32 group) {
-    if constexpr (K::ordered) asm volatile("bar.sync %0, 256;" ::"r"(group + 1) : "memory");
-}
-template <class K> DEVICE void pass_turn(u32 group) {
-    if constexpr (K::ordered) asm volatile("bar.arrive %0, 256;" ::"r"(group + 1 == K::warpgroups ? 1 : group + 2) : "memory");
-}
-
 template <class K> DEVICE void score_tiles(const Parameters& parameters, QuerySlots<K> slots, KeyStages<K> stages, u32 warpgroup) {
     constexpr u32 SLABS = K::stage_keys / MMA_ROWS, STRIDE = KeyStages<K>::TURNS * K::stage_keys;
     static_assert(SLABS == 1 || !K::splits_keys);
@@ -111,7 +107,6 @@ template <class K> DEVICE void score_tiles(const Parameters& parameters, QuerySl
     // How far into the next tile this warpgroup's turn comes.
     i32 lead = K::splits_keys ? warpgroup * K::stage_keys : 0;
     stages.slot = K::splits_keys ? warpgroup : 0;
-    if (warpgroup + 1 == K::warpgroups) pass_turn<K>(warpgroup);
 
     NO_UNROLL for (;; slots.release(), slots.advance()) {
         slots.wait_until_filled();
@@ -121,7 +116,6 @@ template <class K> DEVICE void score_tiles(const Parameters& parameters, QuerySl
         if (first_row >= tile.rows) {
             NO_UNROLL for (; key < tile.end_key; key += STRIDE, stages.advance_to_next_turn()) {
                 stages.wait_until_filled();
-                UNROLL for (u32 slab = 0; slab < SLABS; ++slab) { await_turn<K>(warpgroup); pass_turn<K>(warpgroup); }
                 stages.release();
             }
             continue;
@@ -135,25 +129,22 @@ template <class K> DEVICE void score_tiles(const Parameters& parameters, QuerySl
             MmaOperand<true> keys(stages.keys());
             UNROLL for (u32 slab = 0; slab < SLABS; ++slab) {
                 f32 products[K::mma_rows * K::heads / 2];
-                await_turn<K>(warpgroup);
                 mma_begin();
                 UNROLL for (u32 step = 0; step < K::head_size / MMA_K_BYTES; ++step)
                     K::mma(products, keys.descriptor(slab * MMA_ROWS, step), queries.descriptor(0, step), step > 0);
                 mma_commit();
-                pass_turn<K>(warpgroup);
-                // The slab before is finished while the tensor cores work on this one.
-                if (K::defer == 2) stages.wait_until_filled();
-                if (K::defer) scorer.store(parameters);
+                // The slab before is finished while the tensor cores work on this one. This wait
+                // is over already, but without it the shuffles move in between the MMAs.
+                stages.wait_until_filled();
+                scorer.store(parameters);
                 scorer.move_on(parameters, STRIDE / SLABS, stages.scales() + slab * MMA_ROWS * 4);
                 mma_wait<0>();
                 pin(products);
                 if (slab + 1 == SLABS) stages.release();
                 scorer.sum_heads(products);
-                if (!K::defer) scorer.store(parameters);
             }
         }
-        if (K::defer) scorer.store(parameters);
+        scorer.store(parameters);
         if constexpr (K::splits_keys) lead = key - tile.first_key - stages_of<K>(tile) * K::stage_keys;
     }
-    if (warpgroup == 0) await_turn<K>(0);
 }

@@ -57,13 +57,7 @@ pub(crate) fn top_k(
             k: selection.k as u32,
             is_physical: selection.is_physical.into(),
         };
-        let launch = Launch {
-            grid: [chunk.rows() as u32, 1, 1],
-            threads: top_k::THREADS,
-            cluster: 1,
-            shared_bytes: 0,
-            dependent: settings.dependent_launch,
-        };
+        let launch = Launch::new(chunk.rows() as u32, top_k::THREADS, settings);
         // SAFETY: the views are validated, and the scratch holds a chunk and outlives the kernel.
         unsafe { queue.launch(function, &launch, &parameters)? };
     }
@@ -148,18 +142,11 @@ impl<'q> Scorer<'q> {
             query_step: u32::from(q.batch_stride != 0),
             is_relative: logits.is_relative.into(),
             fills: logits.fills.into(),
-            keys_are_read_once: u32::from(
-                tiles_per_sequence == 1
-                    && std::env::var_os("FERROGEMM_INDEXER")
-                        .is_none_or(|v| !v.to_string_lossy().contains("keep")),
-            ),
+            keys_are_read_once: u32::from(tiles_per_sequence == 1),
         };
         let launch = Launch {
-            grid: [self.blocks, 1, 1],
-            threads: kernel.threads(),
-            cluster: 1,
             shared_bytes: kernel.shared_bytes(),
-            dependent: self.settings.dependent_launch,
+            ..Launch::new(self.blocks, kernel.threads(), self.settings)
         };
         // SAFETY: the views are validated, the copies outlive the kernel, and it clamps its indices.
         unsafe { queue.launch(self.function, &launch, &parameters) }

@@ -11,6 +11,7 @@ pub fn tests() -> Vec<Test> {
     tests![
         Kind::ALL => ranged_keys, paged_keys, rows_grouped_by_ids, random_sizes_and_strides,
             indices_outside_the_keys, nothing_to_score, ones_give_2048, gaussian_data,
+            a_nan_spoils_only_its_row,
             top_k_with_ties, top_k_in_chunks, top_k_of_extreme_logits, top_k_of_long_rows,
             bad_arguments;
         Kind::KERNELS => bits_do_not_depend_on_the_division;
@@ -160,6 +161,14 @@ fn ones_give_2048(target: &Target) {
     let expected =
         Array::from_fn(F32, &[6, 48], |at| if inside(at) { 2048.0 } else { f64::NEG_INFINITY });
     inputs.place(&target.stream).logits(&[6, 48]).assert_equals(&expected);
+}
+
+fn a_nan_spoils_only_its_row(target: &Target) {
+    let mut inputs = Case::new(8, 32, causal(5, 70)).generate();
+    inputs.q.values[2 * 8 * 32 + 77] = f64::NAN;
+    let expected = inputs.expected_logits();
+    assert!(expected.row(0, 2)[0].is_nan());
+    inputs.place(&target.stream).logits(&expected.shape).assert_equals(&expected);
 }
 
 fn gaussian_data(target: &Target) {

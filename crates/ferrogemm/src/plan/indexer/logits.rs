@@ -2,14 +2,17 @@
 
 use super::parameters::logits::Parameters;
 use crate::DType;
-use crate::jit::{KernelField, KernelSpec, entry_point};
+use crate::jit::KernelSpec;
 use crate::plan::gemm::problem::LINE_BYTES;
+use crate::plan::source::Source;
 use crate::plan::wgmma::Wgmma;
 
 /// Keys in one product.
 const SLAB_KEYS: u32 = 64;
 /// Columns of one product. Its sums and weights then leave registers for three warpgroups.
 const MMA_COLS: u32 = 128;
+/// One tile's queries arrive while those of the tile before are in use.
+const QUERY_SLOTS: u32 = 2;
 
 /// How keys reach shared memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -63,42 +66,37 @@ pub struct LogitsKernel {
     warpgroups: u32,
     stage_keys: u32,
     stages: u32,
-    query_slots: u32,
-    knobs: [u32; 6],
 }
 
 impl LogitsKernel {
     /// The kernel for blocks of at most `shared_bytes`.
     pub fn new(problem: &LogitsProblem, shared_bytes: u32) -> Self {
-        let text = std::env::var("FERROGEMM_INDEXER").unwrap_or_default();
-        let knob = |name: &str, default: u32| {
-            let value = text.split(',').find_map(|item| item.strip_prefix(name)?.strip_prefix('='));
-            value.and_then(|value| value.parse().ok()).unwrap_or(default)
-        };
         let heads = problem.heads.next_multiple_of(8) as u32;
-        let most_rows = 1 << (knob("cols", MMA_COLS) / heads).min(4).ilog2();
+        let most_rows = 1 << (MMA_COLS / heads).min(4).ilog2();
         let few_steps = problem.steps.filter(|&steps| steps <= most_rows as usize);
+        let mma_rows = few_steps.map_or(most_rows, |steps| steps.next_power_of_two() as u32);
         let is_paged = problem.source != KeySource::Matrix;
+        // Where memory sets the pace, 50 to 70 KB in flight measure faster than more. Smaller
+        // boxes need more stages for that, and to cover their more frequent look-ups.
+        let has_whole_boxes =
+            problem.source == KeySource::Boxes(SLAB_KEYS) && problem.head_size as u32 == LINE_BYTES;
+        let (warpgroups, stages) = match mma_rows * heads {
+            _ if few_steps.is_none() || !has_whole_boxes => (3, 12),
+            ..=64 => (3, 6),
+            _ => (2, 8),
+        };
         let mut kernel = Self {
             heads,
             head_size: problem.head_size as u32,
             source: problem.source,
             has_ids: is_paged && problem.steps.is_none(),
             output: problem.output,
-            mma_rows: few_steps.map_or(most_rows, |steps| steps.next_power_of_two() as u32),
+            mma_rows,
             splits_keys: few_steps.is_some(),
-            warpgroups: knob("groups", 3),
-            stage_keys: SLAB_KEYS * if is_paged { 1 } else { knob("slabs", 1) },
-            stages: knob("stages", 12),
-            query_slots: 2,
-            knobs: [
-                knob("relu", 0),
-                if is_paged { 0 } else { knob("ordered", 0) },
-                if problem.steps == Some(1) { knob("blocks", 1) } else { 1 },
-                knob("early", 0),
-                knob("defer", 2),
-                knob("warm", 1),
-            ],
+            warpgroups,
+            // Prefill is short of issue slots, and two slabs share a stage's bookkeeping.
+            stage_keys: SLAB_KEYS * if is_paged { 1 } else { 2 },
+            stages,
         };
         while kernel.shared_bytes() > shared_bytes && kernel.stages > kernel.warpgroups {
             kernel.stages -= if kernel.splits_keys { kernel.warpgroups } else { 1 };
@@ -124,17 +122,12 @@ impl LogitsKernel {
     }
 
     pub(crate) fn threads(&self) -> u32 {
-        self.warpgroups * 128 + if self.knobs[2] > 1 { 64 } else { 128 }
+        (self.warpgroups + 1) * 128
     }
 
     /// Registers of the threads that multiply and of the others, if they differ.
     fn register_split(&self) -> (u32, u32) {
-        match (self.warpgroups, self.mma_rows * self.heads) {
-            (_, ..=64) => (0, 0),
-            (2, _) => (224, 56),
-            (3, _) => (152, 56),
-            _ => (112, 32),
-        }
+        if self.warpgroups == 3 && self.mma_rows * self.heads > 64 { (152, 56) } else { (0, 0) }
     }
 }
 
@@ -155,7 +148,7 @@ impl KernelSpec for LogitsKernel {
         let place = |lines: u32| lines * (LINE_BYTES + 4) + 16;
         let (tile, survey) = (32, self.threads() / 32 * 8);
         self.stages * place(self.stage_keys)
-            + self.query_slots * (place(self.tile_rows() * self.heads) + tile)
+            + QUERY_SLOTS * (place(self.tile_rows() * self.heads) + tile)
             + survey
     }
 
@@ -166,40 +159,6 @@ impl KernelSpec for LogitsKernel {
             KeySource::Words => "WordLoader",
         };
         let (math_registers, loader_registers) = self.register_split();
-        let mut source = String::from("#include \"common/types.cuh\"\n\n");
-        Parameters::declare(&mut source);
-        source += "#include \"indexer/logits.cuh\"\n\nstruct Kernel {\n";
-        source += &format!("    template <class K> using Loader = {loader}<K>;\n");
-        source += &format!("    using Output = {};\n", self.output);
-        for (name, value) in [
-            ("heads", self.heads),
-            ("head_size", self.head_size),
-            ("mma_rows", self.mma_rows),
-            ("tile_rows", self.tile_rows()),
-            ("warpgroups", self.warpgroups),
-            ("threads", self.threads()),
-            ("box_keys", self.box_keys()),
-            ("stage_keys", self.stage_keys),
-            ("stages", self.stages),
-            ("query_slots", self.query_slots),
-            ("shared_bytes", self.shared_bytes()),
-            ("math_registers", math_registers),
-            ("loader_registers", loader_registers),
-            ("relu", self.knobs[0]),
-            ("ordered", self.knobs[1]),
-            ("defer", self.knobs[4]),
-            ("warm", self.knobs[5]),
-            ("early", self.knobs[3]),
-        ] {
-            source += &format!("    static constexpr u32 {name} = {value};\n");
-        }
-        for (name, value) in [
-            ("is_paged", self.source != KeySource::Matrix),
-            ("has_ids", self.has_ids),
-            ("splits_keys", self.splits_keys),
-        ] {
-            source += &format!("    static constexpr bool {name} = {value};\n");
-        }
         let mma = Wgmma {
             input: DType::E4M3,
             cols: self.mma_rows * self.heads,
@@ -207,7 +166,34 @@ impl KernelSpec for LogitsKernel {
             a_is_k_major: true,
             b_is_k_major: true,
         };
-        source += &format!("\n{}}};\n\n", mma.member_function("mma"));
-        source + &entry_point(&self.name(), self.threads(), self.knobs[2], "indexer_logits<Kernel>")
+        let members = format!("    template <class K> using Loader = {loader}<K>;\n")
+            + &mma.member_function("mma");
+        Source::new()
+            .declare::<Parameters>()
+            .include("indexer/logits")
+            .config(
+                "Kernel",
+                &[("Output", Some(self.output))],
+                &[
+                    ("heads", &self.heads),
+                    ("head_size", &self.head_size),
+                    ("mma_rows", &self.mma_rows),
+                    ("tile_rows", &self.tile_rows()),
+                    ("warpgroups", &self.warpgroups),
+                    ("threads", &self.threads()),
+                    ("box_keys", &self.box_keys()),
+                    ("stage_keys", &self.stage_keys),
+                    ("stages", &self.stages),
+                    ("query_slots", &QUERY_SLOTS),
+                    ("shared_bytes", &self.shared_bytes()),
+                    ("math_registers", &math_registers),
+                    ("loader_registers", &loader_registers),
+                    ("is_paged", &(self.source != KeySource::Matrix)),
+                    ("has_ids", &self.has_ids),
+                    ("splits_keys", &self.splits_keys),
+                ],
+                &members,
+            )
+            .finish(&self.name(), self.threads(), 1, "indexer_logits<Kernel>")
     }
 }

@@ -1,7 +1,8 @@
 //! The kernel that picks each row's largest logits.
 
 use super::parameters::top_k::Parameters;
-use crate::jit::{KernelField, KernelSpec, entry_point};
+use crate::jit::KernelSpec;
+use crate::plan::source::Source;
 
 pub(crate) const THREADS: u32 = 1024;
 
@@ -18,11 +19,9 @@ impl KernelSpec for TopKKernel {
     }
 
     fn source(&self) -> String {
-        let mut source = String::from("#include \"common/types.cuh\"\n\n");
-        Parameters::declare(&mut source);
-        source += "#include \"indexer/top_k.cuh\"\n\n";
-        source += &format!("static_assert(THREADS == {THREADS});\n\n");
-        source
-            + &entry_point(&self.name(), THREADS, 1, &format!("indexer_top_k<{}>", self.is_paged))
+        let body =
+            format!("static_assert(THREADS == {THREADS});\n    indexer_top_k<{}>", self.is_paged);
+        let source = Source::new().declare::<Parameters>().include("indexer/top_k");
+        source.finish(&self.name(), THREADS, 1, &body)
     }
 }
