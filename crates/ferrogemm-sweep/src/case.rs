@@ -163,7 +163,6 @@ impl Case {
     }
 }
 
-#[expect(clippy::large_enum_variant, reason = "short-lived, and never stored")]
 enum Product {
     Dense(Gemm<'static>),
     Grouped(GroupedGemm<'static>),

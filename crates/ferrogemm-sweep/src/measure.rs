@@ -50,8 +50,8 @@ fn time(
         let mut settings = Settings::default();
         settings.tiling = Some(tiling);
         let stream = stream.clone().with_settings(settings);
-        // SAFETY: the pools were sized for every case.
         let graph = Graph::capture(&stream, || {
+            // SAFETY: the pools were sized for every case.
             (0..calls).try_for_each(|call| unsafe { case.run(&stream, pools, call) })
         })?;
         graphs.push((graph, Vec::new()));
@@ -101,51 +101,6 @@ pub fn measure(gpu: &Gpu, work: &[(Case, Vec<GemmPlan>)]) -> Result<()> {
         let times = time(&stream, pools, case, plans[0].microseconds, &tilings)?;
         for (tiling, microseconds) in tilings.iter().zip(&times) {
             println!("{case}\t{tiling}\t{microseconds:.2}");
-        }
-        if std::env::var_os("KNOBS").is_some() {
-            let mut order: Vec<_> = (0..times.len()).collect();
-            order.sort_by(|&i, &j| times[i].total_cmp(&times[j]));
-            let mut variants = Vec::new();
-            let other = order.iter().find(|&&i| {
-                tilings[i].is_compact != tilings[order[0]].is_compact
-                    || (case.m > 128 && tilings[i].cols != tilings[order[0]].cols)
-            });
-            for &best in [order.first(), other].into_iter().flatten() {
-                let changes: &[(usize, i32)] = if case.m <= 128 {
-                    &[(1, 1), (1, 0), (2, 12), (2, 18), (2, 36), (4, 1), (3, 1)]
-                } else {
-                    &[
-                        (1, 1),
-                        (1, 0),
-                        (0, 2),
-                        (0, 4),
-                        (0, 5),
-                        (3, 1),
-                        (4, 1),
-                        (4, 512),
-                        (4, 1024),
-                        (4, 8192),
-                        (5, 600),
-                    ]
-                };
-                for &(knob, value) in changes {
-                    let mut tiling = tilings[best];
-                    tiling.knobs[knob] = value;
-                    if knob != 0 || case.kind != Kind::Bf16 {
-                        variants.push(tiling);
-                    }
-                }
-            }
-            variants.par_iter().try_for_each(|&tiling| {
-                let mut settings = Settings::default();
-                settings.tiling = Some(tiling);
-                unsafe { case.run(&stream.clone().with_settings(settings), pools, 0) }
-            })?;
-            for (tiling, microseconds) in
-                variants.iter().zip(time(&stream, pools, case, plans[0].microseconds, &variants)?)
-            {
-                println!("#{case}\t{tiling}\t{:?}\t{microseconds:.2}", tiling.knobs);
-            }
         }
     }
     eprintln!("finished after {:.1?}", start.elapsed());

@@ -13,11 +13,6 @@ template <class K> DEVICE void multiply_tiles(const Parameters& parameters, Tile
     typename K::template Epilogue<K> epilogue(shared + SharedLayout<K>::EPILOGUE + warp * K::epilogue_bytes_per_warp,
                                               epilogue_barrier<K>(shared, warp));
     wait_for_previous_kernel();
-    if (parameters.stagger > 0 && warp >= WARPGROUP_WARPS && tiles.wait() && tiles.front().k_count > 0) {
-        stages.wait_until_filled();
-        u32 start = clock();
-        while (uniform(u32(clock()) - start) < parameters.stagger * (warp / WARPGROUP_WARPS)) {}
-    }
     for (; tiles.wait(); tiles.pop()) {
         Fragment<K> total{warp};
         // Without this, each branch of the mainloop clears the registers again.

@@ -57,38 +57,29 @@ template <class K> struct PromotedSum {
     }
 
     template <u32 SLABS> static DEVICE void run(Fragment<K>& total, Stages<K>& stages, i32 k_count) {
-        if ((K::experiment == 2) && k_count > 0) stages.wait_until_filled();
-        NO_UNROLL for (i32 k = 0; k < k_count; ++k) {
-            if (!(K::experiment == 2)) stages.wait_until_filled();
+        NO_UNROLL for (i32 k = 0; k < k_count; ++k, stages.advance()) {
+            stages.wait_until_filled();
             MmaOperand<true> a(stages.a() + total.first_slab_row() * LINE_BYTES), b(stages.b());
 
             UNROLL for (u32 col_step = 0; col_step < K::col_steps; ++col_step) {
                 f32 col_scales[COL_SCALES];
                 UNROLL for (u32 slab = 0; slab < SLABS; ++slab) {
-                    f32 partial[VALUES], row_scales[2];
-                    auto read_scales = [&] {
-                    if (slab == 0) read_col_scales(col_scales, stages.b_scales(), col_step * MMA_COLS);
-                    UNROLL for (u32 half = 0; half < 2; ++half) {
-                        u32 row = total.warp_row(slab) + lane_row() + half * 8;
-                        row_scales[half] = load_shared_f32(stages.a_scales() + row / K::a_scale_span * 4);
-                    }
-
-                    };
-                    if (K::experiment == 4) read_scales();
+                    f32 partial[VALUES];
                     mma_begin();
                     UNROLL for (u32 step = 0; step < MMAS_PER_LINE; ++step)
                         K::mma(partial, a.descriptor(slab * total.SLAB_STRIDE, step), b.descriptor(col_step * MMA_COLS, step), step > 0);
                     mma_commit();
 
-                    if (K::experiment == 5 && slab == 0) stages.wait_until_filled();
-                    if (K::experiment != 4) read_scales();
+                    if (slab == 0) read_col_scales(col_scales, stages.b_scales(), col_step * MMA_COLS);
+                    f32 row_scales[2];
+                    UNROLL for (u32 half = 0; half < 2; ++half) {
+                        u32 row = total.warp_row(slab) + lane_row() + half * 8;
+                        row_scales[half] = load_shared_f32(stages.a_scales() + row / K::a_scale_span * 4);
+                    }
+
                     mma_wait<0>();
                     pin(partial);
-                    if (col_step == K::col_steps - 1 && slab == SLABS - 1) {
-                        stages.release();
-                        stages.advance();
-                        if ((K::experiment == 2) && k + 1 < k_count) stages.wait_until_filled();
-                    }
+                    if (col_step == K::col_steps - 1 && slab == SLABS - 1) stages.release();
                     UNROLL for (u32 i = 0; i < VALUES; ++i) {
                         f32& sum = total.values[slab][col_step * VALUES + i];
                         sum = __fmaf_rn(partial[i], __fmul_rn(row_scales[value_row(i) / 8], col_scales[col_scale_of(i)]), sum);

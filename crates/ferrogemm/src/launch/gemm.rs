@@ -11,6 +11,7 @@ use crate::ops::matrices::Matrices;
 use crate::ops::operand::Factor;
 use crate::plan::gemm::GemmPlan;
 use crate::plan::gemm::kernel::{Epilogue, WARP_ROWS};
+use crate::plan::gemm::locality::OperandReuse;
 use crate::plan::gemm::parameters::{Extents, OperandHints, Parameters};
 use crate::plan::gemm::problem::{Addend, LINE_BYTES, Problem, Resources, Schedule, Side};
 use crate::plan::gemm::tiling::Cluster;
@@ -132,7 +133,6 @@ fn parameters(
 ) -> Result<Parameters> {
     let (tiling, kernel) = (&plan.tiling, &plan.kernel);
     let &Product { batch, m, n, k, .. } = product;
-    let (cluster_rows, cluster_cols) = tiling.cluster_extent();
 
     // Returns the map, and the bytes that it brings to each stage.
     let operand_map = |values: &Matrices,
@@ -175,21 +175,11 @@ fn parameters(
         Epilogue::Direct | Epilogue::SplitK | Epilogue::Gated => TensorMap::default(),
     };
 
-    let (a, b) = problem.with_longest_group().sides(tiling.is_swapped);
-    let knob = |index: usize, default: i32| {
-        if tiling.knobs[index] < 0 { default } else { tiling.knobs[index] }
+    let hints = |values: &Matrices, reuse: OperandReuse| OperandHints {
+        has_batch: u32::from(values.batch_stride != 0),
+        is_read_once: u32::from(reuse.is_read_once),
+        prefetch_stages: reuse.prefetch_stages as i32,
     };
-    let hints =
-        |values: &Matrices, is_weights: bool, is_read_once: bool, bytes: u32| OperandHints {
-            has_batch: u32::from(values.batch_stride != 0),
-            is_read_once: u32::from(is_weights && is_read_once && knob(1, 1) == 1),
-            prefetch_stages: if is_weights {
-                ((knob(2, 24) as u32 * 1024 * 132 / plan.blocks.max(132) + bytes / 2) / bytes)
-                    as i32
-            } else {
-                0
-            },
-        };
     let scales = |factor: &Factor| {
         factor.scales.map(|scales| Strided::from(scales.entries)).unwrap_or_default()
     };
@@ -202,21 +192,16 @@ fn parameters(
             rows: m as i32,
             cols: n as i32,
             k_stages: problem.k_stages() as i32,
-            band_height: (knob(
-                4,
-                ((8 << 20) / (k * product.a.values.dtype.size()).max(128)).max(2048) as i32,
-            ) as u32)
-                .div_ceil(cluster_rows),
+            band_height: plan.locality.band_height,
         },
-        a: hints(&product.a.values, a.len > b.len, b.len <= cluster_cols, a_bytes),
-        b: hints(&product.b.values, a.len <= b.len, a.len <= cluster_rows, b_bytes),
+        a: hints(&product.a.values, plan.locality.a),
+        b: hints(&product.b.values, plan.locality.b),
         groups: Default::default(),
         gating: Default::default(),
         out_scales: Default::default(),
         k_groups: 0,
         stage_bytes: a_bytes + b_bytes,
-        output_outgrows_l2: knob(3, 0) as u32,
-        stagger: knob(5, 0) as u32,
+        output_outgrows_l2: u32::from(plan.locality.output_outgrows_l2),
         alpha: product.alpha,
         a_scales: scales(&product.a),
         b_scales: scales(&product.b),

@@ -66,7 +66,7 @@ impl GemmKernel {
             (Addend::Other(dtype), _) => Some(dtype),
         };
         let mut kernel = Self {
-            tiling: Tiling { knobs: [tiling.knobs[0], -1, -1, -1, -1, -1], ..tiling },
+            tiling,
             schedule: problem.schedule,
             input: problem.input,
             output: problem.output,

@@ -2,6 +2,7 @@
 
 pub(crate) mod cost;
 pub(crate) mod kernel;
+pub(crate) mod locality;
 pub(crate) mod parameters;
 pub(crate) mod problem;
 mod source;
@@ -12,6 +13,7 @@ use std::fmt;
 
 use cost::CostModel;
 use kernel::{Epilogue, GemmKernel};
+use locality::Locality;
 use problem::{Problem, Resources, Schedule};
 use tiling::{Cluster, Tiling};
 use workload::Workload;
@@ -30,6 +32,7 @@ pub struct GemmPlan {
     pub blocks: u32,
     /// Turns of work, each for one cluster.
     pub cluster_tiles: u32,
+    pub(crate) locality: Locality,
     /// What the launch has to do.
     pub workload: Workload,
     /// The cost model's estimate.
@@ -54,9 +57,10 @@ impl GemmPlan {
         let clusters =
             if problem.schedule == Schedule::RowGroups { room } else { cluster_tiles.min(room) };
         let blocks = clusters * tiling.cluster.size();
+        let locality = Locality::new(problem, &tiling, blocks, resources);
         let workload = Workload::new(problem, kernel, resources);
         let microseconds = CostModel::FITTED.microseconds(&workload);
-        Some(Self { tiling, kernel, blocks, cluster_tiles, workload, microseconds })
+        Some(Self { tiling, kernel, blocks, cluster_tiles, locality, workload, microseconds })
     }
 
     /// Every plan that is worth pricing.

@@ -10,7 +10,6 @@ kernel_struct! {
         rows: i32,
         cols: i32,
         k_stages: i32,
-        /// Cluster tiles down one band of the tile order.
         band_height: u32,
     }
 }
@@ -20,7 +19,6 @@ kernel_struct! {
         /// Zero if one matrix serves the whole batch.
         has_batch: u32,
         is_read_once: u32,
-        /// Stages to fetch into L2 before the previous kernel has finished.
         prefetch_stages: i32,
     }
 }
@@ -60,7 +58,6 @@ kernel_struct! {
         /// What the copy engine delivers for one stage.
         stage_bytes: u32,
         output_outgrows_l2: u32,
-        stagger: u32,
         alpha: f32,
         a_scales: Strided,
         b_scales: Strided,

@@ -78,6 +78,7 @@ impl Problem {
 pub(crate) struct Resources {
     pub sms: u32,
     pub shared_bytes: u32,
+    pub l2_bytes: u32,
     pub memory_gb_per_s: u32,
     /// Every other choice of the planner leaves the order of the sums alone.
     pub may_split_k: bool,
@@ -97,6 +98,7 @@ impl Resources {
         Ok(Self {
             sms: device.sm_count.min(settings.sm_limit.unwrap_or(u32::MAX)),
             shared_bytes: device.shared_bytes_per_block,
+            l2_bytes: device.l2_bytes,
             memory_gb_per_s: device.memory_gb_per_s,
             may_split_k: !settings.batch_invariant,
         })

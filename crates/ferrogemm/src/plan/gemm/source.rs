@@ -69,7 +69,6 @@ impl KernelSpec for GemmKernel {
             ("col_steps", self.col_steps()),
             ("cluster_size", tiling.cluster.size()),
             ("k_splits", tiling.cluster.k_splits()),
-            ("experiment", tiling.knobs[0].max(0) as u32),
             ("stages", self.stages),
             ("a_scale_span", self.a_scale_span),
             ("b_scale_span", self.b_scale_span),

@@ -53,8 +53,6 @@ pub struct Tiling {
     pub is_compact: bool,
     /// Stages a whole output tile at the cost of operand stages, which pays when K is short.
     pub stages_whole_output: bool,
-    /// Experiment.
-    pub knobs: [i32; 6],
 }
 
 /// Warpgroups, slabs for each, and the tile widths that go with them.
@@ -102,7 +100,6 @@ impl Tiling {
                     cluster,
                     is_compact: flags & 2 != 0,
                     stages_whole_output: flags & 4 != 0,
-                    knobs: [-1; 6],
                 })
             })
         })
