@@ -6,14 +6,19 @@ use std::error::Error;
 use ferrogemm::DeviceSpec;
 use ferrogemm::internals::{CostModel, GemmPlan};
 
+use rayon::prelude::*;
+
 use crate::case::Case;
 use crate::measure::noise;
 
-const STEPS: usize = 12_000;
+const STEPS: usize = 8000;
 /// Plans that are this much slower than a case's best count for little.
 const RELEVANT_SLOWDOWN: f32 = 0.25;
 /// Estimates this close are about as likely to be chosen, which smooths the loss.
 const CHOICE_NOISE: f32 = 0.015;
+
+/// Holds coefficients near their present values unless the times speak against them.
+const INERTIA: f32 = 0.02;
 
 /// One case's plans, with their measured microseconds.
 type Timings = Vec<(GemmPlan, f32)>;
@@ -67,37 +72,58 @@ fn loss(model: &CostModel, timings: &Timings) -> f32 {
     regret / odds + 0.5 * error / weights
 }
 
+fn distance(mut model: CostModel) -> f32 {
+    let mut present = CostModel::FITTED;
+    let pairs = model.coefficients().into_iter().zip(present.coefficients());
+    pairs.map(|((_, new), (_, old))| (*new / *old).ln().powi(2)).sum()
+}
+
+/// Anneals from the current coefficients, and returns the best model that it met with its loss.
+fn search(seed: usize, loss: &impl Fn(&CostModel) -> f32) -> (CostModel, f32) {
+    let start = (CostModel::FITTED, loss(&CostModel::FITTED));
+    let (mut current, mut best) = (start, start);
+    let count = current.0.coefficients().len();
+    // Each coefficient's step grows when it succeeds and shrinks when it fails.
+    let mut spreads = vec![0.2_f32; count];
+    let mut draws = (seed << 32..).map(noise);
+    let mut draw = || draws.next().unwrap_or(0.0);
+    for step in 0..STEPS {
+        let moved = [step % count, (draw().abs() * 1e4) as usize % count];
+        let mut trial = current.0;
+        for index in moved {
+            *trial.coefficients()[index].1 *= (spreads[index] * draw()).exp();
+        }
+        let trial_loss = loss(&trial);
+        let tolerance = 1e-3 * (1.0 - step as f32 / STEPS as f32).powi(2) * draw().abs();
+        let is_accepted = trial_loss < current.1 * (1.0 + tolerance);
+        for index in moved {
+            spreads[index] =
+                (spreads[index] * if is_accepted { 1.1 } else { 0.95 }).clamp(0.003, 0.4);
+        }
+        if is_accepted {
+            current = (trial, trial_loss);
+        }
+        if trial_loss < best.1 {
+            best = current;
+        }
+    }
+    best
+}
+
 /// Prints the fitted coefficients, and how far each case's choice is from its best.
 pub fn fit(
     lines: impl Iterator<Item = std::io::Result<String>>,
     device: &DeviceSpec,
 ) -> Result<(), Box<dyn Error>> {
     let cases = read(lines, device)?;
-    let total =
-        |model: &CostModel| cases.iter().map(|(_, timings)| loss(model, timings)).sum::<f32>();
-    let (mut model, mut lowest) = (CostModel::FITTED, total(&CostModel::FITTED));
-    // A coefficient that these cases do not exercise would only drift.
-    let matters = |index: usize| {
-        let mut doubled = CostModel::FITTED;
-        *doubled.coefficients()[index].1 *= 2.0;
-        total(&doubled) != lowest
+    let total = |model: &CostModel| {
+        cases.iter().map(|(_, timings)| loss(model, timings)).sum::<f32>()
+            + INERTIA * distance(*model)
     };
-    let is_free: Vec<bool> = (0..model.coefficients().len()).map(matters).collect();
-    let mut draws = (0..).map(noise);
-    for step in 0..STEPS {
-        let spread = 0.25 * 0.1_f32.powf(step as f32 / STEPS as f32);
-        let mut trial = model;
-        for ((_, coefficient), &is_free) in trial.coefficients().into_iter().zip(&is_free) {
-            // About three coefficients move at a time.
-            if is_free && draws.next() > Some(1.25) {
-                *coefficient *= (spread * draws.next().unwrap_or(0.0)).exp();
-            }
-        }
-        let trial_loss = total(&trial);
-        if trial_loss < lowest {
-            (model, lowest) = (trial, trial_loss);
-        }
-    }
+    let searches =
+        (0..rayon::current_num_threads()).into_par_iter().map(|seed| search(seed, &total));
+    let (mut model, _) =
+        searches.min_by(|first, second| first.1.total_cmp(&second.1)).expect("there is a thread");
 
     let mut regret = 0.0;
     for (case, timings) in &cases {

@@ -1,6 +1,6 @@
 //! From a torch tensor to a view of its memory.
 
-use ferrogemm::{Device, Tensor};
+use ferrogemm::{DType, Device, Tensor};
 use pyo3::exceptions::PyException;
 use pyo3::intern;
 use pyo3::prelude::*;
@@ -26,17 +26,20 @@ impl Reader {
         name: &'static str,
         object: &'a Object<'_>,
     ) -> Result<Tensor<'a>> {
-        // Its memory holds the opposite of its values, and neither way of reading says so.
-        if object.call_method0(intern!(object.py(), "is_neg"))?.is_truthy()? {
+        let described = match self {
+            Self::Exchange(api) => read_exchange(api, object),
+            Self::Attributes => None,
+        };
+        let tensor = described.map_or_else(|| read_attributes(torch, name, object), Ok)?;
+        // Its memory holds the opposite of its values, and neither way of reading says so. torch
+        // cannot negate FP8.
+        if tensor.dtype() != DType::E4M3
+            && object.call_method0(intern!(object.py(), "is_neg"))?.is_truthy()?
+        {
             let found = "a lazily negated view (call resolve_neg() on it)";
             return Err(Failure::invalid(name, "a tensor that stores its values", found));
         }
-        if let Self::Exchange(api) = self
-            && let Some(tensor) = read_exchange(api, object)
-        {
-            return Ok(tensor);
-        }
-        read_attributes(torch, name, object)
+        Ok(tensor)
     }
 
     /// The `CUstream` that torch is using on this thread for a device.

@@ -79,9 +79,8 @@ template <class K> struct StagedStore {
         i32 row = total.warp_row(chunk / CHUNKS_PER_SLAB), col = chunk % CHUNKS_PER_SLAB * CHUNK_COLS;
         if (K::template Schedule<K>::HAS_RAGGED_ROWS && row + i32(WARP_ROWS) > tile.rows) return;
         Corner at{tile.col + col, tile.row + row, tile.out_batch};
-        u64 policy = l2_policy(parameters.output_outgrows_l2);
-        if constexpr (K::adds_to_output) add_box(&parameters.out_map, at, address, policy);
-        else store_box(&parameters.out_map, at, address, policy);
+        if constexpr (K::adds_to_output) add_box(&parameters.out_map, at, address);
+        else store_box(&parameters.out_map, at, address);
     }
 
     // The copy engine would write on past the end of a group, so the lanes store such a chunk.

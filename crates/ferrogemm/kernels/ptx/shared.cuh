@@ -64,6 +64,11 @@ DEVICE void copy_word_async(u32 address, u64 global_address) {
     asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(address), "l"(global_address) : "memory");
 }
 
+DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Returns once all but this thread's last `PENDING` commits have landed.
+template <u32 PENDING> DEVICE void wait_for_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
+
 DEVICE void wait_for_own_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // Stores 16 bytes in block `rank`, and counts them on that block's `barrier`.

@@ -42,14 +42,14 @@ DEVICE void load_box_for_pair(u32 address, const TensorMap* map, Corner at, Barr
                  "l"(policy) : "memory");
 }
 
-DEVICE void store_box(const TensorMap* map, Corner at, u32 address, u64 policy) {
-    asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%1, %2, %3}], [%4], %5;"
-                 ::"l"(map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(address), "l"(policy) : "memory");
+DEVICE void store_box(const TensorMap* map, Corner at, u32 address) {
+    asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];"
+                 ::"l"(map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(address) : "memory");
 }
 
-DEVICE void add_box(const TensorMap* map, Corner at, u32 address, u64 policy) {
-    asm volatile("cp.reduce.async.bulk.tensor.3d.global.shared::cta.add.bulk_group.L2::cache_hint [%0, {%1, %2, %3}], [%4], %5;"
-                 ::"l"(map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(address), "l"(policy) : "memory");
+DEVICE void add_box(const TensorMap* map, Corner at, u32 address) {
+    asm volatile("cp.reduce.async.bulk.tensor.3d.global.shared::cta.add.bulk_group [%0, {%1, %2, %3}], [%4];"
+                 ::"l"(map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(address) : "memory");
 }
 
 DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }

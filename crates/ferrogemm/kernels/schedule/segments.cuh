@@ -21,14 +21,21 @@ DEVICE void for_each_segment(const RowGroupsView& groups, auto visit) {
     const i32* runs = global_pointer<i32>(groups.runs);
 
     i32 entries = groups.form == LABELS ? runs[0] : groups.count + (groups.form == OFFSETS);
+    // Reading ahead spares each trip but the first its wait for L2.
+    constexpr u32 AHEAD = 4;
+    i32 upcoming[AHEAD];
+    auto entry_or_zero = [&](u32 index) { return groups.form != LABELS && index < u32(entries) ? entry(index) : 0; };
+    UNROLL for (u32 trip = 0; trip < AHEAD; ++trip) upcoming[trip] = entry_or_zero(trip * WARP_SIZE + lane_index());
     i32 reached = 0;
     NO_UNROLL for (i32 first = 0; first < entries; first += WARP_SIZE) {
         i32 index = first + lane_index();
-        bool exists = index < entries;
+        i32 value = upcoming[0];
+        UNROLL for (u32 trip = 1; trip < AHEAD; ++trip) upcoming[trip - 1] = upcoming[trip];
+        upcoming[AHEAD - 1] = entry_or_zero(index + AHEAD * WARP_SIZE);
         Segment segment{index, 0, 0, 0, 0};
         i32 next_start = groups.rows;
         if (groups.form == LABELS) {
-            if (exists) {
+            if (index < entries) {
                 segment.start = runs[1 + index];
                 segment.end = next_start = runs[2 + index];
                 segment.group = entry(segment.start);
@@ -36,9 +43,9 @@ DEVICE void for_each_segment(const RowGroupsView& groups, auto visit) {
             }
         } else if (groups.form == COUNTS) {
             segment.matrix = index;
-            segment.end = exists ? clamp(entry(index), 0, groups.rows) : 0;
+            segment.end = clamp(value, 0, groups.rows);
         } else {
-            i32 end = running_max(larger(reached, exists ? smaller(entry(index), groups.rows) : 0));
+            i32 end = running_max(larger(reached, smaller(value, groups.rows)));
             i32 previous_end = __shfl_up_sync(ALL_LANES, end, 1);
             segment.start = aligned(lane_index() == 0 ? reached : previous_end, groups.alignment);
             segment.end = larger(end, segment.start);

@@ -112,6 +112,22 @@ template <u32 EXTENT, u32 SPAN> struct ScaleColumn {
 };
 
 template <class K> DEVICE void load_scales(const Parameters& parameters, TileQueue tiles, Stages<K> stages) {
+    // The warp waits for its copies and arrives once, some stages later. An arrival from every
+    // lane would take shared-memory bandwidth, which is what bounds the FP8 mainloop.
+    constexpr u32 LAG = smaller(K::stages - 2, 8u);
+    Stages<K> oldest = stages;
+    u32 unannounced = 0;
+    auto announce_oldest = [&] {
+        __syncwarp();
+        if (elect_one()) oldest.filled().arrive();
+        oldest.advance();
+        --unannounced;
+    };
+    auto announce_all = [&] {
+        wait_for_copies<0>();
+        NO_UNROLL while (unannounced > 0) announce_oldest();
+    };
+
     wait_for_previous_kernel();
     for (; tiles.wait(); tiles.pop()) {
         Tile tile = tiles.front();
@@ -124,8 +140,14 @@ template <class K> DEVICE void load_scales(const Parameters& parameters, TileQue
             stages.wait_until_free();
             a.copy_and_advance(stages.a_scales());
             b.copy_and_advance(stages.b_scales());
-            stages.filled().arrive_after_copies();
+            commit_copies();
+            if (++unannounced > LAG) {
+                wait_for_copies<LAG>();
+                announce_oldest();
+            }
         }
+        // The queue's next tile may have to wait until an earlier one is finished.
+        if (tile.k_count < i32(LAG)) announce_all();
     }
-    wait_for_own_copies();
+    announce_all();
 }

@@ -61,28 +61,35 @@ template <class K> struct PromotedSum {
             stages.wait_until_filled();
             MmaOperand<true> a(stages.a() + total.first_slab_row() * LINE_BYTES), b(stages.b());
 
+            // Scales are read ahead of the products. The assembler would put later reads between
+            // the first two instructions of a step, where the tensor cores would wait for them.
+            f32 col_scales[K::col_steps][COL_SCALES], row_scales[SLABS][2];
+            auto read_row_scales = [&](u32 slab) {
+                UNROLL for (u32 half = 0; half < 2; ++half) {
+                    u32 row = total.warp_row(slab) + lane_row() + half * 8;
+                    row_scales[slab][half] = load_shared_f32(stages.a_scales() + row / K::a_scale_span * 4);
+                }
+            };
+            // With a scale per column there are no registers for more than one slab's.
+            UNROLL for (u32 slab = 0; slab < (SCALE_PER_COLUMN ? 1 : SLABS); ++slab) read_row_scales(slab);
+            UNROLL for (u32 col_step = 0; col_step < K::col_steps; ++col_step)
+                read_col_scales(col_scales[col_step], stages.b_scales(), col_step * MMA_COLS);
+
             UNROLL for (u32 col_step = 0; col_step < K::col_steps; ++col_step) {
-                f32 col_scales[COL_SCALES];
                 UNROLL for (u32 slab = 0; slab < SLABS; ++slab) {
+                    if (SCALE_PER_COLUMN && slab > 0) read_row_scales(slab);
                     f32 partial[VALUES];
                     mma_begin();
                     UNROLL for (u32 step = 0; step < MMAS_PER_LINE; ++step)
                         K::mma(partial, a.descriptor(slab * total.SLAB_STRIDE, step), b.descriptor(col_step * MMA_COLS, step), step > 0);
                     mma_commit();
-
-                    if (slab == 0) read_col_scales(col_scales, stages.b_scales(), col_step * MMA_COLS);
-                    f32 row_scales[2];
-                    UNROLL for (u32 half = 0; half < 2; ++half) {
-                        u32 row = total.warp_row(slab) + lane_row() + half * 8;
-                        row_scales[half] = load_shared_f32(stages.a_scales() + row / K::a_scale_span * 4);
-                    }
-
                     mma_wait<0>();
                     pin(partial);
                     if (col_step == K::col_steps - 1 && slab == SLABS - 1) stages.release();
                     UNROLL for (u32 i = 0; i < VALUES; ++i) {
                         f32& sum = total.values[slab][col_step * VALUES + i];
-                        sum = __fmaf_rn(partial[i], __fmul_rn(row_scales[value_row(i) / 8], col_scales[col_scale_of(i)]), sum);
+                        f32 scale = __fmul_rn(row_scales[slab][value_row(i) / 8], col_scales[col_step][col_scale_of(i)]);
+                        sum = __fmaf_rn(partial[i], scale, sum);
                         // Else the next step is issued first, into a second set of registers.
                         asm volatile("" : "+f"(sum));
                     }

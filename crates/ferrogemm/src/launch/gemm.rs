@@ -201,7 +201,6 @@ fn parameters(
         out_scales: Default::default(),
         k_groups: 0,
         stage_bytes: a_bytes + b_bytes,
-        output_outgrows_l2: u32::from(plan.locality.output_outgrows_l2),
         alpha: product.alpha,
         a_scales: scales(&product.a),
         b_scales: scales(&product.b),

@@ -28,55 +28,62 @@ macro_rules! cost_model {
 
 cost_model! {
     /// From one kernel's end to the next one's first product.
-    launch: 1800.0,
+    launch: 1280.0,
     /// Extra for a block that cannot start up beside its predecessor.
-    exclusive_launch: 500.0,
-    cluster_launch: 350.0,
+    exclusive_launch: 810.0,
+    cluster_launch: 358.0,
     /// For each of a pair's stages, which both blocks must free.
-    pair_refill: 300.0,
+    pair_refill: 867.0,
     /// For each 128 bytes that pass through shared memory.
-    shared_line: 0.9,
+    shared_line: 0.728,
     /// For each 128 bytes that one multiprocessor fetches.
-    fetched_line: 2.1,
+    fetched_line: 1.15,
     /// For each 128 bytes that L2 delivers to any multiprocessor.
-    l2_line: 0.016,
+    l2_line: 0.00935,
     /// From freeing a stage to finding it filled.
-    refill: 1500.0,
+    refill: 1460.0,
     /// From a warpgroup's last product to its next, besides the promotion.
-    scaled_step: 190.0,
-    unscaled_step: 100.0,
+    scaled_step: 140.0,
+    unscaled_step: 209.0,
     /// For each value that a thread promotes, with block scales and with one scale per column.
-    promotion: 1.0,
-    column_promotion: 3.0,
+    promotion: 0.516,
+    column_promotion: 11.2,
     /// The latter, where the products of the scales are formed while the tensor cores work.
-    prepared_promotion: 1.8,
+    prepared_promotion: 4.84,
     /// Between one tile's products and the next's.
-    tile_change: 300.0,
+    tile_change: 588.0,
     /// For each of a warp's boxes, when it has staging for all of them and when it has not.
-    staged_box: 60.0,
-    recycled_box: 120.0,
+    staged_box: 213.0,
+    recycled_box: 173.0,
     /// For each byte of a staged row, for each slab.
-    staged_byte: 0.5,
-    direct_store: 10.0,
+    staged_byte: 1.09,
+    direct_store: 22.0,
     /// For activating and quantizing one slab.
-    gated_slab: 1100.0,
+    gated_slab: 1110.0,
     /// For the exchange of partial sums, and for each column of each slab in it.
-    exchange: 1000.0,
-    exchanged_column: 12.0,
+    exchange: 89.8,
+    exchanged_column: 12.7,
     /// The share of an epilogue during which the tensor cores idle.
-    exposed_epilogue: 0.6,
+    exposed_epilogue: 0.572,
     /// Memory time relative to the peak rate.
-    read_slowdown: 1.08,
-    write_slowdown: 1.2,
+    read_slowdown: 1.07,
+    write_slowdown: 1.36,
+    /// Extra for reads: when multiprocessors have uneven shares, when clusters crowd some of them,
+    /// and when several blocks read the same weights.
+    uneven_reads: 0.0962,
+    crowded_reads: 0.0831,
+    repeated_reads: 0.208,
+    /// Time that a pair loses in groups, relative to two single blocks.
+    grouped_pair: 0.0756,
     /// Under full load the power limit lowers the clock, so all activity costs some time.
-    tensor_energy: 0.9,
-    unscaled_tensor_energy: 0.95,
-    shared_energy: 0.1,
-    l2_energy: 0.5,
-    memory_energy: 0.1,
+    tensor_energy: 0.525,
+    unscaled_tensor_energy: 0.13,
+    shared_energy: 0.0673,
+    l2_energy: 1.36,
+    memory_energy: 0.0303,
     /// How little the looser limits matter, within a stage and within a launch.
-    stage_sharpness: 6.0,
-    launch_sharpness: 5.0,
+    stage_sharpness: 4.42,
+    launch_sharpness: 3.8,
 }
 
 /// A maximum that is somewhat larger when other terms come close.
@@ -102,9 +109,7 @@ impl CostModel {
 
         let stages = work.tiles * work.stages_per_tile;
         let l2 = stages * work.fetched_bytes / 128.0 * self.l2_line;
-        let memory = CLOCKS_PER_MICROSECOND
-            * (work.read_microseconds * self.read_slowdown
-                + work.write_microseconds * self.write_slowdown);
+        let memory = self.memory(work);
         let tensor_energy =
             if work.kernel.is_scaled() { self.tensor_energy } else { self.unscaled_tensor_energy };
         let stage_energy = tensor_energy * tensor_clocks(work, work.mean_slabs)
@@ -117,6 +122,19 @@ impl CostModel {
             + if tiling.cluster == Cluster::Single { 0.0 } else { self.cluster_launch };
         (start + soft_max([busiest_sm, l2, memory, power], self.launch_sharpness) + epilogue)
             / CLOCKS_PER_MICROSECOND
+    }
+
+    /// The time that memory takes, if the multiprocessors keep it as busy as they can.
+    fn memory(&self, work: &Workload) -> f32 {
+        let unevenness = work.tiles_per_sm * work.sms / work.tiles - 1.0;
+        let is_crowded = work.kernel.tiling.cluster.size() > 2
+            && work.tiles_per_sm > (work.tiles / work.sms).ceil();
+        let slowdown = self.read_slowdown
+            + self.uneven_reads * unevenness
+            + if is_crowded { self.crowded_reads } else { 0.0 }
+            + if work.reads_weights_once { 0.0 } else { self.repeated_reads };
+        CLOCKS_PER_MICROSECOND
+            * (work.read_microseconds * slowdown + work.write_microseconds * self.write_slowdown)
     }
 
     /// One stage of the busiest block, which may share its multiprocessor with another.
@@ -148,6 +166,7 @@ impl CostModel {
             refill / (kernel.stages - 1) as f32,
         ];
         soft_max(limits, self.stage_sharpness)
+            * if is_pair && work.is_guess { 1.0 + self.grouped_pair } else { 1.0 }
     }
 
     fn epilogue(&self, work: &Workload) -> f32 {

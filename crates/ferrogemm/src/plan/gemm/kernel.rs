@@ -158,7 +158,7 @@ impl GemmKernel {
 
     /// Whether there is room for a third set of values beside the totals and the partial sums.
     pub(crate) fn has_registers_for_scale_products(&self) -> bool {
-        self.registers_needed() + self.mma_cols() / 4 <= self.register_limit()
+        self.registers_needed() + self.mma_cols() / 4 < self.register_limit()
     }
 
     fn output_bytes_per_warp(&self) -> u32 {

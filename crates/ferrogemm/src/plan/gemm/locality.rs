@@ -5,7 +5,7 @@ use super::tiling::Tiling;
 
 /// About what memory delivers to each multiprocessor in the gap between two kernels. More than
 /// this holds up the first real loads, and made small products up to 30% slower.
-const PREFETCH_BYTES_PER_SM: u32 = 24 << 10;
+const PREFETCH_BYTES_PER_SM: u32 = 28 << 10;
 /// Tiles in flight then cover a roughly square part of the output, however long K is.
 const LOWEST_BAND: u64 = 2048;
 
@@ -23,7 +23,6 @@ pub(crate) struct Locality {
     pub b: OperandReuse,
     /// Cluster tiles down one band of the tile order.
     pub band_height: u32,
-    pub output_outgrows_l2: bool,
 }
 
 impl Locality {
@@ -47,15 +46,10 @@ impl Locality {
         // A band's rows stay in L2, in both of its halves, while the columns stream past once.
         let row_bytes = u64::from(problem.k_stages().max(1)) * u64::from(LINE_BYTES);
         let band_rows = (l2_bytes / 6 / row_bytes).max(LOWEST_BAND) as u32;
-        let outputs = [problem.batch, problem.a.len, problem.b.len]
-            .into_iter()
-            .map(u64::from)
-            .fold(1, u64::saturating_mul);
         Self {
             a: a_reuse,
             b: b_reuse,
             band_height: band_rows.div_ceil(cluster_rows).min(a.len.div_ceil(cluster_rows)),
-            output_outgrows_l2: outputs > l2_bytes / problem.output.size() as u64,
         }
     }
 }

@@ -58,7 +58,7 @@ impl GemmPlan {
             if problem.schedule == Schedule::RowGroups { room } else { cluster_tiles.min(room) };
         let blocks = clusters * tiling.cluster.size();
         let locality = Locality::new(problem, &tiling, blocks, resources);
-        let workload = Workload::new(problem, kernel, resources);
+        let workload = Workload::new(problem, kernel, &locality, resources);
         let microseconds = CostModel::FITTED.microseconds(&workload);
         Some(Self { tiling, kernel, blocks, cluster_tiles, locality, workload, microseconds })
     }

@@ -57,7 +57,6 @@ kernel_struct! {
         b: OperandHints,
         /// What the copy engine delivers for one stage.
         stage_bytes: u32,
-        output_outgrows_l2: u32,
         alpha: f32,
         a_scales: Strided,
         b_scales: Strided,

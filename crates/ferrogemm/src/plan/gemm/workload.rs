@@ -1,11 +1,17 @@
 //! Counts what a plan has to do, for the cost model to price.
 
 use super::kernel::{Epilogue, GemmKernel};
+use super::locality::Locality;
 use super::problem::{Addend, LINE_BYTES, Problem, Resources, Schedule};
 use super::tiling::{Cluster, SLAB_ROWS};
 
 /// Sizes, relative to the expected one, that stand for the spread of real groups.
 const GROUP_SIZES: &[f32] = &[0.78, 0.93, 1.08, 1.23];
+
+/// A cluster must lie within one group of about 16 multiprocessors, and a GPU's groups are uneven.
+fn usable_sms(sms: u32, cluster_size: u32) -> u32 {
+    if cluster_size <= 2 { sms } else { (sms * (16 / cluster_size) / 17).max(1) * cluster_size }
+}
 
 /// The work of one launch. "Tile" means one block's turn, so a share of K counts as one.
 #[derive(Clone, Copy, Debug)]
@@ -20,6 +26,9 @@ pub struct Workload {
     /// Live slabs of a tile: over all tiles, and over those of the busiest block.
     pub(super) mean_slabs: f32,
     pub(super) critical_slabs: f32,
+    /// Whether the tiles are those of typical groups, and the real ones may differ.
+    pub(super) is_guess: bool,
+    pub(super) reads_weights_once: bool,
     /// Bytes that a stage receives, and the part of them that its own block fetches.
     pub(super) stage_bytes: f32,
     pub(super) fetched_bytes: f32,
@@ -29,7 +38,12 @@ pub struct Workload {
 }
 
 impl Workload {
-    pub(super) fn new(problem: &Problem, kernel: GemmKernel, resources: &Resources) -> Self {
+    pub(super) fn new(
+        problem: &Problem,
+        kernel: GemmKernel,
+        locality: &Locality,
+        resources: &Resources,
+    ) -> Self {
         let tiling = kernel.tiling;
         let is_guess = problem.schedule == Schedule::RowGroups;
         let sizes = if is_guess { GROUP_SIZES } else { &[1.0] };
@@ -56,9 +70,8 @@ impl Workload {
             most_slabs = most_slabs.max(a.len.min(tiling.rows()).div_ceil(SLAB_ROWS) as f32);
         }
 
-        // Large clusters do not divide a GPU's groups of multiprocessors, and leave some idle.
         let sms = resources.sms as f32;
-        let usable = if tiling.cluster.size() > 2 { (0.91 * sms).floor() } else { sms };
+        let usable = usable_sms(resources.sms, tiling.cluster.size()) as f32;
         let share = |takers: f32| {
             if is_guess && tiles > takers { tiles / takers + 0.5 } else { (tiles / takers).ceil() }
         };
@@ -84,7 +97,12 @@ impl Workload {
             turns,
             stages_per_tile: problem.k_stages().div_ceil(tiling.cluster.k_splits()) as f32,
             mean_slabs,
-            critical_slabs: mean_slabs + (most_slabs - mean_slabs) / turns,
+            // Blocks that take light tiles of groups run ahead and lose the others' weights in L2,
+            // so little is gained by them.
+            critical_slabs: mean_slabs
+                + (most_slabs - mean_slabs) / if is_guess { 1.0 } else { turns },
+            is_guess,
+            reads_weights_once: locality.a.is_read_once || locality.b.is_read_once,
             stage_bytes: stage_bytes as f32,
             fetched_bytes: (stage_bytes - from_partner) as f32,
             read_microseconds: at_peak(
