@@ -36,7 +36,14 @@ pub fn ld(d: &mut Decoder) -> Result<Op> {
         let addresses = context.addresses(address);
         let mut values = [[0; 32]; 4];
         for lane in context.lanes() {
-            let bytes = context.load(space, addresses[lane], length, length, lane)?;
+            let bytes = match space {
+                // This is how a kernel reads, ahead of its wait, what an older kernel wrote.
+                Space::Global if may_poll => {
+                    check_alignment("a load", addresses[lane], length)?;
+                    context.global.bytes(addresses[lane], length)?
+                }
+                _ => context.load(space, addresses[lane], length, length, lane)?,
+            };
             for (element, values) in bytes.chunks(ty.bytes()).zip(&mut values) {
                 values[lane] = ty.extend(read_value(element));
             }

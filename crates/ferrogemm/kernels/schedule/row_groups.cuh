@@ -15,7 +15,7 @@ template <class K> struct RowGroupSchedule {
 
     static DEVICE void for_each_tile(const Parameters& parameters, auto emit) {
         const Extents& all = parameters.extents;
-        wait_for_previous_kernel();
+        if (!parameters.groups.is_settled) wait_for_previous_kernel();
         // Counts from the first tile of the 32 segments in hand.
         u32 index = ClusterTile<K>::first();
         for_each_segment(parameters.groups, [&](const Segment& mine) {

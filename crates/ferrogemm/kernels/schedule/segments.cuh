@@ -15,7 +15,12 @@ struct Segment {
 // One warp calls this. `visit` gets 32 segments at a time, one in each lane, some of them empty.
 DEVICE void for_each_segment(const RowGroupsView& groups, auto visit) {
     enum Form : u32 { LABELS, ENDS, OFFSETS, COUNTS };
-    auto entry = [&](i32 index) { return *global_pointer<i32>(groups.address + u32(index) * groups.entry_bytes); };
+    auto entry = [&](i32 index) -> i32 {
+        const u64 address = groups.address + u32(index) * groups.entry_bytes;
+        // Ahead of the wait for the previous kernel, L1 may still hold an earlier call's entries.
+        if (groups.is_settled) return *global_pointer<volatile i32>(address);
+        return *global_pointer<i32>(address);
+    };
     auto aligned = [&](i32 row, u32 step) { return i32(smaller<u32>(round_up<u32>(row, step), groups.rows)); };
     // The number of runs of equal labels, then where each starts, then the number of rows.
     const i32* runs = global_pointer<i32>(groups.runs);

@@ -11,6 +11,9 @@ use crate::plan::gemm::problem::{Problem, Schedule};
 use crate::plan::label_runs::{self, LabelRunsKernel};
 use crate::{Result, Settings};
 
+/// Settled groups have a whole small kernel to prefetch under, not only the gap after it.
+const SETTLED_PREFETCH: i32 = 3;
+
 /// Describes the typical group that has any rows, since the real ones are known only on the device.
 pub(crate) fn problem(product: &Product, groups: &Groups) -> Problem {
     let mut problem = gemm::problem(product);
@@ -38,6 +41,7 @@ pub(crate) fn view(product: &Product, groups: &Groups) -> RowGroupsView {
         rows: product.m as i32,
         alignment: groups.alignment as u32,
         zeros_alignment: groups.zeros_alignment as u32,
+        is_settled: groups.is_settled.into(),
     }
 }
 
@@ -60,6 +64,10 @@ pub(crate) fn grouped_gemm(
         unsafe { queue.launch(function, &launch, &label_runs::Parameters { groups: view })? };
     }
     prepared.parameters.groups = view;
+    if groups.is_settled {
+        prepared.parameters.a.prefetch_stages *= SETTLED_PREFETCH;
+        prepared.parameters.b.prefetch_stages *= SETTLED_PREFETCH;
+    }
     // SAFETY: the kernel clamps what it reads from the groups, and the list outlives it.
     unsafe { prepared.launch() }
 }

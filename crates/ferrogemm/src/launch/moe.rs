@@ -4,6 +4,7 @@ use super::gemm::Prepared;
 use super::{cast, grouped};
 use crate::cuda::queue::Queue;
 use crate::cuda::scratch::Scratch;
+use crate::ops::grouped::Groups;
 use crate::ops::moe::Layer;
 use crate::ops::moe::steps::MoeStep;
 use crate::ops::moe::workspace::Workspace;
@@ -46,6 +47,8 @@ pub(crate) unsafe fn run(queue: &Queue, settings: Settings, layer: &Layer) -> Re
             grouped::grouped_gemm(queue, settings, &gate_up, &groups)?;
             step(queue, settings, layer, &workspace, MoeStep::Activate)?;
         }
+        // The kernels since the sort have all waited for it before they let the next one start.
+        let groups = Groups { is_settled: true, ..groups };
         grouped::grouped_gemm(queue, settings, &workspace.down_product(layer), &groups)?;
         step(queue, settings, layer, &workspace, MoeStep::Combine)
     }

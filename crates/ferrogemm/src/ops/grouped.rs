@@ -164,6 +164,7 @@ impl<'a> GroupedGemm<'a> {
             expected_total: self
                 .expected_rows
                 .map_or(unpadded_rows, |rows| rows.saturating_mul(count).min(all_rows)),
+            is_settled: false,
         };
         Ok((product, groups))
     }
@@ -189,4 +190,6 @@ pub(crate) struct Groups {
     pub zeros_alignment: usize,
     /// Live rows of all groups together, as a hint.
     pub expected_total: usize,
+    /// Whether the entries were final before the previous kernel let this one start.
+    pub is_settled: bool,
 }

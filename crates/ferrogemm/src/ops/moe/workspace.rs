@@ -101,6 +101,7 @@ impl Workspace {
             alignment: 1,
             zeros_alignment: 1,
             expected_total: layer.expected_rows,
+            is_settled: false,
         }
     }
 

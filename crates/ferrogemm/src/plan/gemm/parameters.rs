@@ -34,6 +34,7 @@ kernel_struct! {
         rows: i32,
         alignment: u32,
         zeros_alignment: u32,
+        is_settled: u32,
     }
 }
 
