@@ -4,7 +4,7 @@ use std::io::Write;
 use std::{env, thread};
 
 use clap::ValueEnum;
-use ferrogemm::internals::{DiskCache, driver_version, nvrtc, wanted_nvcc};
+use ferrogemm::internals::{DiskCache, Tuning, driver_version, nvrtc, wanted_nvcc};
 use ferrogemm::{Gpu, Stream};
 
 use crate::case::{Case, Op};
@@ -47,6 +47,13 @@ pub fn run(out: &mut impl Write) -> Result<()> {
         Err(error) => report("nvcc", Finding::Fault(error.to_string()))?,
     }
     report("cache", check_cache())?;
+    if let Some(path) = Tuning::path().filter(|path| path.exists()) {
+        let finding = match Tuning::read(&path) {
+            Ok(_) => Finding::Fine(path.display().to_string()),
+            Err(error) => Finding::Fault(error.to_string()),
+        };
+        report("tuning", finding)?;
+    }
     for ordinal in 0..gpu_count {
         let finding = check_gpu(ordinal).unwrap_or_else(|error| Finding::Fault(error.to_string()));
         report(&format!("cuda:{ordinal}"), finding)?;

@@ -3,7 +3,7 @@
 use std::io::Write;
 
 use ferrogemm::internals::{BuildOptions, KernelSpec, compile};
-use ferrogemm::{DType, Device, DeviceSpec, Gpu, Settings, Tensor};
+use ferrogemm::{DType, Device, DeviceSpec, Gemm, Gpu, Settings, Tensor};
 
 use crate::Result;
 use crate::case::{Case, Op, Shape};
@@ -31,6 +31,18 @@ pub fn placeholder(slot: u64, dtype: DType, shape: &[usize]) -> ferrogemm::Resul
     unsafe { Tensor::from_raw_parts(slot << 59, dtype, Device::Cuda(0), shape, &strides) }
 }
 
+/// The product and its output, to plan for.
+pub fn without_memory(case: Case) -> Result<(Gemm<'static>, Tensor<'static>)> {
+    let [a, b] = [(0, 1), (1, 3)].map(|(side, slot)| {
+        case.factors()[side].operand(
+            |shape| placeholder(slot, case.op.input_type(), shape),
+            |shape| placeholder(slot + 1, DType::F32, shape),
+        )
+    });
+    let output = placeholder(5, case.op.output_type(), &case.out_shape())?;
+    Ok((case.op.gemm([a?, b?]), output))
+}
+
 pub fn device_or_default(named: Option<DeviceSpec>) -> Result<DeviceSpec> {
     Ok(match named {
         Some(device) => device,
@@ -44,14 +56,8 @@ pub fn run(arguments: Arguments, out: &mut impl Write) -> Result<()> {
     let mut settings = Settings::default();
     settings.sm_limit = arguments.sm_limit;
     let case = Case { op: arguments.op, shape: arguments.shape };
-    let [a, b] = [(0, 1), (1, 3)].map(|(side, slot)| {
-        case.factors()[side].operand(
-            |shape| placeholder(slot, case.op.input_type(), shape),
-            |shape| placeholder(slot + 1, DType::F32, shape),
-        )
-    });
-    let output = placeholder(5, case.op.output_type(), &case.out_shape())?;
-    let plan = case.op.gemm([a?, b?]).plan(&device, settings, &output)?;
+    let (gemm, output) = without_memory(case)?;
+    let plan = gemm.plan(&device, settings, &output)?;
     writeln!(out, "{case} on {}\n\n{plan}\nkernel:    {}", device.name, plan.kernel.name())?;
 
     let artifact = compile(&plan.kernel, device.capability, BuildOptions::default())?;

@@ -5,8 +5,10 @@ mod cache;
 mod case;
 mod doctor;
 mod explain;
+mod parallel;
 mod precompile;
 mod run;
+mod tune;
 
 use std::ffi::OsString;
 use std::io::{self, Write};
@@ -31,6 +33,8 @@ enum Command {
     Precompile(precompile::Arguments),
     /// Run a command whose Python processes get ferrogemm when they import deep_gemm
     Run(run::Arguments),
+    /// Time the candidate kernels for some shapes on this GPU, and store the winners
+    Tune(tune::Arguments),
     /// Show or empty the cache of compiled kernels
     #[command(subcommand)]
     Cache(cache::Action),
@@ -55,6 +59,7 @@ pub fn main(args: impl IntoIterator<Item = OsString>, site_folder: Option<&Path>
         Command::Explain(arguments) => explain::run(arguments, out),
         Command::Precompile(arguments) => precompile::run(&arguments, out),
         Command::Run(arguments) => run::run(&arguments, site_folder),
+        Command::Tune(arguments) => tune::run(&arguments, out),
         Command::Cache(action) => cache::run(action, out),
     };
     match result.and_then(|()| Ok(out.flush()?)) {

@@ -56,6 +56,7 @@ pub mod internals {
     pub use crate::plan::gemm::cost::CostModel;
     pub use crate::plan::gemm::kernel::GemmKernel;
     pub use crate::plan::gemm::tiling::{Cluster, Tiling};
+    pub use crate::plan::gemm::tuning::Tuning;
     pub use crate::plan::indexer::logits::{KeySource, LogitsKernel, LogitsProblem};
     pub use crate::plan::indexer::top_k::TopKKernel;
     pub use crate::plan::k_group_table::KGroupTableKernel;

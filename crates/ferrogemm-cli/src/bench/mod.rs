@@ -112,7 +112,7 @@ impl Measurement {
     fn take(case: Case, stream: &Stream) -> Result<Self> {
         let mut workload = prepare(case, stream)?;
         let relative_error = workload.verify()?;
-        let seconds = workload.seconds_per_call()?;
+        let seconds = workload.seconds_per_call(std::slice::from_ref(stream))?[0];
         Ok(Self {
             case,
             microseconds: seconds * 1e6,

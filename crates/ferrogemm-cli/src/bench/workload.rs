@@ -1,6 +1,6 @@
 //! One case on one device: its buffers, its check and its timing.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use ferrogemm::internals::Graph;
 use ferrogemm::{Buffer, Device, E4M3, Stream, bf16};
@@ -21,8 +21,9 @@ pub trait Workload {
     /// Runs once and returns the relative error. Call it first, while the output is as it began.
     fn verify(&mut self) -> Result<f64>;
 
-    /// The median time of one call.
-    fn seconds_per_call(&mut self) -> Result<f64>;
+    /// The median time of one call under the settings of each of the stream's clones. They take
+    /// turns, so that all meet the same clocks.
+    fn seconds_per_call(&mut self, streams: &[Stream]) -> Result<Vec<f64>>;
 }
 
 pub fn prepare(case: Case, stream: &Stream) -> Result<Box<dyn Workload>> {
@@ -62,7 +63,7 @@ impl<In: Number, Out: Number> Buffers<In, Out> {
         Ok(())
     }
 
-    fn enqueue(&mut self, calls: usize) -> ferrogemm::Result<()> {
+    fn enqueue(&mut self, stream: &Stream, calls: usize) -> ferrogemm::Result<()> {
         let sizes = self.case.factors();
         for call in 0..calls {
             let [a, b] = [0, 1].map(|side| {
@@ -71,36 +72,42 @@ impl<In: Number, Out: Number> Buffers<In, Out> {
             });
             let output = call % self.outputs.len();
             let out = self.outputs[output].tensor_mut(&self.case.out_shape())?;
-            self.case.op.gemm([a?, b?]).run(&self.stream, out)?;
+            self.case.op.gemm([a?, b?]).run(stream, out)?;
         }
         Ok(())
     }
 
-    /// The time of one call in each of `timings` runs of `calls` calls.
-    fn time(&mut self, calls: usize, timings: usize) -> ferrogemm::Result<Vec<f64>> {
-        let mut graph = match self.stream.device() {
-            Device::Cpu => None,
-            _ => Some(Graph::capture(&self.stream.clone(), || self.enqueue(calls))?),
-        };
-        let mut run = || match &mut graph {
-            // SAFETY: the buffers outlive the graph, and timing waits for its end.
-            Some(graph) => unsafe { graph.time() },
-            None => {
+    /// For each stream, the median time of one call over `timings` runs of `calls` calls.
+    fn time(&mut self, streams: &[Stream], calls: usize, timings: usize) -> Result<Vec<f64>> {
+        let mut contestants = Vec::new();
+        for stream in streams {
+            let graph = (stream.device() != Device::Cpu)
+                .then(|| Graph::capture(stream, || self.enqueue(stream, calls)));
+            contestants.push((stream, graph.transpose()?, Vec::new()));
+        }
+        for _ in 0..timings {
+            for (stream, graph, times) in &mut contestants {
                 let start = Instant::now();
-                self.enqueue(calls).map(|()| start.elapsed())
+                times.push(match graph {
+                    // SAFETY: the buffers outlive the graph, and timing waits for its end.
+                    Some(graph) => unsafe { graph.time()? },
+                    None => self.enqueue(stream, calls).map(|()| start.elapsed())?,
+                });
             }
-        };
-        (0..timings).map(|_| Ok(run()?.as_secs_f64() / calls as f64)).collect()
+        }
+        let median = |mut times: Vec<Duration>| *times.select_nth_unstable(timings / 2).1;
+        let per_call = |(_, _, times)| median(times).as_secs_f64() / calls as f64;
+        Ok(contestants.into_iter().map(per_call).collect())
     }
 }
 
 impl<In: Number, Out: Number> Workload for Buffers<In, Out> {
     fn verify(&mut self) -> Result<f64> {
-        self.enqueue(1)?;
+        self.enqueue(&self.stream.clone(), 1)?;
         self.host.verify(&self.stream.download(&self.outputs[0])?)
     }
 
-    fn seconds_per_call(&mut self) -> Result<f64> {
+    fn seconds_per_call(&mut self, streams: &[Stream]) -> Result<Vec<f64>> {
         let (copies, target_seconds) = match self.stream.device() {
             Device::Cpu => (1, CPU_SECONDS),
             _ => ((ROTATION_BYTES / self.case.input_bytes()).ceil() as usize, GRAPH_SECONDS),
@@ -109,10 +116,8 @@ impl<In: Number, Out: Number> Workload for Buffers<In, Out> {
         while self.copies.len() < copies {
             self.add_copy()?;
         }
-        let estimate = self.time(copies, 1)?[0];
+        let estimate = self.time(&streams[..1], copies, 1)?[0];
         let calls = ((target_seconds / estimate) as usize).clamp(1, MOST_CALLS);
-        let mut timings = self.time(calls.next_multiple_of(copies), TIMINGS)?;
-        timings.sort_by(f64::total_cmp);
-        Ok(timings[TIMINGS / 2])
+        self.time(streams, calls.next_multiple_of(copies), TIMINGS)
     }
 }

@@ -9,8 +9,6 @@ use std::io::Write;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
-use std::thread;
 use std::time::Instant;
 
 use clap::value_parser;
@@ -19,13 +17,12 @@ use ferrogemm::internals::{
     set_cache_folder,
 };
 use ferrogemm::{DeviceSpec, Settings};
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use layer::{Layer, Weights};
 use model::Parallelism;
 
 use crate::cache::{NO_FOLDER, kernels};
 use crate::case::Op;
-use crate::{Result, explain};
+use crate::{Result, explain, parallel};
 
 const MOST_ROWS: i64 = 1 << 20;
 /// Values of M that a thread plans for in one turn.
@@ -77,6 +74,8 @@ pub fn run(arguments: &Arguments, out: &mut impl Write) -> Result<()> {
     let layers = arguments.layers()?;
     let device = explain::device_or_default(arguments.gpu.clone())?;
     layers.iter().try_for_each(|layer| writeln!(out, "{layer}"))?;
+    // Plans follow the tuning file of the folder that will serve them.
+    set_cache_folder(arguments.output.clone());
     let needed = arguments.record(&layers, &device)?;
     let summary = format!("{} for {}", kernels(needed.len()), device.name);
     if arguments.list {
@@ -84,7 +83,6 @@ pub fn run(arguments: &Arguments, out: &mut impl Write) -> Result<()> {
         return Ok(writeln!(out, "{summary}")?);
     }
 
-    set_cache_folder(arguments.output.clone());
     let cache = DiskCache::current().ok_or(NO_FOLDER)?;
     let (folder, options) = (cache.folder().display(), BuildOptions::default());
     let find_missing = || -> Result<Vec<&RecordedKernel>> {
@@ -100,7 +98,7 @@ pub fn run(arguments: &Arguments, out: &mut impl Write) -> Result<()> {
         cache
             .check_writable()
             .map_err(|error| format!("cannot add {count} to {folder}: {error}"))?;
-        arguments.in_parallel("compiling", missing.len(), |index| {
+        parallel::run("compiling", missing.len(), arguments.jobs, |index| {
             compile(missing[index], device.capability, options).map(drop)
         })?;
         if let lost @ 1.. = find_missing()?.len() {
@@ -142,43 +140,11 @@ impl Arguments {
                 turns.extend(firsts.map(|first| (settings, layer, first)));
             }
         }
-        self.in_parallel("planning", turns.len(), |index| {
+        parallel::run("planning", turns.len(), self.jobs, |index| {
             let (settings, layer, first) = turns[index];
             let stream = stream.clone().with_settings(settings);
             (first..=max_m).take(ROWS_PER_TURN).try_for_each(|m| layer.call(&stream, m))
         })?;
         Ok(recorder.kernels())
-    }
-
-    /// Runs `work` for each index below `count`, until one fails.
-    fn in_parallel(
-        &self,
-        activity: &'static str,
-        count: usize,
-        work: impl Fn(usize) -> ferrogemm::Result<()> + Sync,
-    ) -> Result<()> {
-        let progress = ProgressBar::new(count as u64)
-            .with_style(ProgressStyle::with_template("{msg} {bar:30} {pos}/{len}, {eta} left")?)
-            .with_message(activity)
-            .with_finish(ProgressFinish::AndClear);
-        let next = AtomicUsize::new(0);
-        let worker = || -> ferrogemm::Result<()> {
-            loop {
-                let index = next.fetch_add(1, Ordering::Relaxed);
-                if index >= count {
-                    return Ok(());
-                }
-                work(index).inspect_err(|_| next.store(count, Ordering::Relaxed))?;
-                progress.inc(1);
-            }
-        };
-        let jobs = self.jobs.or(thread::available_parallelism().ok()).map_or(1, usize::from);
-        thread::scope(|scope| {
-            let start = |_| thread::Builder::new().spawn_scoped(scope, worker);
-            let workers: std::io::Result<Vec<_>> = (0..jobs.min(count)).map(start).collect();
-            workers?.into_iter().try_for_each(|worker| {
-                Ok(worker.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?)
-            })
-        })
     }
 }

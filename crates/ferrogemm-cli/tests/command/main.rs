@@ -2,6 +2,7 @@
 
 mod compilers;
 mod precompile;
+mod tune;
 
 use std::fs;
 use std::path::Path;

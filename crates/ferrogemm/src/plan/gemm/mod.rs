@@ -7,6 +7,7 @@ pub(crate) mod parameters;
 pub(crate) mod problem;
 mod source;
 pub(crate) mod tiling;
+pub(crate) mod tuning;
 pub(crate) mod workload;
 
 use std::fmt;
@@ -16,6 +17,7 @@ use kernel::{Epilogue, GemmKernel};
 use locality::Locality;
 use problem::{Problem, Resources, Schedule};
 use tiling::{Cluster, Tiling};
+use tuning::Tuning;
 use workload::Workload;
 
 use crate::memo::Memo;
@@ -73,7 +75,7 @@ impl GemmPlan {
             .filter_map(|tiling| Self::new(problem, tiling, resources))
     }
 
-    /// The cheapest plan, or the one with the `forced` tiling.
+    /// The plan with the `forced` tiling, or else with the tuned one, or else the cheapest.
     pub(crate) fn choose(
         problem: &Problem,
         resources: &Resources,
@@ -89,8 +91,13 @@ impl GemmPlan {
             });
         }
         Memo::get_or_make(&CHOSEN, (*problem, *resources), || {
+            let tuned = Tuning::stored(problem, resources);
+            let price = |plan: &Self| match tuned {
+                Some(name) if plan.tiling.to_string() == name => 0.0,
+                _ => plan.microseconds,
+            };
             let cheapest = Self::candidates(problem, resources)
-                .min_by(|first, second| first.microseconds.total_cmp(&second.microseconds));
+                .min_by(|first, second| price(first).total_cmp(&price(second)));
             cheapest.ok_or_else(|| {
                 Error::Unsupported("the product has too many tiles for one launch".into())
             })

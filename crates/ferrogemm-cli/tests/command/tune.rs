@@ -1,0 +1,53 @@
+use std::fs;
+
+use ferrogemm::Gpu;
+use tempfile::TempDir;
+
+use crate::{command, finish};
+
+fn kernel_of(folder: &TempDir, arguments: &str) -> String {
+    let (out, _) = finish(&mut command(folder.path(), &format!("explain {arguments}")), 0);
+    out.lines().find_map(|line| line.strip_prefix("kernel:")).unwrap().trim().into()
+}
+
+#[test]
+fn a_stored_tiling_serves_its_own_shape_and_gpu() {
+    let folder = TempDir::new().unwrap();
+    let entries = "ferrogemm tuning 1\n\
+                   132 50 3352 fp8 16 4096 7168 64x192\n\
+                   132 50 3352 bf16 16 4096 7168 of_another_release\n";
+    fs::write(folder.path().join("tuning.txt"), entries).unwrap();
+    assert!(kernel_of(&folder, "16x4096x7168 --gpu h100").ends_with("_64x192"));
+    for other in
+        ["15x4096x7168 --gpu h100", "16x4096x7168 --gpu h200", "16x4096x7168 --gpu h100 --op bf16"]
+    {
+        assert!(kernel_of(&folder, other).contains("swapped"), "{other}");
+    }
+}
+
+#[test]
+fn a_damaged_file_is_passed_over_reported_and_left_alone() {
+    let folder = TempDir::new().unwrap();
+    let (path, damaged) = (folder.path().join("tuning.txt"), "ferrogemm tuning 1\n132 50\n");
+    fs::write(&path, damaged).unwrap();
+    assert!(kernel_of(&folder, "16x4096x7168 --gpu h100").contains("swapped"));
+    for line in ["tune 16x128x128", "doctor"] {
+        let (out, errors) = finish(&mut command(folder.path(), line), 1);
+        assert!((out + &errors).contains("line 2 in"), "{line}");
+    }
+    assert_eq!(fs::read_to_string(path).unwrap(), damaged);
+}
+
+#[test]
+fn tuning_stores_a_winner_or_asks_for_a_gpu() {
+    let (folder, has_gpu) = (TempDir::new().unwrap(), Gpu::count() > 0);
+    let mut tune = command(folder.path(), "tune 16x512x1024 --candidates 3");
+    let (out, errors) = finish(&mut tune, i32::from(!has_gpu));
+    if has_gpu {
+        assert!(
+            kernel_of(&folder, "16x512x1024").ends_with(out.split_whitespace().last().unwrap())
+        );
+    } else {
+        assert!(errors.contains("driver") || errors.contains("GPU"), "{errors}");
+    }
+}

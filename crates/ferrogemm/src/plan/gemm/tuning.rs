@@ -1,0 +1,181 @@
+//! Tilings that `ferrogemm tune` found fastest, and the file that holds them. `docs/cli.md` has
+//! its format.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
+use std::{fmt, str};
+
+use super::problem::{Addend, Problem, Resources, Schedule};
+use crate::jit::DiskCache;
+use crate::{DType, DeviceSpec, Error, Result, Settings};
+
+const FILE_NAME: &str = "tuning.txt";
+const HEADING: &str = "ferrogemm tuning";
+const VERSION: &str = "1";
+const MOST_BYTES: usize = 8 << 20;
+
+/// A product on a model of GPU.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+struct Key {
+    /// Multiprocessors in use, MiB of L2 and GB/s of memory. Unlike the product name, these are
+    /// the same whether the GPU is at hand or only planned for.
+    gpu: [u32; 3],
+    op: String,
+    shape: [u32; 3],
+}
+
+impl Key {
+    fn new(resources: &Resources, op: &str, shape: [u32; 3]) -> Self {
+        let gpu = [resources.sms, resources.l2_bytes >> 20, resources.memory_gb_per_s];
+        Self { gpu, op: op.into(), shape }
+    }
+
+    /// `None` for kinds of product that cannot be tuned.
+    fn of(problem: &Problem, resources: &Resources) -> Option<Self> {
+        let Problem { a, b, k, .. } = *problem;
+        let op = match (problem.input, problem.output, problem.addend) {
+            (DType::E4M3, DType::BF16, Addend::None) if !b.has_row_scales => "fp8",
+            (DType::E4M3, DType::F32, Addend::Output) if b.has_row_scales => "wgrad",
+            (DType::BF16, DType::BF16, Addend::None) => "bf16",
+            _ => return None,
+        };
+        let is_plain = problem.schedule == Schedule::Dense && problem.batch == 1;
+        (is_plain && a.is_k_major && b.is_k_major)
+            .then(|| Self::new(resources, op, [a.len, b.len, k]))
+    }
+}
+
+/// The names of tilings, by product and GPU.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Tuning(BTreeMap<Key, String>);
+
+impl Tuning {
+    /// Where the file lies, if there is a cache folder.
+    pub fn path() -> Option<PathBuf> {
+        Some(DiskCache::current()?.folder().join(FILE_NAME))
+    }
+
+    /// The file's contents, which are empty if it is missing.
+    pub fn read(path: &Path) -> Result<Self> {
+        let refuse = |expected: &str, found: &dyn fmt::Display| {
+            Error::invalid("tuning", expected, format!("{found} in {}", path.display()))
+        };
+        let mut bytes = Vec::new();
+        let read = path.metadata().and_then(|metadata| {
+            // Opening a pipe would block.
+            if !metadata.is_file() {
+                return Err(io::Error::other("something else"));
+            }
+            File::open(path)?.take(MOST_BYTES as u64 + 1).read_to_end(&mut bytes)
+        });
+        match read {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Self::default()),
+            Err(error) => return Err(refuse("a readable file", &error)),
+            Ok(len) if len > MOST_BYTES => return Err(refuse("at most 8 MiB", &"more")),
+            Ok(_) => {}
+        }
+        let text = str::from_utf8(&bytes).map_err(|error| refuse("UTF-8 text", &error))?;
+        Self::parse(text).map_err(|(expected, line)| {
+            refuse(&expected, &format_args!("something else on line {line}"))
+        })
+    }
+
+    /// Fails with what was expected, and the number of the line.
+    fn parse(text: &str) -> std::result::Result<Self, (String, usize)> {
+        let lines = text.trim_start_matches('\u{feff}').lines().map(str::trim).zip(1..);
+        let mut lines = lines.filter(|(line, _)| !line.is_empty());
+        if let Some((heading, number)) = lines.next()
+            && heading.strip_prefix(HEADING).map(str::trim) != Some(VERSION)
+        {
+            return Err((format!("`{HEADING} {VERSION}`"), number));
+        }
+        let entry = |line: &str| {
+            let [sms, l2, rate, op, m, n, k, tiling] =
+                line.split_whitespace().take(9).collect::<Vec<_>>()[..]
+            else {
+                return None;
+            };
+            let numbers = |[first, second, third]: [&str; 3]| {
+                Some([first.parse().ok()?, second.parse().ok()?, third.parse().ok()?])
+            };
+            let (gpu, shape) = (numbers([sms, l2, rate])?, numbers([m, n, k])?);
+            Some((Key { gpu, op: op.into(), shape }, tiling.to_owned()))
+        };
+        let entries = lines.map(|(line, number)| {
+            entry(line).ok_or_else(|| ("`SMS L2_MIB GB_PER_S OP M N K TILING`".into(), number))
+        });
+        entries.collect::<std::result::Result<_, _>>().map(Self)
+    }
+
+    /// Notes the tiling for an `M` by `N` by `K` product, in place of any earlier one.
+    pub fn insert(
+        &mut self,
+        device: &DeviceSpec,
+        settings: &Settings,
+        op: &str,
+        shape: [u32; 3],
+        tiling: impl fmt::Display,
+    ) -> Result<()> {
+        let key = Key::new(&Resources::new(device, settings)?, op, shape);
+        self.0.insert(key, tiling.to_string());
+        Ok(())
+    }
+
+    /// The name of the stored tiling, from the file as it was when this process first planned.
+    pub(super) fn stored(problem: &Problem, resources: &Resources) -> Option<&'static str> {
+        static STORED: OnceLock<Tuning> = OnceLock::new();
+        let Self(entries) = STORED.get_or_init(|| {
+            let read = Self::path().map(|path| Self::read(&path)).transpose();
+            read.inspect_err(|error| log::warn!("{error}")).ok().flatten().unwrap_or_default()
+        });
+        entries.get(&Key::of(problem, resources)?).map(String::as_str)
+    }
+}
+
+impl fmt::Display for Tuning {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(formatter, "{HEADING} {VERSION}")?;
+        self.0.iter().try_for_each(
+            |(Key { gpu: [sms, l2, rate], op, shape: [m, n, k] }, tiling)| {
+                writeln!(formatter, "{sms} {l2} {rate} {op} {m} {n} {k} {tiling}")
+            },
+        )
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const VERSION_1: &str = "ferrogemm tuning 1\n\
+                             78 60 4023 bf16 1 576 7168 64x8_split8_swapped\n\
+                             132 50 3352 fp8 16 4096 7168 64x16_split2_swapped_compact\n";
+
+    #[test]
+    fn version_1_opens_whole_and_keeps_its_entries_beside_new_ones() {
+        let mut tuning = Tuning::parse(VERSION_1).unwrap();
+        assert_eq!(tuning.to_string(), VERSION_1);
+        let h200 = DeviceSpec::named("h200").unwrap();
+        for tiling in ["128x96", "128x128"] {
+            tuning.insert(&h200, &Settings::default(), "wgrad", [4, 5, 6], tiling).unwrap();
+        }
+        assert_eq!(tuning.to_string(), format!("{VERSION_1}132 60 4814 wgrad 4 5 6 128x128\n"));
+    }
+
+    #[test]
+    fn an_editor_may_change_the_spacing() {
+        let edited = format!("\u{feff}\n{}", VERSION_1.replace('\n', " \r\n\r\n"));
+        assert_eq!(Tuning::parse(&edited), Tuning::parse(VERSION_1));
+    }
+
+    #[test]
+    fn faults_name_their_line() {
+        let faults = [("tuning 1", "tuning 2", 1), (" 576", "", 2), (" 16 ", " -16 ", 3)];
+        for (right, wrong, line) in faults {
+            assert_eq!(Tuning::parse(&VERSION_1.replace(right, wrong)).unwrap_err().1, line);
+        }
+    }
+}
