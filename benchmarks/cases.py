@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import random
 import re
 from collections.abc import Sequence
@@ -35,6 +36,21 @@ def load(families: Sequence[str] = (), pattern: str = "") -> list[Case]:
         case
         for case in cases
         if case.family.startswith(tuple(families) or "") and re.search(pattern, case.label)
+    ]
+
+
+def random_fp8(count: int, seed: int) -> list[Case]:
+    """Log-uniform shapes: M from 1 to 16,384, and N and K in steps of 128 from 512 to 32,768."""
+    generator = random.Random(seed)
+
+    def draw(low: int, high: int) -> int:
+        return round(math.exp(generator.uniform(math.log(low), math.log(high))))
+
+    return [
+        Case(
+            "random", "fp8", {"m": draw(1, 16384), "n": draw(4, 256) * 128, "k": draw(4, 256) * 128}
+        )
+        for _ in range(count)
     ]
 
 

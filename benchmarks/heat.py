@@ -13,7 +13,17 @@ from torch.utils.dlpack import from_dlpack
 import timing
 import workloads
 from cases import Case
-from report import CUBLAS, MISSING, OURS, OURS_ROW_MAJOR, PEER, PEER_PDL, Result, describe
+from report import (
+    CUBLAS,
+    MISSING,
+    OURS,
+    OURS_INVARIANT,
+    OURS_ROW_MAJOR,
+    PEER_PDL,
+    VARIANTS,
+    Result,
+    describe,
+)
 from workloads import Inputs, Workload
 
 # Rounding to BF16 alone gives a row 1.7e-3.
@@ -89,11 +99,13 @@ def _output_of(burst: timing.Burst, workload: Workload) -> torch.Tensor:
     return workload.out / burst.calls if workload.accumulates else workload.out
 
 
-def warm_peer(case: Case, options: Options) -> str | None:
-    """Has the peer compile the case's kernels. Returns what went wrong, if anything."""
+def warm(case: Case, options: Options) -> str | None:
+    """Has the contestants compile the case's kernels. Returns what went wrong, if anything."""
     try:
         workload = workloads.build(case, options.device)
-        _bind(PEER, workload, options)(workload.inputs)
+        for name in _entrants(workload, options):
+            if name != CUBLAS:
+                _bind(name, workload, options)(workload.inputs)
         timing.synchronize(options.device)
     except Exception as error:
         return describe(error)
@@ -108,11 +120,13 @@ def _entrants(workload: Workload, options: Options) -> Iterator[str]:
 def _bind(name: str, workload: Workload, options: Options) -> Callable[[Inputs], Any]:
     if name == CUBLAS and workload.cublas is not None:
         return workload.cublas
-    ours = name in (OURS, OURS_ROW_MAJOR)
+    ours = name == OURS or name in VARIANTS
     api = importlib.import_module("ferrogemm.deep_gemm" if ours else options.peer)
     if not hasattr(api, workload.function):
         raise NotImplementedError(f"{workload.function} {MISSING}")
-    if not ours and (name == PEER_PDL or hasattr(api, "set_pdl")):
+    if ours:
+        api.use_deterministic_algorithms(name == OURS_INVARIANT)
+    elif name == PEER_PDL or hasattr(api, "set_pdl"):
         api.set_pdl(name == PEER_PDL)
     return workload.bind(api)
 

@@ -19,7 +19,7 @@ import cases
 import heat
 import report
 import supervisor
-from report import CUBLAS, OURS, OURS_ROW_MAJOR, PEER, PEER_PDL
+from report import CUBLAS, OURS, OURS_INVARIANT, OURS_ROW_MAJOR, PEER, PEER_PDL
 
 
 def add_common_arguments(parser: argparse.ArgumentParser, patience: float) -> None:
@@ -27,7 +27,7 @@ def add_common_arguments(parser: argparse.ArgumentParser, patience: float) -> No
     add("--json", default=os.devnull, metavar="FILE", help="write a line for each finished case")
     add("--no-peers", action="store_true", help="time ferrogemm alone")
     add("--peer", default="deep_gemm", metavar="MODULE", help="where DeepGEMM's calls are")
-    add("--warm-peer", action="store_true", help="only compile, into DG_JIT_CACHE_DIR")
+    add("--warm-peer", action="store_true", help="only fill both libraries' kernel caches")
     add("--jobs", type=int, default=12, help="processes for --warm-peer (default: 12)")
     add("--patience", type=float, default=patience, help="seconds until a step is a hang")
     add("--dry-run", action="store_true", help="tiny shapes on the CPU, to try the script")
@@ -38,13 +38,16 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("--family", nargs="+", action="extend", default=[], help="starts of family names")
     add("--case", default="", metavar="REGEX", help="only labels that match, such as 'm=1 '")
+    add("--random", type=int, default=0, metavar="COUNT", help="add random FP8 shapes")
+    add("--seed", type=int, default=2026, help="for --random (default: 2026)")
+    add("--batch-invariant", action="store_true", help="also time ferrogemm in that mode")
     add("--row-major-scales", action="store_true", help="also time ferrogemm with those")
     add_common_arguments(parser, patience=30)
     return parser.parse_args()
 
 
 def warm_one(case: cases.Case, options: heat.Options) -> str | None:
-    problem = heat.warm_peer(case, options)
+    problem = heat.warm(case, options)
     if problem is None and options.device != "cpu":
         torch.cuda.empty_cache()  # The processes share one GPU.
     return problem
@@ -61,19 +64,19 @@ def warm_peer(chosen: Sequence[cases.Case], options: heat.Options, jobs: int) ->
             if problem:
                 failures += 1
                 print(f"! {case.family} {case.label}: {problem[:200]}", flush=True)
-    print(f"The peer ran {len(order) - failures} of {len(order)} cases.")
+    print(f"Warming ran {len(order) - failures} of {len(order)} cases.")
     return not failures
 
 
 def race(chosen: Sequence[cases.Case], options: heat.Options, patience: float, path: str) -> bool:
     """Returns whether ferrogemm finished every case that it has a call for."""
-    row_major = OURS_ROW_MAJOR in options.contestants
+    variants = [name for name in report.VARIANTS if name in options.contestants]
     results: list[report.Result] = []
     with open(path, "w") as log:
         for result in supervisor.results(chosen, options, patience):
             if not results or results[-1].family != result.family:
-                print(report.heading(result.family, row_major))
-            print(report.row(result, row_major), flush=True)
+                print(report.heading(result.family, variants))
+            print(report.row(result, variants), flush=True)
             record = {**dataclasses.asdict(result), "ratio": result.ratio()}
             print(json.dumps(record), file=log, flush=True)
             results.append(result)
@@ -87,6 +90,7 @@ def race(chosen: Sequence[cases.Case], options: heat.Options, patience: float, p
 def main() -> int:
     arguments, began = parse_arguments(), time.perf_counter()
     chosen = cases.load(arguments.family, arguments.case)
+    chosen += cases.random_fp8(arguments.random, arguments.seed)
     if not chosen:
         families = ", ".join(dict.fromkeys(case.family for case in cases.load()))
         sys.exit(f"No case matches. The families are: {families}.")
@@ -94,6 +98,7 @@ def main() -> int:
         chosen = cases.shrink(chosen)
     contestants = [OURS]
     contestants += [OURS_ROW_MAJOR] if arguments.row_major_scales else []
+    contestants += [OURS_INVARIANT] if arguments.batch_invariant else []
     contestants += [] if arguments.no_peers else [PEER, PEER_PDL, CUBLAS]
     options = heat.Options("cpu" if arguments.dry_run else "cuda", arguments.peer, contestants)
     if arguments.warm_peer:

@@ -8,6 +8,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 OURS, OURS_ROW_MAJOR = "ferrogemm", "ferrogemm_row_major"
+OURS_INVARIANT = "ferrogemm_batch_invariant"
+# Other ways to run ferrogemm, with the headings of their ratios.
+VARIANTS = {OURS_ROW_MAJOR: "row-major", OURS_INVARIANT: "invariant"}
 PEER, PEER_PDL, CUBLAS = "deep_gemm", "deep_gemm_pdl", "cublas"
 # How the problem of a contestant ends when it has no call for a case.
 MISSING = "is missing"
@@ -39,8 +42,8 @@ def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())}"
 
 
-def heading(family: str, row_major: bool) -> str:
-    extra = " rowmaj" if row_major else ""
+def heading(family: str, variants: Sequence[str]) -> str:
+    extra = "".join(f" {VARIANTS[name]}" for name in variants)
     return f"{'# ' + family:<32}ours us TFLOPS TB/s DeepGEMM  cuBLAS ratio{extra}"
 
 
@@ -48,7 +51,7 @@ def cell(value: float | None, width: int, digits: int) -> str:
     return "-".rjust(width) if value is None else f"{value:{width}.{digits}f}"
 
 
-def row(result: Result, row_major: bool) -> str:
+def row(result: Result, variants: Sequence[str]) -> str:
     ours = result.best(OURS)
     cells = [
         cell(ours, 7, 1),
@@ -57,7 +60,7 @@ def row(result: Result, row_major: bool) -> str:
         cell(result.best(PEER, PEER_PDL), 8, 1),
         cell(result.best(CUBLAS), 7, 1),
         cell(result.ratio(), 5, 2),
-        *([cell(result.ratio(OURS_ROW_MAJOR), 6, 2)] if row_major else []),
+        *(cell(result.ratio(name), 9, 2) for name in variants),
         *(["!"] if result.problems else []),
     ]
     return f"{result.case:<31} {' '.join(cells)}"
@@ -84,9 +87,9 @@ def summary(results: Sequence[Result]) -> Iterator[str]:
     yield f"Best peer's time over ours on {devices or 'no device'}, geometric mean:"
     for family, members in families.items():
         means = []
-        for name, label in ((OURS, ""), (OURS_ROW_MAJOR, "row-major scales ")):
+        for name, label in {OURS: "", **VARIANTS}.items():
             ratios = [ratio for result in members if (ratio := result.ratio(name))]
             if ratios:
                 spread = f"{len(ratios)} of {len(members)} cases, worst {min(ratios):.2f}"
-                means.append(f"{label}{statistics.geometric_mean(ratios):.3f} ({spread})")
+                means.append(f"{label} {statistics.geometric_mean(ratios):.3f} ({spread})".strip())
         yield f"  {family:<16} {'; '.join(means) or '-'}"

@@ -5,6 +5,7 @@ import os
 import re
 import sys
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 
@@ -31,14 +32,19 @@ def dry_run(tmp_path, *arguments, **options):
 
 
 def test_race_covers_every_family(tmp_path):
-    table, results = dry_run(tmp_path, "--row-major-scales")
+    table, results = dry_run(tmp_path, "--row-major-scales", "--batch-invariant", "--random", 2)
     cases = map(json.loads, (ROOT / "benchmarks/cases.jsonl").read_text().splitlines())
-    assert {result["family"] for result in results} == {case["family"] for case in cases}
+    families = {case["family"] for case in cases} | {"random"}
+    assert {result["family"] for result in results} == families
     for result in results:
         assert {"deep_gemm", "deep_gemm_pdl"} <= result["microseconds"].keys(), result
         assert all(problem.endswith("is missing") for problem in result["problems"].values())
         assert (result["ratio"] is None) == bool(result["problems"])
-    assert re.search(r"fp8 wgrad +\d\S* \(1 of 1 cases.*row-major", table)
+    assert re.search(r"fp8 wgrad +\d\S* \(1 of 1 cases.*row-major.*invariant", table)
+    by_family = run_script("benchmarks/plot.py", tmp_path / "race.jsonl", tmp_path / "race.svg")
+    labels = set(ElementTree.parse(tmp_path / "race.svg").getroot().itertext())
+    assert "fp8 wgrad" in labels
+    assert re.search(r"\| fp8 wgrad \| 1 \|", by_family)
 
 
 @pytest.mark.parametrize(
