@@ -149,7 +149,8 @@ def test_numeric_helpers():
     assert [testing.calc_diff(x[0], y) for y in (x[0], -x[0], 0 * x[0], 2 * x[0])] == [0, 2, 1, 0.2]
     assert testing.calc_diff(x[1, :1], x[1, :1]) == 0
     assert testing.count_bytes(x, None, [(x.half(), x[:, 0])]) == 32
-    testing.assert_bitwise_equal(x.T, x.T.clone())
+    for view in (x.T, x[:1, 1], x[0, 0], x[:0]):
+        testing.assert_bitwise_equal(view, view.clone())
     with pytest.raises(AssertionError, match=r"^zeros: 1 of 4 .* at \[1, 0\]"):
         testing.assert_bitwise_equal(x, x.where(x != 0, -0.0), "zeros")
     with pytest.raises(AssertionError, match="float16"):

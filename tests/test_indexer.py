@@ -153,6 +153,8 @@ def test_a_graph_replays_with_new_lengths():
         ("fp8_mqa_logits", (), {}, None, torch.float32, True),
         ("fp8_mqa_logits", (False, 90), {}, 90, torch.float32, False),
         ("fp8_mqa_logits", (), {"clean_logits": True, "max_seqlen_k": 9}, 9, torch.float32, True),
+        ("fp8_mqa_logits", (1,), {}, None, torch.float32, True),
+        ("fp8_fp4_mqa_logits", (1,), {"max_seqlen_k": 90}, 90, torch.float32, True),
         ("fp8_fp4_mqa_logits", (True, 0, torch.bfloat16), {}, None, torch.bfloat16, True),
         ("fp8_fp4_mqa_logits", (1, 90), {}, 90, torch.float32, True),
         ("fp8_fp4_mqa_logits", (90, torch.bfloat16, None), {}, 90, torch.bfloat16, False),
@@ -165,6 +167,16 @@ def test_deep_gemm_ranged_dialects(device, name, args, kwargs, cols, dtype, clea
     found = getattr(deep_gemm, name)(queries, keys[:2], weights, *keys[2:], *args, **kwargs)
     assert_logits(found, expected_logits(*inputs, cols), dtype, cleaned)
     assert found.stride(0) % 256 == 0
+
+
+def test_deep_gemm_counts_may_come_from_numpy():
+    count = pytest.importorskip("numpy").int64
+    q, weights, keys = inputs = ranged("cpu")
+    found = deep_gemm.fp8_fp4_mqa_logits(q, keys[:2], weights, *keys[2:], count(90))
+    assert_logits(found, expected_logits(*inputs, 90), cleaned=False)
+    assert deep_gemm.get_paged_mqa_logits_metadata(keys.ends, count(64), count(8)).shape == (9, 2)
+    deep_gemm.set_mk_alignment_for_contiguous_layout(count(128))
+    assert type(deep_gemm.get_mk_alignment_for_contiguous_layout()) is int
 
 
 @pytest.mark.parametrize("bounds", [("cu_seq_len_k_start", "cu_seq_len_k_end"), ("ks", "ke")])
@@ -239,12 +251,14 @@ def test_mistakes_name_the_argument(device):
         ("kv's scales", lambda: prefill(q, (keys.values, keys.scales[1:]), *good[2:])),
         ("cu_seq_len_k_end", lambda: prefill(*good[:4], keys.ends[1:])),
         ("clean_logits", lambda: prefill(*good, True, clean_logits=True)),
+        ("max_seqlen_k", lambda: prefill(*good, keys.ends.max())),
         ("logits_dtype", lambda: prefill(*good, logits_dtype=torch.int32)),
         ("kv_cache", lambda: decode(steps, cache[..., 4:], step_weights, lengths, table, None, 9)),
         ("context_lens", lambda: decode(steps, cache, step_weights, lengths.T, table, None, 9)),
         ("max_context_len", lambda: decode(steps, cache, step_weights, lengths, table, None, -9)),
         ("context_lens", lambda: deep_gemm.get_paged_mqa_logits_metadata([3], PAGE, 8)),
         ("num_sms", lambda: deep_gemm.get_paged_mqa_logits_metadata(lengths, PAGE, 0)),
+        ("num_sms", lambda: deep_gemm.get_paged_mqa_logits_metadata(lengths, PAGE, 2**70)),
     ]
     if device == "cuda":
         mistakes.append(("starts", lambda: topk(q, weights, keys._replace(starts=out.cpu()), 9)))

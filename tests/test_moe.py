@@ -183,3 +183,11 @@ def test_deepseek_routing(device):
 def test_bad_routes_name_the_argument(name, change):
     with pytest.raises(ferrogemm.InvalidArgumentError, match=f"^{name}:"):
         ferrogemm.route(**{"logits": torch.zeros(3, 64), "top_k": 2, **change})
+
+
+def test_every_limit_names_its_argument():
+    for name, sizes in (("ids", {"top_k": 33, "total": 40}), ("gate_up", {"experts": 4097})):
+        with pytest.raises(ferrogemm.InvalidArgumentError, match=f"^{name}: .*(32|4096)"):
+            ferrogemm.moe(**layer("cpu", hidden=8, intermediate=8, **sizes))
+    with pytest.raises(ferrogemm.InvalidArgumentError, match=r"^logits: .*1024"):
+        ferrogemm.route(torch.zeros(3, 1025), 2)

@@ -30,10 +30,11 @@ def test_a_sweep_after_precompiling_compiles_nothing(tmp_path):
 
 
 def test_nvcc(tmp_path):
-    choice = {"FERROGEMM_COMPILER": "nvcc", "FERROGEMM_CACHE_DIR": str(tmp_path)}
+    choice = {"FERROGEMM_COMPILER": "nvcc", "FERROGEMM_CACHE_DIR": str(tmp_path / "probe")}
     command = [sys.executable, "-m", "ferrogemm", "explain", "1x512x256"]
     probe = subprocess.run(command, env={**os.environ, **choice}, capture_output=True, text=True)
     if "nvcc was not found" in probe.stderr:
         pytest.skip("no nvcc")
     assert probe.returncode == 0, probe.stderr
-    assert run_python("-c", SWEEP, "", 1, **choice) == "0 [256.0]\n"
+    choice["FERROGEMM_CACHE_DIR"] = ""
+    assert run_python("-c", SWEEP, tmp_path, 1, **choice) == "1 [256.0]\n"

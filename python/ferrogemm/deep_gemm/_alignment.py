@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from .._errors import InvalidArgumentError
+from ._settings import _checked
 
 __all__ = [
     "get_k_alignment_for_contiguous_layout",
@@ -30,10 +30,7 @@ get_k_alignment_for_contiguous_layout = get_mk_alignment_for_contiguous_layout
 def set_mk_alignment_for_contiguous_layout(new_value: int) -> None:
     """Sets the alignment for later calls. The kernels take any, down to 1."""
     global current
-    if not isinstance(new_value, int) or not 1 <= new_value <= _LARGEST:
-        expected = f"an int from 1 to {_LARGEST}"
-        raise InvalidArgumentError(f"new_value: expected {expected}, got {new_value!r}")
-    current = new_value
+    current = _checked("new_value", new_value, 1, _LARGEST)
 
 
 def get_theoretical_mk_alignment_for_contiguous_layout(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -27,6 +28,9 @@ __all__ = [
 
 _OTHER_SPELLINGS = {"ks": "cu_seq_len_k_start", "ke": "cu_seq_len_k_end"}
 _BOUNDS = tuple(_OTHER_SPELLINGS.values())
+_RANGED = (*_BOUNDS, "clean_logits", "max_seqlen_k", "logits_dtype")
+_RANGED_IN_FORKS = (*_BOUNDS, "max_seqlen_k", "logits_dtype", "schedule_meta")
+_LARGEST_COUNT = 1 << 20
 
 
 def _by_name(names: Sequence[str], args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -46,6 +50,11 @@ def _pair(name: str, pair: object) -> Sequence[Any]:
         found = type(pair).__name__
         raise ArgumentTypeError(f"{name}: expected a pair (values, scales), got {found}")
     return pair
+
+
+def _is_count(option: object) -> bool:
+    """NumPy's integers count too."""
+    return isinstance(option, Integral) and not isinstance(option, bool)
 
 
 def _fp8_queries(q: Queries) -> Tensor:
@@ -90,7 +99,7 @@ def fp8_mqa_logits(q: Tensor, kv: Pair, weights: Tensor, *args: Any, **kwargs: A
     Further arguments: cu_seq_len_k_start, cu_seq_len_k_end, clean_logits=True, max_seqlen_k=0.
     With `max_seqlen_k`, column 0 is each row's start, and cleaning is off unless asked for.
     """
-    return fp8_fp4_mqa_logits(q, kv, weights, *args, **kwargs)
+    return _ranged_logits(q, kv, weights, **_by_name(_RANGED, args, kwargs))
 
 
 def fp8_fp4_mqa_logits(q: Queries, kv: Pair, weights: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -100,12 +109,11 @@ def fp8_fp4_mqa_logits(q: Queries, kv: Pair, weights: Tensor, *args: Any, **kwar
     (max_seqlen_k, logits_dtype, schedule_meta). Their types tell which.
     """
     options = args[len(_BOUNDS) :]
-    counts = [type(option) is int for option in options[:2]]
-    if counts in ([True], [True, False]):
-        names = ("max_seqlen_k", "logits_dtype", "schedule_meta")
-    else:
-        names = ("clean_logits", "max_seqlen_k", "logits_dtype")
-    return _ranged_logits(q, kv, weights, **_by_name(_BOUNDS + names, args, kwargs))
+    # A tensor is refused as a count, but would pass for a flag.
+    counts = [_is_count(option) or isinstance(option, Tensor) for option in options[:2]]
+    is_fork = counts in ([True], [True, False]) and "max_seqlen_k" not in kwargs
+    names = _RANGED_IN_FORKS if is_fork else _RANGED
+    return _ranged_logits(q, kv, weights, **_by_name(names, args, kwargs))
 
 
 def get_paged_mqa_logits_metadata(
@@ -123,8 +131,9 @@ def get_paged_mqa_logits_metadata(
             found = getattr(tensor, "dtype", type(tensor).__name__)
             raise ArgumentTypeError(f"{name}: expected an int32 tensor, got {found}")
     for name, count in (("block_kv", block_kv), ("num_sms", num_sms)):
-        if not isinstance(count, int) or count < 1:
-            raise InvalidArgumentError(f"{name}: expected a positive int, got {count!r}")
+        if not _is_count(count) or not 1 <= count <= _LARGEST_COUNT:
+            expected = f"an int from 1 to {_LARGEST_COUNT}"
+            raise InvalidArgumentError(f"{name}: expected {expected}, got {count!r}")
     return context_lens.new_zeros(num_sms + 1, 2)
 
 

@@ -31,7 +31,10 @@ def assert_bitwise_equal(x: Tensor, y: Tensor, label: str = "") -> None:
     prefix = f"{label}: " if label else ""
     if (x.dtype, x.shape) != (y.dtype, y.shape):
         raise AssertionError(f"{prefix}{x.dtype} {list(x.shape)} is not {y.dtype} {list(y.shape)}")
-    x_bytes, y_bytes = (tensor.contiguous().view(-1).view(torch.uint8) for tensor in (x, y))
+    # One element is contiguous at any stride, but a view of its bytes needs a stride of 1.
+    x_bytes, y_bytes = (
+        tensor.contiguous().as_strided([tensor.numel()], [1]).view(torch.uint8) for tensor in (x, y)
+    )
     if not torch.equal(x_bytes, y_bytes):
         wrong = (x_bytes != y_bytes).view(*x.shape, x.element_size()).any(-1).nonzero()
         at = tuple(wrong[0].tolist())
