@@ -84,7 +84,7 @@ def test_other_objects(thing):
         (torch.float64, TypeError),
         (torch.bool, TypeError),
         (torch.float32, ValueError),
-        (torch.float8_e5m2, NotImplementedError),
+        (torch.float8_e5m2fnuz, NotImplementedError),
         (torch.int8, NotImplementedError),
     ],
 )

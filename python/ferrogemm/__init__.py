@@ -14,7 +14,7 @@ from ._errors import (
 from ._indexer import PagedKeys, RangedKeys, indexer_logits, indexer_topk
 from ._native import VERSION as _VERSION
 from ._native import Settings, dequantize, einsum, gemm, grouped_gemm, k_grouped_gemm, moe
-from ._quantize import Quantized, quantize
+from ._quantize import Quantized, TensorScaled, quantize
 from ._route import Routing, route
 from ._tracing import watch_for_compiler as _watch_for_compiler
 
@@ -32,6 +32,7 @@ __all__ = [
     "RangedKeys",
     "Routing",
     "Settings",
+    "TensorScaled",
     "UnavailableError",
     "UnsupportedError",
     "dequantize",

@@ -9,7 +9,12 @@ from typing import Any
 from ._errors import ArgumentTypeError, InvalidArgumentError, UnavailableError
 
 # NumPy has these types only through ml_dtypes, and exports them only as plain integers.
-_STAND_INS = {"bfloat16": "uint16", "float8_e4m3fn": "uint8"}
+_STAND_INS = {
+    "bfloat16": "uint16",
+    "float8_e4m3fn": "uint8",
+    "float8_e5m2": "uint8",
+    "float8_e8m0fnu": "uint8",
+}
 _CUDA_DEVICE_TYPES = (2, 13)
 _DEFAULT_STREAM = 1
 

@@ -10,7 +10,8 @@ LOGITS_ROW_STEP: int
 
 # These aliases exist for type checkers only.
 Pair: TypeAlias = tuple[Tensor, Tensor] | list[Tensor]
-Operand: TypeAlias = Tensor | Pair
+Triple: TypeAlias = tuple[Tensor, Tensor, Tensor]
+Operand: TypeAlias = Tensor | Pair | Triple
 Recipe: TypeAlias = Sequence[int] | None
 Keys: TypeAlias = tuple[bool, Sequence[Tensor | None]]
 
@@ -111,17 +112,24 @@ def moe(
     """Runs a block-FP8 mixture-of-experts layer with SwiGLU, and returns its result."""
 
 def dequantize(
-    x: Pair,
+    x: Pair | Triple,
     *,
     out: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
     settings: Settings | None = None,
 ) -> Tensor:
-    """Multiplies E4M3 values by their scales, and returns the result."""
+    """Multiplies FP8 or FP4 values by their scales, and returns the result."""
 
 def quantize(
-    x: Tensor, block: str, power_of_two: bool, out: Pair | None, settings: Settings | None, /
-) -> tuple[Tensor, Tensor]: ...
+    x: Tensor,
+    block: str,
+    power_of_two: bool,
+    out: Pair | Triple | None,
+    settings: Settings | None,
+    scale_rule: str | None = None,
+    tensor_scale: Tensor | None = None,
+    /,
+) -> tuple[Tensor, ...]: ...
 def pack_scales(
     sf: Tensor,
     out: Tensor,

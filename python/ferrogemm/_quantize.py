@@ -1,15 +1,16 @@
-"""FP8 operands, and the call that makes them."""
+"""FP8 and FP4 operands, and the call that makes them."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple, overload
 
 from . import _native
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-Block = Literal["token", "channel", "block", "row"]
+Block = Literal["token", "channel", "block", "row", "mxfp8", "mxfp8_e5m2", "mxfp4"]
+ScaleRule = Literal["floor", "ceil"]
 
 
 class _Pair(NamedTuple):
@@ -18,7 +19,7 @@ class _Pair(NamedTuple):
 
 
 class Quantized(_Pair):
-    """E4M3 values and the FP32 scales that multiply them. Any such pair is an FP8 operand."""
+    """FP8 or FP4 values and the scales that multiply them. Any such pair is an operand."""
 
     __slots__ = ()
 
@@ -34,18 +35,70 @@ class Quantized(_Pair):
         return Quantized(values.swapaxes(-1, -2), scales)
 
 
+class _Triple(NamedTuple):
+    values: Tensor
+    scales: Tensor
+    tensor_scale: Tensor
+
+
+class TensorScaled(_Triple):
+    """NVFP4: pairs of FP4 values, their E4M3 scales, and an FP32 factor for each matrix."""
+
+    __slots__ = ()
+
+    def __new__(cls, values: Tensor, scales: Tensor, tensor_scale: Tensor) -> TensorScaled:
+        return tuple.__new__(cls, (values, scales, tensor_scale))
+
+    @property
+    def T(self) -> TensorScaled:  # noqa: N802
+        """The same memory with the last two axes exchanged."""
+        values, scales, tensor_scale = self
+        return TensorScaled(values.swapaxes(-1, -2), scales.swapaxes(-1, -2), tensor_scale)
+
+
+@overload
 def quantize(
     x: Tensor,
     block: Block = "token",
     *,
     power_of_two: bool = False,
+    scale_rule: ScaleRule | None = None,
     out: _native.Pair | None = None,
     settings: _native.Settings | None = None,
-) -> Quantized:
-    """Converts a BF16, FP16 or FP32 matrix, or a stack of them, to E4M3 in one launch.
+) -> Quantized: ...
+@overload
+def quantize(
+    x: Tensor,
+    block: Literal["nvfp4"],
+    *,
+    tensor_scale: Tensor | None = None,
+    out: _native.Pair | _native.Triple | None = None,
+    settings: _native.Settings | None = None,
+) -> TensorScaled: ...
+def quantize(
+    x: Tensor,
+    block: str = "token",
+    *,
+    power_of_two: bool = False,
+    scale_rule: ScaleRule | None = None,
+    tensor_scale: Tensor | None = None,
+    out: _native.Pair | _native.Triple | None = None,
+    settings: _native.Settings | None = None,
+) -> Quantized | TensorScaled:
+    """Converts a BF16, FP16 or FP32 matrix, or a stack of them, to FP8 or FP4.
 
-    `block` names the values that share a scale: "token" is 1x128, "channel" 128x1, "block"
-    128x128 and "row" a whole row. `power_of_two` rounds each scale up to a power of two. `out` is
-    a pair of values and scales to fill, in any strides.
+    `block` names the values that share a scale. "token" is 1x128, "channel" 128x1, "block" 128x128
+    and "row" a whole row, all in E4M3 with FP32 scales, which `power_of_two` rounds up.
+
+    "mxfp8", "mxfp8_e5m2" and "mxfp4" are 1x32 with E8M0 scales. Their `scale_rule` is "floor", the
+    OCP standard's and the default, or "ceil", under which nothing saturates. "nvfp4" is 1x16 with
+    E4M3 scales, and finds its `tensor_scale` unless one is given. FP4 values are two to a byte.
+
+    `out` has the tensors to fill, in any strides.
     """
-    return Quantized(*_native.quantize(x, block, power_of_two, out, settings))
+    results = _native.quantize(x, block, power_of_two, out, settings, scale_rule, tensor_scale)
+    if block != "nvfp4":
+        return Quantized(results[0], results[1])
+    return TensorScaled(
+        results[0], results[1], results[2] if tensor_scale is None else tensor_scale
+    )

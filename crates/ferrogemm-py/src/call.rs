@@ -46,11 +46,25 @@ impl Names {
 pub struct Factor<'a> {
     pub values: Tensor<'a>,
     pub scales: Option<Tensor<'a>>,
+    pub tensor_scale: Option<Tensor<'a>>,
+    /// The K of one packed scale, where a recipe states it.
+    pub packed_block: Option<usize>,
+}
+
+impl<'a> From<Tensor<'a>> for Factor<'a> {
+    fn from(values: Tensor<'a>) -> Self {
+        Self { values, scales: None, tensor_scale: None, packed_block: None }
+    }
 }
 
 impl<'a> From<Factor<'a>> for Operand<'a> {
-    fn from(Factor { values, scales }: Factor<'a>) -> Self {
-        scales.map_or(values.into(), |scales| Operand::scaled(values, scales))
+    fn from(factor: Factor<'a>) -> Self {
+        let operand = match (factor.scales, factor.packed_block) {
+            (Some(words), Some(block)) => Operand::with_packed_scales(factor.values, words, block),
+            (Some(scales), None) => Operand::scaled(factor.values, scales),
+            (None, _) => factor.values.into(),
+        };
+        factor.tensor_scale.map_or(operand, |scale| operand.tensor_scale(scale))
     }
 }
 
@@ -72,6 +86,7 @@ pub struct Call<'py> {
     output_name: Cell<&'static str>,
     /// Keeps the items of pairs alive, since another thread could empty a list during the call.
     pairs: [OnceCell<[Object<'py>; 2]>; MAX_PAIRS],
+    triples: [OnceCell<[Object<'py>; 3]>; MAX_PAIRS],
     /// Keeps the memory of other libraries' arrays alive.
     exports: RefCell<Vec<Export<'py>>>,
 }
@@ -95,6 +110,7 @@ impl<'py> Call<'py> {
                 first: OnceCell::new(),
                 output_name: Cell::new("out"),
                 pairs: Default::default(),
+                triples: Default::default(),
                 exports: RefCell::default(),
             })
         })
@@ -193,30 +209,39 @@ impl<'py> Call<'py> {
         name: &'static str,
         object: &'a Object<'py>,
     ) -> Result<Option<&'a [Object<'py>; 2]>> {
-        let length = if let Ok(tuple) = object.cast::<PyTuple>() {
-            tuple.len()
-        } else if let Ok(list) = object.cast::<PyList>() {
-            list.len()
-        } else {
-            return Ok(None);
-        };
-        if length != 2 {
-            let found = format!("a sequence of length {length}");
-            return Err(Failure::invalid(name, "a pair (values, scales)", found));
+        match sequence_length(object) {
+            None => Ok(None),
+            Some(2) => Ok(Some(keep(&self.pairs, [object.get_item(0)?, object.get_item(1)?]))),
+            Some(length) => {
+                let found = format!("a sequence of length {length}");
+                Err(Failure::invalid(name, "a pair (values, scales)", found))
+            }
         }
-        let items = [object.get_item(0)?, object.get_item(1)?];
-        let slot = self.pairs.iter().find(|slot| slot.get().is_none());
-        Ok(Some(slot.expect("no operation takes more pairs").get_or_init(|| items)))
     }
 
-    /// A tensor, or a pair of values and scales.
+    /// The items of a tuple or list of three, or `None` for anything else.
+    pub fn triple<'a>(&'a self, object: &'a Object<'py>) -> Result<Option<&'a [Object<'py>; 3]>> {
+        if sequence_length(object) != Some(3) {
+            return Ok(None);
+        }
+        let items = [object.get_item(0)?, object.get_item(1)?, object.get_item(2)?];
+        Ok(Some(keep(&self.triples, items)))
+    }
+
+    /// A tensor, a pair of values and scales, or those and NVFP4's scale for the whole tensor.
     pub fn factor<'a>(&'a self, names: Names, object: &'a Object<'py>) -> Result<Factor<'a>> {
-        Ok(match self.pair(names.values, object)? {
-            None => Factor { values: self.tensor(names.values, object)?, scales: None },
-            Some([values, scales]) => Factor {
-                values: self.tensor(names.values, values)?,
-                scales: Some(self.tensor(names.scales, scales)?),
+        let (values, scales, tensor_scale) = match self.triple(object)? {
+            Some([values, scales, tensor_scale]) => (values, Some(scales), Some(tensor_scale)),
+            None => match self.pair(names.values, object)? {
+                Some([values, scales]) => (values, Some(scales), None),
+                None => (object, None, None),
             },
+        };
+        Ok(Factor {
+            values: self.tensor(names.values, values)?,
+            scales: self.optional(names.scales, scales)?,
+            tensor_scale: self.optional("tensor_scale", tensor_scale)?,
+            packed_block: None,
         })
     }
 
@@ -310,6 +335,16 @@ impl<'py> Call<'py> {
             Owner::Other(..) => stream,
         })
     }
+}
+
+fn sequence_length(object: &Object<'_>) -> Option<usize> {
+    let of_list = || object.cast::<PyList>().ok().map(|list| list.len());
+    object.cast::<PyTuple>().ok().map(|tuple| tuple.len()).or_else(of_list)
+}
+
+fn keep<T>(slots: &[OnceCell<T>], items: T) -> &T {
+    let slot = slots.iter().find(|slot| slot.get().is_none());
+    slot.expect("no operation takes more sequences").get_or_init(|| items)
 }
 
 /// An optional argument that is a plain Python value.

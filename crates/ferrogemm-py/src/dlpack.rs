@@ -18,6 +18,9 @@ const TYPE_UINT: u8 = 1;
 const TYPE_FLOAT: u8 = 2;
 const TYPE_BFLOAT: u8 = 4;
 const TYPE_E4M3_FN: u8 = 10;
+const TYPE_E5M2: u8 = 12;
+const TYPE_E8M0_FNU: u8 = 14;
+const TYPE_E2M1_FN: u8 = 17;
 
 /// `DLTensor`.
 #[repr(C)]
@@ -79,6 +82,9 @@ impl Description {
     pub fn dtype(&self) -> Option<DType> {
         Some(match (self.type_code, self.type_bits, self.type_lanes) {
             (TYPE_E4M3_FN, 8, 1) => DType::E4M3,
+            (TYPE_E5M2, 8, 1) => DType::E5M2,
+            (TYPE_E8M0_FNU, 8, 1) => DType::E8M0,
+            (TYPE_E2M1_FN, 4, 2) => DType::U8,
             (TYPE_BFLOAT, 16, 1) => DType::BF16,
             (TYPE_FLOAT, 16, 1) => DType::F16,
             (TYPE_FLOAT, 32, 1) => DType::F32,

@@ -4,7 +4,7 @@ use std::fmt;
 
 use half::{bf16, f16};
 
-use crate::E4M3;
+use crate::{E4M3, E5M2, E8M0};
 
 /// The type of a tensor's elements.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -12,13 +12,17 @@ use crate::E4M3;
 pub enum DType {
     /// FP8 with four exponent bits, a maximum of 448 and no infinity.
     E4M3,
+    /// FP8 with five exponent bits and a maximum of 57344.
+    E5M2,
+    /// The power-of-two scale of an MX block.
+    E8M0,
     /// bfloat16.
     BF16,
     /// IEEE half precision.
     F16,
     /// IEEE single precision.
     F32,
-    /// Unsigned bytes.
+    /// Unsigned bytes. As an operand's values each holds two FP4 numbers, and as scales an E8M0.
     U8,
     /// 32-bit signed integers.
     I32,
@@ -30,7 +34,7 @@ impl DType {
     /// The size of one element in bytes.
     pub const fn size(self) -> usize {
         match self {
-            Self::E4M3 | Self::U8 => 1,
+            Self::E4M3 | Self::E5M2 | Self::E8M0 | Self::U8 => 1,
             Self::BF16 | Self::F16 => 2,
             Self::F32 | Self::I32 => 4,
             Self::I64 => 8,
@@ -41,6 +45,8 @@ impl DType {
     pub const fn name(self) -> &'static str {
         match self {
             Self::E4M3 => "e4m3",
+            Self::E5M2 => "e5m2",
+            Self::E8M0 => "e8m0",
             Self::BF16 => "bf16",
             Self::F16 => "f16",
             Self::F32 => "f32",
@@ -77,3 +83,4 @@ macro_rules! elements {
 }
 
 elements!(E4M3 => E4M3, bf16 => BF16, f16 => F16, f32 => F32, u8 => U8, i32 => I32, i64 => I64);
+elements!(E5M2 => E5M2, E8M0 => E8M0);

@@ -10,6 +10,7 @@ mod error;
 mod jit;
 mod launch;
 mod memo;
+mod narrow;
 mod ops;
 mod plan;
 mod stream;
@@ -22,6 +23,7 @@ pub use dtype::{DType, Element};
 pub use e4m3::E4M3;
 pub use error::{Error, Result};
 pub use half::{bf16, f16};
+pub use narrow::{E5M2, E8M0};
 pub use ops::dequantize::Dequantize;
 pub use ops::einsum::Einsum;
 pub use ops::gapped::GappedGemm;
@@ -29,6 +31,7 @@ pub use ops::gemm::Gemm;
 pub use ops::grouped::{GroupedGemm, RowGroups};
 pub use ops::indexer::{IndexerKeys, IndexerLogits, IndexerTopK};
 pub use ops::k_grouped::{KGroupedGemm, KGroups};
+pub use ops::microscale::{ScaleRule, TensorScale};
 pub use ops::moe::Moe;
 pub use ops::operand::Operand;
 pub use ops::prenorm::PrenormGemm;
@@ -51,6 +54,7 @@ pub mod internals {
     pub use crate::jit::*;
     pub use crate::ops::moe::steps::{MoeBuffers, MoeStep};
     pub use crate::ops::pack_scales::{Grouping, PackScales};
+    pub use crate::plan::decode::DecodeKernel;
     pub use crate::plan::dequantize::DequantizeKernel;
     pub use crate::plan::gemm::GemmPlan;
     pub use crate::plan::gemm::cost::CostModel;
@@ -61,6 +65,7 @@ pub mod internals {
     pub use crate::plan::indexer::top_k::TopKKernel;
     pub use crate::plan::k_group_table::KGroupTableKernel;
     pub use crate::plan::label_runs::LabelRunsKernel;
+    pub use crate::plan::microscale::MicroscaleKernel;
     pub use crate::plan::moe::StepKernel;
     pub use crate::plan::pack_scales::PackScalesKernel;
     pub use crate::plan::prenorm::PrenormKernel;
@@ -68,4 +73,5 @@ pub mod internals {
     pub use crate::plan::repack::RepackKernel;
     pub use crate::plan::route::RouteKernel;
     pub use crate::plan::sum::SumKernel;
+    pub use crate::plan::tensor_scale::TensorScaleKernel;
 }

@@ -61,18 +61,43 @@ def _like(name: str) -> Callable[[Named], list[Tensor]]:
     return results
 
 
+_E8M0 = getattr(torch, "float8_e8m0fnu", torch.uint8)
+_FP4 = (torch.uint8, getattr(torch, "float4_e2m1fn_x2", torch.uint8))
+# The rows and columns of a block, where None is a whole row, and the types of values and scales.
+_FORMATS = {
+    "token": (1, 128, torch.float8_e4m3fn, torch.float32),
+    "channel": (128, 1, torch.float8_e4m3fn, torch.float32),
+    "block": (128, 128, torch.float8_e4m3fn, torch.float32),
+    "row": (1, None, torch.float8_e4m3fn, torch.float32),
+    "mxfp8": (1, 32, torch.float8_e4m3fn, _E8M0),
+    "mxfp8_e5m2": (1, 32, torch.float8_e5m2, _E8M0),
+    "mxfp4": (1, 32, torch.uint8, _E8M0),
+    "nvfp4": (1, 16, torch.uint8, torch.float8_e4m3fn),
+}
+
+
 def _quantize(named: Named) -> list[Tensor]:
     x = named["x"]
     *batch, rows, cols = x.shape
-    down, across = (rows + 127) // 128, (cols + 127) // 128
-    blocks = {
-        "token": (rows, across),
-        "channel": (down, cols),
-        "block": (down, across),
-        "row": (rows, 1),
-    }[named["block"]]
-    values = x.new_empty(x.shape, dtype=torch.float8_e4m3fn)
-    return [values, x.new_empty((*batch, *blocks), dtype=torch.float32)]
+    height, width, value_type, scale_type = _FORMATS[named["block"]]
+    blocks = (rows + height - 1) // height, (cols + width - 1) // width if width else 1
+    results = [
+        x.new_empty((*batch, rows, cols // 2 if value_type in _FP4 else cols), dtype=value_type),
+        x.new_empty((*batch, *blocks), dtype=scale_type),
+    ]
+    if named["block"] == "nvfp4" and named["tensor_scale"] is None:
+        results.append(x.new_empty(batch, dtype=torch.float32))
+    return results
+
+
+def _dequantize(named: Named) -> list[Tensor]:
+    values, scales, *_ = named["x"]
+    shape = list(values.shape)
+    if values.dtype in _FP4:
+        blocks = scales.shape[-2:]
+        runs_down = len(blocks) == 2 and blocks[0] != shape[-2] and blocks[1] == shape[-1]
+        shape[-2 if runs_down else -1] *= 2
+    return _new(named, values, shape, torch.bfloat16)
 
 
 def _route(named: Named) -> list[Tensor]:
@@ -107,7 +132,7 @@ OPERATIONS = {
     "k_grouped_gemm": Operation(("out",), _k_grouped, refuses_gradients=True),
     "einsum": Operation(("out",), _einsum, refuses_gradients=True),
     "quantize": Operation(("out",), _quantize, refuses_gradients=True),
-    "dequantize": Operation(("out",), _like("x"), refuses_gradients=True),
+    "dequantize": Operation(("out",), _dequantize, refuses_gradients=True),
     "moe": Operation(("out",), _like("tokens"), refuses_gradients=True),
     "route": Operation((), _route, refuses_gradients=True),
     "indexer_logits": Operation(("out",), _logits, refuses_gradients=True),

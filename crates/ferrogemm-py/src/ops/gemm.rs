@@ -1,6 +1,6 @@
 //! `ferrogemm.gemm`.
 
-use ferrogemm::{DType, Gemm, Tensor};
+use ferrogemm::{DType, Gemm, Operand, Tensor};
 use pyo3::prelude::*;
 
 use crate::call::{Call, Gradients, Names, Object, scalar};
@@ -9,9 +9,9 @@ use crate::error::Result;
 /// Computes `alpha * a @ b + c + bias`, summed in FP32 and rounded once, and returns it.
 ///
 /// `a` is [M, K] and `b` is [K, N], in any strides; weights stored as [N, K] go in as `w.T`. Both
-/// are BF16, both FP16, or both pairs of E4M3 values and FP32 scales. `a` may have a leading batch
-/// axis, which `b` either has too or shares. `c` has the result's shape and may be `out`; `bias`
-/// is [N]. Without `out` or `out_dtype` the result has the type of `a`, or BF16 for FP8.
+/// are BF16, both FP16, or `b` is quantized in any format and `a` is anything. `a` may have a
+/// leading batch axis, which `b` either has too or shares. `c` has the result's shape and may be
+/// `out`; `bias` is [N]. Without `out` or `out_dtype` the result has the type of a plain `a`, or BF16.
 #[pyfunction]
 #[pyo3(signature = (a, b, *, out=None, c=None, bias=None, alpha=None, out_dtype=None, settings=None))]
 #[pyo3(
@@ -53,8 +53,13 @@ pub fn with_epilogue<'a, 'py>(
 
 /// Operands that do not multiply get an empty output, and then the library's complaint.
 pub fn product_shape(a: &Tensor<'_>, b: &Tensor<'_>) -> Vec<usize> {
+    let depth = |values: &Tensor<'_>, stored: usize| {
+        stored.saturating_mul(Operand::from(*values).values_per_element())
+    };
     match (a.shape(), b.shape()) {
-        ([rows @ .., a_k], [.., b_k, n]) if a_k == b_k => [rows, &[*n]].concat(),
+        ([rows @ .., a_k], [.., b_k, n]) if depth(a, *a_k) == depth(b, *b_k) => {
+            [rows, &[*n]].concat()
+        }
         _ => vec![0],
     }
 }

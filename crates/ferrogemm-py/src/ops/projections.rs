@@ -5,7 +5,7 @@ use pyo3::prelude::*;
 
 use super::deep_gemm::check_depths;
 use super::recipe::Recipe;
-use crate::call::{Call, Factor, Gradients, Names, Object, scalar};
+use crate::call::{Call, Gradients, Names, Object, scalar};
 use crate::error::{Failure, Result};
 
 /// `a @ b.T`, into the columns of `d` that lie outside the middle of each head.
@@ -48,8 +48,7 @@ pub fn deep_gemm_prenorm<'py>(
 ) -> Result<()> {
     Call::with(a.py(), Some(settings), Gradients::Ignore, |call| {
         let (a, b) = (call.tensor("a", a)?, call.tensor("b", b)?);
-        let plain = |values| Factor { values, scales: None };
-        check_depths(&plain(a), &plain(b), (true, true))?;
+        check_depths(&a.into(), &b.into(), (true, true))?;
         let mut gemm = PrenormGemm::new(a, b.t());
         if let Some(num_splits) = scalar("num_splits", num_splits, "a positive int")? {
             gemm = gemm.num_splits(num_splits);

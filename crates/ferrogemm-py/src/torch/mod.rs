@@ -16,15 +16,18 @@ pub use reader::Reader;
 use crate::call::Object;
 use crate::error::{Failure, Result};
 
-/// torch and NumPy agree on these names.
-pub const DTYPES: [(DType, &str); 7] = [
+/// torch and NumPy agree on these names. A new tensor gets the first of its type.
+pub const DTYPES: [(DType, &str); 10] = [
     (DType::E4M3, "float8_e4m3fn"),
+    (DType::E5M2, "float8_e5m2"),
+    (DType::E8M0, "float8_e8m0fnu"),
     (DType::BF16, "bfloat16"),
     (DType::F16, "float16"),
     (DType::F32, "float32"),
     (DType::U8, "uint8"),
     (DType::I32, "int32"),
     (DType::I64, "int64"),
+    (DType::U8, "float4_e2m1fn_x2"),
 ];
 
 /// The torch objects that calls use, looked up once.
@@ -56,7 +59,11 @@ impl Torch {
                 ferrogemm::Error::Unavailable(format!("install torch 2.1 or newer ({error})"))
             })?;
             let attribute = |name: &str| torch.getattr(name).map(Bound::unbind);
-            let dtypes = DTYPES.iter().map(|&(dtype, name)| Ok((dtype, attribute(name)?)));
+            // Releases before 2.8 lack types whose codes then go as plain bytes.
+            let dtypes = DTYPES.iter().map(|&(dtype, name)| match (attribute(name), dtype) {
+                (Err(_), DType::E8M0 | DType::U8) => Ok((dtype, attribute("uint8")?)),
+                (found, _) => Ok((dtype, found?)),
+            });
             Ok(Self {
                 internals: attribute("_C")?,
                 tensor_class: attribute("Tensor")?,
@@ -87,7 +94,7 @@ impl Torch {
 
     /// Converts a `torch.dtype`.
     pub fn dtype(&self, name: &'static str, object: &Object<'_>) -> Result<DType> {
-        match self.dtypes.iter().find(|(_, known)| object.is(known)) {
+        match self.dtypes.iter().rfind(|(_, known)| object.is(known)) {
             Some(&(dtype, _)) => Ok(dtype),
             None => Err(unknown_dtype(name, &object.repr()?.to_string())),
         }

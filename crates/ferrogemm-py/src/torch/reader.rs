@@ -33,7 +33,7 @@ impl Reader {
         let tensor = described.map_or_else(|| read_attributes(torch, name, object), Ok)?;
         // Its memory holds the opposite of its values, and neither way of reading says so. torch
         // cannot negate FP8.
-        if tensor.dtype() != DType::E4M3
+        if !matches!(tensor.dtype(), DType::E4M3 | DType::E5M2 | DType::E8M0)
             && object.call_method0(intern!(object.py(), "is_neg"))?.is_truthy()?
         {
             let found = "a lazily negated view (call resolve_neg() on it)";

@@ -14,6 +14,8 @@ using i64 = long long;
 using f32 = float;
 
 struct e4m3 { u8 bits; };
+struct e5m2 { u8 bits; };
+struct e8m0 { u8 bits; };
 struct bf16 { u16 bits; };
 struct f16 { u16 bits; };
 

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::decode::{self, multiply_by};
 use super::matmul::add_product;
 use super::{lines, threads};
 use crate::ops::gemm::Product;
@@ -127,14 +128,11 @@ unsafe fn widen(
         // SAFETY: every value has a scale.
         unsafe { lines::read_one(&scales.entries, entry) }
     };
-    if by_rows || values.row_stride == 0 || values.col_stride <= values.row_stride {
+    let lies_by_rows = values.row_stride == 0 || values.col_stride <= values.row_stride;
+    if by_rows || lies_by_rows || !factor.is_plain_or_block_fp8() {
         for (row, line) in rows.clone().zip(panel.chunks_exact_mut(depth.len())) {
             // SAFETY: the caller's ranges lie within the operand.
-            unsafe { lines::read(values, [batch, row, depth.start], line) };
-            let Some(scales) = &factor.scales else { continue };
-            for (k, block) in depth.clone().step_by(SCALE_BLOCK).zip(line.chunks_mut(SCALE_BLOCK)) {
-                multiply_by(block, scale(scales, row, k));
-            }
+            unsafe { decode::read(factor, [batch, row, depth.start], line) };
         }
         return [depth.len(), 1];
     }
@@ -149,12 +147,6 @@ unsafe fn widen(
         line.iter_mut().zip(&*row_scales).for_each(|(value, scale)| *value *= scale);
     }
     [1, rows.len()]
-}
-
-fn multiply_by(line: &mut [f32], factor: f32) {
-    for value in line {
-        *value *= factor;
-    }
 }
 
 pub(crate) fn zeros(len: usize) -> Result<Vec<f32>> {

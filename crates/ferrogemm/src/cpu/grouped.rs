@@ -76,6 +76,7 @@ fn from_row(stack: Matrices, matrix: usize, row: usize) -> Matrices {
 fn factor_from_row(factor: Factor, matrix: usize, row: usize) -> Factor {
     let scales = factor.scales.map(|scales| Scales {
         entries: from_row(scales.entries, matrix, row / scales.rows_per_scale),
+        of_tensor: scales.of_tensor.map(|scale| from_row(scale, matrix, 0)),
         ..scales
     });
     Factor { values: from_row(factor.values, matrix, row), scales }

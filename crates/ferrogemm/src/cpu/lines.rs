@@ -6,7 +6,7 @@ use std::slice;
 use half::slice::HalfFloatSliceExt;
 
 use crate::ops::matrices::Matrices;
-use crate::{DType, E4M3, bf16, f16};
+use crate::{DType, E4M3, E5M2, E8M0, bf16, f16};
 
 /// The `index`th piece of an axis of `size` that is cut every `step`.
 pub(super) fn piece(index: usize, step: usize, size: usize) -> Range<usize> {
@@ -28,6 +28,8 @@ pub(super) unsafe fn read(source: &Matrices, [batch, row, col]: [usize; 3], line
     unsafe {
         match source.dtype {
             DType::E4M3 => gather(address, stride, line, E4M3::to_f32),
+            DType::E5M2 => gather(address, stride, line, E5M2::to_f32),
+            DType::E8M0 => gather(address, stride, line, E8M0::to_f32),
             DType::BF16 => gather(address, stride, line, |bits: u16| {
                 f32::from_bits((bits as u32) << u16::BITS)
             }),
@@ -59,6 +61,7 @@ pub(super) unsafe fn write(target: &Matrices, [batch, row, col]: [usize; 3], lin
     unsafe {
         match target.dtype {
             DType::E4M3 => scatter(address, stride, line, E4M3::from_f32),
+            DType::E5M2 => scatter(address, stride, line, E5M2::from_f32),
             DType::BF16 => scatter(address, stride, line, bf16::from_f32),
             DType::F16 if stride == 1 => {
                 slice::from_raw_parts_mut(address as *mut f16, line.len())
@@ -66,7 +69,9 @@ pub(super) unsafe fn write(target: &Matrices, [batch, row, col]: [usize; 3], lin
             }
             DType::F16 => scatter(address, stride, line, f16::from_f32),
             DType::F32 => scatter(address, stride, line, |value| value),
-            DType::U8 | DType::I32 | DType::I64 => unreachable!("validation admits only floats"),
+            DType::E8M0 | DType::U8 | DType::I32 | DType::I64 => {
+                unreachable!("validation admits only floats")
+            }
         }
     }
 }

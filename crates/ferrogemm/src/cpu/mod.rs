@@ -1,11 +1,13 @@
 //! The operations on host memory.
 
+pub(crate) mod decode;
 pub(crate) mod gemm;
 pub(crate) mod grouped;
 pub(crate) mod indexer;
 pub(crate) mod k_grouped;
 mod lines;
 mod matmul;
+pub(crate) mod microscale;
 pub(crate) mod moe;
 pub(crate) mod pack_scales;
 pub(crate) mod prenorm;

@@ -31,7 +31,7 @@ pub const FILL_WITH_ZEROS: c_uint = 0;
 
 pub fn tensor_map_type(dtype: DType) -> c_uint {
     match dtype {
-        DType::E4M3 | DType::U8 => 0,
+        DType::E4M3 | DType::E5M2 | DType::E8M0 | DType::U8 => 0,
         DType::I32 => 3,
         DType::I64 => 5,
         DType::F16 => 6,

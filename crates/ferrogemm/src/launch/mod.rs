@@ -8,4 +8,5 @@ pub(crate) mod k_grouped;
 pub(crate) mod moe;
 pub(crate) mod prenorm;
 pub(crate) mod repack;
+pub(crate) mod tensor_scale;
 pub(crate) mod tma;

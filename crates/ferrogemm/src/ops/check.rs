@@ -102,6 +102,8 @@ pub(crate) fn disjoint_from_operands(
         (Role::A.scales, a.scales.as_ref()),
         ("b", Some(&b.values)),
         (Role::B.scales, b.scales.as_ref()),
+        ("tensor_scale", a.tensor_scale.as_ref()),
+        ("tensor_scale", b.tensor_scale.as_ref()),
     ];
     disjoint("out", out, &inputs)
 }

@@ -1,10 +1,9 @@
-//! From FP8 values and their scales back to wide floats.
+//! From FP8 or FP4 values and their scales back to wide floats.
 
 use super::check;
 use super::matrices::Matrices;
-use super::operand::{Operand, SCALE_BLOCK};
-use crate::plan::dequantize::plan;
-use crate::{DType, Device, Error, Result, Stream, Tensor, TensorMut, cpu, launch};
+use super::operand::{Factor, Operand, Role, SCALE_BLOCK};
+use crate::{DType, Device, Error, Result, Stream, Tensor, TensorMut, cpu, launch, plan};
 
 /// `out = values * scales`, multiplied in FP32 and then rounded to the output's type.
 ///
@@ -28,49 +27,109 @@ pub struct Dequantize<'a> {
 impl<'a> Dequantize<'a> {
     /// The values are `[rows, cols]` or `[batch, rows, cols]`. Along each axis of a matrix the
     /// scales have one entry for each index, for each 128, or one in all; a scalar serves too.
+    ///
+    /// The other [formats](Operand::scaled) run their blocks, and their pairs of FP4, along the last
+    /// axis. They run down the columns if only those have a scale each, as after [`Operand::t`].
     pub fn new(operand: Operand<'a>) -> Self {
         Self { operand }
     }
 
-    /// Fills `out`, which has the values' shape, in BF16, FP16 or FP32 and in any strides.
+    /// The shape of the result: that of the values, with pairs of FP4 unpacked.
+    pub fn shape(&self) -> Vec<usize> {
+        let (values, mut shape) = (self.operand.values, self.operand.values.shape().to_vec());
+        if let Some(axis) = values.shape().len().checked_sub(self.role().order([2, 1])[1]) {
+            shape[axis] = shape[axis].saturating_mul(self.operand.values_per_element());
+        }
+        shape
+    }
+
+    /// Fills `out`, which has that shape, in BF16, FP16 or FP32 and in any strides.
     pub fn run(&self, stream: &Stream, out: TensorMut<'_>) -> Result<()> {
         let job = self.validate(&out.as_tensor(), stream.device())?;
-        if job.shape.contains(&0) {
+        if out.as_tensor().layout().is_empty() {
             return Ok(());
         }
+        let settings = stream.settings();
         // SAFETY: the job describes borrowed views on the stream's device.
         unsafe {
-            match stream.queue() {
-                Some(queue) => launch::cast::run(queue, &plan(&job, stream.settings())?)?,
-                None => cpu::quantize::dequantize(&job),
+            match (stream.queue(), job) {
+                (Some(queue), Job::BlockFp8(job)) => {
+                    launch::cast::run(queue, &plan::dequantize::plan(&job, settings)?)?;
+                }
+                (Some(queue), Job::Other(job)) => {
+                    launch::cast::run(queue, &plan::decode::plan(&job, settings)?)?;
+                }
+                (None, Job::BlockFp8(job)) => cpu::quantize::dequantize(&job),
+                (None, Job::Other(job)) => cpu::decode::run(&job),
             }
         }
         Ok(())
     }
 
-    fn validate(&self, out: &Tensor<'_>, device: Device) -> Result<Dequantization> {
-        let values = &self.operand.values;
-        check::input("values", values, device, &[DType::E4M3])?;
-        let shape = check::matrix_stack("values", values)?;
-        let Some(scales) = &self.operand.scales else {
-            return Err(Error::invalid("scales", "scales for e4m3 values", "none"));
+    /// The operand as a factor whose K is the axis of its blocks.
+    fn role(&self) -> Role {
+        let scales = self.operand.scales.as_ref().map_or(&[][..], Tensor::shape);
+        let runs_down = match (self.operand.values.shape(), scales) {
+            ([.., rows, cols], [.., down, across]) => down != rows && across == cols,
+            _ => false,
         };
-        check::input("scales", scales, device, &[DType::F32])?;
-        let values_per_scale =
-            values_per_scale(values.shape(), scales.shape()).ok_or_else(|| {
-                let expected = format!(
-                    "a scalar, or one entry for each index, for each {SCALE_BLOCK} or in all along \
-                 the last two axes of {:?}",
-                    values.shape()
-                );
-                check::wrong_shape("scales", expected, scales)
-            })?;
-        check::output("out", out, device, check::FLOATS)?;
-        check::shape("out", out, values.shape())?;
-        check::disjoint("out", out, &[("values", Some(values)), ("scales", Some(scales))])?;
-        let [values, scales, out] = [values, scales, out].map(Matrices::of);
-        Ok(Dequantization { shape, values, scales, out, values_per_scale })
+        Role { values: "values", scales: "scales", k_is_last: !runs_down }
     }
+
+    fn validate(&self, out: &Tensor<'_>, device: Device) -> Result<Job> {
+        let Operand { values, scales, tensor_scale, .. } = &self.operand;
+        check::input("values", values, device, &[DType::E4M3, DType::E5M2, DType::U8])?;
+        let shape @ [batch, rows, cols] = check::matrix_stack("values", values)?;
+        let Some(scales) = scales else {
+            let expected = format!("scales for {} values", values.dtype());
+            return Err(Error::invalid("scales", expected, "none"));
+        };
+        let is_fp8 = (values.dtype(), scales.dtype()) == (DType::E4M3, DType::F32);
+        let (job, shape) = match values_per_scale(values.shape(), scales.shape()) {
+            Some(values_per_scale) if is_fp8 => {
+                check::input("scales", scales, device, &[DType::F32])?;
+                self.operand.refuse_tensor_scale()?;
+                let [values, scales, out] = [values, scales, out].map(Matrices::of);
+                let job = Dequantization { shape, values, scales, out, values_per_scale };
+                (Job::BlockFp8(job), shape)
+            }
+            _ => {
+                let role = self.role();
+                let factor = Factor::of_any_format(&self.operand, role, device)?;
+                let [lines, len] = role.order([rows, cols]);
+                let len = len * self.operand.values_per_element();
+                let [rows, cols] = role.order([lines, len]);
+                let out = role.orient(Matrices::of(out));
+                (
+                    Job::Other(Decoding { shape: [batch, lines, len], factor, out }),
+                    [batch, rows, cols],
+                )
+            }
+        };
+        check::output("out", out, device, check::FLOATS)?;
+        check::shape("out", out, &shape[3 - values.shape().len()..])?;
+        let inputs = [
+            ("values", Some(values)),
+            ("scales", Some(scales)),
+            ("tensor_scale", tensor_scale.as_ref()),
+        ];
+        check::disjoint("out", out, &inputs)?;
+        Ok(job)
+    }
+}
+
+enum Job {
+    BlockFp8(Dequantization),
+    Other(Decoding),
+}
+
+/// A validated [`Dequantize`] of any format, whose blocks run along the rows.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Decoding {
+    /// Batch, rows and columns of the result.
+    pub shape: [usize; 3],
+    pub factor: Factor,
+    pub out: Matrices,
 }
 
 fn values_per_scale(values: &[usize], scales: &[usize]) -> Option<[usize; 2]> {
@@ -86,7 +145,7 @@ fn values_per_scale(values: &[usize], scales: &[usize]) -> Option<[usize; 2]> {
     Some([step(rows, scale_rows)?, step(cols, scale_cols)?])
 }
 
-/// A validated [`Dequantize`].
+/// A validated [`Dequantize`] of block FP8.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Dequantization {
     /// Batch, rows and columns.

@@ -2,14 +2,15 @@
 
 use super::check;
 use super::matrices::Matrices;
-use super::operand::{Factor, Operand, Role};
+use super::operand::{Factor, Operand};
 use crate::plan::gemm::GemmPlan;
 use crate::plan::gemm::problem::Resources;
 use crate::{Device, DeviceSpec, Error, Result, Settings, Stream, Tensor, TensorMut, launch};
 
 /// `out = alpha * a @ b + c + bias`, summed in FP32 and rounded once.
 ///
-/// `a` is `[M, K]` and `b` is `[K, N]`, both E4M3, both BF16 or both FP16, in any strides. Weights
+/// `a` is `[M, K]` and `b` is `[K, N]`, both E4M3, both BF16 or both FP16, in any strides. A
+/// quantized `b` of any [format](Operand::scaled) goes with an `a` of any other, or a plain one. Weights
 /// stored as `[N, K]` go in as `weights.t()`, which is also the fastest layout. With a leading
 /// batch axis on `a` and `out`, `b` either has that axis too or is shared by the batch.
 ///
@@ -127,21 +128,21 @@ impl<'a> Gemm<'a> {
             [batch, m, k] => (Some(batch), m, k),
             _ => return Err(check::wrong_shape("a", "shape [M, K] or [batch, M, K]", a)),
         };
+        let k = k.saturating_mul(self.a.values_per_element());
+        let stored_k = self.b.stored_depth(k, "a", a)?;
         let n = match (b.shape(), batch) {
-            (&[b_k, n], _) if b_k == k => n,
-            (&[b_batch, b_k, n], Some(batch)) if (b_batch, b_k) == (batch, k) => n,
-            (_, None) => return Err(check::wrong_shape("b", format!("shape [{k}, N]"), b)),
+            (&[b_k, n], _) if b_k == stored_k => n,
+            (&[b_batch, b_k, n], Some(batch)) if (b_batch, b_k) == (batch, stored_k) => n,
+            (_, None) => return Err(check::wrong_shape("b", format!("shape [{stored_k}, N]"), b)),
             (_, Some(batch)) => {
                 return Err(check::wrong_shape(
                     "b",
-                    format!("shape [{batch}, {k}, N] or [{k}, N]"),
+                    format!("shape [{batch}, {stored_k}, N] or [{stored_k}, N]"),
                     b,
                 ));
             }
         };
-        let a_factor = Factor::new(&self.a, Role::A, device)?;
-        check::input("b", b, device, &[a.dtype()])?;
-        let b_factor = Factor::new(&self.b, Role::B, device)?;
+        let [a_factor, b_factor] = Factor::pair(&self.a, &self.b, device)?;
 
         let out_shape = [batch.unwrap_or(1), m, n];
         let out_shape = &out_shape[usize::from(batch.is_none())..];
@@ -200,10 +201,19 @@ impl Product {
             return Ok(());
         }
         match stream.queue() {
+            Some(_) if self.is_mixed() => {
+                Err(Error::Unsupported("no GPU kernel takes these formats".into()))
+            }
             Some(queue) => launch::gemm::gemm(queue, stream.settings(), self),
             // SAFETY: passed on from the caller.
             None => unsafe { crate::cpu::gemm::run(self, stream.settings()) },
         }
+    }
+
+    /// Whether the tensor cores cannot take the operands as they are.
+    pub fn is_mixed(&self) -> bool {
+        self.a.values.dtype != self.b.values.dtype
+            || !(self.a.is_plain_or_block_fp8() && self.b.is_plain_or_block_fp8())
     }
 
     pub fn is_empty(&self) -> bool {

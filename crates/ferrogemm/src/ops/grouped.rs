@@ -88,6 +88,9 @@ impl<'a> GroupedGemm<'a> {
             return Ok(());
         }
         match stream.queue() {
+            Some(_) if product.is_mixed() => {
+                Err(crate::Error::Unsupported("no GPU kernel takes these formats".into()))
+            }
             Some(queue) => {
                 launch::grouped::grouped_gemm(queue, stream.settings(), &product, &groups)
             }
@@ -113,17 +116,17 @@ impl<'a> GroupedGemm<'a> {
         let (a, b) = (&self.a.values, &self.b.values);
         let [count, b_k, n] = check::sizes("b", b, "[G, K, N]")?;
         let is_stacked = matches!(self.groups, RowGroups::Counts(_));
-        let (m, k) = match (a.shape(), is_stacked) {
-            (&[m, k], false) if k == b_k => (m, k),
-            (&[stack, m, k], true) if (stack, k) == (count, b_k) => (m, k),
-            (_, false) => return Err(check::wrong_shape("a", format!("shape [M, {b_k}]"), a)),
+        let k = b_k.saturating_mul(self.b.values_per_element());
+        let stored_k = self.a.stored_depth(k, "b", b)?;
+        let m = match (a.shape(), is_stacked) {
+            (&[m, a_k], false) if a_k == stored_k => m,
+            (&[stack, m, a_k], true) if (stack, a_k) == (count, stored_k) => m,
+            (_, false) => return Err(check::wrong_shape("a", format!("shape [M, {stored_k}]"), a)),
             (_, true) => {
-                return Err(check::wrong_shape("a", format!("shape [{count}, M, {b_k}]"), a));
+                return Err(check::wrong_shape("a", format!("shape [{count}, M, {stored_k}]"), a));
             }
         };
-        let a_factor = Factor::new(&self.a, Role::A, device)?;
-        check::input("b", b, device, &[a.dtype()])?;
-        let b_factor = Factor::new(&self.b, Role::B, device)?;
+        let [a_factor, b_factor] = Factor::pair(&self.a, &self.b, device)?;
         if let Some((scales, view)) = a_factor.scales.zip(self.a.scales)
             && !is_stacked
             && scales.rows_per_scale > 1

@@ -1,7 +1,9 @@
-//! A factor of a product: values, with scales if they are FP8.
+//! A factor of a product: values, with scales if they are FP8 or FP4.
 
 use super::check;
 use super::matrices::Matrices;
+use super::scales::Formats;
+pub(crate) use super::scales::Scales;
 use crate::{DType, Device, Error, Result, Tensor};
 
 /// Values along K that share a scale, and the other side of a square block.
@@ -12,45 +14,89 @@ pub(crate) const SCALE_BLOCK: usize = 128;
 pub struct Operand<'a> {
     pub(crate) values: Tensor<'a>,
     pub(crate) scales: Option<Tensor<'a>>,
+    pub(crate) tensor_scale: Option<Tensor<'a>>,
+    /// The K of one packed scale, where the caller has stated it.
+    pub(crate) packed_block: Option<usize>,
 }
 
 impl<'a> Operand<'a> {
-    /// E4M3 values, and the FP32 scales that multiply them, in any strides.
+    /// FP8 or FP4 values, and the scales that multiply them, in any strides.
     ///
     /// The scales' shape gives the blocks. Along K it has one entry for each 128 values, or one
     /// in all. Along the other axis it has one entry for each index, for each 128, or one in
     /// all. The last block of an axis may be partial, and a scalar scales the whole tensor.
+    ///
+    /// Every operation takes E4M3 values with such FP32 scales. [`Gemm`](crate::Gemm),
+    /// [`GroupedGemm`](crate::GroupedGemm) and [`Dequantize`](crate::Dequantize) also take:
+    ///
+    /// - E5M2 values, and U8 values that each hold two FP4 numbers along K, the first in the low half;
+    /// - E8M0 scales, which may be typed as U8, and blocks of 32 along either axis;
+    /// - for FP4 values, an E4M3 scale for each 16 along K, which is NVFP4.
     pub fn scaled(values: Tensor<'a>, scales: Tensor<'a>) -> Self {
-        Self { values, scales: Some(scales) }
+        Self { scales: Some(scales), ..values.into() }
+    }
+
+    /// As [`Operand::scaled`], with four E8M0 scales in each I32 of `words`, the first in the lowest
+    /// byte. Each scale serves `block` values along K, which is 32 or 128.
+    pub fn with_packed_scales(values: Tensor<'a>, words: Tensor<'a>, block: usize) -> Self {
+        Self { packed_block: Some(block), ..Self::scaled(values, words) }
+    }
+
+    /// Multiplies NVFP4 by an FP32 scalar, or each matrix of a stack by its entry of a vector.
+    #[must_use]
+    pub fn tensor_scale(self, scale: Tensor<'a>) -> Self {
+        Self { tensor_scale: Some(scale), ..self }
     }
 
     /// The operand with the last two axes of its values and scales exchanged.
     #[must_use]
     pub fn t(self) -> Self {
-        Self { values: self.values.t(), scales: self.scales.map(Tensor::t) }
+        Self { values: self.values.t(), scales: self.scales.map(Tensor::t), ..self }
     }
+
+    /// How many numbers along K each element of the values holds.
+    #[doc(hidden)]
+    pub fn values_per_element(&self) -> usize {
+        values_per_element(self.values.dtype())
+    }
+
+    /// The elements that hold `k` values, where `k` is that of the `other` factor.
+    pub(crate) fn stored_depth(
+        &self,
+        k: usize,
+        name: &'static str,
+        other: &Tensor<'_>,
+    ) -> Result<usize> {
+        if !k.is_multiple_of(self.values_per_element()) {
+            return Err(check::wrong_shape(name, "an even K, to meet pairs of FP4", other));
+        }
+        Ok(k / self.values_per_element())
+    }
+
+    pub(crate) fn refuse_tensor_scale(&self) -> Result<()> {
+        match self.tensor_scale {
+            Some(_) => Err(Error::invalid("tensor_scale", "none except for NVFP4", "a tensor")),
+            None => Ok(()),
+        }
+    }
+}
+
+/// Two for pairs of FP4.
+pub(crate) fn values_per_element(values: DType) -> usize {
+    if values == DType::U8 { 2 } else { 1 }
 }
 
 impl<'a> From<Tensor<'a>> for Operand<'a> {
     fn from(values: Tensor<'a>) -> Self {
-        Self { values, scales: None }
+        Self { values, scales: None, tensor_scale: None, packed_block: None }
     }
-}
-
-/// Validated scales. Value (batch, row, k) takes entry (batch, row / `rows_per_scale`, k / 128);
-/// strides of zero make one entry serve a whole axis.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Scales {
-    pub entries: Matrices,
-    /// 1 or 128.
-    pub rows_per_scale: usize,
 }
 
 /// A validated operand. Its rows run along M or N and its columns along K, for either factor.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Factor {
     pub values: Matrices,
-    /// Present exactly when the values are FP8.
+    /// Present exactly when the values are FP8 or FP4.
     pub scales: Option<Scales>,
 }
 
@@ -80,28 +126,66 @@ impl Factor {
         role: Role,
         device: Device,
     ) -> Result<Self> {
-        check::input(
-            role.values,
-            &operand.values,
-            device,
-            &[DType::E4M3, DType::BF16, DType::F16],
-        )?;
+        Self::of_formats(operand, shape, role, device, Formats::BlockFp8)
+    }
+
+    /// As [`Factor::new`], for every format.
+    pub fn of_any_format(operand: &Operand<'_>, role: Role, device: Device) -> Result<Self> {
+        Self::of_formats(operand, operand.values.shape(), role, device, Formats::All)
+    }
+
+    /// Both factors of a product in any formats. A plain `b` needs an `a` of its own type.
+    pub fn pair(a: &Operand<'_>, b: &Operand<'_>, device: Device) -> Result<[Self; 2]> {
+        let a_factor = Self::of_any_format(a, Role::A, device)?;
+        if b.scales.is_none() {
+            check::input("b", &b.values, device, &[a.values.dtype()])?;
+        }
+        Ok([a_factor, Self::of_any_format(b, Role::B, device)?])
+    }
+
+    fn of_formats(
+        operand: &Operand<'_>,
+        shape: &[usize],
+        role: Role,
+        device: Device,
+        formats: Formats,
+    ) -> Result<Self> {
+        let dtypes: &[DType] = match formats {
+            Formats::BlockFp8 => &[DType::E4M3, DType::BF16, DType::F16],
+            Formats::All => &[DType::E4M3, DType::BF16, DType::F16, DType::E5M2, DType::U8],
+        };
+        check::input(role.values, &operand.values, device, dtypes)?;
         let dtype = operand.values.dtype();
-        let scales = match (&operand.scales, dtype == DType::E4M3) {
-            (Some(scales), true) => Some(Scales::new(scales, shape, role, device)?),
+        if dtype == DType::U8 && shape[shape.len() - role.order([2, 1])[1]] > check::MAX_AXIS / 2 {
+            let expected = format!("a K of at most {}", check::MAX_AXIS);
+            return Err(check::wrong_shape(role.values, expected, &operand.values));
+        }
+        let scales = match (&operand.scales, dtype.size() == 1) {
+            (Some(scales), true) => {
+                Some(Scales::new(operand, scales, shape, role, device, formats)?)
+            }
             (None, false) => None,
             (None, true) => {
-                return Err(Error::invalid(role.scales, "scales for e4m3 values", "none"));
+                let expected = format!("scales for {dtype} values");
+                return Err(Error::invalid(role.scales, expected, "none"));
             }
             (Some(_), false) => {
-                return Err(Error::invalid(
-                    role.scales,
-                    format!("none for {dtype} values"),
-                    "a tensor",
-                ));
+                let expected = format!("none for {dtype} values");
+                return Err(Error::invalid(role.scales, expected, "a tensor"));
             }
         };
+        if scales.is_none_or(|scales| scales.of_tensor.is_none()) {
+            operand.refuse_tensor_scale()?;
+        }
         Ok(Self { values: role.orient(Matrices::of(&operand.values)), scales })
+    }
+
+    /// Whether [`Factor::new`] would have taken it.
+    pub fn is_plain_or_block_fp8(&self) -> bool {
+        self.scales.is_none_or(|scales| {
+            (self.values.dtype, scales.entries.dtype) == (DType::E4M3, DType::F32)
+                && scales.has_fp8_blocks()
+        })
     }
 
     /// `len` entries of the batch, from `first` on.
@@ -113,43 +197,12 @@ impl Factor {
 }
 
 impl Role {
-    fn orient(self, matrices: Matrices) -> Matrices {
+    pub fn orient(self, matrices: Matrices) -> Matrices {
         if self.k_is_last { matrices } else { matrices.transposed() }
     }
 
     /// Swaps between a shape's own order and (rows, K).
     pub fn order<T>(self, [first, second]: [T; 2]) -> [T; 2] {
         if self.k_is_last { [first, second] } else { [second, first] }
-    }
-}
-
-impl Scales {
-    fn new(scales: &Tensor<'_>, values: &[usize], role: Role, device: Device) -> Result<Self> {
-        check::input(role.scales, scales, device, &[DType::F32])?;
-        let entries = role.orient(Matrices::of(scales));
-        if scales.shape().len() <= values.len() && scales.shape().iter().all(|&size| size == 1) {
-            return Ok(Self { entries, rows_per_scale: SCALE_BLOCK });
-        }
-        let (batch, matrix) = values.split_at(values.len() - 2);
-        let [rows, k] = role.order([matrix[0], matrix[1]]);
-        let (row_blocks, k_blocks) = (rows.div_ceil(SCALE_BLOCK), k.div_ceil(SCALE_BLOCK));
-        if let Some(&[first, second]) = scales.shape().strip_prefix(batch) {
-            let [along_rows, along_k] = role.order([first, second]);
-            if along_k == k_blocks || along_k == 1 {
-                if along_rows == row_blocks || along_rows == 1 {
-                    return Ok(Self { entries, rows_per_scale: SCALE_BLOCK });
-                } else if along_rows == rows {
-                    return Ok(Self { entries, rows_per_scale: 1 });
-                }
-            }
-        }
-        let describe = |sizes| [batch, &role.order(sizes)].concat();
-        let expected = format!(
-            "shape {:?}, {:?}, {:?} or a scalar, for values of shape {values:?}",
-            describe([rows, k_blocks]),
-            describe([row_blocks, k_blocks]),
-            describe([rows, 1]),
-        );
-        Err(check::wrong_shape(role.scales, expected, scales))
     }
 }

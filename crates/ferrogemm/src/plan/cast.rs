@@ -59,8 +59,19 @@ impl TileShape {
     pub fn source<P: KernelField>(
         &self,
         name: &str,
-        [header, function]: [&str; 2],
+        function: [&str; 2],
         (alias, dtype): (&str, DType),
+        constants: &Constants<'_>,
+    ) -> String {
+        self.source_with_types::<P>(name, function, &[(alias, Some(dtype))], constants)
+    }
+
+    /// The same with several aliases.
+    pub fn source_with_types<P: KernelField>(
+        &self,
+        name: &str,
+        [header, function]: [&str; 2],
+        types: &[(&str, Option<DType>)],
         constants: &Constants<'_>,
     ) -> String {
         let tile: &Constants<'_> = &[
@@ -71,7 +82,7 @@ impl TileShape {
         ];
         Source::new()
             .declare::<P>()
-            .config("Config", &[(alias, Some(dtype))], &[tile, constants].concat(), "")
+            .config("Config", types, &[tile, constants].concat(), "")
             .include(&format!("cast/{header}"))
             .finish(name, self.threads, self.blocks_per_sm, &format!("{function}<Config>"))
     }

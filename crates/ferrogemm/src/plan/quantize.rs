@@ -40,7 +40,7 @@ impl QuantizeKernel {
         // Enough registers for all of a thread's loads to be in flight at once.
         let roomy = self.input == DType::F32 || !self.vector_loads || !self.vector_stores;
         let (rows, cols, blocks_per_sm) = match self.block {
-            Block::PerToken => (32, SCALE_BLOCK, if roomy { 4 } else { 8 }),
+            Block::PerToken | Block::Mx | Block::Nv => (32, SCALE_BLOCK, if roomy { 4 } else { 8 }),
             Block::PerRow => (1, MAX_AXIS, if roomy { 4 } else { 8 }),
             Block::PerChannel | Block::PerBlock => {
                 (SCALE_BLOCK, SCALE_BLOCK, if roomy { 2 } else { 4 })
@@ -55,6 +55,7 @@ impl QuantizeKernel {
             Block::PerChannel => "quantize_per_channel",
             Block::PerBlock => "quantize_per_block",
             Block::PerRow => "quantize_per_row",
+            Block::Mx | Block::Nv => unreachable!("these have kernels of their own"),
         }
     }
 }

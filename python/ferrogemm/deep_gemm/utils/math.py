@@ -141,4 +141,5 @@ def _cast(x: Tensor, block: str, use_ue8m0: bool, gran_k: int = 128) -> tuple[Te
         raise UnsupportedError(f"gran_k: no kernel takes blocks of {gran_k} values")
     if isinstance(x, Tensor) and x.requires_grad:
         x = x.detach()
-    return _native.quantize(x, block, bool(use_ue8m0), None, _settings.launching)
+    values, scales = _native.quantize(x, block, bool(use_ue8m0), None, _settings.launching)
+    return values, scales

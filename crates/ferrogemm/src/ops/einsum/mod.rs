@@ -147,6 +147,7 @@ fn factor(operand: &Operand<'_>, axes: Axes, role: Role, device: Device) -> Resu
         [] | [1] => own,
         _ => return Err(misshapen()),
     };
+    operand.refuse_tensor_scale()?;
     Factor::new(&Operand::scaled(values, scales), role, device).map_err(|_| misshapen())
 }
 

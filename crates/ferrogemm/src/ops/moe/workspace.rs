@@ -122,7 +122,7 @@ fn product(
     [n, k]: [usize; 2],
     out: Matrices,
 ) -> Product {
-    let scales = Some(Scales { entries: a.scales, rows_per_scale: 1 });
+    let scales = Some(Scales::block_fp8(a.scales, 1));
     let a = Factor { values: a.values, scales };
     Product::plain([layer.experts, layer.slots(), n, k], a, b, out)
 }

@@ -1,0 +1,73 @@
+// FP8, FP4 and E8M0 codes to and from wider floats. Values of type `u8` are pairs of FP4, the first
+// in the low half.
+#pragma once
+#include "common/chunk.cuh"
+
+template <class T> constexpr bool is_fp4 = is_same<T, u8>;
+template <class T> constexpr u32 VALUES_PER_ELEMENT = is_fp4<T> ? 2 : 1;
+
+// Stands for every type of one byte where only bits are moved.
+using Byte = e4m3;
+template <class T, u32 COUNT> using Codes = Chunk<Byte, COUNT / VALUES_PER_ELEMENT<T>>;
+
+// Half of a pair of FP16 values.
+DEVICE f32 half_to_f32(u32 pair, u32 half) { return to_f32(f16{u16(pair >> half * 16)}); }
+
+DEVICE f32 to_f32(e4m3 value) { return half_to_f32(unpack_e4m3_pair(value.bits), 0); }
+
+DEVICE f32 to_f32(e8m0 scale) {
+    // Code 0 is a subnormal. Code 255 would be infinity, which times zero is the NaN it stands for.
+    const f32 power = __uint_as_float(larger(u32(scale.bits) << 23, 1u << 22));
+    return __fmaf_rn(power, 0.0f, power);
+}
+
+// Saturates, and keeps NaN. Adding a power of two with the right last place rounds to whole steps.
+DEVICE u32 encode_e5m2(f32 value) {
+    constexpr u32 EXPONENT = 0x7f800000, SMALLEST_NORMAL = (127 - 14) << 23, DROPPED_BITS = 21;
+    const f32 magnitude = fminf(fabsf(value), 57344.0f);
+    const u32 binade = larger(__float_as_uint(magnitude) & EXPONENT, SMALLEST_NORMAL);
+    const u32 steps = __float_as_uint(__fadd_rn(magnitude, __uint_as_float(binade + (DROPPED_BITS << 23)))) & 0xf;
+    const u32 code = ((binade - SMALLEST_NORMAL) >> DROPPED_BITS) + steps;
+    return value != value ? 0x7f : code | (__float_as_uint(value) >> 24 & 0x80);
+}
+
+// Moves `codes` up by one FP4 code and puts that of `value` below. A code is a concave function of
+// the magnitude, so it is the least of its three lines. From 2^23 on, each sum rounds to an integer.
+DEVICE u32 push_e2m1(u32 codes, f32 value) {
+    constexpr f32 ANCHOR = 1 << 23;
+    const f32 magnitude = fabsf(value);
+    const f32 code = fminf(fminf(__fmaf_rn(magnitude, 2.0f, ANCHOR), __fadd_rn(magnitude, ANCHOR + 2)),
+                           fminf(__fmaf_rn(magnitude, 0.5f, ANCHOR + 4), ANCHOR + 7));
+    return __funnelshift_l(__float_as_uint(value), codes, 1) * 8 + (__float_as_uint(code) - __float_as_uint(ANCHOR));
+}
+
+// Rounds the FP32 values `value(0)` to `value(COUNT - 1)`.
+template <class T, u32 COUNT, class F> DEVICE Codes<T, COUNT> encode(F value) {
+    if constexpr (is_same<T, e4m3>) return Codes<T, COUNT>::rounded(value);
+    Codes<T, COUNT> codes;
+    UNROLL for (u32 step = 0; step < COUNT; ++step) {
+        const u32 index = COUNT - 1 - step;
+        if constexpr (is_fp4<T>) codes.words[index / 8] = push_e2m1(codes.words[index / 8], value(index));
+        else codes.words[index / 4] |= encode_e5m2(value(index)) << index % 4 * 8;
+    }
+    return codes;
+}
+
+// What `to_halves` divides by, since FP4 codes only move into place.
+template <class T> constexpr f32 HALVES_DIVISOR = is_fp4<T> ? 1 << 14 : 1;
+
+// Eight codes as four pairs of FP16, exactly and in the same order.
+template <class T> DEVICE void to_halves(u32 (&pairs)[4], const u32* words) {
+    if constexpr (is_fp4<T>) {
+        // Sign, three zeros, exponent and fraction: the upper byte of the FP16.
+        constexpr u32 SIGNS = 0x80808080, MAGNITUDES = 0x0e0e0e0e;
+        const u32 even = (words[0] << 4 & SIGNS) | (words[0] << 1 & MAGNITUDES);
+        const u32 odd = (words[0] & SIGNS) | (words[0] >> 3 & MAGNITUDES);
+        UNROLL for (u32 pair = 0; pair < 4; ++pair) pairs[pair] = __byte_perm(even, odd, 0x4400 + pair * 0x1111) & 0xff00ff00;
+    } else {
+        UNROLL for (u32 pair = 0; pair < 4; ++pair) {
+            if constexpr (is_same<T, e4m3>) pairs[pair] = unpack_e4m3_pair(words[pair / 2] >> pair % 2 * 16);
+            else pairs[pair] = __byte_perm(words[pair / 2], 0, pair % 2 == 0 ? 0x1404 : 0x3424);
+        }
+    }
+}
