@@ -70,6 +70,12 @@ def _cast_into(x, values, scales):
     return *quantized, fg.dequantize(quantized, out_dtype=torch.float32)
 
 
+def _other_formats(x, w):
+    mx, nv = fg.quantize(w, "mxfp4"), fg.quantize(w, "nvfp4")
+    product = fg.gemm(fg.quantize(x, "mxfp8", scale_rule="ceil"), mx.T)
+    return product, fg.gemm(x, nv.T), fg.dequantize(mx.T), fg.dequantize(nv)
+
+
 def _accumulate(a, b, d):
     dg.fp8_gemm_nt(a, b, d, d, (1, 1, 128), "nk", alpha=0.5)
     return d
@@ -157,6 +163,7 @@ def calls(m, device):
             (a16,),
         ),
         "quantize into a pair": (_cast_into, (a16, *each(a, torch.clone))),
+        "other formats": (_other_formats, (a16, b16)),
         "route and moe": (
             _route_and_run,
             (a16, floats(m, GROUPS), _stack(256, BLOCK, device), _stack(K, BLOCK, device, 128)),

@@ -13,7 +13,7 @@ M, N, K = 144, 272, 384
 
 # The start of the message, and what to change in a good call.
 MISTAKES = [
-    ("a: expected a pair", lambda a, **_: {"a": (*a, None)}),
+    ("a: expected a pair", lambda a, **_: {"a": (*a, *a)}),
     ("a: expected shape", lambda a, **_: {"a": (a[0][0], a[1])}),
     ("a's scales: expected scales", lambda a, **_: {"a": a[0]}),
     ("a's scales: expected shape", lambda a, **_: {"a": (a[0], a[1][:, :2])}),
