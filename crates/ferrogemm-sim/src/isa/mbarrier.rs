@@ -38,6 +38,13 @@ pub fn init(d: &mut Decoder) -> Result<Op> {
     })
 }
 
+pub fn inval(d: &mut Decoder) -> Result<Op> {
+    for_each_lane(barrier_operand(d)?, d.constant(Type::U32, 0)?, |cluster, address, _| {
+        cluster.mbarrier(address)?;
+        cluster.shared_mut(address.rank())?.poison(address.offset(), 8)
+    })
+}
+
 pub fn arrive(d: &mut Decoder) -> Result<Op> {
     // The state token stays poison: the only waits that are modelled go by parity.
     d.destination()?;

@@ -16,6 +16,8 @@ mod load_store;
 mod mbarrier;
 mod movement;
 mod symbols;
+mod tcgen05;
+mod tensor_memory;
 mod types;
 mod warp_wide;
 mod wgmma;
@@ -112,6 +114,7 @@ fn look_up(name: &str, is_float: bool) -> Option<Decode> {
         "fence.proxy.async" => barrier::fence_async_proxy,
         "fence.proxy.tensormap::generic" => barrier::fence_tensor_map,
         "mbarrier.init" => mbarrier::init,
+        "mbarrier.inval" => mbarrier::inval,
         "mbarrier.arrive" => mbarrier::arrive,
         "mbarrier.expect_tx" => mbarrier::expect_tx,
         "mbarrier.try_wait.parity" => mbarrier::try_wait,
@@ -125,6 +128,18 @@ fn look_up(name: &str, is_float: bool) -> Option<Decode> {
         "cp.async.bulk.commit_group" => bulk_copy::commit_group,
         "cp.async.bulk.wait_group" => bulk_copy::wait_group,
         "tensormap.replace.tile" => bulk_copy::replace_in_map,
+
+        "tcgen05.alloc" => tensor_memory::alloc,
+        "tcgen05.dealloc" => tensor_memory::dealloc,
+        "tcgen05.relinquish_alloc_permit" => tensor_memory::relinquish,
+        "tcgen05.ld" => tensor_memory::ld,
+        "tcgen05.st" => tensor_memory::st,
+        "tcgen05.wait::ld" | "tcgen05.wait::st" => tensor_memory::wait,
+        "tcgen05.fence::before_thread_sync" => tensor_memory::fence,
+        "tcgen05.fence::after_thread_sync" => tensor_memory::fence,
+        "tcgen05.mma" => tcgen05::mma,
+        "tcgen05.cp" => tcgen05::copy,
+        "tcgen05.commit" => tcgen05::commit,
 
         "wgmma.mma_async.sync.aligned" => wgmma::mma,
         "wgmma.fence.sync.aligned" => wgmma::fence,

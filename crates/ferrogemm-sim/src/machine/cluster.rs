@@ -8,6 +8,7 @@ use crate::memory::{GlobalMemory, SharedAddress, SharedMemory};
 use crate::units::barrier::Barrier;
 use crate::units::copy_queue::{CopyQueue, SmallCopy};
 use crate::units::mbarrier::Mbarrier;
+use crate::units::tcgen05::Tcgen05;
 use crate::units::tensor_core::{TileCache, WgmmaQueue};
 use crate::units::tma::BulkStore;
 
@@ -40,6 +41,7 @@ pub struct Cluster {
     pub barrier: Barrier,
     pub events: Vec<Event>,
     pub prior_grid_running: bool,
+    pub tcgen05: Tcgen05,
 }
 
 impl Cluster {
@@ -62,6 +64,7 @@ impl Cluster {
             barrier: Barrier::default(),
             events: Vec::new(),
             prior_grid_running: launch.overlaps_prior_grid,
+            tcgen05: Tcgen05::new(launch.blocks_per_cluster()),
         }
     }
 
@@ -119,6 +122,7 @@ impl Cluster {
         block.live_warps -= 1;
         block.barriers.iter_mut().for_each(|barrier| barrier.open_if_full(block.live_warps));
         if block.live_warps == 0 {
+            self.tcgen05.memories[rank].check_freed()?;
             for (thread, queue) in &mut block.bulk_stores {
                 for store in queue.take_all() {
                     ensure!(

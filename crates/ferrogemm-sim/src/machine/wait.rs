@@ -26,6 +26,11 @@ pub enum Wait {
         first_warp: usize,
         group: u32,
     },
+    /// For a block to begin this many allocations and deallocations.
+    TensorMemoryPeer {
+        rank: usize,
+        calls: u64,
+    },
     PriorGrid,
 }
 
@@ -45,6 +50,9 @@ impl Wait {
             Self::Warpgroup { rank, first_warp, group } => {
                 let queues = &cluster.blocks[rank].wgmma[first_warp..first_warp + 4];
                 queues.iter().all(|queue| queue.committed >= group)
+            }
+            Self::TensorMemoryPeer { rank, calls } => {
+                cluster.tcgen05.memories[rank].collective_calls >= calls
             }
             Self::PriorGrid => !cluster.prior_grid_running,
         }
@@ -82,6 +90,9 @@ impl Wait {
                 cluster.live_warps()
             ),
             Self::Warpgroup { group, .. } => format!("the warpgroup to commit wgmma group {group}"),
+            Self::TensorMemoryPeer { rank, .. } => {
+                format!("rank {rank} to allocate or free tensor memory too")
+            }
             Self::PriorGrid => "the previous grid".to_owned(),
         }
     }

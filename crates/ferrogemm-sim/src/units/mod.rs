@@ -2,7 +2,9 @@
 
 pub mod barrier;
 pub mod copy_queue;
+pub mod matrix_layout;
 pub mod mbarrier;
+pub mod tcgen05;
 pub mod tensor_core;
 pub mod tensor_map;
 pub mod tma;

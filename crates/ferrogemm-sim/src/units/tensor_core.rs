@@ -3,9 +3,10 @@
 use std::collections::{HashMap, VecDeque};
 use std::sync::LazyLock;
 
-use crate::fault::{Result, ensure};
+use super::matrix_layout::MatrixLayout;
+use crate::fault::Result;
 use crate::machine::registers::{Registers, Row, Slot};
-use crate::memory::{Chunk, SharedMemory, read_value, spoil_changes, swizzle};
+use crate::memory::{Chunk, SharedMemory, read_value, spoil_changes};
 use crate::number::Format;
 use crate::simd::{canonical_bits, multiply_16x4};
 
@@ -30,27 +31,11 @@ impl Tile {
         first: usize,
         count: usize,
     ) -> Result<Self> {
-        ensure!((descriptor >> 49) & 7 == 0, Unsupported, "a matrix descriptor with a base offset");
-        let [start, leading, stride] =
-            [0, 16, 32].map(|at| ((descriptor >> at) as usize & 0x3fff) << 4);
-        let span: usize = [16, 128, 64, 32][(descriptor >> 62) as usize];
-        let mut offsets = Vec::with_capacity(2 * count);
-        if mn_major {
-            let (next_rows, next_depth) =
-                if span == 16 { (stride, leading) } else { (leading, stride) };
-            for octet in first / 8..(first + count) / 8 {
-                let base = start + octet * 16 / span * next_rows + octet * 16 % span;
-                offsets.extend(
-                    (0..16).map(|k| swizzle(base + k / 8 * next_depth + k % 8 * span, span)),
-                );
-            }
-        } else {
-            let second_half = if span == 16 { leading } else { 16 };
-            for row in first..first + count {
-                let base = start + row / 8 * stride + row % 8 * span;
-                offsets.extend([swizzle(base, span), swizzle(base + second_half, span)]);
-            }
-        }
+        let layout = MatrixLayout::of_wgmma(descriptor)?;
+        let offsets = match mn_major {
+            true => layout.mn_major(first / 8..(first + count) / 8, 16),
+            false => layout.k_major(first..first + count, 2),
+        };
         Ok(Self { chunks: shared.async_read(&offsets)?, mn_major, offsets })
     }
 

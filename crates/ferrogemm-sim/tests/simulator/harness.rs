@@ -33,8 +33,12 @@ const PROLOGUE: &str = r#"
 "#;
 
 pub fn simulator(seed: u64) -> Simulator {
+    simulator_with((9, 0), seed)
+}
+
+fn simulator_with(capability: (u32, u32), seed: u64) -> Simulator {
     let mut spec = DeviceSpec::named("h100").unwrap();
-    spec.sm_count = 4;
+    (spec.capability, spec.sm_count) = (capability, 4);
     Simulator::new(spec, seed)
 }
 
@@ -111,7 +115,8 @@ impl Case {
     }
 
     pub fn run(&self, seed: u64) -> Result<Vec<u32>, Fault> {
-        let simulator = simulator(seed);
+        let is_blackwell = self.artifact.ptx.contains(".target sm_100a");
+        let simulator = simulator_with(if is_blackwell { (10, 0) } else { (9, 0) }, seed);
         self.run_on(&simulator).map_err(|_| simulator.last_fault().unwrap())
     }
 

@@ -9,4 +9,5 @@ mod memory_rules;
 mod planted_faults;
 mod synchronisation;
 mod tensor_cores;
+mod tensor_memory;
 mod warps;
