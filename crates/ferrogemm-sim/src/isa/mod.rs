@@ -14,6 +14,7 @@ mod float;
 mod integer;
 mod load_store;
 mod mbarrier;
+mod mma;
 mod movement;
 mod symbols;
 mod tcgen05;
@@ -117,7 +118,7 @@ fn look_up(name: &str, is_float: bool) -> Option<Decode> {
         "mbarrier.inval" => mbarrier::inval,
         "mbarrier.arrive" => mbarrier::arrive,
         "mbarrier.expect_tx" => mbarrier::expect_tx,
-        "mbarrier.try_wait.parity" => mbarrier::try_wait,
+        "mbarrier.try_wait.parity" | "mbarrier.test_wait.parity" => mbarrier::try_wait,
 
         "cp.async.ca" | "cp.async.cg" => async_copy::copy,
         "cp.async.commit_group" => async_copy::commit_group,
@@ -141,6 +142,7 @@ fn look_up(name: &str, is_float: bool) -> Option<Decode> {
         "tcgen05.cp" => tcgen05::copy,
         "tcgen05.commit" => tcgen05::commit,
 
+        "mma.sync.aligned" => mma::mma,
         "wgmma.mma_async.sync.aligned" => wgmma::mma,
         "wgmma.fence.sync.aligned" => wgmma::fence,
         "wgmma.commit_group.sync.aligned" => wgmma::commit_group,

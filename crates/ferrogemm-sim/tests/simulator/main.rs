@@ -10,4 +10,5 @@ mod planted_faults;
 mod synchronisation;
 mod tensor_cores;
 mod tensor_memory;
+mod warp_products;
 mod warps;

@@ -1,6 +1,11 @@
 // The vocabulary of all kernels, in place of the toolkit's headers.
 #pragma once
 
+// The instructions that kernels may use. It is set lower to run an older card's code on a newer one.
+#ifndef FERROGEMM_ARCH
+#define FERROGEMM_ARCH __CUDA_ARCH__
+#endif
+
 #define DEVICE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
 #define NO_UNROLL _Pragma("unroll 1")

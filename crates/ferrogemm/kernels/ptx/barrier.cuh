@@ -23,32 +23,41 @@ DEVICE void cluster_sync() {
 
 // Makes initialised barriers visible to the copy engine and to the rest of the cluster.
 DEVICE void publish_barriers() {
-    asm volatile("fence.mbarrier_init.release.cluster;\n"
-                 "fence.proxy.async.shared::cta;" ::: "memory");
+    if constexpr (FERROGEMM_ARCH >= 900)
+        asm volatile("fence.mbarrier_init.release.cluster;\n"
+                     "fence.proxy.async.shared::cta;" ::: "memory");
 }
 
 // True in one lane of a converged warp.
 DEVICE bool elect_one() {
     u32 elected;
-    asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+    if constexpr (FERROGEMM_ARCH < 900) elected = lane_index() == 0;
+    else asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
     return elected;
 }
+
+// Before Hopper a warp cannot sleep on a barrier, and polls it.
+#if FERROGEMM_ARCH >= 900
+#define TEST_PHASE "mbarrier.try_wait.parity"
+#else
+#define TEST_PHASE "mbarrier.test_wait.parity"
+#endif
 
 // The loop stays inside one asm block so that the compiler still sees a converged warp.
 #ifdef FERROGEMM_BOUNDED_WAITS
 #define WAIT_LOOP(scope)                                                     \
     "{ .reg .pred p; .reg .u64 limit, now;\n"                                \
-    "mbarrier.try_wait.parity" scope ".shared::cta.b64 p, [%0], %1;\n"       \
+    TEST_PHASE scope ".shared::cta.b64 p, [%0], %1;\n"                       \
     "@p bra DONE;\n"                                                         \
     "mov.u64 limit, %%globaltimer; add.u64 limit, limit, 8000000000;\n"      \
     "RETRY: mov.u64 now, %%globaltimer; setp.gt.u64 p, now, limit; @p trap;\n" \
-    "mbarrier.try_wait.parity" scope ".shared::cta.b64 p, [%0], %1;\n"       \
+    TEST_PHASE scope ".shared::cta.b64 p, [%0], %1;\n"                       \
     "@!p bra RETRY;\n"                                                       \
     "DONE: }"
 #else
 #define WAIT_LOOP(scope)                                                     \
     "{ .reg .pred p;\n"                                                      \
-    "RETRY: mbarrier.try_wait.parity" scope ".shared::cta.b64 p, [%0], %1;\n" \
+    "RETRY: " TEST_PHASE scope ".shared::cta.b64 p, [%0], %1;\n"             \
     "@!p bra RETRY; }"
 #endif
 

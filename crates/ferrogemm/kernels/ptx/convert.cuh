@@ -20,8 +20,9 @@ template <class T> DEVICE T round_to(f32 value) {
 }
 
 DEVICE u32 round_to_tf32(f32 value) {
-    u32 bits;
-    asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
+    u32 bits = __float_as_uint(value);
+    if constexpr (FERROGEMM_ARCH >= 900) asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
+    else bits = (value != value ? 0x7fffffff : bits + 0xfff + (bits >> 13 & 1)) & ~0x1fff;
     return bits;
 }
 
@@ -34,16 +35,39 @@ template <class T> DEVICE u32 pack_pair(f32 first, f32 second) {
     return pair;
 }
 
+// For cards without the instruction. Adding a power of two with the right last place leaves the
+// rounded number of E4M3 steps in the low bits of the sum.
+DEVICE u32 encode_e4m3(f32 value) {
+    constexpr u32 EXPONENT = 0x7f800000, SMALLEST_NORMAL = (127 - 6) << 23, DROPPED_BITS = 20;
+    const f32 magnitude = fminf(fabsf(value), 448.0f);
+    const u32 binade = larger(__float_as_uint(magnitude) & EXPONENT, SMALLEST_NORMAL);
+    const u32 steps = __float_as_uint(__fadd_rn(magnitude, __uint_as_float(binade + (DROPPED_BITS << 23)))) & 0x1f;
+    const u32 code = ((binade - SMALLEST_NORMAL) >> DROPPED_BITS) + steps;
+    return value != value ? 0x7f : code | (__float_as_uint(value) >> 24 & 0x80);
+}
+
+// Bytes 1 and 3 of a word as two FP16 values, for cards without the instruction. Moved down one
+// bit, a code is the FP16 code of 1/256 of its value. Only a NaN carries into the free bit.
+DEVICE u32 decode_odd_e4m3(u32 word) {
+    constexpr u32 SIGNS = 0x80008000, FREE_BITS = 0x40004000, TWICE_256 = 0x5c005c00;
+    const u32 magnitudes = word >> 1 & 0x3f803f80;
+    u32 halves = magnitudes | ((magnitudes + 0x00800080) & FREE_BITS) | (word & SIGNS);
+    asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(halves) : "r"(TWICE_256));
+    return halves;
+}
+
 // Saturates at 448 and keeps NaN.
 DEVICE u16 pack_e4m3_pair(f32 first, f32 second) {
     u16 pair;
-    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(second), "f"(first));
+    if constexpr (FERROGEMM_ARCH >= 890) asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(second), "f"(first));
+    else pair = encode_e4m3(first) | encode_e4m3(second) << 8;
     return pair;
 }
 
 // Two E4M3 values as two FP16 values, exactly and in the same order.
 DEVICE u32 unpack_e4m3_pair(u16 pair) {
     u32 halves;
-    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(pair));
+    if constexpr (FERROGEMM_ARCH >= 890) asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(pair));
+    else halves = decode_odd_e4m3(__byte_perm(pair, 0, 0x1100));
     return halves;
 }

@@ -1,9 +1,14 @@
-// Programmatic dependent launch. Both calls do nothing in an ordinary launch.
+// Programmatic dependent launch. Both calls do nothing in an ordinary launch, which is the only
+// kind before Hopper.
 #pragma once
 #include "common/types.cuh"
 
 // Every thread that touches global memory calls this first: the previous kernel may still be running.
-DEVICE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+DEVICE void wait_for_previous_kernel() {
+    if constexpr (FERROGEMM_ARCH >= 900) asm volatile("griddepcontrol.wait;" ::: "memory");
+}
 
 // Lets the next kernel start up, once every block has called this or ended.
-DEVICE void allow_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
+DEVICE void allow_next_kernel() {
+    if constexpr (FERROGEMM_ARCH >= 900) asm volatile("griddepcontrol.launch_dependents;");
+}

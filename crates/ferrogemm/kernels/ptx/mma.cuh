@@ -1,0 +1,49 @@
+// Matrix multiplication by one warp, and the loads that feed it. Every card from Ampere on has these.
+#pragma once
+#include "ptx/convert.cuh"
+#include "ptx/shared.cuh"
+
+#define WARP_MMA(shape, type)                                                                  \
+    asm volatile("mma.sync.aligned." shape ".row.col.f32." type "." type ".f32 "               \
+                 "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"             \
+                 : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                  \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b_first), "r"(b_second))
+
+// Adds 16 rows by 8 columns, over 32 bytes of K, to four sums. FP32 inputs are read as TF32.
+//
+// Lane i holds word i % 4 of a run of 16 bytes, in row or column i / 4. `a` has the first run of
+// that row and of the one 8 further down, then their second runs.
+template <class T> DEVICE void warp_mma(f32* sums, const u32 (&a)[4], u32 b_first, u32 b_second) {
+    if constexpr (is_same<T, bf16>) {
+        WARP_MMA("m16n8k16", "bf16");
+    } else if constexpr (is_same<T, f16>) {
+        WARP_MMA("m16n8k16", "f16");
+    } else if constexpr (is_same<T, f32>) {
+        WARP_MMA("m16n8k8", "tf32");
+    } else if constexpr (is_same<T, e4m3> && FERROGEMM_ARCH >= 890) {
+        WARP_MMA("m16n8k32", "e4m3");
+    } else {
+        static_assert(is_same<T, e4m3>);
+        // Any order of K will do that both operands share. The compiler decodes each word once.
+        UNROLL for (u32 shift = 0; shift <= 8; shift += 8) {
+            auto decode = [&](u32 word) { return decode_odd_e4m3(word << shift); };
+            warp_mma<f16>(sums, {decode(a[0]), decode(a[1]), decode(a[2]), decode(a[3])}, decode(b_first), decode(b_second));
+        }
+    }
+}
+
+// As `load_matrices`, but a lane gets two neighbours of a column.
+DEVICE void load_matrices_transposed(u32 (&words)[4], u32 address) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "r"(address) : "memory");
+}
+
+// Only the first 16 lanes' addresses count.
+DEVICE void load_two_matrices(u32 (&words)[2], u32 address) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];" : "=r"(words[0]), "=r"(words[1]) : "r"(address) : "memory");
+}
+
+// Fills 16 aligned bytes with the first `live_bytes` of the source and then zeros, past L1.
+DEVICE void copy_vector_async(u32 address, u64 global_address, u32 live_bytes = 16) {
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(address), "l"(global_address), "r"(live_bytes) : "memory");
+}
