@@ -26,6 +26,7 @@ class Settings:
         dependent_launch: bool = True,
         batch_invariant: bool = False,
         compile_only: bool = False,
+        portable: bool = False,
     ) -> Settings: ...
     def __getnewargs_ex__(self) -> tuple[tuple[()], dict[str, Any]]: ...
     @property
@@ -36,6 +37,8 @@ class Settings:
     def batch_invariant(self) -> bool: ...
     @property
     def compile_only(self) -> bool: ...
+    @property
+    def portable(self) -> bool: ...
 
 def gemm(
     a: Operand,

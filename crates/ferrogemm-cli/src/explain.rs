@@ -45,9 +45,9 @@ pub fn without_memory(case: Case) -> Result<(Gemm<'static>, Tensor<'static>)> {
 
 pub fn device_or_default(named: Option<DeviceSpec>) -> Result<DeviceSpec> {
     Ok(match named {
-        Some(device) => device,
+        Some(device) => device.limited_by_environment()?,
         None if Gpu::count() > 0 => Gpu::open(0)?.spec().clone(),
-        None => DeviceSpec::named("h100")?,
+        None => DeviceSpec::named("h100")?.limited_by_environment()?,
     })
 }
 

@@ -11,7 +11,8 @@ use crate::error::{Failure, Result};
 /// `sm_limit` is the most multiprocessors that a GEMM may occupy. With `dependent_launch`, a
 /// kernel may start up while the one before it finishes; it never touches data early.
 /// `batch_invariant` makes a row's bits independent of the other rows and of `sm_limit`. With
-/// `compile_only`, a GPU call loads its kernels but launches none.
+/// `compile_only`, a GPU call loads its kernels but launches none. `portable` takes the kernels
+/// that run on every card from Ampere on, even where there are tuned ones.
 #[pyclass(module = "ferrogemm", frozen, eq, hash)]
 #[derive(PartialEq, Hash)]
 pub struct Settings(ferrogemm::Settings);
@@ -19,15 +20,16 @@ pub struct Settings(ferrogemm::Settings);
 #[pymethods]
 impl Settings {
     #[new]
-    #[pyo3(signature = (*, sm_limit=None, dependent_launch=None, batch_invariant=None, compile_only=None))]
+    #[pyo3(signature = (*, sm_limit=None, dependent_launch=None, batch_invariant=None, compile_only=None, portable=None))]
     #[pyo3(
-        text_signature = "(*, sm_limit=None, dependent_launch=True, batch_invariant=False, compile_only=False)"
+        text_signature = "(*, sm_limit=None, dependent_launch=True, batch_invariant=False, compile_only=False, portable=False)"
     )]
     fn new(
         sm_limit: Option<&Object<'_>>,
         dependent_launch: Option<&Object<'_>>,
         batch_invariant: Option<&Object<'_>>,
         compile_only: Option<&Object<'_>>,
+        portable: Option<&Object<'_>>,
     ) -> Result<Self> {
         let mut settings = ferrogemm::Settings::default();
         if let Some(limit) = scalar::<i64>("sm_limit", sm_limit, "an int or None")? {
@@ -40,6 +42,7 @@ impl Settings {
             ("dependent_launch", dependent_launch, &mut settings.dependent_launch),
             ("batch_invariant", batch_invariant, &mut settings.batch_invariant),
             ("compile_only", compile_only, &mut settings.compile_only),
+            ("portable", portable, &mut settings.portable),
         ] {
             *switch = scalar(name, given, "a bool")?.unwrap_or(*switch);
         }
@@ -64,6 +67,11 @@ impl Settings {
     #[getter]
     fn compile_only(&self) -> bool {
         self.0.compile_only
+    }
+
+    #[getter]
+    fn portable(&self) -> bool {
+        self.0.portable
     }
 
     /// Lets `copy` and `pickle` rebuild the object, and so any module that holds one.
@@ -93,6 +101,7 @@ impl Settings {
         fields.set_item("dependent_launch", self.0.dependent_launch)?;
         fields.set_item("batch_invariant", self.0.batch_invariant)?;
         fields.set_item("compile_only", self.0.compile_only)?;
+        fields.set_item("portable", self.0.portable)?;
         Ok(fields)
     }
 }

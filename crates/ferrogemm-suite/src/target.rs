@@ -3,6 +3,7 @@
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::{fmt, panic, thread};
 
+use ferrogemm::internals::KernelPath;
 use ferrogemm::{DeviceSpec, Gpu, Stream};
 use ferrogemm_sim::Simulator;
 
@@ -43,7 +44,7 @@ impl Target {
             Kind::Sim => {
                 let mut spec = DeviceSpec::named("h100").unwrap();
                 spec.sm_count = SIMULATED_SMS;
-                Some(Simulator::new(spec, seed).gpu())
+                Some(Simulator::new(spec.limited_by_environment().unwrap(), seed).gpu())
             }
             Kind::Gpu => Some(Gpu::open(0).unwrap()),
         };
@@ -54,6 +55,12 @@ impl Target {
 
     pub fn new_stream(&self) -> Stream {
         self.gpu.as_ref().map_or(Stream::cpu(), |gpu| gpu.new_stream().unwrap())
+    }
+
+    /// Whether products take the portable kernels, which have no clusters and fuse no activation.
+    pub fn is_portable(&self) -> bool {
+        let path = |gpu: &Gpu| KernelPath::of(gpu.spec(), &self.stream.settings());
+        self.gpu.as_ref().map(path) == Some(KernelPath::Portable)
     }
 
     /// Checks the items side by side, since compiling takes most of the time, and names each one

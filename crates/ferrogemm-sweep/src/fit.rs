@@ -57,7 +57,7 @@ fn fastest(timings: &Timings) -> &(GemmPlan, f32) {
 fn loss(model: &CostModel, timings: &Timings) -> f32 {
     let best = fastest(timings).1;
     let estimates: Vec<f32> =
-        timings.iter().map(|(plan, _)| model.microseconds(&plan.workload)).collect();
+        timings.iter().map(|(plan, _)| plan.microseconds_under(model)).collect();
     let lowest = estimates.iter().copied().fold(f32::MAX, f32::min);
     let (mut regret, mut odds, mut error, mut weights) = (0.0, 0.0, 0.0, 0.0);
     for (&(_, measured), estimate) in timings.iter().zip(estimates) {
@@ -127,7 +127,7 @@ pub fn fit(
 
     let mut regret = 0.0;
     for (case, timings) in &cases {
-        let estimate = |timing: &&(GemmPlan, f32)| model.microseconds(&timing.0.workload);
+        let estimate = |timing: &&(GemmPlan, f32)| timing.0.microseconds_under(&model);
         let chosen = timings
             .iter()
             .min_by(|first, second| estimate(first).total_cmp(&estimate(second)))

@@ -58,7 +58,7 @@ pub mod internals {
     pub use crate::plan::dequantize::DequantizeKernel;
     pub use crate::plan::gemm::GemmPlan;
     pub use crate::plan::gemm::cost::CostModel;
-    pub use crate::plan::gemm::kernel::GemmKernel;
+    pub use crate::plan::gemm::paths::PathKernel;
     pub use crate::plan::gemm::tiling::{Cluster, Tiling};
     pub use crate::plan::gemm::tuning::Tuning;
     pub use crate::plan::indexer::logits::{KeySource, LogitsKernel, LogitsProblem};
@@ -68,6 +68,7 @@ pub mod internals {
     pub use crate::plan::microscale::MicroscaleKernel;
     pub use crate::plan::moe::StepKernel;
     pub use crate::plan::pack_scales::PackScalesKernel;
+    pub use crate::plan::path::KernelPath;
     pub use crate::plan::prenorm::PrenormKernel;
     pub use crate::plan::quantize::QuantizeKernel;
     pub use crate::plan::repack::RepackKernel;

@@ -13,7 +13,7 @@ pub struct Settings {
     /// The most multiprocessors that a GEMM may occupy, leaving the rest to other streams.
     pub sm_limit: Option<u32>,
     /// Whether a kernel may start up while the one before it finishes (programmatic dependent
-    /// launch). It never reads or writes data early. On by default.
+    /// launch). It never reads or writes data early. On by default; cards before Hopper ignore it.
     pub dependent_launch: bool,
     /// Makes the bits of an output row independent of the other rows, of their number and of
     /// `sm_limit`, by fixing the order of every sum. Small products get slower. Off by default;
@@ -22,6 +22,9 @@ pub struct Settings {
     /// Checks arguments, and compiles and loads kernels, but launches none, so outputs stay as they
     /// are. The CPU has nothing to compile and computes as usual. Off by default.
     pub compile_only: bool,
+    /// Takes the kernels that run on every card from Ampere on, even where there are tuned ones.
+    /// Off by default. `FERROGEMM_PORTABLE=1` does the same for the whole process.
+    pub portable: bool,
     /// Overrides the planner, for tests and tuning.
     #[doc(hidden)]
     pub tiling: Option<Tiling>,
@@ -34,6 +37,7 @@ impl Default for Settings {
             dependent_launch: true,
             batch_invariant: false,
             compile_only: false,
+            portable: false,
             tiling: None,
         }
     }

@@ -455,7 +455,7 @@ fn kernels_compile_cleanly(target: &Target) {
     let trials = trials(&DeviceSpec::named("h100").unwrap());
     target.each(&trials, |_, trial| assert_compiles_cleanly(&trial.plan.kernel));
     target.each([1, 2], |_, &element_bytes| {
-        assert_compiles_cleanly(&KGroupTableKernel { element_bytes })
+        assert_compiles_cleanly(&KGroupTableKernel { element_bytes, has_plain_maps: false })
     });
 }
 

@@ -118,12 +118,14 @@ fn covering_trials(device: &DeviceSpec) -> Vec<Trial> {
 
 fn every_tiling(target: &Target) {
     let trials = covering_trials(target.gpu.as_ref().unwrap().spec());
-    for cluster in [Cluster::Single, Cluster::SharedRows, Cluster::SharedCols] {
+    let clusters = [Cluster::Single, Cluster::SharedRows, Cluster::SharedCols];
+    for &cluster in if target.is_portable() { &clusters[..1] } else { &clusters } {
         let has_several_tiles = |plan: &GemmPlan| plan.cluster_tiles * cluster.size() > plan.blocks;
         let mut plans = trials.iter().map(|trial| &trial.plan);
         assert!(plans.any(|plan| plan.tiling.cluster == cluster && has_several_tiles(plan)));
     }
-    assert!(trials.iter().any(|trial| matches!(trial.plan.tiling.cluster, Cluster::SplitK(_))));
+    let splits_k = |trial: &Trial| matches!(trial.plan.tiling.cluster, Cluster::SplitK(_));
+    assert!(target.is_portable() || trials.iter().any(splits_k));
     target.each(trials, |target, Trial { case, plan, .. }| {
         let mut settings = target.stream.settings();
         settings.tiling = Some(plan.tiling);
@@ -178,7 +180,9 @@ fn casts_compile_cleanly(target: &Target) {
 }
 
 fn small_kernels_compile_cleanly(target: &Target) {
-    target.each([8, 16, 24, 32], |_, &cols| assert_compiles_cleanly(&PrenormKernel { cols }));
+    target.each([8, 16, 24, 32], |_, &cols| {
+        assert_compiles_cleanly(&PrenormKernel { cols, stages: 8, is_portable: false })
+    });
     target.each([(F32, None), (BF16, Some(F16))], |_, &(output, addend)| {
         assert_compiles_cleanly(&SumKernel { output, addend });
     });
@@ -196,7 +200,8 @@ fn indexers_compile_cleanly(target: &Target) {
         (32, None, KeySource::Boxes(16), F32),
     ];
     target.each(problems, |_, &(heads, steps, source, output)| {
-        let problem = LogitsProblem { heads, head_size: 128, steps, source, output };
+        let problem =
+            LogitsProblem { heads, head_size: 128, steps, source, output, is_portable: false };
         assert_compiles_cleanly(&LogitsKernel::new(&problem, shared_bytes));
     });
     target.each([false, true], |_, &is_paged| assert_compiles_cleanly(&TopKKernel { is_paged }));

@@ -167,6 +167,9 @@ fn tiled() -> (Case, Vec<GemmPlan>) {
 
 fn every_fused_tiling(target: &Target) {
     let (case, plans) = tiled();
+    if target.is_portable() {
+        return Case::check(target, &case);
+    }
     for cluster in [Cluster::Single, Cluster::SharedRows, Cluster::SharedCols] {
         assert!(plans.iter().any(|plan| plan.tiling.cluster == cluster));
     }

@@ -346,7 +346,7 @@ fn vast_calls_are_planned_or_refused(target: &Target) {
 /// Programs fall back on this error, but not on a compiler's.
 fn an_older_gpu_is_unsupported(target: &Target) {
     let mut spec = DeviceSpec::named("h100").unwrap();
-    spec.capability = (8, 0);
+    spec.capability = (7, 5);
     target.each(CALLS, |_, &(_, call, _)| {
         let stream = Simulator::new(spec.clone(), 0).gpu().default_stream();
         // Calls with nothing to do succeed.

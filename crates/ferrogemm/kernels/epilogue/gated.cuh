@@ -3,11 +3,12 @@
 #pragma once
 #include "common/block_scale.cuh"
 #include "common/chunk.cuh"
+#include "common/quad.cuh"
 #include "common/swiglu.cuh"
 #include "epilogue/fragment.cuh"
 
 template <class K> struct GatedStore {
-    static constexpr u32 BLOCK = 128, QUAD = 4, OUTPUTS = Fragment<K>::VALUES / 2;
+    static constexpr u32 BLOCK = 128, OUTPUTS = Fragment<K>::VALUES / 2;
     static_assert(K::tile_cols == 2 * BLOCK && K::row_steps == 1 && !K::is_swapped);
 
     DEVICE GatedStore(u32, Barrier) {}
@@ -49,15 +50,7 @@ template <class K> struct GatedStore {
     // A lane comes with two of every 8 bytes out of 64, and leaves with 16 in a row, so that
     // stores fill whole sectors.
     static DEVICE uint4 contiguous_run(u32 (&words)[QUAD], u32 lane) {
-        UNROLL for (u32 distance = 1; distance < QUAD; distance *= 2) {
-            UNROLL for (u32 low = 0; low < QUAD; ++low) {
-                if (low & distance) continue;
-                const bool is_high = lane & distance;
-                const u32 received = __shfl_xor_sync(ALL_LANES, is_high ? words[low] : words[low + distance], distance);
-                words[low] = is_high ? received : words[low];
-                words[low + distance] = is_high ? words[low + distance] : received;
-            }
-        }
+        transpose_quad(words, lane);
         constexpr u32 LOW_HALVES = 0x5410, HIGH_HALVES = 0x7632;
         return {__byte_perm(words[0], words[1], LOW_HALVES), __byte_perm(words[2], words[3], LOW_HALVES),
                 __byte_perm(words[0], words[1], HIGH_HALVES), __byte_perm(words[2], words[3], HIGH_HALVES)};

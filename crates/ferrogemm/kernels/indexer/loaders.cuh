@@ -3,6 +3,7 @@
 #include "indexer/stages.cuh"
 #include "ptx/dependent_launch.cuh"
 #include "ptx/tma.cuh"
+#include "sm80/boxes.cuh"
 
 // One matrix of keys. Plain asynchronous copies fetch the scales, since they take any stride.
 template <class K> struct MatrixLoader {
@@ -15,6 +16,10 @@ template <class K> struct MatrixLoader {
             stages.filled().arrive_expecting(SharedLayout<K>::KEY_BYTES);
             load_box(stages.keys(), &parameters.key_map, {0, first, 0}, stages.filled(), l2_policy(false));
         }
+        load_scales(parameters, tile, first, stages);
+    }
+
+    static DEVICE void load_scales(const Parameters& parameters, const Tile& tile, i32 first, const KeyStages<K>& stages) {
         UNROLL for (u32 part = 0; part < K::stage_keys; part += WARP_SIZE) {
             i32 index = part + lane_index();
             if (first + index < tile.end_key)
@@ -83,7 +88,14 @@ template <class K> struct WordLoader {
 template <class K> DEVICE void load_queries(const Parameters& parameters, const Tile& tile, QuerySlots<K>& slots) {
     u32 first_row = tile.sequence * parameters.ranges.steps + tile.step;
     slots.wait_until_free();
-    if (elect_one()) {
+    if constexpr (K::is_portable) {
+        if (elect_one()) {
+            slots.write(tile);
+            slots.filled().arrive();
+        }
+        NO_UNROLL for (u32 row = 0; row < tile.rows; ++row)
+            copy_box<e4m3, K::heads>(slots.queries(row), parameters.query_map, {0, 0, i32(first_row + row)});
+    } else if (elect_one()) {
         slots.write(tile);
         slots.filled().arrive_expecting(tile.rows * SharedLayout<K>::ROW_BYTES);
         NO_UNROLL for (u32 row = 0; row < tile.rows; ++row)

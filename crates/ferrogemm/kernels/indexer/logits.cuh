@@ -1,6 +1,6 @@
-// Indexer logits on Hopper: persistent blocks whose warps each have one role.
+// Indexer logits: persistent blocks whose warps each have one role.
 #pragma once
-#include "indexer/loaders.cuh"
+#include "indexer/plain_loaders.cuh"
 #include "indexer/scores.cuh"
 
 // Writes -inf outside each row's range. All blocks' spare warps take pieces of rows in turn.
@@ -33,8 +33,10 @@ template <class K> DEVICE void indexer_logits(const Parameters& parameters) {
         stages.init(K::template Loader<K>::ARRIVALS);
         publish_barriers();
     } else if (warp == LOADER && elect_one()) {
-        if (parameters.tiles > 0) prefetch_map(&parameters.query_map);
-        if (parameters.tiles > 0 && K::box_keys > 0) prefetch_map(&parameters.key_map);
+        if constexpr (!K::is_portable) {
+            if (parameters.tiles > 0) prefetch_map(&parameters.query_map);
+            if (parameters.tiles > 0 && K::box_keys > 0) prefetch_map(&parameters.key_map);
+        }
         slots.init();
         publish_barriers();
     } else if (warp == LOADER + 1) {

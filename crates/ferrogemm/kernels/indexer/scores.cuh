@@ -4,6 +4,7 @@
 #include "indexer/stages.cuh"
 #include "ptx/convert.cuh"
 #include "ptx/tma.cuh"
+#include "sm80/fragments.cuh"
 
 // `max` runs at half rate, but in a pipe of its own, and measures faster than `x + |x|` beside the FMAs.
 DEVICE f32 rectify(f32 product) {
@@ -100,6 +101,17 @@ template <class K> struct Scorer {
     }
 };
 
+// On the portable path each warp multiplies its own 16 keys of a slab.
+template <class K, u32 VALUES> DEVICE void multiply_in_warp(f32 (&products)[VALUES], u32 keys, u32 queries) {
+    const FragmentReader<Side::A, PIECE> reader(threadIdx.x / WARP_SIZE % WARPGROUP_WARPS * PIECE);
+    UNROLL for (f32& product : products) product = 0.0f;
+    UNROLL for (u32 step = 0; step < K::head_size / MMA_K_BYTES; ++step) {
+        u32 words[4];
+        reader.read(words, keys, 0, step);
+        multiply_by_shared<e4m3, 2 * VALUES>(products, words, queries, step);
+    }
+}
+
 template <class K> DEVICE void score_tiles(const Parameters& parameters, QuerySlots<K> slots, KeyStages<K> stages, u32 warpgroup) {
     constexpr u32 SLABS = K::stage_keys / MMA_ROWS, STRIDE = KeyStages<K>::TURNS * K::stage_keys;
     static_assert(SLABS == 1 || !K::splits_keys);
@@ -125,20 +137,24 @@ template <class K> DEVICE void score_tiles(const Parameters& parameters, QuerySl
         MmaOperand<true> queries(slots.queries(first_row));
         NO_UNROLL for (; key < tile.end_key; key += STRIDE, stages.advance_to_next_turn()) {
             stages.wait_until_filled();
-            if constexpr (K::box_keys == 0) publish_shared_writes();
+            if constexpr (K::box_keys == 0 && !K::is_portable) publish_shared_writes();
             MmaOperand<true> keys(stages.keys());
             UNROLL for (u32 slab = 0; slab < SLABS; ++slab) {
                 f32 products[K::mma_rows * K::heads / 2];
-                mma_begin();
-                UNROLL for (u32 step = 0; step < K::head_size / MMA_K_BYTES; ++step)
-                    K::mma(products, keys.descriptor(slab * MMA_ROWS, step), queries.descriptor(0, step), step > 0);
-                mma_commit();
-                // The slab before is finished while the tensor cores work on this one. This wait
-                // is over already, but without it the shuffles move in between the MMAs.
-                stages.wait_until_filled();
+                if constexpr (K::is_portable) {
+                    multiply_in_warp<K>(products, stages.keys() + slab * MMA_ROWS * LINE_BYTES, slots.queries(first_row));
+                } else {
+                    mma_begin();
+                    UNROLL for (u32 step = 0; step < K::head_size / MMA_K_BYTES; ++step)
+                        K::mma(products, keys.descriptor(slab * MMA_ROWS, step), queries.descriptor(0, step), step > 0);
+                    mma_commit();
+                    // The slab before is finished while the tensor cores work on this one. This wait
+                    // is over already, but without it the shuffles move in between the MMAs.
+                    stages.wait_until_filled();
+                }
                 scorer.store(parameters);
                 scorer.move_on(parameters, STRIDE / SLABS, stages.scales() + slab * MMA_ROWS * 4);
-                mma_wait<0>();
+                if constexpr (!K::is_portable) mma_wait<0>();
                 pin(products);
                 if (slab + 1 == SLABS) stages.release();
                 scorer.sum_heads(products);

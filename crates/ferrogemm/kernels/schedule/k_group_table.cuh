@@ -55,12 +55,14 @@ template <class Element> struct GroupMatrix {
         target = GlobalMatrix<Element, true>{copy, u64(round_up(span.len, LINE)) * sizeof(Element), sizeof(Element), operand.len, span.len};
     }
 
-    DEVICE void write_map(TensorMap* map) const {
-        *map = operand.map;
+    template <bool PLAIN> DEVICE void write_map(TensorMap* map) const {
+        if constexpr (!PLAIN) *map = operand.map;
         GlobalMatrix<Element> read = operand.is_k_major ? source : source.transposed();
         // A lone row is never stepped from, but still needs a legal stride.
         u64 row_bytes = is_copied || read.rows == 1 ? round_up<u64>(read.cols, LINE) * sizeof(Element) : read.row_bytes;
-        retarget_map(map, is_copied ? target.address : read.address, read.rows, read.cols, row_bytes);
+        u64 address = is_copied ? target.address : read.address;
+        if constexpr (PLAIN) *reinterpret_cast<PlainMap*>(map) = {address, row_bytes, 0, read.rows, read.cols};
+        else retarget_map(map, address, read.rows, read.cols, row_bytes);
     }
 
     DEVICE u64 tiles() const { return is_copied ? u64(ceil_div(source.rows, TILE_ROWS)) * ceil_div(source.cols, LINE) : 0; }
@@ -84,7 +86,7 @@ template <class Element> struct GroupMatrix {
     }
 };
 
-template <class Element> DEVICE void fill_k_group_table(const Parameters& parameters) {
+template <class Element, bool PLAIN> DEVICE void fill_k_group_table(const Parameters& parameters) {
     u32 warps = gridDim.x * (blockDim.x / WARP_SIZE), warp = blockIdx.x * (blockDim.x / WARP_SIZE) + warp_index();
     wait_for_previous_kernel();
     allow_next_kernel();
@@ -104,8 +106,8 @@ template <class Element> DEVICE void fill_k_group_table(const Parameters& parame
         NO_UNROLL for (u32 side = 0; side < 2 && lines > 0; ++side) {
             GroupMatrix<Element> matrix(side == 0 ? parameters.a : parameters.b, span, lines_before);
             if (writes) {
-                matrix.write_map(side == 0 ? &entry.a_map : &entry.b_map);
-                release_maps();
+                matrix.template write_map<PLAIN>(side == 0 ? &entry.a_map : &entry.b_map);
+                if constexpr (!PLAIN) release_maps();
             }
             NO_UNROLL for (; my_tile < matrix.tiles(); my_tile += warps) matrix.copy_tile(my_tile);
             my_tile -= matrix.tiles();

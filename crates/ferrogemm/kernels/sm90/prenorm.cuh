@@ -1,5 +1,5 @@
 // A thin TF32 product of BF16 rows, with each row's sum of squares. Reading `a` sets its speed:
-// the copy engine streams it, and it widens in registers, where the squares come cheaply.
+// one warp streams it to shared memory, and it widens in registers, where the squares come cheaply.
 #pragma once
 #include "common/strided.cuh"
 #include "epilogue/fragment.cuh"
@@ -8,6 +8,8 @@
 #include "ptx/shared.cuh"
 #include "ptx/tma.cuh"
 #include "ptx/wgmma.cuh"
+#include "sm80/boxes.cuh"
+#include "sm80/fragments.cuh"
 #include "sm90/ring.cuh"
 
 template <class K> struct Prenorm {
@@ -51,10 +53,13 @@ template <class K> struct Prenorm {
     static DEVICE u32 a_address(const Stages& stages) { return stages.barriers - (K::stages - stages.slot) * STAGE_BYTES; }
 
     static DEVICE void load_a(const Parameters& parameters, const Work& work, Stages& stages) {
-        u64 policy = l2_policy(parameters.col_tiles == 1);
+        [[maybe_unused]] u64 policy = l2_policy(parameters.col_tiles == 1);
         NO_UNROLL for (u32 step = work.steps.first; step < work.steps.end; ++step, stages.advance()) {
             stages.wait_until_free();
-            if (elect_one()) {
+            if constexpr (K::is_portable) {
+                copy_box<bf16, K::tile_rows>(a_address(stages), parameters.a_map, {i32(step * K::k_step), i32(work.row), 0});
+                stages.filled().arrive_after_copies();
+            } else if (elect_one()) {
                 stages.filled().arrive_expecting(parameters.a_box_bytes);
                 Corner at = {i32(step * K::k_step), i32(work.row), 0};
                 load_box(a_address(stages), &parameters.a_map, at, stages.filled(), policy);
@@ -82,7 +87,7 @@ template <class K> struct Prenorm {
             UNROLL for (u32 row = 0; row < B_LINES * K::tile_cols; ++row)
                 store_shared(a_address(stages) + A_BYTES + row * LINE_BYTES + (lane * 4 ^ row % 8 * 16),
                              round_to_tf32(values[row / K::tile_cols][row % K::tile_cols]));
-            publish_shared_writes();
+            if constexpr (!K::is_portable) publish_shared_writes();
             __syncwarp();
             if (lane == 0) stages.filled().arrive();
         }
@@ -104,15 +109,22 @@ template <class K> struct Prenorm {
                     squares[i] = __fmaf_rn(__uint_as_float(a[mma][i]), __uint_as_float(a[mma][i]), squares[i]);
                 }
             }
-            MmaOperand<true> b(a_address(stages) + A_BYTES);
-            pin(squares);
-            pin(sums);
-            mma_begin();
-            UNROLL for (u32 mma = 0; mma < B_LINES * MMAS_PER_LINE; ++mma)
-                K::mma(sums, a[mma], b.descriptor(mma / MMAS_PER_LINE * K::tile_cols, mma % MMAS_PER_LINE), true);
-            mma_commit();
-            mma_wait<0>();
-            pin(sums);
+            if constexpr (K::is_portable) {
+                UNROLL for (u32 mma = 0; mma < B_LINES * MMAS_PER_LINE; ++mma) {
+                    u32 b = a_address(stages) + A_BYTES + mma / MMAS_PER_LINE * K::tile_cols * LINE_BYTES;
+                    multiply_by_shared<f32, K::tile_cols>(sums, a[mma], b, mma % MMAS_PER_LINE);
+                }
+            } else {
+                MmaOperand<true> b(a_address(stages) + A_BYTES);
+                pin(squares);
+                pin(sums);
+                mma_begin();
+                UNROLL for (u32 mma = 0; mma < B_LINES * MMAS_PER_LINE; ++mma)
+                    K::mma(sums, a[mma], b.descriptor(mma / MMAS_PER_LINE * K::tile_cols, mma % MMAS_PER_LINE), true);
+                mma_commit();
+                mma_wait<0>();
+                pin(sums);
+            }
             stages.release();
         }
 
@@ -133,7 +145,7 @@ template <class K> struct Prenorm {
         Stages stages{dynamic_shared_base() + K::stages * STAGE_BYTES};
         u32 warp = warp_index();
         if (warp == 0 && elect_one()) {
-            stages.init(2, MATH_WARPS);
+            stages.init(1 + (K::is_portable ? WARP_SIZE : 1), MATH_WARPS);
             publish_barriers();
         }
         __syncthreads();
@@ -145,5 +157,6 @@ template <class K> struct Prenorm {
             else if (warp < MATH_WARPS + B_LOADERS) load_b(parameters, work, stages, warp - MATH_WARPS);
             else load_a(parameters, work, stages);
         }
+        if constexpr (K::is_portable) wait_for_own_copies();
     }
 };

@@ -140,6 +140,7 @@ fn describe(api: &Api, device: c_int) -> Result<DeviceSpec> {
         shared_bytes_per_block: attribute(sys::DEVICE_SHARED_BYTES_OPT_IN)?,
         l2_bytes: attribute(sys::DEVICE_L2_BYTES)?,
         memory_gb_per_s: (bus_bytes * transfers_per_ms / 1_000_000) as u32,
+        forces_portable: false,
     })
 }
 

@@ -18,6 +18,8 @@ pub struct Gpu(Arc<Shared>);
 struct Shared {
     ordinal: u32,
     spec: DeviceSpec,
+    /// The capability that kernels are compiled for. The spec's is lower if the environment says so.
+    target: (u32, u32),
     driver: Arc<dyn Driver>,
     options: BuildOptions,
     functions: Functions,
@@ -26,9 +28,6 @@ struct Shared {
     /// The same as `driver`, if kernels are only to be listed.
     recorder: Option<Arc<Recorder>>,
 }
-
-/// Every kernel has the instructions of dependent launch.
-const OLDEST_CAPABILITY: (u32, u32) = (9, 0);
 
 static OPEN_GPUS: RwLock<Vec<Gpu>> = RwLock::new(Vec::new());
 
@@ -57,11 +56,14 @@ impl Gpu {
         }
         let (context, spec) = Context::open(ordinal)?;
         let bounded_waits = env::var_os("FERROGEMM_BOUNDED_WAITS").is_some_and(|flag| flag == "1");
+        let (target, spec) = (spec.capability, spec.limited_by_environment()?);
+        let instructions_of = (spec.capability < target).then_some(spec.capability);
         let gpu = Self(Arc::new(Shared {
             ordinal,
             spec,
+            target,
             driver: Arc::new(context),
-            options: BuildOptions { bounded_waits, ..BuildOptions::default() },
+            options: BuildOptions { bounded_waits, instructions_of, ..BuildOptions::default() },
             functions: Functions::default(),
             context: Some(context),
             recorder: None,
@@ -79,12 +81,23 @@ impl Gpu {
         options: BuildOptions,
     ) -> Self {
         let (functions, context, recorder) = (Functions::default(), None, None);
-        Self(Arc::new(Shared { ordinal, spec, driver, options, functions, context, recorder }))
+        let target = spec.capability;
+        Self(Arc::new(Shared {
+            ordinal,
+            spec,
+            target,
+            driver,
+            options,
+            functions,
+            context,
+            recorder,
+        }))
     }
 
     pub(super) fn recording(spec: DeviceSpec, recorder: Arc<Recorder>) -> Self {
         Self(Arc::new(Shared {
             ordinal: 0,
+            target: spec.capability,
             spec,
             driver: recorder.clone(),
             options: BuildOptions::default(),
@@ -132,19 +145,12 @@ impl Gpu {
     /// The loaded kernel, compiled first if need be.
     #[doc(hidden)]
     pub fn function<K: KernelSpec>(&self, kernel: &K) -> Result<Function> {
-        let Shared { spec, driver, options, functions, recorder, .. } = &*self.0;
-        functions.get_or_build(kernel, || match recorder {
-            _ if spec.capability < OLDEST_CAPABILITY => Err(Error::Unsupported(format!(
-                "the kernels need compute capability {}.{} or later; {} has {}.{}",
-                OLDEST_CAPABILITY.0,
-                OLDEST_CAPABILITY.1,
-                spec.name,
-                spec.capability.0,
-                spec.capability.1
-            ))),
-            Some(recorder) => Ok(recorder.record(kernel)),
-            None => {
-                driver.load(&compile(kernel, spec.capability, *options)?, kernel.shared_bytes())
+        let Shared { spec, target, driver, options, functions, recorder, .. } = &*self.0;
+        functions.get_or_build(kernel, || {
+            spec.check_is_supported()?;
+            match recorder {
+                Some(recorder) => Ok(recorder.record(kernel)),
+                None => driver.load(&compile(kernel, *target, *options)?, kernel.shared_bytes()),
             }
         })
     }

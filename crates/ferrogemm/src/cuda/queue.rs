@@ -67,6 +67,8 @@ impl Queue {
         let mut bytes = [0; PARAMETER_BYTES];
         let bytes = &mut bytes[..size_of::<P>()];
         parameters.write(bytes);
+        let dependent = launch.dependent && self.gpu.spec().capability >= (9, 0);
+        let launch = &Launch { dependent, ..*launch };
         // SAFETY: passed on from the caller.
         unsafe { self.gpu.driver().launch(function, launch, self.raw, bytes) }
     }

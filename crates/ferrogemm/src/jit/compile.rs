@@ -126,6 +126,9 @@ pub(super) fn request(
     if build.bounded_waits {
         options.push("--define-macro=FERROGEMM_BOUNDED_WAITS".into());
     }
+    if let Some((major, minor)) = build.instructions_of {
+        options.push(format!("--define-macro=FERROGEMM_ARCH={major}{minor}0"));
+    }
     let headers = included_headers(&source, HEADERS);
     Request { name, source, headers, options, ptx_only: build.ptx_only }
 }

@@ -34,6 +34,8 @@ pub struct BuildOptions {
     pub bounded_waits: bool,
     /// Stops at PTX with source lines, for the simulator.
     pub ptx_only: bool,
+    /// Defines `FERROGEMM_ARCH`: kernels keep to the instructions of this older capability.
+    pub instructions_of: Option<(u32, u32)>,
 }
 
 /// One compiled kernel.

@@ -6,15 +6,18 @@ use crate::cuda::driver::{Function, Launch};
 use crate::cuda::queue::Queue;
 use crate::cuda::scratch::Scratch;
 use crate::cuda::tensor_map::TensorMap;
+use crate::jit::KernelSpec;
 use crate::ops::gemm::Product;
 use crate::ops::matrices::Matrices;
 use crate::ops::operand::Factor;
 use crate::plan::gemm::GemmPlan;
-use crate::plan::gemm::kernel::{Epilogue, WARP_ROWS};
+use crate::plan::gemm::kernel::{Epilogue, GemmKernel, WARP_ROWS};
 use crate::plan::gemm::locality::OperandReuse;
 use crate::plan::gemm::parameters::{Extents, OperandHints, Parameters};
+use crate::plan::gemm::paths::PathKernel;
 use crate::plan::gemm::problem::{Addend, LINE_BYTES, Problem, Resources, Schedule, Side};
 use crate::plan::gemm::tiling::Cluster;
+use crate::plan::plain_map::PlainMap;
 use crate::plan::strided::Strided;
 use crate::{Result, Settings};
 
@@ -66,6 +69,8 @@ pub(crate) struct Prepared<'q> {
     pub parameters: Parameters,
     /// Whether the parameters' A is the product's B.
     pub is_swapped: bool,
+    /// Whether the parameters hold a [`PlainMap`] in place of each tensor map.
+    pub has_plain_maps: bool,
     _repacked: [Option<Scratch<'q>>; 2],
 }
 
@@ -103,7 +108,7 @@ impl<'q> Prepared<'q> {
             grid: [plan.blocks, 1, 1],
             threads: plan.kernel.threads(),
             cluster: plan.tiling.cluster.size(),
-            shared_bytes: plan.kernel.total_shared_bytes(),
+            shared_bytes: plan.kernel.shared_bytes(),
             dependent: settings.dependent_launch,
         };
         let parameters = parameters(queue, &product, problem, &plan)?;
@@ -113,6 +118,7 @@ impl<'q> Prepared<'q> {
             launch,
             parameters,
             is_swapped: plan.tiling.is_swapped,
+            has_plain_maps: matches!(plan.kernel, PathKernel::Portable(_)),
             _repacked,
         })
     }
@@ -125,14 +131,39 @@ impl<'q> Prepared<'q> {
     }
 }
 
-fn parameters(
+/// How a kernel finds its operands and its output.
+#[derive(Default)]
+struct Maps {
+    a_map: TensorMap,
+    b_map: TensorMap,
+    out_map: TensorMap,
+    stage_bytes: u32,
+}
+
+fn maps(queue: &Queue, product: &Product, problem: &Problem, plan: &GemmPlan) -> Result<Maps> {
+    match &plan.kernel {
+        PathKernel::Hopper(kernel) => hopper_maps(queue, product, problem, kernel),
+        PathKernel::Portable(kernel) => {
+            let map = |values: &Matrices, len, is_k_major| match is_k_major {
+                true => PlainMap::encode(values, len, product.k),
+                false => PlainMap::encode(&values.transposed(), product.k, len),
+            };
+            Ok(Maps {
+                a_map: map(&product.a.values, product.m, kernel.a_is_k_major),
+                b_map: map(&product.b.values, product.n, kernel.b_is_k_major),
+                ..Maps::default()
+            })
+        }
+    }
+}
+
+fn hopper_maps(
     queue: &Queue,
     product: &Product,
     problem: &Problem,
-    plan: &GemmPlan,
-) -> Result<Parameters> {
-    let (tiling, kernel) = (&plan.tiling, &plan.kernel);
-    let &Product { batch, m, n, k, .. } = product;
+    kernel: &GemmKernel,
+) -> Result<Maps> {
+    let (tiling, &Product { batch, m, n, k, .. }) = (&kernel.tiling, product);
 
     // Returns the map, and the bytes that it brings to each stage.
     let operand_map = |values: &Matrices,
@@ -174,7 +205,17 @@ fn parameters(
         }
         Epilogue::Direct | Epilogue::SplitK | Epilogue::Gated => TensorMap::default(),
     };
+    Ok(Maps { a_map, b_map, out_map, stage_bytes: a_bytes + b_bytes })
+}
 
+fn parameters(
+    queue: &Queue,
+    product: &Product,
+    problem: &Problem,
+    plan: &GemmPlan,
+) -> Result<Parameters> {
+    let &Product { batch, m, n, .. } = product;
+    let Maps { a_map, b_map, out_map, stage_bytes } = maps(queue, product, problem, plan)?;
     let hints = |values: &Matrices, reuse: OperandReuse| OperandHints {
         has_batch: u32::from(values.batch_stride != 0),
         is_read_once: u32::from(reuse.is_read_once),
@@ -200,7 +241,7 @@ fn parameters(
         gating: Default::default(),
         out_scales: Default::default(),
         k_groups: 0,
-        stage_bytes: a_bytes + b_bytes,
+        stage_bytes,
         alpha: product.alpha,
         a_scales: scales(&product.a),
         b_scales: scales(&product.b),

@@ -13,6 +13,8 @@ use crate::plan::gemm::problem::{LINE_BYTES, Resources};
 use crate::plan::indexer::logits::{KeySource, LogitsKernel, LogitsProblem};
 use crate::plan::indexer::parameters;
 use crate::plan::indexer::top_k::{self, TopKKernel};
+use crate::plan::path::KernelPath;
+use crate::plan::plain_map::PlainMap;
 use crate::plan::strided::Strided;
 use crate::{DType, Result, Settings};
 
@@ -64,6 +66,20 @@ pub(crate) fn top_k(
     Ok(())
 }
 
+/// A map of the kind that the kernel reads, for boxes of `lines` lines.
+fn map(
+    queue: &Queue,
+    kernel: &LogitsKernel,
+    stack: &Matrices,
+    shape @ [_, rows, cols]: [usize; 3],
+    lines: u32,
+) -> Result<TensorMap> {
+    match kernel.is_portable {
+        true => Ok(PlainMap::encode(stack, rows, cols)),
+        false => tma::encode(queue, stack, shape, lines, LINE_BYTES),
+    }
+}
+
 /// The logits kernel, bound to the keys.
 struct Scorer<'q> {
     queue: &'q Queue,
@@ -99,7 +115,8 @@ impl<'q> Scorer<'q> {
         let is_fixed = source != KeySource::Matrix && scoring.ids.is_none();
         let steps = is_fixed.then_some(scoring.steps);
         let resources = Resources::new(queue.gpu.spec(), &settings)?;
-        let problem = LogitsProblem { heads, head_size, steps, source, output };
+        let is_portable = resources.path != KernelPath::Hopper;
+        let problem = LogitsProblem { heads, head_size, steps, source, output, is_portable };
         let kernel = LogitsKernel::new(&problem, resources.shared_bytes);
         let function = queue.gpu.function(&kernel)?;
 
@@ -109,7 +126,7 @@ impl<'q> Scorer<'q> {
                 let (scratch, copy) = repack(queue, settings, keys, shape)?;
                 (_repacked, keys) = (Some(scratch), copy);
             }
-            key_map = tma::encode(queue, &keys, shape, kernel.box_keys(), LINE_BYTES)?;
+            key_map = map(queue, &kernel, &keys, shape, kernel.box_keys())?;
         }
         Ok(Self { queue, settings, kernel, function, blocks: resources.sms, key_map, _repacked })
     }
@@ -122,7 +139,7 @@ impl<'q> Scorer<'q> {
         let tiles_per_sequence = (scoring.steps as u32).div_ceil(kernel.tile_rows());
         let has_keys = scoring.ranges.longest > 0;
         let parameters = parameters::logits::Parameters {
-            query_map: tma::encode(queue, &q, shape, kernel.padded_heads(), LINE_BYTES)?,
+            query_map: map(queue, &kernel, &q, shape, kernel.padded_heads())?,
             key_map: self.key_map,
             block_fraction: u64::MAX / u64::from(self.blocks),
             tiles: if has_keys { scoring.sequences as u32 * tiles_per_sequence } else { 0 },

@@ -54,7 +54,8 @@ pub(crate) fn k_grouped_gemm(
         scale_blocks: split.scale_blocks as u32,
     };
     let element_bytes = product.a.values.dtype.size();
-    let function = queue.gpu.function(&KGroupTableKernel { element_bytes })?;
+    let kernel = KGroupTableKernel { element_bytes, has_plain_maps: prepared.has_plain_maps };
+    let function = queue.gpu.function(&kernel)?;
     let room = queue.gpu.spec().sm_count * BLOCKS_PER_SM;
     let may_copy = a_copies.is_some() || b_copies.is_some();
     let blocks = if may_copy { room } else { parameters.count.div_ceil(WARPS).min(room) };

@@ -7,6 +7,7 @@ use crate::ops::matrices::Matrices;
 use crate::ops::prenorm::Prenorm;
 use crate::ops::sum::{Partials, Sum};
 use crate::plan::gemm::problem::{LINE_BYTES, Resources};
+use crate::plan::plain_map::PlainMap;
 use crate::plan::prenorm::{TILE_ROWS, plan};
 use crate::{Result, Stream};
 
@@ -23,7 +24,10 @@ pub(crate) unsafe fn run(stream: &Stream, queue: &Queue, job: &Prenorm) -> Resul
     if k > 0 {
         let a = copy.as_ref().map_or(job.a, |(_, copy)| *copy);
         let box_rows = TILE_ROWS.min(m as u32);
-        parameters.a_map = tma::encode(queue, &a, [1, m, k], box_rows, LINE_BYTES)?;
+        parameters.a_map = match kernel.is_portable {
+            true => PlainMap::encode(&a, m, k),
+            false => tma::encode(queue, &a, [1, m, k], box_rows, LINE_BYTES)?,
+        };
         parameters.a_box_bytes = box_rows * LINE_BYTES;
     }
 

@@ -18,6 +18,9 @@ pub struct DeviceSpec {
     pub l2_bytes: u32,
     /// Peak memory bandwidth in GB/s.
     pub memory_gb_per_s: u32,
+    /// Whether every call takes the portable kernels, as `FERROGEMM_PORTABLE=1` asks.
+    #[doc(hidden)]
+    pub forces_portable: bool,
 }
 
 /// Name, capability, multiprocessors, KiB of shared memory, MiB of L2, GB/s.
@@ -29,7 +32,18 @@ const MODELS: &[Model] = &[
     ("h200", (9, 0), 132, 227, 60, 4814),
     ("h800", (9, 0), 132, 227, 50, 3352),
     ("h20", (9, 0), 78, 227, 60, 4023),
+    ("a100", (8, 0), 108, 163, 40, 2039),
+    ("a10", (8, 6), 72, 99, 6, 600),
+    ("l4", (8, 9), 58, 99, 48, 300),
+    ("l40s", (8, 9), 142, 99, 96, 864),
+    ("rtx4090", (8, 9), 128, 99, 72, 1008),
+    ("b200", (10, 0), 148, 227, 126, 7672),
+    ("b300", (10, 3), 148, 227, 126, 7672),
+    ("rtx5090", (12, 0), 170, 99, 96, 1792),
 ];
+
+/// Older cards lack BF16 tensor cores and asynchronous copies.
+const OLDEST_CAPABILITY: (u32, u32) = (8, 0);
 
 impl DeviceSpec {
     /// A known model, such as `"h100"`, to plan for without having it.
@@ -48,6 +62,18 @@ impl DeviceSpec {
             shared_bytes_per_block: shared_kib << 10,
             l2_bytes: l2_mib << 20,
             memory_gb_per_s,
+            forces_portable: false,
         })
+    }
+
+    pub(crate) fn check_is_supported(&self) -> Result<()> {
+        if self.capability >= OLDEST_CAPABILITY {
+            return Ok(());
+        }
+        let (name, (major, minor)) = (&self.name, self.capability);
+        Err(Error::Unsupported(format!(
+            "the kernels need compute capability {}.{} or later; {name} has {major}.{minor}",
+            OLDEST_CAPABILITY.0, OLDEST_CAPABILITY.1
+        )))
     }
 }

@@ -1,5 +1,6 @@
 //! The kernel that runs before a K-grouped GEMM and describes each group to it.
 
+use super::plain_map::PlainMap;
 use super::source::Source;
 use super::strided::Strided;
 use crate::DType;
@@ -57,19 +58,23 @@ kernel_struct! {
 pub struct KGroupTableKernel {
     /// 1 or 2.
     pub element_bytes: usize,
+    /// Whether the table is for a portable GEMM.
+    pub has_plain_maps: bool,
 }
 
 impl KernelSpec for KGroupTableKernel {
     fn name(&self) -> String {
-        format!("ferrogemm_k_group_table_{}bit", 8 * self.element_bytes)
+        let path = if self.has_plain_maps { "portable_" } else { "" };
+        format!("ferrogemm_{path}k_group_table_{}bit", 8 * self.element_bytes)
     }
 
     fn source(&self) -> String {
         // Only bits are moved, so one type stands for all of its size.
         let element = if self.element_bytes == 1 { DType::E4M3 } else { DType::BF16 };
-        let body = format!("fill_k_group_table<{element}>");
+        let body = format!("fill_k_group_table<{element}, {}>", self.has_plain_maps);
         Source::new()
             .declare::<KGroup>()
+            .declare::<PlainMap>()
             .declare::<Parameters>()
             .include("schedule/k_group_table")
             .finish(&self.name(), 32 * WARPS, BLOCKS_PER_SM, &body)

@@ -4,6 +4,7 @@ use super::cast::{CastPlan, has_vectors};
 use super::gemm::GemmPlan;
 use super::gemm::parameters::Gating;
 use super::gemm::problem::{Problem, Resources};
+use super::path::KernelPath;
 use super::source::{Constants, Source};
 use super::strided::Strided;
 use crate::cuda::driver::Launch;
@@ -232,6 +233,7 @@ pub(crate) fn fuses_activation(
         (Some(true), false) => {
             Err(Error::invalid("gate_up", "whole 128x128 blocks, to fuse", "other scales"))
         }
+        _ if resources.path == KernelPath::Portable => Ok(false),
         (Some(true), true) => Ok(true),
         (Some(false), _) | (None, false) => Ok(false),
         // The estimates depend on the number of tokens.

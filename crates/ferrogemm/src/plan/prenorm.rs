@@ -1,6 +1,8 @@
 //! Divides a TF32 projection into tiles.
 
 use super::gemm::problem::{LINE_BYTES, Resources};
+use super::path::KernelPath;
+use super::plain_map::PlainMap;
 use super::source::{Constants, Source};
 use super::strided::Strided;
 use super::wgmma::Wgmma;
@@ -12,7 +14,6 @@ use crate::{DType, Error, Result, Settings};
 
 pub(crate) const TILE_ROWS: u32 = 128;
 const WIDEST_TILE: usize = 32;
-const STAGES: u32 = 8;
 /// Eight warps multiply, four load `b` and one loads `a`.
 const THREADS: u32 = 13 * 32;
 /// A longer share of K is cut into pieces, so that few rows still occupy many multiprocessors.
@@ -45,16 +46,21 @@ kernel_struct! {
 pub struct PrenormKernel {
     /// Columns of a tile: 8, 16, 24 or 32.
     pub cols: u32,
+    /// 8, or 4 where those do not fit.
+    pub stages: u32,
+    /// Whether it keeps to the instructions of the portable path.
+    pub is_portable: bool,
 }
 
 impl KernelSpec for PrenormKernel {
     fn name(&self) -> String {
-        format!("ferrogemm_prenorm_gemm_{TILE_ROWS}x{}", self.cols)
+        let path = if self.is_portable { "portable_" } else { "" };
+        format!("ferrogemm_{path}prenorm_gemm_{TILE_ROWS}x{}", self.cols)
     }
 
     fn shared_bytes(&self) -> u32 {
         let barrier_bytes = 2 * size_of::<u64>() as u32;
-        STAGES * ((TILE_ROWS + 2 * self.cols) * LINE_BYTES + barrier_bytes)
+        self.stages * ((TILE_ROWS + 2 * self.cols) * LINE_BYTES + barrier_bytes)
     }
 
     fn source(&self) -> String {
@@ -62,7 +68,8 @@ impl KernelSpec for PrenormKernel {
             ("tile_rows", &TILE_ROWS),
             ("tile_cols", &self.cols),
             ("k_step", &K_STEP),
-            ("stages", &STAGES),
+            ("stages", &self.stages),
+            ("is_portable", &self.is_portable),
             ("threads", &THREADS),
             ("shared_bytes", &self.shared_bytes()),
         ];
@@ -73,10 +80,12 @@ impl KernelSpec for PrenormKernel {
             a_is_k_major: true,
             b_is_k_major: true,
         };
+        let members = if self.is_portable { String::new() } else { mma.member_function("mma") };
         Source::new()
+            .declare::<PlainMap>()
             .declare::<Parameters>()
             .include("sm90/prenorm")
-            .config("Kernel", &[], constants, &format!("\n{}", mma.member_function("mma")))
+            .config("Kernel", &[], constants, &members)
             .finish(&self.name(), THREADS, 1, "Prenorm<Kernel>::run")
     }
 }
@@ -89,8 +98,12 @@ pub(crate) fn plan(
 ) -> Result<(PrenormKernel, Launch, Parameters)> {
     // Without any column there are still squares to sum.
     let col_tiles = job.n.div_ceil(WIDEST_TILE).max(1);
-    let kernel =
-        PrenormKernel { cols: job.n.div_ceil(col_tiles).max(1).next_multiple_of(8) as u32 };
+    let cols = job.n.div_ceil(col_tiles).max(1).next_multiple_of(8) as u32;
+    let is_portable = resources.path != KernelPath::Hopper;
+    let mut kernel = PrenormKernel { cols, stages: 8, is_portable };
+    if kernel.shared_bytes() > resources.shared_bytes {
+        kernel.stages = 4;
+    }
     let longest_share = job.share(0).len().div_ceil(K_STEP);
     let pieces =
         if job.n > WIDEST_IN_PIECES { 1 } else { longest_share.div_ceil(PIECE_STEPS).max(1) };

@@ -9,8 +9,6 @@ pub(crate) const WARP_ROWS: u32 = 16;
 /// Two of the widest chunks: one is filled while the other drains.
 const SMALL_STAGING_BYTES: u32 = 2 * WARP_ROWS * 128;
 const MAX_STAGES: u32 = 24;
-/// Shared memory that the system keeps for each resident block.
-const RESERVED_BYTES: u32 = 1024;
 const TILE_QUEUE_BYTES: u32 = 256;
 const BARRIER_BYTES: u32 = 8;
 
@@ -84,8 +82,7 @@ impl GemmKernel {
             stages: 0,
         };
 
-        let budget =
-            (resources.shared_bytes + RESERVED_BYTES) / tiling.blocks_per_sm() - RESERVED_BYTES;
+        let budget = resources.shared_bytes_for_each(tiling.blocks_per_sm());
         kernel.stages =
             (budget.saturating_sub(kernel.fixed_bytes()) / kernel.stage_bytes()).min(MAX_STAGES);
         let whole_tiles_only = !b.is_k_major && !tiling.cols.is_multiple_of(64);
@@ -199,6 +196,16 @@ impl GemmKernel {
 
     pub(crate) fn total_shared_bytes(&self) -> u32 {
         self.fixed_bytes() + self.stages * self.stage_bytes()
+    }
+
+    pub(crate) fn way_of_storing(&self) -> &'static str {
+        match self.epilogue {
+            Epilogue::Staged { adds_to_output: true, .. } => "added by the copy engine",
+            Epilogue::Staged { .. } => "stored by the copy engine",
+            Epilogue::Direct => "stored from registers",
+            Epilogue::Gated => "activated and quantized, then stored from registers",
+            Epilogue::SplitK => "summed across the cluster, then stored",
+        }
     }
 }
 

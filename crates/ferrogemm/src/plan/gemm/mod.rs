@@ -4,6 +4,8 @@ pub(crate) mod cost;
 pub(crate) mod kernel;
 pub(crate) mod locality;
 pub(crate) mod parameters;
+pub(crate) mod paths;
+mod portable;
 pub(crate) mod problem;
 mod source;
 pub(crate) mod tiling;
@@ -13,13 +15,15 @@ pub(crate) mod workload;
 use std::fmt;
 
 use cost::CostModel;
-use kernel::{Epilogue, GemmKernel};
+use kernel::GemmKernel;
 use locality::Locality;
+use paths::PathKernel;
 use problem::{Problem, Resources, Schedule};
 use tiling::{Cluster, Tiling};
 use tuning::Tuning;
 use workload::Workload;
 
+use crate::jit::KernelSpec;
 use crate::memo::Memo;
 use crate::{Error, Result};
 
@@ -29,25 +33,21 @@ pub struct GemmPlan {
     /// The choices that were made.
     pub tiling: Tiling,
     /// The code that they lead to.
-    pub kernel: GemmKernel,
+    pub kernel: PathKernel,
     /// Blocks in the grid.
     pub blocks: u32,
     /// Turns of work, each for one cluster.
     pub cluster_tiles: u32,
     pub(crate) locality: Locality,
-    /// What the launch has to do.
-    pub workload: Workload,
+    /// What the launch has to do, if the fitted model prices it.
+    pub(crate) workload: Option<Workload>,
     /// The cost model's estimate.
     pub microseconds: f32,
 }
 
 impl GemmPlan {
-    fn new(problem: &Problem, tiling: Tiling, resources: &Resources) -> Option<Self> {
-        let (a, b) = problem.sides(tiling.is_swapped);
-        let (rows, cols) = tiling.cluster_extent();
-        let per_matrix = a.len.div_ceil(rows).checked_mul(b.len.div_ceil(cols))?;
-        let cluster_tiles =
-            per_matrix.checked_mul(problem.batch).filter(|&tiles| tiles < 1 << 28)?;
+    fn for_hopper(problem: &Problem, tiling: Tiling, resources: &Resources) -> Option<Self> {
+        let cluster_tiles = problem.cluster_tiles(&tiling)?;
         let room = resources.sms * tiling.blocks_per_sm() / tiling.cluster.size();
         // A block's inbox for partial sums serves one tile.
         let needed = if tiling.cluster.k_splits() > 1 { cluster_tiles } else { 1 };
@@ -62,7 +62,14 @@ impl GemmPlan {
         let locality = Locality::new(problem, &tiling, blocks, resources);
         let workload = Workload::new(problem, kernel, &locality, resources);
         let microseconds = CostModel::FITTED.microseconds(&workload);
+        let (kernel, workload) = (PathKernel::Hopper(kernel), Some(workload));
         Some(Self { tiling, kernel, blocks, cluster_tiles, locality, workload, microseconds })
+    }
+
+    fn hopper_candidates(problem: &Problem, resources: &Resources) -> impl Iterator<Item = Self> {
+        Tiling::all(problem)
+            .filter(|tiling| is_plausible(problem, tiling))
+            .filter_map(|tiling| Self::for_hopper(problem, tiling, resources))
     }
 
     /// Every plan that is worth pricing.
@@ -70,9 +77,12 @@ impl GemmPlan {
         problem: &Problem,
         resources: &Resources,
     ) -> impl Iterator<Item = Self> {
-        Tiling::all(problem)
-            .filter(|tiling| is_plausible(problem, tiling))
-            .filter_map(|tiling| Self::new(problem, tiling, resources))
+        paths::candidates(problem, resources).into_iter()
+    }
+
+    /// The estimate under other coefficients. Only Hopper's plans depend on them.
+    pub fn microseconds_under(&self, model: &CostModel) -> f32 {
+        self.workload.map_or(self.microseconds, |workload| model.microseconds(&workload))
     }
 
     /// The plan with the `forced` tiling, or else with the tuned one, or else the cheapest.
@@ -85,7 +95,7 @@ impl GemmPlan {
             static CHOSEN: Memo<(Problem, Resources), GemmPlan> = Memo::default();
         }
         if let Some(tiling) = forced {
-            let plan = Self::new(problem, tiling, resources);
+            let plan = paths::plan(problem, tiling, resources);
             return plan.ok_or_else(|| {
                 Error::invalid("tiling", "one that can compute the problem", tiling)
             });
@@ -161,17 +171,10 @@ impl fmt::Display for GemmPlan {
         writeln!(
             formatter,
             "pipeline:  {} stages, {} bytes of shared memory",
-            kernel.stages,
-            kernel.total_shared_bytes()
+            kernel.stages(),
+            kernel.shared_bytes()
         )?;
-        let store = match kernel.epilogue {
-            Epilogue::Staged { adds_to_output: true, .. } => "added by the copy engine",
-            Epilogue::Staged { .. } => "stored by the copy engine",
-            Epilogue::Direct => "stored from registers",
-            Epilogue::Gated => "activated and quantized, then stored from registers",
-            Epilogue::SplitK => "summed across the cluster, then stored",
-        };
-        writeln!(formatter, "output:    {store}")?;
+        writeln!(formatter, "output:    {}", kernel.way_of_storing())?;
         write!(formatter, "estimate:  {:.1} us", self.microseconds)
     }
 }

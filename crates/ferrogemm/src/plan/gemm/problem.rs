@@ -1,9 +1,13 @@
 //! A product without its addresses: all that planning depends on.
 
+use super::tiling::Tiling;
+use crate::plan::path::KernelPath;
 use crate::{DType, DeviceSpec, Error, Result, Settings};
 
 /// Bytes along K in one pipeline stage.
 pub(crate) const LINE_BYTES: u32 = 128;
+/// Shared memory that the system keeps for each resident block.
+const RESERVED_BYTES: u32 = 1024;
 
 /// One operand, as the kernel will find it after any repacking.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -33,6 +37,26 @@ pub(crate) enum Schedule {
     RowGroups,
     /// The problem's K is a guess: the mean of the groups'.
     KGroups,
+}
+
+impl Schedule {
+    /// The part of a kernel's name that says what it computes.
+    pub fn kind_of_kernel(self) -> &'static str {
+        match self {
+            Self::Dense => "gemm",
+            Self::RowGroups => "grouped_gemm",
+            Self::KGroups => "k_grouped_gemm",
+        }
+    }
+
+    /// Its file under `kernels/schedule/`, and its template there.
+    pub fn header_and_type(self) -> (&'static str, &'static str) {
+        match self {
+            Self::Dense => ("dense", "DenseSchedule"),
+            Self::RowGroups => ("row_groups", "RowGroupSchedule"),
+            Self::KGroups => ("k_groups", "KGroupSchedule"),
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -67,6 +91,13 @@ impl Problem {
         self
     }
 
+    /// Turns of work for a cluster each, unless they are too many for one launch.
+    pub fn cluster_tiles(&self, tiling: &Tiling) -> Option<u32> {
+        let ((a, b), (rows, cols)) = (self.sides(tiling.is_swapped), tiling.cluster_extent());
+        let per_matrix = a.len.div_ceil(rows).checked_mul(b.len.div_ceil(cols))?;
+        per_matrix.checked_mul(self.batch).filter(|&tiles| tiles < 1 << 28)
+    }
+
     /// The sides that become the tile's rows and columns.
     pub fn sides(&self, is_swapped: bool) -> (Side, Side) {
         if is_swapped { (self.b, self.a) } else { (self.a, self.b) }
@@ -76,6 +107,7 @@ impl Problem {
 /// The share of a GPU that a call may use.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Resources {
+    pub path: KernelPath,
     pub sms: u32,
     pub shared_bytes: u32,
     pub l2_bytes: u32,
@@ -86,21 +118,22 @@ pub(crate) struct Resources {
 
 impl Resources {
     pub fn new(device: &DeviceSpec, settings: &Settings) -> Result<Self> {
-        if device.capability != (9, 0) {
-            let (name, (major, minor)) = (&device.name, device.capability);
-            return Err(Error::Unsupported(format!(
-                "the GEMM kernels need a Hopper GPU (compute capability 9.0); {name} has {major}.{minor}"
-            )));
-        }
+        device.check_is_supported()?;
         if settings.sm_limit == Some(0) {
             return Err(Error::invalid("sm_limit", "at least 1", 0));
         }
         Ok(Self {
+            path: KernelPath::of(device, settings),
             sms: device.sm_count.min(settings.sm_limit.unwrap_or(u32::MAX)),
             shared_bytes: device.shared_bytes_per_block,
             l2_bytes: device.l2_bytes,
             memory_gb_per_s: device.memory_gb_per_s,
             may_split_k: !settings.batch_invariant,
         })
+    }
+
+    /// The shared memory of each of `blocks` blocks on one multiprocessor.
+    pub fn shared_bytes_for_each(&self, blocks: u32) -> u32 {
+        (self.shared_bytes + RESERVED_BYTES) / blocks - RESERVED_BYTES
     }
 }

@@ -11,11 +11,7 @@ use crate::plan::wgmma::Wgmma;
 
 impl KernelSpec for GemmKernel {
     fn name(&self) -> String {
-        let kind = match self.schedule {
-            Schedule::Dense => "gemm",
-            Schedule::RowGroups => "grouped_gemm",
-            Schedule::KGroups => "k_grouped_gemm",
-        };
+        let kind = self.schedule.kind_of_kernel();
         format!("ferrogemm_{kind}_{}_{}_{}", self.input, self.output, self.tiling)
     }
 
@@ -25,11 +21,7 @@ impl KernelSpec for GemmKernel {
 
     fn source(&self) -> String {
         let tiling = &self.tiling;
-        let (schedule_header, schedule) = match self.schedule {
-            Schedule::Dense => ("dense", "DenseSchedule"),
-            Schedule::RowGroups => ("row_groups", "RowGroupSchedule"),
-            Schedule::KGroups => ("k_groups", "KGroupSchedule"),
-        };
+        let (schedule_header, schedule) = self.schedule.header_and_type();
         let (epilogue_header, epilogue, chunk_row_bytes, adds_to_output) = match self.epilogue {
             Epilogue::Staged { row_bytes, adds_to_output } => {
                 ("staged", "StagedStore", row_bytes, adds_to_output)

@@ -4,6 +4,7 @@ use super::parameters::logits::Parameters;
 use crate::DType;
 use crate::jit::KernelSpec;
 use crate::plan::gemm::problem::LINE_BYTES;
+use crate::plan::plain_map::PlainMap;
 use crate::plan::source::Source;
 use crate::plan::wgmma::Wgmma;
 
@@ -48,6 +49,8 @@ pub struct LogitsProblem {
     pub source: KeySource,
     /// The logits' type.
     pub output: DType,
+    /// Whether to keep to the instructions of the portable path.
+    pub is_portable: bool,
 }
 
 /// One logits kernel.
@@ -66,6 +69,7 @@ pub struct LogitsKernel {
     warpgroups: u32,
     stage_keys: u32,
     stages: u32,
+    pub(crate) is_portable: bool,
 }
 
 impl LogitsKernel {
@@ -81,6 +85,8 @@ impl LogitsKernel {
         let has_whole_boxes =
             problem.source == KeySource::Boxes(SLAB_KEYS) && problem.head_size as u32 == LINE_BYTES;
         let (warpgroups, stages) = match mma_rows * heads {
+            // Warps cannot hand registers to each other there, so a third warpgroup would spill.
+            _ if problem.is_portable => (2, 8),
             _ if few_steps.is_none() || !has_whole_boxes => (3, 12),
             ..=64 => (3, 6),
             _ => (2, 8),
@@ -95,8 +101,9 @@ impl LogitsKernel {
             splits_keys: few_steps.is_some(),
             warpgroups,
             // Prefill is short of issue slots, and two slabs share a stage's bookkeeping.
-            stage_keys: SLAB_KEYS * if is_paged { 1 } else { 2 },
+            stage_keys: SLAB_KEYS * if is_paged || problem.is_portable { 1 } else { 2 },
             stages,
+            is_portable: problem.is_portable,
         };
         while kernel.shared_bytes() > shared_bytes && kernel.stages > kernel.warpgroups {
             kernel.stages -= if kernel.splits_keys { kernel.warpgroups } else { 1 };
@@ -140,7 +147,8 @@ impl KernelSpec for LogitsKernel {
         };
         let Self { heads, head_size, output, .. } = self;
         let (rows, ids) = (self.tile_rows(), if self.has_ids { "_ids" } else { "" });
-        format!("ferrogemm_indexer_logits_{keys}{ids}_{rows}x{heads}x{head_size}_{output}")
+        let path = if self.is_portable { "portable_" } else { "" };
+        format!("ferrogemm_{path}indexer_logits_{keys}{ids}_{rows}x{heads}x{head_size}_{output}")
     }
 
     fn shared_bytes(&self) -> u32 {
@@ -154,6 +162,8 @@ impl KernelSpec for LogitsKernel {
 
     fn source(&self) -> String {
         let loader = match self.source {
+            KeySource::Matrix if self.is_portable => "PlainMatrixLoader",
+            KeySource::Boxes(_) if self.is_portable => "PlainPageLoader",
             KeySource::Matrix => "MatrixLoader",
             KeySource::Boxes(_) => "PageLoader",
             KeySource::Words => "WordLoader",
@@ -166,9 +176,12 @@ impl KernelSpec for LogitsKernel {
             a_is_k_major: true,
             b_is_k_major: true,
         };
-        let members = format!("    template <class K> using Loader = {loader}<K>;\n")
-            + &mma.member_function("mma");
+        let mut members = format!("    template <class K> using Loader = {loader}<K>;\n");
+        if !self.is_portable {
+            members += &mma.member_function("mma");
+        }
         Source::new()
+            .declare::<PlainMap>()
             .declare::<Parameters>()
             .include("indexer/logits")
             .config(
@@ -189,6 +202,7 @@ impl KernelSpec for LogitsKernel {
                     ("math_registers", &math_registers),
                     ("loader_registers", &loader_registers),
                     ("is_paged", &(self.source != KeySource::Matrix)),
+                    ("is_portable", &self.is_portable),
                     ("has_ids", &self.has_ids),
                     ("splits_keys", &self.splits_keys),
                 ],
