@@ -47,3 +47,14 @@ DEVICE void load_two_matrices(u32 (&words)[2], u32 address) {
 DEVICE void copy_vector_async(u32 address, u64 global_address, u32 live_bytes = 16) {
     asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(address), "l"(global_address), "r"(live_bytes) : "memory");
 }
+
+// Predicated, since a branch would keep the assembler from mixing copies with products.
+DEVICE void copy_vector_async_if(bool condition, u32 address, u64 global_address, u32 live_bytes) {
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %3, 0; @p cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2; }"
+                 ::"r"(address), "l"(global_address), "r"(live_bytes), "r"(u32(condition)) : "memory");
+}
+
+DEVICE void copy_word_async_if(bool condition, u32 address, u64 global_address) {
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p cp.async.ca.shared.global [%0], [%1], 4; }"
+                 ::"r"(address), "l"(global_address), "r"(u32(condition)) : "memory");
+}

@@ -8,8 +8,9 @@
 DEVICE const PlainMap& as_plain(const TensorMap& map) { return reinterpret_cast<const PlainMap&>(map); }
 
 // One thread's part in the copies of `THREADS` threads. Eight neighbours take a line, so one pass
-// of all threads copies `PASS_LINES` lines.
-template <class Element, u32 THREADS> struct BoxCopier {
+// of all threads copies `PASS_LINES` lines. Lines past the end can be left as they are, which
+// takes far fewer instructions.
+template <class Element, u32 THREADS, bool ZEROES_DEAD_LINES> struct BoxCopier {
     static constexpr u32 VECTOR = 16 / sizeof(Element), LINE = LINE_BYTES / sizeof(Element);
     static constexpr u32 PASS_LINES = THREADS * VECTOR / LINE;
 
@@ -26,12 +27,15 @@ template <class Element, u32 THREADS> struct BoxCopier {
         offset = swizzled<LINE_BYTES>(thread * 16);
     }
 
-    // One pass of a box of `LINES` lines at `address`, which lies `across` boxes to the right.
-    template <u32 LINES> DEVICE void copy(u32 address, u32 pass, u32 across = 0) const {
+    // One pass of the box at `address`, which lies `across` boxes to the right.
+    DEVICE void copy(u32 address, u32 pass, u32 across = 0) const {
         u32 line = pass * PASS_LINES;
-        u32 bytes = i32(line) < lines_left ? clamp<i32>(cols_left - i32(across * LINE), 0, VECTOR) * sizeof(Element) : 0;
-        if (LINES % PASS_LINES == 0 || offset < (LINES - line) * LINE_BYTES)
-            copy_vector_async(address + (offset ^ line % 8 * 16) + line * LINE_BYTES, source + line * row_bytes + across * LINE_BYTES, bytes);
+        bool is_live = i32(line) < lines_left;
+        u32 bytes = clamp<i32>(cols_left - i32(across * LINE), 0, VECTOR) * sizeof(Element);
+        u32 to = address + (offset ^ line % 8 * 16) + line * LINE_BYTES;
+        u64 from = source + line * row_bytes + across * LINE_BYTES;
+        if constexpr (ZEROES_DEAD_LINES) copy_vector_async(to, from, is_live ? bytes : 0);
+        else copy_vector_async_if(is_live, to, from, bytes);
     }
 
     DEVICE void move_right() {
@@ -47,8 +51,8 @@ template <class Element, u32 THREADS> struct BoxCopier {
 
 // One warp copies a whole box. `address` must be that of a line that is a multiple of eight.
 template <class Element, u32 LINES> DEVICE void copy_box(u32 address, const TensorMap& map, Corner at) {
-    BoxCopier<Element, WARP_SIZE> copier(as_plain(map), at);
+    BoxCopier<Element, WARP_SIZE, true> copier(as_plain(map), at);
     static_assert(LINES % 8 == 0);
     _Pragma("unroll 4") for (u32 line = 0; line < LINES; line += 8, copier.move_down(8))
-        UNROLL for (u32 pass = 0; pass < 2; ++pass) copier.template copy<8>(address + line * LINE_BYTES, pass);
+        UNROLL for (u32 pass = 0; pass < 2; ++pass) copier.copy(address + line * LINE_BYTES, pass);
 }

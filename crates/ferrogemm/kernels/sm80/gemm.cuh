@@ -22,8 +22,8 @@ template <class K> DEVICE void gemm(const Parameters& parameters) {
         WarpTile<K> total(warp);
         if (tile.k_count > 0) {
             StageLoader<K> loader(parameters, maps_of<Schedule>(parameters, tile), tile);
-            if (total.is_live(tile)) sum_products(Multiplier<K>(total), loader, shared, tile.k_count);
-            else sum_products(Bystander{}, loader, shared, tile.k_count);
+            if (total.is_live(tile)) sum_products(typename K::template Sum<K>(total), loader, shared, tile.k_count);
+            else sum_products(NoSum{}, loader, shared, tile.k_count);
         }
         store_tile(parameters, tile, total);
     });

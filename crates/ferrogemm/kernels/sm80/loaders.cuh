@@ -14,12 +14,12 @@ template <class K> struct StageLayout {
 
 // Past the end of K it copies zeros, so the mainloop needs no branch.
 template <class K, u32 EXTENT, bool K_MAJOR> struct OperandLoader {
-    using Copier = BoxCopier<typename K::Input, K::threads>;
+    using Copier = BoxCopier<typename K::Input, K::threads, !K_MAJOR>;
     static constexpr u32 BOXES = K_MAJOR ? 1 : EXTENT / Copier::LINE, LINES = EXTENT / BOXES;
     static constexpr u32 PASSES = ceil_div(LINES, Copier::PASS_LINES), COPIES = BOXES * PASSES;
     Copier copier;
 
-    // Rows of other groups are not worth reading.
+    // Nothing beyond the tile's live rows is read.
     static DEVICE PlainMap ending_at(PlainMap map, u32 end) {
         (K_MAJOR ? map.rows : map.cols) = end;
         return map;
@@ -30,7 +30,7 @@ template <class K, u32 EXTENT, bool K_MAJOR> struct OperandLoader {
 
     DEVICE void load(u32 address, u32 part, u32 parts) {
         UNROLL for (u32 copy = 0; copy < COPIES; ++copy)
-            if (copy * parts / COPIES == part) copier.template copy<LINES>(address + copy % BOXES * LINES * LINE_BYTES, copy / BOXES, copy % BOXES);
+            if (copy * parts / COPIES == part) copier.copy(address + copy % BOXES * LINES * LINE_BYTES, copy / BOXES, copy % BOXES);
         if (part + 1 < parts) return;
         if constexpr (K_MAJOR) copier.move_right();
         else copier.move_down(LINES);
@@ -52,7 +52,7 @@ template <class K, u32 EXTENT, u32 SPAN> struct ScaleLoader {
     }
 
     DEVICE void load(u32 address) {
-        if (stages_left-- > 0) copy_word_async(address + threadIdx.x * 4, source);
+        copy_word_async_if(stages_left-- > 0, address + threadIdx.x * 4, source);
         source += scales.col_bytes;
     }
 };

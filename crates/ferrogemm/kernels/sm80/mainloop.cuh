@@ -19,104 +19,134 @@ template <class K> struct WarpTile {
     DEVICE bool is_live(const Tile& tile) const { return i32(row) < tile.rows && i32(col) < tile.cols; }
 };
 
-// A warp's arithmetic. It holds the operands of two steps, so that one is read during the other.
-template <class K> struct Multiplier {
-    using Total = WarpTile<K>;
+// A warp's arithmetic takes a stage in steps, and each step reads, then multiplies.
+constexpr u32 STEPS = MMAS_PER_LINE;
+
+template <class K> struct WarpSum {
     using AReader = FragmentReader<Side::A, K::warp_rows, K::a_is_k_major>;
     using BReader = FragmentReader<Side::B, K::warp_cols, K::b_is_k_major>;
+    static constexpr u32 SLABS = WarpTile<K>::SLABS, GROUPS = K::warp_cols / 8;
 
-    Total& total;
+    WarpTile<K>& total;
     AReader a_reader;
     BReader b_reader;
-    u32 a[2][AReader::PIECES][4], b[2][BReader::PIECES][4];
-    // FP8 tensor cores keep only about 14 bits of a sum, so each 128 of K is summed apart.
-    typename Total::Values partial;
-    f32 row_scales[Total::SLABS][2], col_scales[Total::VALUES / 2];
 
-    DEVICE explicit Multiplier(Total& total) : total(total), a_reader(total.row), b_reader(total.col) {}
+    DEVICE explicit WarpSum(WarpTile<K>& total) : total(total), a_reader(total.row), b_reader(total.col) {}
+
+    DEVICE void read_b(u32 (&b)[BReader::PIECES][4], u32 stage, u32 k_step) const {
+        UNROLL for (u32 piece = 0; piece < BReader::PIECES; ++piece) b_reader.read(b[piece], stage + StageLayout<K>::B, piece, k_step);
+    }
+
+    static DEVICE void add_product(f32* sums, const u32 (&a)[4], const u32 (&b)[BReader::PIECES][4], u32 group) {
+        warp_mma<typename K::Input>(sums + group * 4, a, b[group / 2][group % 2 * 2], b[group / 2][group % 2 * 2 + 1]);
+    }
+};
+
+// 16-bit inputs, whose steps go along K. Products lag a step behind the reads, so the first ones
+// multiply zeros. After each barrier a warp then has work at hand, which hides the first reads.
+template <class K> struct DirectSum : WarpSum<K> {
+    using Base = WarpSum<K>;
+    using Base::Base, Base::SLABS, Base::GROUPS;
+    u32 a[2][SLABS][4] = {}, b[2][Base::BReader::PIECES][4] = {};
 
     DEVICE void read(u32 stage, u32 step) {
-        UNROLL for (u32 piece = 0; piece < AReader::PIECES; ++piece) a_reader.read(a[step % 2][piece], stage, piece, step);
-        UNROLL for (u32 piece = 0; piece < BReader::PIECES; ++piece) b_reader.read(b[step % 2][piece], stage + StageLayout<K>::B, piece, step);
-        if (K::is_scaled && step + 1 == MMAS_PER_LINE) read_scales(stage);
+        UNROLL for (u32 slab = 0; slab < SLABS; ++slab) this->a_reader.read(a[step % 2][slab], stage, slab, step);
+        this->read_b(b[step % 2], stage, step);
     }
 
     DEVICE void multiply(u32 step) {
-        auto& sums = K::is_scaled ? partial : total.values;
-        if (K::is_scaled && step == 0) UNROLL for (auto& slab : partial) UNROLL for (f32& sum : slab) sum = 0.0f;
-        UNROLL for (u32 group = 0; group < K::warp_cols / 8; ++group) {
-            const u32* words = &b[step % 2][group / 2][group % 2 * 2];
+        const u32 earlier = 1 - step % 2;
+        UNROLL for (u32 group = 0; group < GROUPS; ++group)
             // Down and up again, so that each instruction shares an operand with the one before.
-            UNROLL for (u32 turn = 0; turn < Total::SLABS; ++turn) {
-                u32 slab = group % 2 == 0 ? turn : Total::SLABS - 1 - turn;
-                warp_mma<typename K::Input>(&sums[slab][group * 4], a[step % 2][slab], words[0], words[1]);
+            UNROLL for (u32 turn = 0; turn < SLABS; ++turn) {
+                u32 slab = group % 2 == 0 ? turn : SLABS - 1 - turn;
+                Base::add_product(this->total.values[slab], a[earlier][slab], b[earlier], group);
             }
-        }
-        if (K::is_scaled && step + 1 == MMAS_PER_LINE) promote();
     }
 
-    DEVICE void read_scales(u32 stage) {
-        u32 rows = stage + StageLayout<K>::A_SCALES + total.row * 4, cols = stage + StageLayout<K>::B_SCALES + total.col * 4;
-        if constexpr (K::a_scale_span == 1) {
-            UNROLL for (u32 i = 0; i < 2 * Total::SLABS; ++i) row_scales[i / 2][i % 2] = load_shared_f32(rows + (i * 8 + lane_row()) * 4);
-        } else {
-            f32 scale = load_shared_f32(rows);
-            UNROLL for (auto& pair : row_scales) pair[0] = pair[1] = scale;
+    DEVICE void finish() { multiply(STEPS); }
+};
+
+// FP8 inputs: the tensor cores keep only about 14 bits of a sum, so each 128 of K is summed apart,
+// then scaled and added to the total. Steps go down the slabs, which keeps the partial sums few.
+template <class K> struct PromotedSum : WarpSum<K> {
+    using Base = WarpSum<K>;
+    using Base::Base, Base::SLABS, Base::GROUPS, Base::total;
+    static_assert(SLABS <= STEPS);
+    u32 a[MMAS_PER_LINE][4], b[MMAS_PER_LINE][Base::BReader::PIECES][4];
+    f32 row_scales[2];
+    float2 col_scales[GROUPS];
+
+    DEVICE void read(u32 stage, u32 slab) {
+        if (slab >= SLABS) return;
+        UNROLL for (u32 k_step = 0; k_step < MMAS_PER_LINE; ++k_step) {
+            this->a_reader.read(a[k_step], stage, slab, k_step);
+            if (slab == 0) this->read_b(b[k_step], stage, k_step);
         }
+        u32 rows = stage + StageLayout<K>::A_SCALES + (total.row + (K::a_scale_span == 1 ? lane_row() : 0)) * 4;
+        u32 cols = stage + StageLayout<K>::B_SCALES + (total.col + (K::b_scale_span == 1 ? lane_col() : 0)) * 4;
+        // Else each scale's address would be kept in a register of its own.
+        asm("" : "+r"(rows), "+r"(cols));
+        if constexpr (K::a_scale_span == 1) {
+            UNROLL for (u32 half = 0; half < 2; ++half) row_scales[half] = load_shared_f32(rows + (slab * WARP_ROWS + half * 8) * 4);
+        } else if (slab == 0) {
+            row_scales[0] = row_scales[1] = load_shared_f32(rows);
+        }
+        if (slab > 0) return;
         if constexpr (K::b_scale_span == 1) {
-            UNROLL for (u32 i = 0; i < Total::VALUES / 2; i += 2) {
-                float2 pair = load_shared_f32x2(cols + (i * 4 + lane_col()) * 4);
-                col_scales[i] = pair.x;
-                col_scales[i + 1] = pair.y;
-            }
+            UNROLL for (u32 group = 0; group < GROUPS; ++group) col_scales[group] = load_shared_f32x2(cols + group * 8 * 4);
         } else {
             f32 scale = load_shared_f32(cols);
-            UNROLL for (f32& each : col_scales) each = scale;
+            UNROLL for (float2& pair : col_scales) pair = {scale, scale};
         }
     }
 
-    DEVICE void promote() {
-        UNROLL for (u32 slab = 0; slab < Total::SLABS; ++slab)
-            UNROLL for (u32 i = 0; i < Total::VALUES; ++i) {
-                f32 scale = __fmul_rn(row_scales[slab][value_row(i) / 8], col_scales[i / 4 * 2 + i % 2]);
-                total.values[slab][i] = __fmaf_rn(partial[slab][i], scale, total.values[slab][i]);
-            }
+    DEVICE void multiply(u32 slab) {
+        if (slab >= SLABS) return;
+        f32 partial[4 * GROUPS] = {};
+        UNROLL for (u32 k_step = 0; k_step < MMAS_PER_LINE; ++k_step)
+            UNROLL for (u32 group = 0; group < GROUPS; ++group) Base::add_product(partial, a[k_step], b[k_step], group);
+        UNROLL for (u32 i = 0; i < 4 * GROUPS; ++i) {
+            f32 scale = __fmul_rn(row_scales[value_row(i) / 8], i % 2 == 0 ? col_scales[i / 4].x : col_scales[i / 4].y);
+            total.values[slab][i] = __fmaf_rn(partial[i], scale, total.values[slab][i]);
+        }
     }
+
+    DEVICE void finish() {}
 };
 
 // A warp without live results only loads, so that work follows live rows.
-struct Bystander {
+struct NoSum {
     DEVICE void read(u32, u32) {}
     DEVICE void multiply(u32) {}
+    DEVICE void finish() {}
 };
 
-// There is one barrier for each stage. It comes before the stage's last step, whose operands are
-// in registers by then: it frees that stage and shows that the next has landed.
-template <class K> DEVICE void sum_products(auto multiplier, StageLoader<K>& loader, u32 shared, i32 k_count) {
-    constexpr u32 BYTES = StageLayout<K>::BYTES, LAST_STEP = MMAS_PER_LINE - 1;
-    // Copies that are spread over the steps hold up no reads, but with few stages they would be late.
-    constexpr bool SPREADS = K::stages > 2;
-    constexpr u32 AHEAD = K::stages - SPREADS;
-
-    NO_UNROLL for (u32 slot = 0; slot < AHEAD; ++slot) loader.load(shared + slot * BYTES);
-    wait_for_copies<AHEAD - 1>();
-    __syncthreads();
-    u32 stage = shared, freed = shared + (K::stages - 1) * BYTES;
-    multiplier.read(stage, 0);
-    NO_UNROLL for (i32 k = 0; k < k_count; ++k) {
-        UNROLL for (u32 step = 0; step < LAST_STEP; ++step) {
-            multiplier.read(stage, step + 1);
-            if constexpr (SPREADS) loader.load(freed, step, LAST_STEP);
-            multiplier.multiply(step);
-        }
+// One barrier for each stage frees it, and shows that the next one has landed.
+template <class K> DEVICE void sum_products(auto sum, StageLoader<K>& loader, u32 shared, i32 k_count) {
+    constexpr u32 BYTES = StageLayout<K>::BYTES;
+    // Copies that are spread over the steps hold up no reads, but with two stages they would be late.
+    constexpr u32 PARTS = K::stages > 2 ? STEPS : 1;
+    auto wait_for_stage = [] {
         wait_for_copies<K::stages - 2>();
         __syncthreads();
+    };
+
+    const u32 last_stage = shared + (K::stages - 1) * BYTES;
+    NO_UNROLL for (u32 stage = shared; stage != last_stage; stage += BYTES) loader.load(stage);
+    wait_for_stage();
+    u32 stage = shared, freed = last_stage;
+    NO_UNROLL do {
+        UNROLL for (u32 step = 0; step < STEPS; ++step) {
+            sum.read(stage, step);
+            if (step < PARTS) loader.load(freed, step, PARTS);
+            sum.multiply(step);
+        }
+        wait_for_stage();
         freed = stage;
-        stage = stage == shared + (K::stages - 1) * BYTES ? shared : stage + BYTES;
-        multiplier.read(stage, 0);
-        if constexpr (!SPREADS) loader.load(freed);
-        multiplier.multiply(LAST_STEP);
-    }
+        stage = stage == last_stage ? shared : stage + BYTES;
+    } while (--k_count > 0);
+    sum.finish();
     // Zeros that are still under way must not land on the next tile. Only this thread writes there.
     wait_for_copies<0>();
 }

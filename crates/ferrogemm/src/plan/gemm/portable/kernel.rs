@@ -134,7 +134,10 @@ impl KernelSpec for PortableKernel {
             ("shares_b", &false),
             ("adds_to_output", &false),
         ];
-        let members = format!("    template <class K> using Schedule = {schedule}<K>;\n");
+        let sum = if self.is_scaled() { "PromotedSum" } else { "DirectSum" };
+        let members = [("Schedule", schedule), ("Sum", sum)]
+            .map(|(role, part)| format!("    template <class K> using {role} = {part}<K>;\n"))
+            .concat();
         let source = Source::new().declare::<Parameters>().declare::<PlainMap>();
         let has_table = self.schedule == Schedule::KGroups;
         (if has_table { source.declare::<KGroup>() } else { source })
