@@ -65,6 +65,12 @@ def _route_and_run(x, logits, gate_up, down):
     return fg.moe(x, *routing, gate_up, down, clamp=7.0), *routing
 
 
+def _ragged_attention(x, offsets):
+    options = {"query_offsets": offsets, "key_offsets": offsets, "return_lse": True}
+    out, lse = fg.attention(x, x, x, **options)
+    return out, lse, *fg.attention(out, x, x, **options, out=(out.clone(), lse.clone()))
+
+
 def _cast_into(x, values, scales):
     quantized = fg.quantize(x, "token", power_of_two=True, out=(values, scales))
     return *quantized, fg.dequantize(quantized, out_dtype=torch.float32)
@@ -176,6 +182,11 @@ def calls(m, device):
             lambda q, weights, *keys: fg.indexer_topk(q, weights, fg.PagedKeys(*keys), 8),
             _paged(m, device),
         ),
+        "attention": (
+            lambda q, k, v: fg.attention(q, k, v, None, 0.0, True, scale=0.25, enable_gqa=True),
+            (bf16(2, 4, m, 64), bf16(2, 2, 150, 64), bf16(2, 2, 150, 64)),
+        ),
+        "ragged attention": (_ragged_attention, (bf16(m, 2, 128), _ints([0, 3, m], device))),
         "dg fp8": (_accumulate, (*wgrad, floats(m, N))),
         "dg bf16": (_writing(dg.bf16_gemm_nn), (a16, torch.nn.Parameter(b16.T), bf16(m, N))),
         "dg cublaslt": (_writing(dg.cublaslt_gemm_nt), (a[0], b[0], bf16(m, N))),

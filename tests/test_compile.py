@@ -87,6 +87,7 @@ def test_every_native_operation_is_listed():
 
     functions = {name for name, value in vars(_native).items() if type(value) is type(len)}
     assert functions - OPERATIONS.keys() == {
+        "attention_forced",
         "compile_count",
         "moe_forced",
         "moe_step",

@@ -94,6 +94,7 @@ def test_two_ranks_match_one_process():
             r"Ready after(.|\n)*After 8 calls",
         ),
         ("benchmarks/topk.py --dry-run --peer plain_peer", r"Geometric mean [\d.]+"),
+        ("benchmarks/attention.py --dry-run --tilings", r"128, causal( +[\d.]+){8}\n +ours 0"),
         ("examples/linear.py", r"by [2-4]\.\d%"),
         ("examples/deep_gemm_calls.py", r"by [2-4]\.\d%"),
     ],

@@ -13,7 +13,16 @@ from ._errors import (
 )
 from ._indexer import PagedKeys, RangedKeys, indexer_logits, indexer_topk
 from ._native import VERSION as _VERSION
-from ._native import Settings, dequantize, einsum, gemm, grouped_gemm, k_grouped_gemm, moe
+from ._native import (
+    Settings,
+    attention,
+    dequantize,
+    einsum,
+    gemm,
+    grouped_gemm,
+    k_grouped_gemm,
+    moe,
+)
 from ._quantize import Quantized, TensorScaled, quantize
 from ._route import Routing, route
 from ._tracing import watch_for_compiler as _watch_for_compiler
@@ -35,6 +44,7 @@ __all__ = [
     "TensorScaled",
     "UnavailableError",
     "UnsupportedError",
+    "attention",
     "dequantize",
     "einsum",
     "gemm",

@@ -1,5 +1,5 @@
 from collections.abc import Sequence
-from typing import Any, final
+from typing import Any, Literal, final, overload
 
 import torch
 from torch import Tensor
@@ -217,6 +217,51 @@ def deep_gemm_logits(
 def moe_forced(
     fuses: bool, layer: Sequence[Operand], total_experts: int, out: Tensor, /
 ) -> None: ...
+@overload
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    alignment: Literal["top_left", "bottom_right"] = "top_left",
+    query_offsets: Tensor | None = None,
+    key_offsets: Tensor | None = None,
+    return_lse: Literal[False] = False,
+    lse_base2: bool = False,
+    out: Tensor | None = None,
+    settings: Settings | None = None,
+) -> Tensor:
+    """The forward pass of torch's `scaled_dot_product_attention`, without masks or dropout."""
+
+@overload
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    alignment: Literal["top_left", "bottom_right"] = "top_left",
+    query_offsets: Tensor | None = None,
+    key_offsets: Tensor | None = None,
+    return_lse: Literal[True],
+    lse_base2: bool = False,
+    out: Pair | None = None,
+    settings: Settings | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Also returns each query's FP32 log-sum-exp."""
+
+def attention_forced(
+    tensors: Sequence[Tensor], is_causal: bool, tiling: int, settings: Settings | None, /
+) -> Tensor: ...
 def moe_step(
     step: str, layer: Sequence[Operand], buffers: Sequence[Tensor], alignment: int, out: Tensor, /
 ) -> None: ...

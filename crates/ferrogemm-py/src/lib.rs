@@ -18,6 +18,8 @@ mod _native {
     #[pymodule_export]
     use crate::command::{compile_count, run_command};
     #[pymodule_export]
+    use crate::ops::attention::{attention, attention_forced};
+    #[pymodule_export]
     use crate::ops::deep_gemm::deep_gemm_dense;
     #[pymodule_export]
     use crate::ops::einsum::{deep_gemm_einsum, einsum};

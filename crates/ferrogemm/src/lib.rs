@@ -24,6 +24,7 @@ pub use e4m3::E4M3;
 pub use error::{Error, Result};
 pub use half::{bf16, f16};
 pub use narrow::{E5M2, E8M0};
+pub use ops::attention::{Attention, Causal};
 pub use ops::dequantize::Dequantize;
 pub use ops::einsum::Einsum;
 pub use ops::gapped::GappedGemm;
@@ -54,6 +55,7 @@ pub mod internals {
     pub use crate::jit::*;
     pub use crate::ops::moe::steps::{MoeBuffers, MoeStep};
     pub use crate::ops::pack_scales::{Grouping, PackScales};
+    pub use crate::plan::attention::kernel::{AttentionKernel, AttentionTiling};
     pub use crate::plan::decode::DecodeKernel;
     pub use crate::plan::dequantize::DequantizeKernel;
     pub use crate::plan::gemm::GemmPlan;

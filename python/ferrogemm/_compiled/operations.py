@@ -105,6 +105,12 @@ def _route(named: Named) -> list[Tensor]:
     return [named["logits"].new_empty(shape, dtype=dtype) for dtype in (torch.int32, torch.float32)]
 
 
+def _attention(named: Named) -> list[Tensor]:
+    query = named["query"]
+    lse = [query.new_empty(query.shape[:-1], dtype=torch.float32)] if named["return_lse"] else []
+    return [query.new_empty(query.shape), *lse]
+
+
 def _capacity(named: Named) -> Any:
     is_paged, (keys, table, *_) = named["keys"]
     return keys.shape[1] * table.shape[1] if is_paged else keys.shape[0]
@@ -127,6 +133,7 @@ def _top_k(named: Named) -> list[Tensor]:
 
 
 OPERATIONS = {
+    "attention": Operation(("out",), _attention, refuses_gradients=True),
     "gemm": Operation(("out",), _product, refuses_gradients=True),
     "grouped_gemm": Operation(("out",), _product, refuses_gradients=True),
     "k_grouped_gemm": Operation(("out",), _k_grouped, refuses_gradients=True),

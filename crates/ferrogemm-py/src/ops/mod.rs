@@ -1,5 +1,6 @@
 //! One module for each operation.
 
+pub mod attention;
 pub mod deep_gemm;
 pub mod einsum;
 pub mod gemm;

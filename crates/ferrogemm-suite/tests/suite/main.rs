@@ -1,5 +1,6 @@
 //! Every operation through the public API, on each kind of device. See the crate's documentation.
 
+mod attention;
 mod einsum;
 mod faults;
 mod gemm;
@@ -40,6 +41,7 @@ fn main() {
         moe::tests,
         route::tests,
         indexer::tests,
+        attention::tests,
     ];
     ferrogemm_suite::main(modules.into_iter().flat_map(|tests| tests()).collect())
 }

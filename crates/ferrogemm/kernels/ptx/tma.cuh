@@ -28,6 +28,12 @@ DEVICE void load_box(u32 address, const TensorMap* map, Corner at, Barrier full,
                  ::"r"(address), "l"(map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(full.address), "l"(policy) : "memory");
 }
 
+// For a map with a fourth axis, along which the box is at `outermost`.
+DEVICE void load_box_of_four_axes(u32 address, const TensorMap* map, Corner at, i32 outermost, Barrier full) {
+    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4, %5}], [%6];"
+                 ::"r"(address), "l"(map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(outermost), "r"(full.address) : "memory");
+}
+
 // Consecutive bytes, which need no map. Both addresses and the count are multiples of 16.
 DEVICE void load_bytes(u32 address, u64 source, u32 bytes, Barrier full, u64 policy) {
     asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"

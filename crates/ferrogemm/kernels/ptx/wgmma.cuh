@@ -23,15 +23,15 @@ template <u32 COUNT> DEVICE void raise_register_limit() { asm volatile("setmaxnr
 template <u32 COUNT> DEVICE void lower_register_limit() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 
 // An operand in shared memory. K-major: one line for each row. Otherwise: for each 64 rows,
-// 64 lines that each hold one K. Either way, 64 rows take 8 KiB.
-template <bool K_MAJOR> struct MmaOperand {
+// `DEPTH` lines that each hold one K.
+template <bool K_MAJOR, u32 DEPTH = 64> struct MmaOperand {
     u32 encoded_address;
 
     DEVICE explicit MmaOperand(u32 address) : encoded_address((address & 0x3ffff) >> 4) {}
 
     DEVICE u64 descriptor(u32 first_row, u32 k_step) const {
         constexpr u32 K_STEP_BYTES = K_MAJOR ? MMA_K_BYTES : 16 * LINE_BYTES;
-        constexpr u32 LEADING = (K_MAJOR ? 16 : MMA_ROWS * LINE_BYTES) >> 4 << 16;
+        constexpr u32 LEADING = (K_MAJOR ? 16 : DEPTH * LINE_BYTES) >> 4 << 16;
         constexpr u64 STRIDE = 8 * LINE_BYTES >> 4, SWIZZLE_128 = 1;
         u32 low = encoded_address + (LEADING + ((first_row * LINE_BYTES + k_step * K_STEP_BYTES) >> 4));
         return SWIZZLE_128 << 62 | STRIDE << 32 | low;

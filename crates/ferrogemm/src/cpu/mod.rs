@@ -1,5 +1,6 @@
 //! The operations on host memory.
 
+pub(crate) mod attention;
 pub(crate) mod decode;
 pub(crate) mod gemm;
 pub(crate) mod grouped;

@@ -1,5 +1,6 @@
 //! Binds plans to addresses and enqueues their kernels.
 
+pub(crate) mod attention;
 pub(crate) mod cast;
 pub(crate) mod gemm;
 pub(crate) mod grouped;

@@ -1,5 +1,6 @@
 //! One module per operation. Each checks its views once, for every back end.
 
+pub(crate) mod attention;
 pub(crate) mod check;
 pub(crate) mod dequantize;
 pub(crate) mod einsum;

@@ -1,5 +1,6 @@
 //! From a problem and a device to kernels and launches. Pure, so any GPU can be planned for anywhere.
 
+pub(crate) mod attention;
 pub(crate) mod cast;
 pub(crate) mod decode;
 pub(crate) mod dequantize;
