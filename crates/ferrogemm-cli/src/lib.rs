@@ -7,6 +7,7 @@ mod doctor;
 mod explain;
 mod parallel;
 mod precompile;
+mod quantize;
 mod run;
 mod tune;
 
@@ -31,6 +32,8 @@ enum Command {
     Explain(explain::Arguments),
     /// Compile every kernel that some weights or a model can need, with or without a GPU
     Precompile(precompile::Arguments),
+    /// Convert a safetensors model to block FP8
+    Quantize(quantize::Arguments),
     /// Run a command whose Python processes get ferrogemm when they import deep_gemm
     Run(run::Arguments),
     /// Time the candidate kernels for some shapes on this GPU, and store the winners
@@ -58,6 +61,7 @@ pub fn main(args: impl IntoIterator<Item = OsString>, site_folder: Option<&Path>
         Command::Doctor => doctor::run(out),
         Command::Explain(arguments) => explain::run(arguments, out),
         Command::Precompile(arguments) => precompile::run(&arguments, out),
+        Command::Quantize(arguments) => quantize::run(&arguments, out),
         Command::Run(arguments) => run::run(&arguments, site_folder),
         Command::Tune(arguments) => tune::run(&arguments, out),
         Command::Cache(action) => cache::run(action, out),

@@ -1,0 +1,71 @@
+//! The element types of safetensors.
+
+use ferrogemm::{bf16, f16};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Dtype {
+    pub name: &'static str,
+    pub torch_name: &'static str,
+    pub size: usize,
+}
+
+const fn dtype(name: &'static str, torch_name: &'static str, size: usize) -> Dtype {
+    Dtype { name, torch_name, size }
+}
+
+impl Dtype {
+    pub const BF16: Self = dtype("BF16", "bfloat16", 2);
+    pub const E4M3: Self = dtype("F8_E4M3", "float8_e4m3fn", 1);
+    pub const E8M0: Self = dtype("F8_E8M0", "float8_e8m0fnu", 1);
+    pub const F16: Self = dtype("F16", "float16", 2);
+    pub const F32: Self = dtype("F32", "float32", 4);
+    pub const U8: Self = dtype("U8", "uint8", 1);
+
+    const ALL: [Self; 16] = [
+        Self::BF16,
+        Self::E4M3,
+        Self::E8M0,
+        Self::F16,
+        Self::F32,
+        Self::U8,
+        dtype("BOOL", "bool", 1),
+        dtype("C64", "complex64", 8),
+        dtype("F64", "float64", 8),
+        dtype("I8", "int8", 1),
+        dtype("I16", "int16", 2),
+        dtype("I32", "int32", 4),
+        dtype("I64", "int64", 8),
+        dtype("U16", "uint16", 2),
+        dtype("U32", "uint32", 4),
+        dtype("U64", "uint64", 8),
+    ];
+
+    pub fn named(name: &str) -> Option<Self> {
+        Self::ALL.into_iter().find(|dtype| dtype.name == name)
+    }
+
+    pub fn is_wide_float(self) -> bool {
+        matches!(self, Self::BF16 | Self::F16 | Self::F32)
+    }
+
+    pub fn can_scale(self) -> bool {
+        self.is_wide_float() || matches!(self, Self::E8M0 | Self::U8)
+    }
+
+    /// The numbers in `bytes`, for a type that can scale. Single bytes are powers of two.
+    pub fn decode(self, bytes: &[u8]) -> Vec<f32> {
+        fn each<const SIZE: usize>(bytes: &[u8], number: impl Fn([u8; SIZE]) -> f32) -> Vec<f32> {
+            bytes.as_chunks().0.iter().map(|&element| number(element)).collect()
+        }
+        match self {
+            Self::BF16 => each(bytes, |element| bf16::from_le_bytes(element).to_f32()),
+            Self::F16 => each(bytes, |element| f16::from_le_bytes(element).to_f32()),
+            Self::F32 => each(bytes, f32::from_le_bytes),
+            _ => each(bytes, |[exponent]| match exponent {
+                0 => f32::MIN_POSITIVE / 2.0,
+                u8::MAX => f32::NAN,
+                _ => f32::from_bits(u32::from(exponent) << 23),
+            }),
+        }
+    }
+}

@@ -1,0 +1,57 @@
+//! The one error type of the crate.
+
+use std::fmt::{self, Display};
+use std::path::{Path, PathBuf};
+
+/// The result of every fallible call.
+pub type Result<T> = std::result::Result<T, Error>;
+
+/// A file could not be read, understood or written.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Error {
+    /// The file or folder.
+    pub path: PathBuf,
+    /// The tensor, where the problem concerns one.
+    pub tensor: Option<String>,
+    /// What is wrong.
+    pub problem: String,
+}
+
+impl Error {
+    pub(crate) fn new(path: &Path, problem: impl Display) -> Self {
+        Self { path: path.into(), tensor: None, problem: problem.to_string() }
+    }
+
+    pub(crate) fn about(self, tensor: &str) -> Self {
+        Self { tensor: Some(tensor.into()), ..self }
+    }
+}
+
+impl Display for Error {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{}: ", self.path.display())?;
+        if let Some(tensor) = &self.tensor {
+            write!(formatter, "tensor {}: ", quoted(tensor))?;
+        }
+        formatter.write_str(&self.problem)
+    }
+}
+
+impl std::error::Error for Error {}
+
+/// Text from a file, shortened and made safe to print.
+pub(crate) fn quoted(text: &str) -> String {
+    format!("{:?}", format!("{text:.200}"))
+}
+
+/// Names the file that a failure concerns.
+pub(crate) trait At<T> {
+    fn at(self, path: &Path) -> Result<T>;
+}
+
+impl<T, E: Display> At<T> for std::result::Result<T, E> {
+    fn at(self, path: &Path) -> Result<T> {
+        self.map_err(|problem| Error::new(path, problem))
+    }
+}

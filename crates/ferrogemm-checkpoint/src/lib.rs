@@ -1,0 +1,29 @@
+//! Reads FP8 safetensors checkpoints, and converts models to block FP8.
+//!
+//! [`Checkpoint`] reads any dialect into values and scales that `ferrogemm` multiplies, and
+//! [`Conversion`] writes the standard one.
+
+#![warn(missing_docs)]
+
+mod checkpoint;
+mod convert;
+mod dtype;
+mod error;
+mod header;
+#[doc(hidden)]
+pub mod json;
+mod pattern;
+mod role;
+mod scales;
+mod scheme;
+mod shards;
+
+pub use checkpoint::{Checkpoint, Entry};
+pub use convert::{Conversion, Summary};
+pub use error::{Error, Result};
+pub use pattern::Pattern;
+#[doc(hidden)]
+pub use role::Role;
+pub use scales::Scales;
+#[doc(hidden)]
+pub use scheme::is_known_scheme;
