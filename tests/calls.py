@@ -144,6 +144,7 @@ def calls(m, device):
             (a, b, floats(N)),
         ),
         "linear layer": (lambda x, w: fg.gemm(fg.quantize(x), w.T), (a16, fg.Quantized(*b))),
+        "linear": (lambda x, w, bias: fg.linear(x, w, bias), (a16, b, floats(N))),
         "gemm into c": (
             lambda a, b, c: fg.gemm(a, b.T, c=c, out=c, settings=LIMITED),
             (a16, b16, floats(m, N)),

@@ -19,6 +19,12 @@ class ArgumentTypeError(InvalidArgumentError, TypeError):
     __module__ = "ferrogemm"
 
 
+class CheckpointError(InvalidArgumentError):
+    """A model's files cannot be read. The message names the file, and the tensor if any."""
+
+    __module__ = "ferrogemm"
+
+
 class UnsupportedError(Error, NotImplementedError):
     """The call is well formed, but there is no kernel for it. No output was touched."""
 

@@ -40,6 +40,22 @@ class Settings:
     @property
     def portable(self) -> bool: ...
 
+@final
+class Checkpoint:
+    def __new__(cls, paths: Sequence[str], /) -> Checkpoint: ...
+    @staticmethod
+    def is_known_scheme(text: str, /) -> bool: ...
+    def entries(self) -> list[tuple[str, str, list[int], tuple[str, list[int]] | None]]: ...
+    def read(self, name: str, /) -> bytearray: ...
+    def read_scales(self, name: str, /) -> bytearray: ...
+
+@final
+class LayerPattern:
+    def __new__(cls, text: str, /) -> LayerPattern: ...
+    @staticmethod
+    def role(module: str, rows: int, cols: int, /) -> str | None: ...
+    def matches(self, module: str, /) -> bool: ...
+
 def gemm(
     a: Operand,
     b: Operand,
@@ -133,6 +149,14 @@ def quantize(
     tensor_scale: Tensor | None = None,
     /,
 ) -> tuple[Tensor, ...]: ...
+def linear(
+    x: Tensor,
+    weight: Tensor | Sequence[Tensor],
+    bias: Tensor | None,
+    out_dtype: torch.dtype,
+    settings: Settings | None,
+    /,
+) -> Tensor: ...
 def pack_scales(
     sf: Tensor,
     out: Tensor,

@@ -9,6 +9,7 @@ mod exceptions {
     use pyo3::import_exception;
 
     import_exception!(ferrogemm._errors, ArgumentTypeError);
+    import_exception!(ferrogemm._errors, CheckpointError);
     import_exception!(ferrogemm._errors, Error);
     import_exception!(ferrogemm._errors, InvalidArgumentError);
     import_exception!(ferrogemm._errors, OutOfMemoryError);
@@ -71,6 +72,12 @@ impl From<ferrogemm::Error> for Failure {
             OutOfMemory { .. } => exceptions::OutOfMemoryError::new_err(message),
             _ => exceptions::Error::new_err(message),
         })
+    }
+}
+
+impl From<ferrogemm_checkpoint::Error> for Failure {
+    fn from(error: ferrogemm_checkpoint::Error) -> Self {
+        Self(exceptions::CheckpointError::new_err(error.to_string()))
     }
 }
 

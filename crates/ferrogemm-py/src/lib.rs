@@ -5,6 +5,7 @@
 
 mod arrays;
 mod call;
+mod checkpoint;
 mod command;
 mod dlpack;
 mod error;
@@ -15,6 +16,8 @@ mod wheels;
 
 #[pyo3::pymodule]
 mod _native {
+    #[pymodule_export]
+    use crate::checkpoint::{Checkpoint, LayerPattern};
     #[pymodule_export]
     use crate::command::{compile_count, run_command};
     #[pymodule_export]
@@ -31,6 +34,8 @@ mod _native {
     use crate::ops::indexer::{deep_gemm_logits, indexer_logits, indexer_topk};
     #[pymodule_export]
     use crate::ops::k_grouped::{deep_gemm_k_grouped, k_grouped_gemm};
+    #[pymodule_export]
+    use crate::ops::linear::linear;
     #[pymodule_export]
     use crate::ops::moe::{moe, moe_forced, moe_step, route};
     #[pymodule_export]

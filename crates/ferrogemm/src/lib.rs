@@ -32,6 +32,7 @@ pub use ops::gemm::Gemm;
 pub use ops::grouped::{GroupedGemm, RowGroups};
 pub use ops::indexer::{IndexerKeys, IndexerLogits, IndexerTopK};
 pub use ops::k_grouped::{KGroupedGemm, KGroups};
+pub use ops::linear::Linear;
 pub use ops::microscale::{ScaleRule, TensorScale};
 pub use ops::moe::Moe;
 pub use ops::operand::Operand;

@@ -39,6 +39,11 @@ def _product(named: Named) -> list[Tensor]:
     return _new(named, a, (*a.shape[:-1], b.shape[-1]), _float_type(a))
 
 
+def _linear(named: Named) -> list[Tensor]:
+    x = named["x"]
+    return _new(named, x, (x.shape[0], _values(named["weight"]).shape[0]), x.dtype)
+
+
 def _k_grouped(named: Named) -> list[Tensor]:
     a, b = _values(named["a"]), _values(named["b"])
     (form,) = (form for form in ("sizes", "ends", "offsets") if named[form] is not None)
@@ -140,6 +145,7 @@ OPERATIONS = {
     "einsum": Operation(("out",), _einsum, refuses_gradients=True),
     "quantize": Operation(("out",), _quantize, refuses_gradients=True),
     "dequantize": Operation(("out",), _dequantize, refuses_gradients=True),
+    "linear": Operation((), _linear, refuses_gradients=True),
     "moe": Operation(("out",), _like("tokens"), refuses_gradients=True),
     "route": Operation((), _route, refuses_gradients=True),
     "indexer_logits": Operation(("out",), _logits, refuses_gradients=True),

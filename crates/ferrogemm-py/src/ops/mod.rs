@@ -7,6 +7,7 @@ pub mod gemm;
 pub mod grouped;
 pub mod indexer;
 pub mod k_grouped;
+pub mod linear;
 pub mod moe;
 pub mod pack_scales;
 pub mod projections;

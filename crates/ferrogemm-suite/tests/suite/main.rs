@@ -8,6 +8,7 @@ mod grouping;
 mod indexer;
 mod k_groups;
 mod kernels;
+mod linear;
 mod moe;
 mod moe_case;
 mod odd_views;
@@ -31,6 +32,7 @@ fn main() {
         row_groups::tests,
         k_groups::tests,
         quantize::tests,
+        linear::tests,
         einsum::tests,
         prenorm::tests,
         pack_scales::tests,

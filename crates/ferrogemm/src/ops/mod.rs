@@ -9,6 +9,7 @@ pub(crate) mod gemm;
 pub(crate) mod grouped;
 pub(crate) mod indexer;
 pub(crate) mod k_grouped;
+pub(crate) mod linear;
 pub(crate) mod matrices;
 pub(crate) mod microscale;
 pub(crate) mod moe;

@@ -1,0 +1,189 @@
+"""`ferrogemm.linear`, and its backward pass."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Callable
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from .. import _native
+from .._errors import ArgumentTypeError, InvalidArgumentError, UnsupportedError
+from .._quantize import quantize
+from .precision import (
+    BLOCK,
+    INFERENCE_ONLY,
+    WIDE_TYPES,
+    Precision,
+    check_precision,
+    narrowed,
+    obstacle,
+    precision_of,
+)
+
+
+def linear(
+    x: Tensor,
+    weight: Tensor | Sequence[Tensor],
+    bias: Tensor | None = None,
+    *,
+    precision: Precision | None = None,
+    settings: _native.Settings | None = None,
+) -> Tensor:
+    """Computes `x @ weight.T + bias` in low precision, with gradients.
+
+    `x` is [..., K] in BF16, FP16 or FP32, and so is the result. `weight` is [N, K]: either a result
+    of `quantize`, or a master weight, which each call converts to `precision` ("fp8" by default).
+    Under "bf16", "fp8" and "mxfp8", the backward products are in that precision too. FP4 has no
+    backward pass.
+    """
+    _check_activations(x, bias)
+    if isinstance(weight, Tensor):
+        precision = "fp8" if precision is None else precision
+        _check_master(weight, precision)
+        parts: Sequence[Tensor] = (weight,)
+    else:
+        _check_quantized(weight, precision)
+        parts = weight
+    rows = x if x.ndim == 2 else x.reshape(x.shape[:-1].numel(), x.shape[-1])
+    autocast_type = _autocast_type(x)
+    rows = rows if autocast_type is None else rows.to(autocast_type)
+    if torch.is_grad_enabled() and any(
+        t is not None and t.requires_grad for t in (x, bias, *parts)
+    ):
+        precision = precision or precision_of(parts)
+        y: Tensor = _Linear.apply(rows, bias, precision, settings, *parts)  # type: ignore[no-untyped-call]
+    else:
+        y = _forward(rows, bias, precision, settings, parts)
+    return y if x.ndim == 2 else y.view(*x.shape[:-1], y.shape[1])
+
+
+def _check_activations(x: object, bias: object) -> None:
+    if not isinstance(x, Tensor):
+        raise ArgumentTypeError(f"x: expected a torch.Tensor, got {type(x).__name__}")
+    if x.dtype not in WIDE_TYPES:
+        raise ArgumentTypeError(f"x: expected type bf16 or f16 or f32, got {x.dtype}")
+    if x.ndim == 0:
+        raise InvalidArgumentError("x: expected shape [..., K], got a scalar")
+    if bias is not None and not isinstance(bias, Tensor):
+        raise ArgumentTypeError(f"bias: expected a torch.Tensor, got {type(bias).__name__}")
+
+
+def _check_master(weight: Tensor, precision: Precision) -> None:
+    check_precision("precision", precision)
+    if weight.dtype not in WIDE_TYPES:
+        expected = "type bf16 or f16 or f32, or quantized values with their scales"
+        raise ArgumentTypeError(f"weight: expected {expected}, got {weight.dtype}")
+    if weight.ndim != 2:
+        raise InvalidArgumentError(f"weight: expected shape [N, K], got {list(weight.shape)}")
+    if problem := obstacle(precision, weight.shape[1]):
+        raise InvalidArgumentError(f"weight: {problem}, got {weight.shape[1]}")
+
+
+def _check_quantized(weight: object, precision: object) -> None:
+    parts = weight if isinstance(weight, (tuple, list)) else ()
+    if len(parts) < 2 or not all(isinstance(part, Tensor) for part in parts):
+        expected = "a torch.Tensor, or a result of quantize"
+        raise ArgumentTypeError(f"weight: expected {expected}, got {type(weight).__name__}")
+    if precision is not None:
+        raise InvalidArgumentError(
+            f"precision: expected None for a quantized weight, got {precision!r}"
+        )
+    if torch.is_grad_enabled() and any(part.requires_grad for part in parts):
+        raise InvalidArgumentError("weight: expected a quantized weight that needs no gradient")
+
+
+def _autocast_type(x: Tensor) -> torch.dtype | None:
+    if hasattr(torch, "get_autocast_dtype"):
+        kind = "cuda" if x.is_cuda else "cpu"
+        return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+    # Before torch 2.4.
+    if x.is_cuda:
+        return torch.get_autocast_gpu_dtype() if torch.is_autocast_enabled() else None
+    return torch.get_autocast_cpu_dtype() if torch.is_autocast_cpu_enabled() else None
+
+
+def _product(
+    x: Tensor, weight: Any, bias: Tensor | None, dtype: torch.dtype, settings: Any
+) -> Tensor:
+    """Activations that meet BF16 or FP4 weights stay unquantized, so they must have 16 bits."""
+    if isinstance(weight, Tensor) or (x.dtype == torch.float32 and weight[0].dtype == torch.uint8):
+        x = x.to(torch.bfloat16)
+    return _native.linear(x, weight, bias, dtype, settings)
+
+
+def _forward(
+    x: Tensor, bias: Tensor | None, precision: Any, settings: Any, parts: Sequence[Tensor]
+) -> Tensor:
+    weight = narrowed(parts[0], precision, settings) if len(parts) == 1 else parts
+    return _product(x, weight, bias, x.dtype, settings)
+
+
+def _transposed(parts: Sequence[Tensor], precision: Precision, settings: Any) -> Any:
+    """The weight as [K, N], with blocks that suit a sum along N."""
+    if len(parts) == 1:
+        return narrowed(parts[0].T, precision, settings)
+    values, scales = parts
+    if precision == "fp8" and list(scales.shape) == [-(-size // BLOCK) for size in values.shape]:
+        return values.T, scales.T
+    weight = _native.dequantize((values, scales), out_dtype=torch.float32, settings=settings)
+    return narrowed(weight.T, precision, settings)
+
+
+def _refuse_backward(what: str) -> None:
+    advice = 'Train with a master weight in "fp8", "mxfp8" or "bf16"'
+    raise UnsupportedError(f"{what} is for inference only and has no backward pass. {advice}")
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, bias: Tensor | None, precision: str, settings: Any, *parts: Tensor
+    ) -> Tensor:
+        ctx.precision, ctx.settings = precision, settings
+        ctx.bias_type = None if bias is None else bias.dtype
+        if precision not in INFERENCE_ONLY:
+            ctx.save_for_backward(x if parts[0].requires_grad else None, *parts)
+        return _forward(x, bias, precision, settings, parts)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        precision, settings = ctx.precision, ctx.settings
+        if precision in INFERENCE_ONLY:
+            _refuse_backward(f"A linear layer in {precision}")
+        x, *parts = ctx.saved_tensors
+        dx = dbias = dweight = None
+        if ctx.needs_input_grad[0]:
+            dx = _product(dy, _transposed(parts, precision, settings), None, dy.dtype, settings)
+        if ctx.needs_input_grad[1]:
+            dbias = dy.sum(0, dtype=torch.float32).to(ctx.bias_type)
+        if x is not None:
+            # Features differ widely in size, so each keeps scales of its own.
+            if precision == "fp8":
+                features = quantize(x.T, "token", settings=settings)
+            else:
+                features = narrowed(x.T, precision, settings)
+            dweight = _product(dy.T, features, None, parts[0].dtype, settings)
+        return dx, dbias, None, None, dweight, *[None for _ in parts[1:]]
+
+
+class _InferenceOnly(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, what: str, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+        ctx.what = what
+        return function(*inputs)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> None:
+        _refuse_backward(ctx.what)
+
+
+def inference_only(what: str, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+    """Calls `function`, so that a backward pass through it fails instead of losing gradients."""
+    if not torch.is_grad_enabled():
+        return function(*inputs)
+    result: Tensor = _InferenceOnly.apply(what, function, *inputs)  # type: ignore[no-untyped-call]
+    return result

@@ -1,0 +1,56 @@
+"""The precisions of a linear layer, and the weights that each one makes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Literal, get_args
+
+import torch
+from torch import Tensor
+
+from .._errors import InvalidArgumentError
+from .._quantize import quantize
+
+Precision = Literal["bf16", "fp8", "mxfp8", "mxfp4", "nvfp4"]
+PRECISIONS: tuple[Precision, ...] = get_args(Precision)
+INFERENCE_ONLY = ("mxfp4", "nvfp4")
+WIDE_TYPES = (torch.bfloat16, torch.float16, torch.float32)
+BLOCK = 128
+
+
+def check_precision(name: str, value: object) -> None:
+    if not isinstance(value, str) or value not in PRECISIONS:
+        expected = ", ".join([f"'{precision}'" for precision in PRECISIONS])
+        raise InvalidArgumentError(f"{name}: expected one of {expected}, got {value!r}")
+
+
+def obstacle(precision: Precision, in_features: int) -> str | None:
+    """Why no layer of this width can have this precision."""
+    if precision in INFERENCE_ONLY and in_features % 2:
+        return f"{precision} needs an even number of input features"
+    return None
+
+
+def narrowed(weight: Tensor, precision: Precision, settings: Any = None) -> Any:
+    """An [N, K] weight as a product in this precision takes it."""
+    if precision == "bf16":
+        return weight.to(torch.bfloat16)
+    if precision == "mxfp8":
+        # The OCP rule clips a block's largest values, by up to an eighth.
+        return quantize(weight, "mxfp8", scale_rule="ceil", settings=settings)
+    return quantize(weight, "block" if precision == "fp8" else precision, settings=settings)
+
+
+def precision_of(weight: Sequence[Tensor]) -> Precision:
+    """The precision that a quantized weight runs in."""
+    if weight[0].dtype == torch.uint8:
+        return "nvfp4" if len(weight) == 3 else "mxfp4"
+    return "fp8" if is_block_fp8(weight) else "mxfp8"
+
+
+def is_block_fp8(weight: Sequence[Tensor]) -> bool:
+    """Whether a quantized matrix or stack has E4M3 values and FP32 scales for 128 or more of K."""
+    values, scales = weight[0], weight[1]
+    if (values.dtype, scales.dtype) != (torch.float8_e4m3fn, torch.float32):
+        return False
+    return scales.ndim == 0 or scales.shape[-1] <= -(-values.shape[-1] // BLOCK)

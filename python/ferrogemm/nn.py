@@ -1,0 +1,163 @@
+"""Linear layers in low precision."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Callable
+
+import torch
+from torch import Tensor
+
+from . import _native
+from ._errors import ArgumentTypeError, InvalidArgumentError
+from ._models.linear import linear as _linear
+from ._models.precision import (
+    WIDE_TYPES,
+    Precision,
+    check_precision,
+    narrowed,
+    obstacle,
+    precision_of,
+)
+
+__all__ = ["FrozenLinear", "Linear"]
+
+_PARTS = ("weight_values", "weight_scales", "weight_tensor_scale")
+
+
+class Linear(torch.nn.Linear):
+    """`torch.nn.Linear` with its products in `precision`, over the same trainable parameters.
+
+    Each call quantizes the weight anew. For inference, `frozen()` does that once.
+    """
+
+    # GPT-2's Conv1D stores its weight as [K, N], and a layer that replaces one keeps it so.
+    _is_transposed = False
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        *,
+        precision: Precision = "fp8",
+    ) -> None:
+        check_precision("precision", precision)
+        if problem := obstacle(precision, in_features):
+            raise InvalidArgumentError(f"in_features: {problem}, got {in_features}")
+        super().__init__(in_features, out_features, bias, device, dtype)
+        self.precision = precision
+
+    def forward(self, input: Tensor) -> Tensor:
+        weight = self.weight.T if self._is_transposed else self.weight
+        return _linear(input, weight, self.bias, precision=self.precision)
+
+    def frozen(self) -> Linear:
+        """A layer with the same results and bias, which holds the weight only in `precision`."""
+        master = self.weight.detach()
+        weight = narrowed(master.T if self._is_transposed else master, self.precision)
+        layer: Linear
+        if self.precision == "bf16":
+            layer = Linear(self.in_features, self.out_features, device="meta", precision="bf16")
+            weight = weight.T if self._is_transposed else weight
+            layer.weight, layer.bias = torch.nn.Parameter(weight, requires_grad=False), self.bias
+        else:
+            layer = FrozenLinear(weight, self.bias, dtype=master.dtype)
+        layer._is_transposed = self._is_transposed
+        return layer.train(self.training)
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, precision={self.precision}"
+
+
+class FrozenLinear(Linear):
+    """A linear layer over a weight that is quantized already. Gradients reach its input and bias.
+
+    Casts such as `half()` leave the quantized buffers alone. `weight` is a dequantized copy in
+    `dtype`, for code that reads it, so writing to that changes nothing.
+    """
+
+    _version = 1
+
+    def __init__(
+        self,
+        weight: Sequence[Tensor],
+        bias: Tensor | None = None,
+        *,
+        dtype: torch.dtype = torch.bfloat16,
+    ) -> None:
+        torch.nn.Module.__init__(self)
+        parts = weight if isinstance(weight, (tuple, list)) else ()
+        if len(parts) not in (2, 3) or not all(isinstance(part, Tensor) for part in parts):
+            found = type(weight).__name__
+            raise ArgumentTypeError(f"weight: expected a result of quantize, got {found}")
+        values = parts[0]
+        if values.ndim != 2:
+            raise InvalidArgumentError(f"weight: expected shape [N, K], got {list(values.shape)}")
+        self.precision = precision_of(parts)
+        self.out_features = values.shape[0]
+        self.in_features = values.shape[1] * (2 if values.dtype == torch.uint8 else 1)
+        self._names = _PARTS[: len(parts)]
+        for name, part in zip(self._names, parts):
+            self.register_buffer(name, part.detach())
+        if bias is not None and not isinstance(bias, torch.nn.Parameter):
+            bias = torch.nn.Parameter(bias, requires_grad=bias.requires_grad)
+        self.register_parameter("bias", bias)
+        self._dtype = dtype
+
+    @property
+    def quantized_weight(self) -> tuple[Any, ...]:
+        """The values and scales, as `quantize` returned them."""
+        return tuple([self._buffers[name] for name in self._names])
+
+    @property
+    def weight(self) -> Tensor:  # type: ignore[override]
+        weight = _native.dequantize(self.quantized_weight, out_dtype=self._dtype)
+        return weight.T if self._is_transposed else weight
+
+    def forward(self, input: Tensor) -> Tensor:
+        return _linear(input, self.quantized_weight, self.bias)
+
+    def frozen(self) -> Linear:
+        return self
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        """Casts touch only floating-point tensors, so the parts pass through as bytes."""
+        parts = self.quantized_weight
+
+        def keeping_bits(tensor: Tensor) -> Tensor:
+            if not any(tensor is part for part in parts):
+                return fn(tensor)
+            moved = fn(tensor.view(torch.int32 if tensor.element_size() == 4 else torch.uint8))
+            # `type()` casts integers too.
+            if moved.is_floating_point():
+                return tensor.to(moved.device)
+            return moved.view(tensor.dtype)
+
+        self._dtype = fn(parts[0].new_empty(0, dtype=self._dtype)).dtype
+        return super()._apply(keeping_bits, recurse)  # type: ignore[no-untyped-call]
+
+    def _load_from_state_dict(
+        self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any
+    ) -> None:
+        """Quantizes a plain weight. Other formats are refused, where torch would cast them."""
+        errors = rest[-1]
+        if metadata.get("version", 1) > self._version:
+            errors.append(f"{prefix}: written by a newer release of ferrogemm")
+            return
+        master = state.get(prefix + "weight")
+        if isinstance(master, Tensor) and master.dtype in WIDE_TYPES and master.ndim == 2:
+            master = state.pop(prefix + "weight").detach()
+            parts = narrowed(master.T if self._is_transposed else master, self.precision)
+            state.update({prefix + name: part for name, part in zip(self._names, parts)})
+        for name, own in zip(self._names, self.quantized_weight):
+            new = state.get(prefix + name, own)
+            if (new.dtype, new.shape) != (own.dtype, own.shape):
+                wanted, found = (f"{part.dtype} {list(part.shape)}" for part in (own, new))
+                errors.append(
+                    f"{prefix}{name}: expected {wanted} for {self.precision}, got {found}"
+                )
+                return
+        super()._load_from_state_dict(state, prefix, metadata, *rest)

@@ -1,0 +1,195 @@
+"""Our checkpoints in unmodified transformers, and its FP8 models on our kernels."""
+
+import copy
+from collections import Counter
+
+import pytest
+import torch
+import transformers
+from transformers import AutoModelForCausalLM, modeling_utils
+from transformers.integrations import finegrained_fp8
+from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
+
+import ferrogemm as fg
+from ferrogemm import _native
+from folders import DIALECTS, convert, in_dialect, read, write
+from oracle import exact, relative_error
+
+IDS = torch.arange(48).view(2, 24) * 7 % 96
+# Activations in FP8 cost a few percent. A wrong scale or expert costs far more.
+TOLERANCE = 0.08
+
+
+def tiny(kind="qwen3_moe", width=128, **fields):
+    sizes = {"vocab_size": 96, "hidden_size": 128, "num_hidden_layers": 1, "num_attention_heads": 2}
+    if kind == "gpt2":
+        sizes.update(bos_token_id=0, eos_token_id=0)
+    elif kind != "falcon":
+        sizes.update(intermediate_size=width, num_key_value_heads=2, head_dim=64)
+    if kind == "qwen3_moe":
+        sizes.update(num_experts=4, num_experts_per_tok=2, moe_intermediate_size=width)
+    # Large weights make the layers outweigh the embedding that bypasses them.
+    config = transformers.AutoConfig.for_model(kind, **{**sizes, **fields}, initializer_range=0.06)
+    return AutoModelForCausalLM.from_config(config).eval()
+
+
+def load(folder, **options):
+    model, notes = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True, **options)
+    assert not any(notes.values()), notes
+    return model
+
+
+def converted(model, path):
+    """Our FP8 folder of the model, and a plain one with the numbers that it stands for."""
+    model.save_pretrained(path / "wide", max_shard_size="600KB")
+    assert convert(path / "wide", path / "fp8") == 0
+    numbers = {
+        name: weight if isinstance(weight, torch.Tensor) else exact(weight).float()
+        for name, weight in fg.load_checkpoint(path / "fp8").items()
+    }
+    return path / "fp8", write(path / "plain", numbers, model.config.to_dict())
+
+
+def difference(model, reference):
+    """Over the median token, since a near tie in a router may send one to another expert."""
+    with torch.no_grad():
+        found, expected = (exact(each(IDS.to(each.device)).logits) for each in (model, reference))
+    return ((found - expected).norm(dim=-1) / expected.norm(dim=-1)).median().item()
+
+
+@pytest.fixture
+def native_calls(monkeypatch):
+    """Patches transformers for one test, and counts our operations."""
+    experts, counts = finegrained_fp8.FP8ExpertsInterface, Counter()
+    monkeypatch.setattr(experts, "_global_mapping", dict(experts._global_mapping))
+    for method in ("fp8", "mxfp8"):
+        monkeypatch.setitem(AUTO_QUANTIZER_MAPPING, method, AUTO_QUANTIZER_MAPPING[method])
+    for owner, name in [
+        (finegrained_fp8, "fp8_linear"),
+        (finegrained_fp8.FP8GroupedLinear, "forward"),
+        (modeling_utils, "get_hf_quantizer"),
+        (modeling_utils, "convert_and_load_state_dict_in_model"),
+    ]:
+        monkeypatch.setattr(owner, name, getattr(owner, name))
+    fg.patch_transformers()
+
+    def counted(name, call):
+        return lambda *args, **kwargs: counts.update([name]) or call(*args, **kwargs)
+
+    for name in ("linear", "moe", "grouped_gemm"):
+        monkeypatch.setattr(_native, name, counted(name, getattr(_native, name)))
+    return counts
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen3_moe", "gpt2"])
+def test_unmodified_transformers_loads_our_folder(tmp_path, monkeypatch, kind):
+    # With a GPU it would fetch its kernels from the Hub.
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    original = tiny(kind, tie_word_embeddings=kind != "qwen3_moe")
+    fp8, plain = map(load, converted(original, tmp_path))
+    torch.testing.assert_close(fp8.state_dict(), plain.state_dict(), rtol=0, atol=0)
+    assert 0.005 < difference(fp8, original) < TOLERANCE
+
+
+def test_qwen3_moe_runs_on_our_kernels(tmp_path, native_calls, device):
+    original = tiny(width=256, hidden_size=256, num_hidden_layers=2, mlp_only_layers=[0])
+    fp8, plain = converted(original, tmp_path)
+    model = load(fp8, dtype=torch.bfloat16).to(device)
+    error = difference(model, load(plain))
+    print(f"Qwen3-MoE on {device} differs from the dequantized model by {error:.2%}")
+    assert error < TOLERANCE
+    assert native_calls == {"linear": 11, "moe": 1}
+    ids = IDS[:1, :4].to(device)
+    assert model.generate(ids, max_new_tokens=3, min_new_tokens=3).shape == (1, 7)
+    with pytest.raises(fg.UnsupportedError, match="MoE layer is for inference only"):
+        model(ids, labels=ids).loss.backward()
+
+
+@pytest.mark.parametrize(
+    ("kind", "fields", "calls"),
+    [
+        ("llama", {"width": 192, "attention_bias": True}, {"linear": 7}),
+        ("gpt2", {}, {"linear": 4}),
+        ("qwen3_moe", {"width": 104}, {"linear": 4, "moe": 1}),
+        ("qwen3_moe", {"hidden_act": "gelu"}, {"linear": 4, "grouped_gemm": 2}),
+        # Its layers are a subclass of Linear, which transformers leaves wide.
+        ("falcon", {}, {}),
+    ],
+)
+def test_other_models(tmp_path, native_calls, kind, fields, calls):
+    fp8, plain = map(load, converted(tiny(kind, **fields), tmp_path))
+    assert difference(fp8, plain) < TOLERANCE
+    assert native_calls == calls
+
+
+def fp8_in_dialect(path, dialect):
+    original = tiny(width=160)
+    original.save_pretrained(path / "wide")
+    stored, numbers = in_dialect(dialect, read(path / "wide"), lambda name: "_proj" in name)
+    config = original.config.to_dict()
+    return (
+        stored,
+        {**config, "quantization_config": DIALECTS[dialect][0]},
+        write(path / "plain", numbers, config),
+    )
+
+
+@pytest.mark.parametrize("dialect", DIALECTS)
+def test_every_dialect(tmp_path, native_calls, dialect):
+    stored, config, plain = fp8_in_dialect(tmp_path, dialect)
+    stored["model.layers.0.self_attn.q_proj.input_scale"] = torch.ones(())
+    model = load(write(tmp_path / "fp8", stored, config, shards=2))
+    assert difference(model, load(plain)) < TOLERANCE
+    assert native_calls["linear"] == 4
+
+
+def test_dequantizing_on_request_reads_partial_blocks(tmp_path, native_calls):
+    stored, config, plain = fp8_in_dialect(tmp_path, "compressed")
+    asked = transformers.FineGrainedFP8Config(dequantize=True)
+    model = load(write(tmp_path / "fp8", stored, config), quantization_config=asked)
+    torch.testing.assert_close(model.state_dict(), load(plain).state_dict(), rtol=0, atol=0)
+
+
+def test_a_missing_scale_stops_the_loading(tmp_path, native_calls):
+    stored, config, _ = fp8_in_dialect(tmp_path, "standard")
+    del stored["model.layers.0.mlp.experts.2.up_proj.weight_scale_inv"]
+    with pytest.raises(fg.CheckpointError, match=r"model\.safetensors.*experts\.2\.up_proj"):
+        load(write(tmp_path / "fp8", stored, config))
+
+
+def test_quantizing_while_loading_and_saving_again(tmp_path, native_calls):
+    original = tiny()
+    original.save_pretrained(tmp_path / "wide")
+    model = load(tmp_path / "wide", quantization_config=transformers.FineGrainedFP8Config())
+    assert difference(model, original) < 2 * TOLERANCE
+    assert native_calls == {"linear": 4, "moe": 1}
+    model.save_pretrained(tmp_path / "saved")
+    assert difference(load(tmp_path / "saved"), model) == 0
+
+
+@pytest.mark.parametrize("rows", [128, 96])
+def test_grouped_linear(native_calls, rows):
+    layer = finegrained_fp8.FP8GroupedLinear(160, 2 * rows, 2, (128, 128), has_bias=True)
+    weight = fg.quantize(torch.randn(2 * rows, 160) * torch.arange(2 * rows)[:, None], "block")
+    layer.weight.data, layer.weight_scale_inv.data = weight
+    layer.bias.data.normal_(std=500)
+    x = torch.randn(3, 5, 2, 160)
+    expected = torch.einsum("btgk,gnk->btgn", exact(x), exact(weight).view(2, rows, 160))
+    assert relative_error(layer(x), expected + exact(layer.bias).view(2, rows)) < 0.04
+
+
+@pytest.mark.parametrize("is_fp4", [False, True])
+@torch.no_grad()
+def test_experts_ignore_the_slots_of_other_devices(native_calls, is_fp4):
+    wide = tiny(hidden_act="gelu").model.layers[0].mlp.experts
+    config = copy.copy(wide.config)
+    config.expert_dtype = "fp4" if is_fp4 else "fp8"
+    experts = finegrained_fp8.FP8Experts(config, block_size=(128, 128))
+    for name in ("gate_up_proj", "down_proj"):
+        values, scales = pair = fg.quantize(getattr(wide, name), "mxfp4" if is_fp4 else "block")
+        getattr(experts, name).data = values.view(torch.int8) if is_fp4 else values
+        getattr(experts, f"{name}_scale_inv").data = scales
+        getattr(wide, name).copy_(fg.dequantize(pair))
+    x, ids, weights = torch.randn(9, 128), torch.randint(5, (9, 2)), torch.rand(9, 2)
+    found = finegrained_fp8.ALL_FP8_EXPERTS_FUNCTIONS["grouped_mm"](experts, x, ids, weights)
+    assert relative_error(found, exact(wide(x, ids % 4, weights * (ids < 4)))) < TOLERANCE
