@@ -26,9 +26,7 @@ fn run(words: &[String]) -> Result<(), Box<dyn Error>> {
         shared_bytes: shared_bytes.parse()?,
         dependent: false,
     };
-    let mut spec = DeviceSpec::named("h100")?;
-    spec.capability = (10, 0);
-    let gpu = Simulator::new(spec, seed.parse()?).gpu();
+    let gpu = Simulator::new(DeviceSpec::named("b200")?, seed.parse()?).gpu();
     let (driver, stream) = (gpu.driver(), RawStream::default());
     let artifact =
         Artifact { name: name.clone(), ptx: fs::read_to_string(ptx)?, ..Artifact::default() };

@@ -130,6 +130,7 @@ impl Device {
         ensure!([0, 64, 128, 256].contains(&fill), InvalidCall, "an L2 fill of {fill} bytes");
         let map = TensorMap {
             data_type: match (spec.dtype, spec.dtype.size()) {
+                _ if spec.swizzle == Swizzle::PaddedFp4 => TensorMap::PADDED_FP4,
                 (DType::F16, _) => 6,
                 (DType::F32, _) => 7,
                 (DType::BF16, _) => 9,
@@ -147,9 +148,11 @@ impl Device {
                 Swizzle::None => 0,
                 Swizzle::Bytes32 => 1,
                 Swizzle::Bytes64 => 2,
-                Swizzle::Bytes128 => 3,
+                Swizzle::Bytes128 | Swizzle::PaddedFp4 => 3,
             },
         };
+        let is_known = map.data_type != TensorMap::PADDED_FP4 || self.spec.capability >= (10, 0);
+        ensure!(is_known, InvalidCall, "tensor maps of FP4 need capability 10.0");
         map.validate()?;
         Ok(table::TensorMap(map.encode()))
     }

@@ -1,6 +1,6 @@
 //! Arrays in a device's memory, in any layout, with gaps that show stray reads and writes.
 
-use ferrogemm::{Buffer, DType, E4M3, Element, Stream, Tensor, TensorMut, bf16, f16};
+use ferrogemm::{Buffer, DType, E4M3, E5M2, Element, Stream, Tensor, TensorMut, bf16, f16};
 
 use crate::{Array, Rng};
 
@@ -92,6 +92,10 @@ impl Placed {
             DType::BF16 => upload(stream, &image, |x| bf16::from_f32(x as f32), bf16::to_f64),
             DType::F16 => upload(stream, &image, |x| f16::from_f32(x as f32), f16::to_f64),
             DType::F32 => upload(stream, &image, |x| x as f32, f64::from),
+            DType::E5M2 => {
+                upload(stream, &image, |x| E5M2::from_f32(x as f32), |x| x.to_f32().into())
+            }
+            DType::U8 => upload(stream, &image, |x| integer(x) as u8, f64::from),
             DType::I32 => upload(stream, &image, |x| integer(x) as i32, f64::from),
             DType::I64 => upload(stream, &image, |x| integer(x) as i64, |x| x as f64),
             other => panic!("cannot place {other}"),

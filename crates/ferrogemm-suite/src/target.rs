@@ -1,9 +1,9 @@
 //! The device that a test runs on.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::{fmt, panic, thread};
+use std::{env, fmt, panic, thread};
 
-use ferrogemm::internals::KernelPath;
+use ferrogemm::internals::{Cluster, KernelPath};
 use ferrogemm::{DeviceSpec, Gpu, Stream};
 use ferrogemm_sim::Simulator;
 
@@ -39,15 +39,25 @@ pub struct Target {
 impl Target {
     /// The seed orders the simulator's warps and asynchronous work.
     pub fn new(kind: Kind, seed: u64) -> Self {
-        let gpu = match kind {
-            Kind::Cpu => None,
+        match kind {
+            Kind::Cpu => Self::with_gpu(kind, None),
             Kind::Sim => {
-                let mut spec = DeviceSpec::named("h100").unwrap();
-                spec.sm_count = SIMULATED_SMS;
-                Some(Simulator::new(spec.limited_by_environment().unwrap(), seed).gpu())
+                let model = env::var("FERROGEMM_SIMULATED_GPU");
+                Self::simulating(model.as_deref().unwrap_or("h100"), seed)
             }
-            Kind::Gpu => Some(Gpu::open(0).unwrap()),
-        };
+            Kind::Gpu => Self::with_gpu(kind, Some(Gpu::open(0).unwrap())),
+        }
+    }
+
+    /// A simulator that poses as this model of GPU.
+    pub fn simulating(model: &str, seed: u64) -> Self {
+        let mut spec = DeviceSpec::named(model).unwrap();
+        spec.sm_count = SIMULATED_SMS;
+        let simulator = Simulator::new(spec.limited_by_environment().unwrap(), seed);
+        Self::with_gpu(Kind::Sim, Some(simulator.gpu()))
+    }
+
+    fn with_gpu(kind: Kind, gpu: Option<Gpu>) -> Self {
         let mut target = Self { kind, gpu, stream: Stream::cpu() };
         target.stream = target.new_stream();
         target
@@ -57,10 +67,24 @@ impl Target {
         self.gpu.as_ref().map_or(Stream::cpu(), |gpu| gpu.new_stream().unwrap())
     }
 
+    fn path(&self) -> Option<KernelPath> {
+        self.gpu.as_ref().map(|gpu| KernelPath::of(gpu.spec(), &self.stream.settings()))
+    }
+
     /// Whether products take the portable kernels, which have no clusters and fuse no activation.
     pub fn is_portable(&self) -> bool {
-        let path = |gpu: &Gpu| KernelPath::of(gpu.spec(), &self.stream.settings());
-        self.gpu.as_ref().map(path) == Some(KernelPath::Portable)
+        self.path() == Some(KernelPath::Portable)
+    }
+
+    /// The clusters of its products, besides those that divide K.
+    pub fn clusters(&self) -> &'static [Cluster] {
+        match self.path() {
+            Some(KernelPath::Hopper) => {
+                &[Cluster::Single, Cluster::SharedCols, Cluster::SharedRows]
+            }
+            Some(KernelPath::Blackwell) => &[Cluster::Single, Cluster::SharedCols],
+            Some(KernelPath::Portable) | None => &[Cluster::Single],
+        }
     }
 
     /// Checks the items side by side, since compiling takes most of the time, and names each one
@@ -73,11 +97,15 @@ impl Target {
         let items: Vec<_> = items.into_iter().collect();
         assert!(!items.is_empty(), "nothing to check");
         let (kind, next, failures) = (self.kind, AtomicUsize::new(0), AtomicUsize::new(0));
+        let simulated = self.gpu.as_ref().filter(|_| kind == Kind::Sim).map(|gpu| &gpu.spec().name);
+        let fresh = |seed| {
+            simulated.map_or_else(|| Self::new(kind, seed), |model| Self::simulating(model, seed))
+        };
         let work = || {
             loop {
                 let index = next.fetch_add(1, Ordering::Relaxed);
                 let Some(item) = items.get(index) else { break };
-                let run = panic::AssertUnwindSafe(|| check(&Self::new(kind, index as u64), item));
+                let run = panic::AssertUnwindSafe(|| check(&fresh(index as u64), item));
                 if panic::catch_unwind(run).is_err() {
                     eprintln!("failed on {kind}: item {index}, {item:?}");
                     failures.fetch_add(1, Ordering::Relaxed);

@@ -8,11 +8,7 @@ use crate::machine::warp::Flow;
 use crate::memory::{check_alignment, read_value, write_value};
 
 fn vector_length(d: &mut Decoder) -> usize {
-    match d.any_of(&["v2", "v4"]) {
-        Some("v2") => 2,
-        Some(_) => 4,
-        None => 1,
-    }
+    d.any_of(&["v2", "v4", "v8"]).map_or(1, |name| usize::from(name.as_bytes()[1] - b'0'))
 }
 
 fn read_all(context: &Context, sources: &[Source]) -> Vec<Lanes> {
@@ -34,7 +30,7 @@ pub fn ld(d: &mut Decoder) -> Result<Op> {
     let length = count * ty.bytes();
     Ok(Box::new(move |context| {
         let addresses = context.addresses(address);
-        let mut values = [[0; 32]; 4];
+        let mut values = [[0; 32]; 8];
         for lane in context.lanes() {
             let bytes = match space {
                 // This is how a kernel reads, ahead of its wait, what an older kernel wrote.

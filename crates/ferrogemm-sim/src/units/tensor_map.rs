@@ -23,6 +23,19 @@ pub struct TensorMap {
 impl TensorMap {
     pub const BYTES: usize = 128;
 
+    /// The data type whose sizes count FP4 values, and whose boxes have a gap after every 16.
+    pub const PADDED_FP4: u64 = 14;
+
+    /// For padded FP4, the same tensor and box as plain bytes.
+    pub fn without_padding(&self) -> Option<Self> {
+        (self.data_type == Self::PADDED_FP4).then(|| {
+            let mut bytes = Self { data_type: 0, swizzle: 0, ..self.clone() };
+            bytes.sizes[0] /= 2;
+            bytes.box_sizes[0] /= 2;
+            bytes
+        })
+    }
+
     pub fn element_bytes(&self) -> usize {
         [1, 2, 4, 4, 8, 8, 2, 4, 8, 2][self.data_type as usize]
     }
@@ -35,6 +48,17 @@ impl TensorMap {
     /// Enforces what the driver documents.
     pub fn validate(&self) -> Result<()> {
         let Self { data_type, rank, address, swizzle, .. } = *self;
+        if let Some(bytes) = self.without_padding() {
+            let is_whole = self.box_sizes[0] == 128 && self.sizes[0].is_multiple_of(128);
+            let is_aligned = self.strides.iter().chain([&address]).all(|step| step % 32 == 0);
+            let is_valid = is_whole && is_aligned && swizzle == 3;
+            ensure!(
+                is_valid,
+                InvalidCall,
+                "padded FP4 needs boxes of 128 values, aligned to 32 bytes"
+            );
+            return bytes.validate();
+        }
         ensure!(data_type <= 9, Unsupported, "tensor map data type {data_type}");
         ensure!(swizzle <= 3, Unsupported, "tensor map swizzle {swizzle}");
         ensure!((1..=5).contains(&rank), InvalidCall, "tensor map rank {rank} is not in 1..=5");

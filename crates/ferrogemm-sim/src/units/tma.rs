@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::tensor_map::TensorMap;
 use crate::fault::{Result, bail, ensure};
 use crate::memory::{
-    Chunk, GlobalMemory, SharedMemory, check_alignment, read_value, spoil_changes, swizzle,
+    Chunk, GlobalMemory, POISON, SharedMemory, check_alignment, read_value, spoil_changes, swizzle,
     write_value,
 };
 use crate::number::{Format, Rounding, sticky_sum};
@@ -22,6 +22,8 @@ pub struct Transfer {
     runs: Vec<Run>,
     /// The shared offset of each chunk of the box.
     pub offsets: Vec<usize>,
+    /// Whether each chunk holds only 8 of the box's bytes.
+    is_padded: bool,
 }
 
 impl Transfer {
@@ -31,12 +33,24 @@ impl Transfer {
         let valid = bytes.is_multiple_of(16) && bytes < 1 << 20;
         ensure!(valid, Undefined, "a bulk copy of {bytes} bytes, no multiple of 16 below 2^20");
         let runs = (bytes > 0).then_some(Run { address, bytes: 0..bytes }).into_iter().collect();
-        Ok(Self { runs, offsets: (offset..offset + bytes).step_by(16).collect() })
+        Ok(Self { runs, offsets: (offset..offset + bytes).step_by(16).collect(), is_padded: false })
     }
 
     pub fn tiled(map: &TensorMap, corner: &[i64], offset: usize) -> Result<Self> {
         let rank = corner.len();
         ensure!(map.rank == rank as u64, Undefined, "a {rank}-D copy with a {}-D map", map.rank);
+        if let Some(bytes) = map.without_padding() {
+            ensure!(
+                corner[0] % 128 == 0,
+                Misaligned,
+                "a box of padded FP4 at column {}",
+                corner[0]
+            );
+            let packed = Self::tiled(&bytes, &[&[corner[0] / 2], &corner[1..]].concat(), offset)?;
+            let offsets = (offset..offset + 2 * packed.bytes()).step_by(16);
+            let offsets = offsets.map(|offset| swizzle(offset, 128)).collect();
+            return Ok(Self { runs: packed.runs, offsets, is_padded: true });
+        }
         let element = map.element_bytes() as i64;
         let row_bytes = map.box_sizes[0] as usize * element as usize;
         let span = map.swizzle_span();
@@ -66,11 +80,13 @@ impl Transfer {
         Ok(Self {
             runs: (0..rows).filter_map(run).collect(),
             offsets: offsets.map(|offset| swizzle(offset, span)).collect(),
+            is_padded: false,
         })
     }
 
+    /// What the copy counts on its mbarrier, which leaves out padding.
     pub fn bytes(&self) -> usize {
-        self.offsets.len() * 16
+        self.offsets.len() * if self.is_padded { 8 } else { 16 }
     }
 
     /// The box, with zeros where it lies outside the tensor.
@@ -79,6 +95,11 @@ impl Transfer {
         for run in &self.runs {
             let source = global.bytes(run.address, run.bytes.len())?;
             data.as_flattened_mut()[run.bytes.clone()].copy_from_slice(source);
+        }
+        if self.is_padded {
+            let halves = data.as_flattened().chunks_exact(8).take(data.len());
+            let pad = |half: &[u8]| std::array::from_fn(|at| *half.get(at).unwrap_or(&POISON));
+            return Ok(halves.map(pad).collect());
         }
         Ok(data)
     }
@@ -100,6 +121,7 @@ impl BulkStore {
         shared: &SharedMemory,
         global: &mut GlobalMemory,
     ) -> Result<Self> {
+        ensure!(!transfer.is_padded, Undefined, "a tensor store of padded FP4");
         // Checked now, so that the fault names the store and not a later wait.
         for run in &transfer.runs {
             global.bytes_mut(run.address, run.bytes.len())?;

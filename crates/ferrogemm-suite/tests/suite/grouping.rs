@@ -103,13 +103,10 @@ impl fmt::Debug for Trial {
 pub fn check_trials(target: &Target, trials: fn(&DeviceSpec) -> Vec<Trial>) {
     let trials = trials(target.gpu.as_ref().unwrap().spec());
     let tilings = || trials.iter().map(|trial| trial.plan.tiling);
-    if target.is_portable() {
-        assert!(tilings().any(|tiling| tiling.is_swapped));
-    } else {
-        for cluster in [Cluster::Single, Cluster::SharedRows, Cluster::SharedCols] {
-            assert!(tilings().any(|tiling| tiling.cluster == cluster));
-        }
-        assert!(tilings().any(|tiling| tiling.is_swapped && tiling.cluster != Cluster::Single));
+    for &cluster in target.clusters() {
+        assert!(tilings().any(|tiling| tiling.cluster == cluster));
     }
+    let is_paired = |tiling: &Tiling| tiling.cluster != Cluster::Single || target.is_portable();
+    assert!(tilings().any(|tiling| tiling.is_swapped && is_paired(&tiling)));
     target.each(&trials, |target, trial| (trial.check)(target));
 }

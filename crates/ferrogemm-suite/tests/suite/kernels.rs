@@ -9,9 +9,9 @@ use std::{env, fmt};
 
 use ferrogemm::DType::{BF16, E4M3, F16, F32};
 use ferrogemm::internals::{
-    BuildOptions, Cluster, DequantizeKernel, GemmPlan, KernelSpec, KeySource, LogitsKernel,
-    LogitsProblem, PackScalesKernel, PrenormKernel, QuantizeKernel, RepackKernel, SumKernel,
-    TopKKernel, compile,
+    BuildOptions, Cluster, DequantizeKernel, GemmPlan, KernelPath, KernelSpec, KeySource,
+    LogitsKernel, LogitsProblem, PackScalesKernel, PrenormKernel, QuantizeKernel, RepackKernel,
+    SumKernel, TopKKernel, compile,
 };
 use ferrogemm::{Block, DeviceSpec, Stream};
 use ferrogemm_suite::{Addend, Case, Data, Kind, Layout, Scaling, Target, Test, tests};
@@ -118,8 +118,7 @@ fn covering_trials(device: &DeviceSpec) -> Vec<Trial> {
 
 fn every_tiling(target: &Target) {
     let trials = covering_trials(target.gpu.as_ref().unwrap().spec());
-    let clusters = [Cluster::Single, Cluster::SharedRows, Cluster::SharedCols];
-    for &cluster in if target.is_portable() { &clusters[..1] } else { &clusters } {
+    for &cluster in target.clusters() {
         let has_several_tiles = |plan: &GemmPlan| plan.cluster_tiles * cluster.size() > plan.blocks;
         let mut plans = trials.iter().map(|trial| &trial.plan);
         assert!(plans.any(|plan| plan.tiling.cluster == cluster && has_several_tiles(plan)));
@@ -200,8 +199,14 @@ fn indexers_compile_cleanly(target: &Target) {
         (32, None, KeySource::Boxes(16), F32),
     ];
     target.each(problems, |_, &(heads, steps, source, output)| {
-        let problem =
-            LogitsProblem { heads, head_size: 128, steps, source, output, is_portable: false };
+        let problem = LogitsProblem {
+            heads,
+            head_size: 128,
+            steps,
+            source,
+            output,
+            path: KernelPath::Hopper,
+        };
         assert_compiles_cleanly(&LogitsKernel::new(&problem, shared_bytes));
     });
     target.each([false, true], |_, &is_paged| assert_compiles_cleanly(&TopKKernel { is_paged }));

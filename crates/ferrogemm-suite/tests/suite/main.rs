@@ -1,6 +1,7 @@
 //! Every operation through the public API, on each kind of device. See the crate's documentation.
 
 mod attention;
+mod blackwell;
 mod einsum;
 mod faults;
 mod gemm;
@@ -44,6 +45,7 @@ fn main() {
         route::tests,
         indexer::tests,
         attention::tests,
+        blackwell::tests,
     ];
     ferrogemm_suite::main(modules.into_iter().flat_map(|tests| tests()).collect())
 }

@@ -1,7 +1,7 @@
 //! The whole mixture-of-experts layer.
 
 use ferrogemm::DType::{BF16, E4M3, F16, F32, I32, I64};
-use ferrogemm::internals::{Cluster, GemmPlan, Graph, MoeStep, StepKernel};
+use ferrogemm::internals::{GemmPlan, Graph, MoeStep, StepKernel};
 use ferrogemm::{DeviceSpec, Moe, Route, Stream};
 use ferrogemm_suite::{Array, Data, Kind, Layout, Placed, Rng, Scaling, Target, Test, tests};
 
@@ -158,19 +158,19 @@ fn results_repeat(target: &Target) {
 }
 
 /// Experts have several tiles each way, and an odd number across.
-fn tiled() -> (Case, Vec<GemmPlan>) {
+fn tiled(device: &DeviceSpec) -> (Case, Vec<GemmPlan>) {
     let case = Case { fuses: Some(true), ..Case::new([150, 2, 2], [272, 384]) };
     let placed = case.generate().place(&Stream::cpu());
-    let (device, settings) = (DeviceSpec::named("h100").unwrap(), Stream::cpu().settings());
-    (case, placed.moe().fused_candidates(&device, settings, &placed.new_output().tensor()).unwrap())
+    let settings = Stream::cpu().settings();
+    (case, placed.moe().fused_candidates(device, settings, &placed.new_output().tensor()).unwrap())
 }
 
-fn every_fused_tiling(target: &Target) {
-    let (case, plans) = tiled();
+pub fn every_fused_tiling(target: &Target) {
+    let (case, plans) = tiled(target.gpu.as_ref().unwrap().spec());
     if target.is_portable() {
         return Case::check(target, &case);
     }
-    for cluster in [Cluster::Single, Cluster::SharedRows, Cluster::SharedCols] {
+    for &cluster in target.clusters() {
         assert!(plans.iter().any(|plan| plan.tiling.cluster == cluster));
     }
     target.each(plans.iter().map(|plan| plan.tiling).enumerate(), |target, &(index, tiling)| {
@@ -182,7 +182,9 @@ fn every_fused_tiling(target: &Target) {
 }
 
 fn kernels_compile_cleanly(target: &Target) {
-    target.each(tiled().1, |_, plan| assert_compiles_cleanly(&plan.kernel));
+    target.each(tiled(&DeviceSpec::named("h100").unwrap()).1, |_, plan| {
+        assert_compiles_cleanly(&plan.kernel)
+    });
     let steps = [
         (MoeStep::Sort, Some(I64), None, None),
         (MoeStep::SortAndGather, Some(I64), Some(BF16), None),

@@ -1,7 +1,7 @@
 // Indexer logits: persistent blocks whose warps each have one role.
 #pragma once
 #include "indexer/plain_loaders.cuh"
-#include "indexer/scores.cuh"
+#include "sm100/indexer.cuh"
 
 // Writes -inf outside each row's range. All blocks' spare warps take pieces of rows in turn.
 template <class K> DEVICE void fill_outside(const Parameters& parameters, u32 filler, u32 fillers) {
@@ -22,7 +22,10 @@ template <class K> DEVICE void fill_outside(const Parameters& parameters, u32 fi
 
 template <class K> DEVICE void indexer_logits(const Parameters& parameters) {
     // The warpgroups that multiply come first, then the loader, then the warps that fill.
-    constexpr u32 LOADER = SharedLayout<K>::MATH_WARPS, FILLERS = Schedule<K>::WARPS - LOADER - 1;
+    // On Blackwell the last warp issues the products.
+    constexpr bool HAS_ISSUER = K::tensor_columns > 0;
+    constexpr u32 LOADER = SharedLayout<K>::MATH_WARPS, FILLERS = Schedule<K>::WARPS - LOADER - 1 - HAS_ISSUER;
+    constexpr u32 ISSUER = LOADER + 1 + FILLERS;
 
     u32 shared = dynamic_shared_base(), warp = warp_index();
     QuerySlots<K> slots(shared);
@@ -46,16 +49,22 @@ template <class K> DEVICE void indexer_logits(const Parameters& parameters) {
         UNROLL for (u32 byte = 2 * sizeof(TensorMap); byte < sizeof(Parameters); byte += 64) mixed ^= words[byte / 4];
         costs[warp] = mixed;
     }
-    __syncthreads();
+    u32 first_column = 0;
+    if constexpr (HAS_ISSUER) first_column = TensorScores<K>::set_up(shared, warp == ISSUER);
+    else __syncthreads();
     wait_for_previous_kernel();
     Schedule<K>::survey(parameters, costs, warp);
 
-    if (warp >= LOADER) {
+    if (HAS_ISSUER && warp == ISSUER) {
+        if constexpr (HAS_ISSUER) issue_products(slots, stages, first_column);
+    } else if (warp >= LOADER) {
         if constexpr (K::math_registers > 0) lower_register_limit<K::loader_registers>();
         if (warp == LOADER) load_tiles(parameters, costs, slots, stages);
         else if (parameters.fills) fill_outside<K>(parameters, (warp - LOADER - 1) * gridDim.x + blockIdx.x, FILLERS * gridDim.x);
     } else {
         if constexpr (K::math_registers > 0) raise_register_limit<K::math_registers>();
-        score_tiles(parameters, slots, stages, warp / WARPGROUP_WARPS);
+        u32 warpgroup = warp / WARPGROUP_WARPS;
+        if constexpr (HAS_ISSUER) score_tiles(parameters, slots, stages, warpgroup, TensorScores<K>(shared, first_column, warpgroup));
+        else score_tiles(parameters, slots, stages, warpgroup, Absent{});
     }
 }

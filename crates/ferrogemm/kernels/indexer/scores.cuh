@@ -24,6 +24,8 @@ template <class K> struct Scorer {
     // With four rows a thread ends up with both of its keys, else with one.
     static constexpr u32 RESULTS = ROWS == 4 ? 2 : 1;
     static_assert(ROWS == 1 || ROWS == 2 || ROWS == 4);
+    // In tensor memory a warp's keys of two slabs lie together.
+    static constexpr u32 WARP_KEYS = K::tensor_columns > 0 ? 32 : 16;
     using Output = typename K::Output;
 
     float2 weights[ROWS][OCTETS];
@@ -33,7 +35,7 @@ template <class K> struct Scorer {
     u64 address;
 
     static DEVICE u32 own_row() { return ROWS == 4 ? lane_index() % 4 : ROWS == 2 ? lane_index() / 2 % 2 : 0; }
-    static DEVICE u32 own_key() { return threadIdx.x / WARP_SIZE % WARPGROUP_WARPS * 16 + lane_index() / 4 + (ROWS == 4 ? 0 : lane_index() % 2 * 8); }
+    static DEVICE u32 own_key() { return threadIdx.x / WARP_SIZE % WARPGROUP_WARPS * WARP_KEYS + lane_index() / 4 + (ROWS == 4 ? 0 : lane_index() % 2 * 8); }
 
     // `first_key` is where the slab before the first would start.
     DEVICE Scorer(const Parameters& parameters, const Tile& tile, const QuerySlots<K>& slots, u32 first_row, i32 first_key) {
@@ -112,9 +114,13 @@ template <class K, u32 VALUES> DEVICE void multiply_in_warp(f32 (&products)[VALU
     }
 }
 
-template <class K> DEVICE void score_tiles(const Parameters& parameters, QuerySlots<K> slots, KeyStages<K> stages, u32 warpgroup) {
+// `in_tensor_memory` is Blackwell's source of products. On other paths the warpgroup multiplies.
+template <class K, class Products>
+DEVICE void score_tiles(const Parameters& parameters, QuerySlots<K> slots, KeyStages<K> stages, u32 warpgroup, Products in_tensor_memory) {
     constexpr u32 SLABS = K::stage_keys / MMA_ROWS, STRIDE = KeyStages<K>::TURNS * K::stage_keys;
-    static_assert(SLABS == 1 || !K::splits_keys);
+    static_assert(SLABS == 1 || !K::splits_keys || is_present<Products>);
+    // From a warp's keys in the last slab of a stage to those in the first of its next.
+    constexpr u32 TO_NEXT_STAGE = is_present<Products> ? STRIDE - 16 : STRIDE / SLABS;
     u32 first_row = K::splits_keys ? 0 : warpgroup * K::mma_rows;
     // How far into the next tile this warpgroup's turn comes.
     i32 lead = K::splits_keys ? warpgroup * K::stage_keys : 0;
@@ -133,31 +139,35 @@ template <class K> DEVICE void score_tiles(const Parameters& parameters, QuerySl
             continue;
         }
 
-        Scorer<K> scorer(parameters, tile, slots, first_row, key - STRIDE / SLABS);
+        Scorer<K> scorer(parameters, tile, slots, first_row, key - TO_NEXT_STAGE);
         MmaOperand<true> queries(slots.queries(first_row));
         NO_UNROLL for (; key < tile.end_key; key += STRIDE, stages.advance_to_next_turn()) {
             stages.wait_until_filled();
-            if constexpr (K::box_keys == 0 && !K::is_portable) publish_shared_writes();
-            MmaOperand<true> keys(stages.keys());
-            UNROLL for (u32 slab = 0; slab < SLABS; ++slab) {
-                f32 products[K::mma_rows * K::heads / 2];
-                if constexpr (K::is_portable) {
-                    multiply_in_warp<K>(products, stages.keys() + slab * MMA_ROWS * LINE_BYTES, slots.queries(first_row));
-                } else {
-                    mma_begin();
-                    UNROLL for (u32 step = 0; step < K::head_size / MMA_K_BYTES; ++step)
-                        K::mma(products, keys.descriptor(slab * MMA_ROWS, step), queries.descriptor(0, step), step > 0);
-                    mma_commit();
-                    // The slab before is finished while the tensor cores work on this one. This wait
-                    // is over already, but without it the shuffles move in between the MMAs.
-                    stages.wait_until_filled();
+            if constexpr (is_present<Products>) {
+                in_tensor_memory.score_stage(parameters, scorer, stages, TO_NEXT_STAGE);
+            } else {
+                if constexpr (K::box_keys == 0 && !K::is_portable) publish_shared_writes();
+                MmaOperand<true> keys(stages.keys());
+                UNROLL for (u32 slab = 0; slab < SLABS; ++slab) {
+                    f32 products[K::mma_rows * K::heads / 2];
+                    if constexpr (K::is_portable) {
+                        multiply_in_warp<K>(products, stages.keys() + slab * MMA_ROWS * LINE_BYTES, slots.queries(first_row));
+                    } else {
+                        mma_begin();
+                        UNROLL for (u32 step = 0; step < K::head_size / MMA_K_BYTES; ++step)
+                            K::mma(products, keys.descriptor(slab * MMA_ROWS, step), queries.descriptor(0, step), step > 0);
+                        mma_commit();
+                        // The slab before is finished while the tensor cores work on this one. This wait
+                        // is over already, but without it the shuffles move in between the MMAs.
+                        stages.wait_until_filled();
+                    }
+                    scorer.store(parameters);
+                    scorer.move_on(parameters, STRIDE / SLABS, stages.scales() + slab * MMA_ROWS * 4);
+                    if constexpr (!K::is_portable) mma_wait<0>();
+                    pin(products);
+                    if (slab + 1 == SLABS) stages.release();
+                    scorer.sum_heads(products);
                 }
-                scorer.store(parameters);
-                scorer.move_on(parameters, STRIDE / SLABS, stages.scales() + slab * MMA_ROWS * 4);
-                if constexpr (!K::is_portable) mma_wait<0>();
-                pin(products);
-                if (slab + 1 == SLABS) stages.release();
-                scorer.sum_heads(products);
             }
         }
         scorer.store(parameters);

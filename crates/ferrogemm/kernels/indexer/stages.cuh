@@ -18,7 +18,9 @@ template <class K> struct SharedLayout {
     static constexpr u32 COSTS = DETAILS + K::query_slots * DETAIL_BYTES;
     static constexpr u32 KEY_BARRIERS = COSTS + Schedule<K>::WARPS * sizeof(u64);
     static constexpr u32 QUERY_BARRIERS = KEY_BARRIERS + Ring<K::stages>::BYTES;
-    static_assert(QUERY_BARRIERS + Ring<K::query_slots>::BYTES == K::shared_bytes);
+    // Blackwell adds the barriers of its accumulators.
+    static constexpr u32 END = QUERY_BARRIERS + Ring<K::query_slots>::BYTES;
+    static_assert(END == K::shared_bytes || K::tensor_columns > 0);
 };
 
 template <class K> struct KeyStages : Ring<K::stages> {

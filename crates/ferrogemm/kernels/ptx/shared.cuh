@@ -64,6 +64,11 @@ DEVICE void copy_word_async(u32 address, u64 global_address) {
     asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(address), "l"(global_address) : "memory");
 }
 
+// The bytes after the first `count` are not read, and become zeros.
+DEVICE void copy_bytes_of_word_async(u32 address, u64 global_address, u32 count) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(address), "l"(global_address), "r"(count) : "memory");
+}
+
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Returns once all but this thread's last `PENDING` commits have landed.

@@ -48,18 +48,22 @@ template <class Schedule> struct OperandMaps {
 template <class Schedule> requires requires { typename Schedule::OperandMaps; }
 struct OperandMaps<Schedule> : Schedule::OperandMaps {};
 
-template <class K> DEVICE void load_operands(const Parameters& parameters, TileQueue tiles, Stages<K> stages) {
+template <class K, class Pipeline> DEVICE void load_operands(const Parameters& parameters, TileQueue tiles, Pipeline stages) {
+    // A Blackwell pair keeps half of B in each block, where a Hopper pair sends all of it to both.
+    constexpr bool WHOLE_B = Pipeline::B_PARTS == 1;
     OperandMaps<typename K::template Schedule<K>> all_maps;
     bool is_first = true;
     for (; tiles.wait(); tiles.pop()) {
         Tile tile = tiles.front();
         MapPair maps = all_maps.of(parameters, tile);
         OperandBoxes<K, K::tile_rows, K::a_is_k_major, K::shares_a> a(maps.a, parameters.a, tile.row, tile.a_batch);
-        OperandBoxes<K, K::tile_cols, K::b_is_k_major, K::shares_b, K::is_gated> b(maps.b, parameters.b, tile.col, tile.b_batch);
+        OperandBoxes<K, K::tile_cols / Pipeline::B_PARTS, K::b_is_k_major, K::shares_b && WHOLE_B, K::is_gated && WHOLE_B>
+            b(maps.b, parameters.b, tile.col, tile.b_batch);
         if constexpr (K::is_gated) {
             b.origin = parameters.gating.first_gate + tile.col / 2;
             b.up_distance = parameters.gating.first_up - parameters.gating.first_gate;
         }
+        if constexpr (!WHOLE_B) b.origin += cluster_rank() * (K::is_gated ? b.up_distance : K::tile_cols / 2);
         if (is_first) {
             // L2 is coherent, so it can be filled while the previous kernel still runs.
             if (elect_one()) {
@@ -82,7 +86,7 @@ template <class K> DEVICE void load_operands(const Parameters& parameters, TileQ
     // Any earlier, and the next kernel's prefetches would compete with this one's loads.
     allow_next_kernel();
     // The other block of a pair signals this one's barriers to the end, so this one must stay.
-    if constexpr (Stages<K>::SHARERS > 1)
+    if constexpr (Pipeline::SHARERS > 1)
         NO_UNROLL for (u32 stage = 0; stage < K::stages; ++stage, stages.advance()) stages.wait_until_free();
 }
 
@@ -111,6 +115,17 @@ template <u32 EXTENT, u32 SPAN> struct ScaleColumn {
     }
 };
 
+template <class K> DEVICE auto row_scales_of(const Parameters& parameters, const Tile& tile) {
+    return ScaleColumn<K::tile_rows, K::a_scale_span>(parameters.a_scales, tile.row, tile.rows, tile.a_batch, tile.k_first);
+}
+
+template <class K> DEVICE auto col_scales_of(const Parameters& parameters, const Tile& tile) {
+    // A gated tile's second scale, which lane 1 fetches, is that of the ups.
+    const Gating& gating = parameters.gating;
+    i32 col = !K::is_gated ? tile.col : tile.col / 2 + (lane_index() == 0 ? gating.first_gate : gating.first_up - K::b_scale_span);
+    return ScaleColumn<K::tile_cols, K::b_scale_span>(parameters.b_scales, col, tile.cols, tile.b_batch, tile.k_first);
+}
+
 template <class K> DEVICE void load_scales(const Parameters& parameters, TileQueue tiles, Stages<K> stages) {
     // The warp waits for its copies and arrives once, some stages later. An arrival from every
     // lane would take shared-memory bandwidth, which is what bounds the FP8 mainloop.
@@ -131,11 +146,8 @@ template <class K> DEVICE void load_scales(const Parameters& parameters, TileQue
     wait_for_previous_kernel();
     for (; tiles.wait(); tiles.pop()) {
         Tile tile = tiles.front();
-        ScaleColumn<K::tile_rows, K::a_scale_span> a(parameters.a_scales, tile.row, tile.rows, tile.a_batch, tile.k_first);
-        // A gated tile's second scale, which lane 1 fetches, is that of the ups.
-        const Gating& gating = parameters.gating;
-        i32 col = !K::is_gated ? tile.col : tile.col / 2 + (lane_index() == 0 ? gating.first_gate : gating.first_up - K::b_scale_span);
-        ScaleColumn<K::tile_cols, K::b_scale_span> b(parameters.b_scales, col, tile.cols, tile.b_batch, tile.k_first);
+        auto a = row_scales_of<K>(parameters, tile);
+        auto b = col_scales_of<K>(parameters, tile);
         NO_UNROLL for (i32 k = 0; k < tile.k_count; ++k, stages.advance()) {
             stages.wait_until_free();
             a.copy_and_advance(stages.a_scales());

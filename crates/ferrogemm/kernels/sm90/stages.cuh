@@ -23,6 +23,7 @@ template <class K> struct Stages : Ring<K::stages> {
     using Layout = SharedLayout<K>;
     // Both blocks of a pair write into each other's stages, so both must free them.
     static constexpr u32 SHARERS = K::shares_a || K::shares_b ? 2 : 1;
+    static constexpr u32 B_PARTS = 1;
 
     DEVICE explicit Stages(u32 shared) : Ring<K::stages>{shared + Layout::STAGE_BARRIERS} {}
 

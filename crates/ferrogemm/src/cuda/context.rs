@@ -6,7 +6,7 @@ use std::ptr;
 use super::api::call;
 use super::driver::{Driver, Function, Launch, RawStream};
 use super::sys::{self, Api, Handle, LaunchAttribute, LaunchConfig};
-use super::tensor_map::{TensorMap, TensorMapSpec};
+use super::tensor_map::{Swizzle, TensorMap, TensorMapSpec};
 use crate::jit::Artifact;
 use crate::memo::Memo;
 use crate::{DeviceSpec, Error, Result};
@@ -44,6 +44,10 @@ impl Context {
 
     fn encode(&self, spec: &TensorMapSpec) -> Result<TensorMap> {
         const ELEMENT_STRIDES: &[u32; 5] = &[1; 5];
+        let data_type = match spec.swizzle {
+            Swizzle::PaddedFp4 => sys::PADDED_FP4_TYPE,
+            _ => sys::tensor_map_type(spec.dtype),
+        };
         let mut map = TensorMap::default();
         // SAFETY: the map is aligned, and the driver refuses a rank beyond the arrays' five axes.
         self.enter(|api| unsafe {
@@ -51,7 +55,7 @@ impl Context {
                 api,
                 cuTensorMapEncodeTiled(
                     &mut map,
-                    sys::tensor_map_type(spec.dtype),
+                    data_type,
                     spec.rank as c_uint,
                     spec.address as usize,
                     spec.sizes.as_ptr(),

@@ -29,6 +29,9 @@ pub const CAPTURE_RELAXED: c_uint = 2;
 pub const INTERLEAVE_NONE: c_uint = 0;
 pub const FILL_WITH_ZEROS: c_uint = 0;
 
+/// The data type of [`Swizzle::PaddedFp4`].
+pub const PADDED_FP4_TYPE: c_uint = 14;
+
 pub fn tensor_map_type(dtype: DType) -> c_uint {
     match dtype {
         DType::E4M3 | DType::E5M2 | DType::E8M0 | DType::U8 => 0,
@@ -45,7 +48,7 @@ pub fn swizzle_mode(swizzle: Swizzle) -> c_uint {
         Swizzle::None => 0,
         Swizzle::Bytes32 => 1,
         Swizzle::Bytes64 => 2,
-        Swizzle::Bytes128 => 3,
+        Swizzle::Bytes128 | Swizzle::PaddedFp4 => 3,
     }
 }
 

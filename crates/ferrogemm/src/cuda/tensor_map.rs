@@ -24,6 +24,8 @@ pub enum Swizzle {
     Bytes64,
     /// Within rows of 128 bytes.
     Bytes128,
+    /// As `Bytes128`, once a gap of 8 bytes follows every 16 FP4 values. Sizes count those values.
+    PaddedFp4,
 }
 
 impl Swizzle {

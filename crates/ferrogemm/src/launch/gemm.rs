@@ -1,7 +1,7 @@
 //! Binds a product's addresses to its plan and launches it.
 
 use super::repack::repack;
-use super::tma;
+use super::{microscaled, tma};
 use crate::cuda::driver::{Function, Launch};
 use crate::cuda::queue::Queue;
 use crate::cuda::scratch::Scratch;
@@ -9,42 +9,50 @@ use crate::cuda::tensor_map::TensorMap;
 use crate::jit::KernelSpec;
 use crate::ops::gemm::Product;
 use crate::ops::matrices::Matrices;
-use crate::ops::operand::Factor;
+use crate::ops::operand::{Factor, values_per_element};
 use crate::plan::gemm::GemmPlan;
-use crate::plan::gemm::kernel::{Epilogue, GemmKernel, WARP_ROWS};
+use crate::plan::gemm::blackwell::BlackwellKernel;
+use crate::plan::gemm::epilogue::{Epilogue, WARP_ROWS};
+use crate::plan::gemm::kernel::GemmKernel;
 use crate::plan::gemm::locality::OperandReuse;
 use crate::plan::gemm::parameters::{Extents, OperandHints, Parameters};
 use crate::plan::gemm::paths::PathKernel;
 use crate::plan::gemm::problem::{Addend, LINE_BYTES, Problem, Resources, Schedule, Side};
 use crate::plan::gemm::tiling::Cluster;
+use crate::plan::path::KernelPath;
 use crate::plan::plain_map::PlainMap;
 use crate::plan::strided::Strided;
-use crate::{Result, Settings};
+use crate::{DType, Result, Settings};
 
-/// Whether the tensor cores can read the operand as it lies, with M or N contiguous. Only the
-/// 16-bit instructions can.
-fn is_transposable(values: &Matrices, len: usize, k: usize) -> bool {
-    values.dtype.size() == 2
+/// Whether the tensor cores can read the operand as it lies, with M or N contiguous. Before
+/// Blackwell only the 16-bit instructions can, and none can for FP4.
+fn is_transposable(values: &Matrices, len: usize, k: usize, path: KernelPath) -> bool {
+    (values.dtype.size() == 2 || (path == KernelPath::Blackwell && values.dtype != DType::U8))
         && !tma::is_addressable(values, len, k)
         && tma::is_addressable(&values.transposed(), k, len)
 }
 
-pub(crate) fn problem(product: &Product) -> Problem {
+pub(crate) fn problem(product: &Product, path: KernelPath) -> Problem {
     let &Product { m, n, k, out, .. } = product;
-    let side = |factor: &Factor, len: usize, has_output_lines| Side {
+    let (input, [of_a, of_b]) = match microscaled::describe(product, path) {
+        Some((input, sides)) => (input, sides.map(Some)),
+        None => (product.a.values.dtype, [None; 2]),
+    };
+    let side = |factor: &Factor, len: usize, has_output_lines, microscales| Side {
         len: len as u32,
-        is_k_major: !is_transposable(&factor.values, len, k),
+        is_k_major: !is_transposable(&factor.values, len, k, path),
         // A single row fits either kind, and this way shares its kernel with two rows.
         has_row_scales: factor.scales.is_some_and(|scales| scales.rows_per_scale == 1 || len == 1),
         has_output_lines,
+        microscales,
     };
     Problem {
         schedule: Schedule::Dense,
         batch: product.batch as u32,
-        a: side(&product.a, m, tma::is_storable(&out.transposed(), n, m)),
-        b: side(&product.b, n, tma::is_storable(&out, m, n)),
+        a: side(&product.a, m, tma::is_storable(&out.transposed(), n, m), of_a),
+        b: side(&product.b, n, tma::is_storable(&out, m, n), of_b),
         k: k as u32,
-        input: product.a.values.dtype,
+        input,
         output: out.dtype,
         addend: match product.c {
             None => Addend::None,
@@ -57,8 +65,9 @@ pub(crate) fn problem(product: &Product) -> Problem {
 }
 
 pub(crate) fn gemm(queue: &Queue, settings: Settings, product: &Product) -> Result<()> {
+    let problem = problem(product, KernelPath::of(queue.gpu.spec(), &settings));
     // SAFETY: the dense schedule needs no further parameters.
-    unsafe { Prepared::new(queue, settings, product, &problem(product))?.launch() }
+    unsafe { Prepared::new(queue, settings, product, &problem)?.launch() }
 }
 
 /// A product that is ready to launch, but for what its schedule reads.
@@ -71,7 +80,7 @@ pub(crate) struct Prepared<'q> {
     pub is_swapped: bool,
     /// Whether the parameters hold a [`PlainMap`] in place of each tensor map.
     pub has_plain_maps: bool,
-    _repacked: [Option<Scratch<'q>>; 2],
+    _repacked: [[Option<Scratch<'q>>; 2]; 2],
 }
 
 impl<'q> Prepared<'q> {
@@ -86,19 +95,11 @@ impl<'q> Prepared<'q> {
         let plan = GemmPlan::choose(problem, &resources, settings.tiling)?;
         let function = queue.gpu.function(&plan.kernel)?;
 
-        let Product { batch, m, n, k, .. } = *product;
         let mut product = *product;
-        let make_addressable = |values: &mut Matrices, len: usize, side: Side| -> Result<_> {
-            if k == 0 || !side.is_k_major || tma::is_addressable(values, len, k) {
-                return Ok(None);
-            }
-            let (scratch, copy) = repack(queue, settings, *values, [batch, len, k])?;
-            *values = copy;
-            Ok(Some(scratch))
-        };
+        let Product { batch, m, n, k, a, b, .. } = &mut product;
         let _repacked = [
-            make_addressable(&mut product.a.values, m, problem.a)?,
-            make_addressable(&mut product.b.values, n, problem.b)?,
+            make_addressable(queue, settings, a, [*batch, *m, *k], problem.a, problem.input)?,
+            make_addressable(queue, settings, b, [*batch, *n, *k], problem.b, problem.input)?,
         ];
         if plan.tiling.is_swapped {
             product = product.transposed();
@@ -131,6 +132,36 @@ impl<'q> Prepared<'q> {
     }
 }
 
+/// Copies those of a factor's values and scales that the kernel cannot read as they lie.
+fn make_addressable<'q>(
+    queue: &'q Queue,
+    settings: Settings,
+    Factor { values, scales }: &mut Factor,
+    shape @ [batch, len, k]: [usize; 3],
+    side: Side,
+    input: DType,
+) -> Result<[Option<Scratch<'q>>; 2]> {
+    let mut copies = [None, None];
+    let cols = k / values_per_element(values.dtype);
+    let is_addressable = match is_padded(values, input) {
+        true => tma::is_paddable(values, len, cols),
+        false => tma::is_addressable(values, len, cols),
+    };
+    if k > 0 && side.is_k_major && !is_addressable {
+        let (scratch, copy) = repack(queue, settings, *values, [batch, len, cols])?;
+        (copies[0], *values) = (Some(scratch), copy);
+    }
+    if let Some(scales) = scales.as_mut().filter(|_| side.microscales.is_some()) {
+        copies[1] = microscaled::make_words(queue, settings, scales, shape)?;
+    }
+    Ok(copies)
+}
+
+/// Whether these are FP4 values that take a byte each in shared memory.
+fn is_padded(values: &Matrices, input: DType) -> bool {
+    values.dtype == DType::U8 && input != DType::U8
+}
+
 /// How a kernel finds its operands and its output.
 #[derive(Default)]
 struct Maps {
@@ -143,6 +174,7 @@ struct Maps {
 fn maps(queue: &Queue, product: &Product, problem: &Problem, plan: &GemmPlan) -> Result<Maps> {
     match &plan.kernel {
         PathKernel::Hopper(kernel) => hopper_maps(queue, product, problem, kernel),
+        PathKernel::Blackwell(kernel) => blackwell_maps(queue, product, problem, plan, kernel),
         PathKernel::Portable(kernel) => {
             let map = |values: &Matrices, len, is_k_major| match is_k_major {
                 true => PlainMap::encode(values, len, product.k),
@@ -199,13 +231,48 @@ fn hopper_maps(
         tiling.cluster == Cluster::SharedCols,
     )?;
     let b_bytes = b_boxes * b_box_bytes;
-    let out_map = match kernel.epilogue {
-        Epilogue::Staged { row_bytes, .. } => {
-            tma::encode(queue, &product.out, [batch, m, n], WARP_ROWS, row_bytes)?
-        }
-        Epilogue::Direct | Epilogue::SplitK | Epilogue::Gated => TensorMap::default(),
-    };
+    let out_map = output_map(queue, product, kernel.epilogue)?;
     Ok(Maps { a_map, b_map, out_map, stage_bytes: a_bytes + b_bytes })
+}
+
+fn blackwell_maps(
+    queue: &Queue,
+    product: &Product,
+    problem: &Problem,
+    plan: &GemmPlan,
+    kernel: &BlackwellKernel,
+) -> Result<Maps> {
+    let &Product { batch, m, n, k, .. } = product;
+    let (a, b) = problem.sides(plan.tiling.is_swapped);
+    // Returns the map, and the bytes that its boxes count on a stage's barrier, without padding.
+    let operand_map = |values: &Matrices, len: usize, side: Side, extent: u32, boxes: u32| {
+        let lines = if side.is_k_major { extent.min(len as u32) } else { extent };
+        let shape = [batch, len, k / values_per_element(values.dtype)];
+        let is_padded = is_padded(values, problem.input);
+        let map = match side.is_k_major {
+            _ if k == 0 => TensorMap::default(),
+            true if is_padded => tma::encode_padded_fp4(queue, values, shape, lines)?,
+            true => tma::encode(queue, values, shape, lines / boxes, LINE_BYTES)?,
+            false => {
+                let square = LINE_BYTES / values.dtype.size() as u32;
+                tma::encode(queue, &values.transposed(), [batch, k, len], square, LINE_BYTES)?
+            }
+        };
+        Result::Ok((map, lines * LINE_BYTES / (1 + u32::from(is_padded))))
+    };
+    let b_boxes = if problem.is_gated { 2 * kernel.own_cols() / plan.tiling.cols } else { 1 };
+    let (a_map, a_bytes) = operand_map(&product.a.values, m, a, plan.tiling.rows(), 1)?;
+    let (b_map, b_bytes) = operand_map(&product.b.values, n, b, kernel.own_cols(), b_boxes)?;
+    let out_map = output_map(queue, product, kernel.epilogue)?;
+    Ok(Maps { a_map, b_map, out_map, stage_bytes: a_bytes + b_bytes })
+}
+
+fn output_map(queue: &Queue, product: &Product, epilogue: Epilogue) -> Result<TensorMap> {
+    let &Product { batch, m, n, .. } = product;
+    match epilogue.chunk_row_bytes() {
+        0 => Ok(TensorMap::default()),
+        row_bytes => tma::encode(queue, &product.out, [batch, m, n], WARP_ROWS, row_bytes),
+    }
 }
 
 fn parameters(
@@ -241,6 +308,7 @@ fn parameters(
         gating: Default::default(),
         out_scales: Default::default(),
         k_groups: 0,
+        k: product.k as u32,
         stage_bytes,
         alpha: product.alpha,
         a_scales: scales(&product.a),

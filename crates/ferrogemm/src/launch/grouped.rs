@@ -9,14 +9,15 @@ use crate::ops::grouped::{Form, Groups};
 use crate::plan::gemm::parameters::RowGroupsView;
 use crate::plan::gemm::problem::{Problem, Schedule};
 use crate::plan::label_runs::{self, LabelRunsKernel};
+use crate::plan::path::KernelPath;
 use crate::{Result, Settings};
 
 /// Settled groups have a whole small kernel to prefetch under, not only the gap after it.
 const SETTLED_PREFETCH: i32 = 3;
 
 /// Describes the typical group that has any rows, since the real ones are known only on the device.
-pub(crate) fn problem(product: &Product, groups: &Groups) -> Problem {
-    let mut problem = gemm::problem(product);
+pub(crate) fn problem(product: &Product, groups: &Groups, path: KernelPath) -> Problem {
+    let mut problem = gemm::problem(product, path);
     let busy_groups = groups.expected_total.clamp(1, product.batch.max(1));
     problem.schedule = Schedule::RowGroups;
     problem.batch = busy_groups as u32;
@@ -51,7 +52,8 @@ pub(crate) fn grouped_gemm(
     product: &Product,
     groups: &Groups,
 ) -> Result<()> {
-    let mut prepared = Prepared::new(queue, settings, product, &problem(product, groups))?;
+    let problem = problem(product, groups, KernelPath::of(queue.gpu.spec(), &settings));
+    let mut prepared = Prepared::new(queue, settings, product, &problem)?;
     let has_labels = groups.form == Form::Labels;
     let runs =
         has_labels.then(|| Scratch::new(queue, label_runs::list_bytes(product.m))).transpose()?;

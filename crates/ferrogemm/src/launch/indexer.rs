@@ -13,7 +13,6 @@ use crate::plan::gemm::problem::{LINE_BYTES, Resources};
 use crate::plan::indexer::logits::{KeySource, LogitsKernel, LogitsProblem};
 use crate::plan::indexer::parameters;
 use crate::plan::indexer::top_k::{self, TopKKernel};
-use crate::plan::path::KernelPath;
 use crate::plan::plain_map::PlainMap;
 use crate::plan::strided::Strided;
 use crate::{DType, Result, Settings};
@@ -74,7 +73,7 @@ fn map(
     shape @ [_, rows, cols]: [usize; 3],
     lines: u32,
 ) -> Result<TensorMap> {
-    match kernel.is_portable {
+    match kernel.is_portable() {
         true => Ok(PlainMap::encode(stack, rows, cols)),
         false => tma::encode(queue, stack, shape, lines, LINE_BYTES),
     }
@@ -115,8 +114,8 @@ impl<'q> Scorer<'q> {
         let is_fixed = source != KeySource::Matrix && scoring.ids.is_none();
         let steps = is_fixed.then_some(scoring.steps);
         let resources = Resources::new(queue.gpu.spec(), &settings)?;
-        let is_portable = resources.path != KernelPath::Hopper;
-        let problem = LogitsProblem { heads, head_size, steps, source, output, is_portable };
+        let problem =
+            LogitsProblem { heads, head_size, steps, source, output, path: resources.path };
         let kernel = LogitsKernel::new(&problem, resources.shared_bytes);
         let function = queue.gpu.function(&kernel)?;
 

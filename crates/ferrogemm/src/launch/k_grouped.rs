@@ -13,11 +13,12 @@ use crate::plan::gemm::problem::{LINE_BYTES, Problem, Schedule};
 use crate::plan::k_group_table::{
     BLOCKS_PER_SM, GroupedOperand, KGroup, KGroupTableKernel, Parameters, WARPS,
 };
+use crate::plan::path::KernelPath;
 use crate::{Error, Result, Settings};
 
 /// Describes a group of average length, since the real ones are known only on the device.
-pub(crate) fn problem(product: &Product, split: &Split) -> Problem {
-    let mut problem = gemm::problem(product);
+pub(crate) fn problem(product: &Product, split: &Split, path: KernelPath) -> Problem {
+    let mut problem = gemm::problem(product, path);
     problem.schedule = Schedule::KGroups;
     problem.k = product.k.div_ceil(product.batch.max(1)) as u32;
     problem.a.is_k_major |= split.is_packed[0];
@@ -31,7 +32,7 @@ pub(crate) fn k_grouped_gemm(
     product: &Product,
     split: &Split,
 ) -> Result<()> {
-    let problem = problem(product, split);
+    let problem = problem(product, split, KernelPath::of(queue.gpu.spec(), &settings));
     let table = Scratch::new(queue, product.batch * size_of::<KGroup>())?;
     let (mut a, a_copies) = operand(queue, product, split, &problem, 0)?;
     let (mut b, b_copies) = operand(queue, product, split, &problem, 1)?;

@@ -6,6 +6,7 @@ pub(crate) mod gemm;
 pub(crate) mod grouped;
 pub(crate) mod indexer;
 pub(crate) mod k_grouped;
+pub(crate) mod microscaled;
 pub(crate) mod moe;
 pub(crate) mod prenorm;
 pub(crate) mod repack;

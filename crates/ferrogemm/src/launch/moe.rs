@@ -10,12 +10,13 @@ use crate::ops::moe::steps::MoeStep;
 use crate::ops::moe::workspace::Workspace;
 use crate::plan::gemm::problem::{Problem, Resources};
 use crate::plan::moe::{self as plan, MAX_SLOTS_SORTED_IN_GATHER};
+use crate::plan::path::KernelPath;
 use crate::{Result, Settings};
 
 /// The first product, with FP32 output.
-pub(crate) fn gate_up_problem(layer: &Layer) -> Problem {
+pub(crate) fn gate_up_problem(layer: &Layer, path: KernelPath) -> Problem {
     let (layout, _) = Workspace::at(0, layer, false);
-    grouped::problem(&layout.gate_up_product(layer, false), &layout.groups(layer))
+    grouped::problem(&layout.gate_up_product(layer, false), &layout.groups(layer), path)
 }
 
 /// # Safety
@@ -28,7 +29,7 @@ pub(crate) unsafe fn run(queue: &Queue, settings: Settings, layer: &Layer) -> Re
         return unsafe { step(queue, settings, layer, &nothing, MoeStep::Combine) };
     }
     let resources = Resources::new(queue.gpu.spec(), &settings)?;
-    let plain = gate_up_problem(layer);
+    let plain = gate_up_problem(layer, resources.path);
     let is_fused = plan::fuses_activation(layer, &plain, &resources, settings)?;
     let scratch = Scratch::new(queue, Workspace::at(0, layer, is_fused).1)?;
     let (workspace, _) = Workspace::at(scratch.address(), layer, is_fused);

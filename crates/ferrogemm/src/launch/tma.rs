@@ -25,21 +25,49 @@ pub(crate) fn is_storable(stack: &Matrices, rows: usize, cols: usize) -> bool {
     is_addressable(stack, rows, cols) && (cols * stack.dtype.size()).is_multiple_of(ALIGNMENT)
 }
 
+/// As [`is_addressable`], for pairs of FP4 that the copy engine is to pad.
+pub(crate) fn is_paddable(stack: &Matrices, rows: usize, cols: usize) -> bool {
+    let steps = stack.address as usize | stack.row_stride | stack.batch_stride;
+    is_addressable(stack, rows, cols) && steps.is_multiple_of(2 * ALIGNMENT)
+}
+
 /// The map of an addressable, non-empty stack, for swizzled boxes of `box_rows` by `box_row_bytes`.
 pub(crate) fn encode(
     queue: &Queue,
     stack: &Matrices,
-    [batch, rows, cols]: [usize; 3],
+    shape: [usize; 3],
     box_rows: u32,
     box_row_bytes: u32,
 ) -> Result<TensorMap> {
+    queue.gpu.driver().encode_tensor_map(&spec(stack, shape, box_rows, box_row_bytes))
+}
+
+/// The map of a paddable stack whose rows are whole boxes of 128 values.
+pub(crate) fn encode_padded_fp4(
+    queue: &Queue,
+    stack: &Matrices,
+    shape: [usize; 3],
+    box_rows: u32,
+) -> Result<TensorMap> {
+    let mut spec =
+        TensorMapSpec { swizzle: Swizzle::PaddedFp4, ..spec(stack, shape, box_rows, 128) };
+    spec.sizes[0] *= 2;
+    queue.gpu.driver().encode_tensor_map(&spec)
+}
+
+fn spec(
+    stack: &Matrices,
+    [batch, rows, cols]: [usize; 3],
+    box_rows: u32,
+    box_row_bytes: u32,
+) -> TensorMapSpec {
     let size = stack.dtype.size();
     // An axis of length one is never stepped along, but still needs a legal stride.
     let step = |stride: usize| {
         (if stride == 0 { cols } else { stride } * size).next_multiple_of(ALIGNMENT) as u64
     };
     let batch = if stack.batch_stride == 0 { 1 } else { batch };
-    queue.gpu.driver().encode_tensor_map(&TensorMapSpec {
+    TensorMapSpec {
         address: stack.address,
         dtype: stack.dtype,
         rank: 3,
@@ -48,5 +76,5 @@ pub(crate) fn encode(
         box_sizes: [box_row_bytes / size as u32, box_rows, 1, 0, 0],
         swizzle: Swizzle::for_row_bytes(box_row_bytes),
         l2_fill_bytes: 256,
-    })
+    }
 }

@@ -102,9 +102,10 @@ impl<'a> Gemm<'a> {
         if product.is_empty() {
             return Err(Error::invalid("out", "at least one element to plan for", "none"));
         }
+        let resources = Resources::new(device, &settings)?;
         GemmPlan::choose(
-            &launch::gemm::problem(&product),
-            &Resources::new(device, &settings)?,
+            &launch::gemm::problem(&product, resources.path),
+            &resources,
             settings.tiling,
         )
     }
@@ -117,8 +118,10 @@ impl<'a> Gemm<'a> {
         settings: Settings,
         out: &Tensor<'_>,
     ) -> Result<Vec<GemmPlan>> {
-        let problem = launch::gemm::problem(&self.validate(out, out.device())?);
-        Ok(GemmPlan::candidates(&problem, &Resources::new(device, &settings)?).collect())
+        let product = self.validate(out, out.device())?;
+        let resources = Resources::new(device, &settings)?;
+        Ok(GemmPlan::candidates(&launch::gemm::problem(&product, resources.path), &resources)
+            .collect())
     }
 
     fn validate(&self, out: &Tensor<'_>, device: Device) -> Result<Product> {
@@ -201,13 +204,18 @@ impl Product {
             return Ok(());
         }
         match stream.queue() {
-            Some(_) if self.is_mixed() => {
+            Some(queue) if self.needs_decoding(queue.gpu.spec(), &stream.settings()) => {
                 Err(Error::Unsupported("no GPU kernel takes these formats".into()))
             }
             Some(queue) => launch::gemm::gemm(queue, stream.settings(), self),
             // SAFETY: passed on from the caller.
             None => unsafe { crate::cpu::gemm::run(self, stream.settings()) },
         }
+    }
+
+    /// Whether the operands are [mixed](Product::is_mixed) in a way that this device cannot scale.
+    pub fn needs_decoding(&self, device: &DeviceSpec, settings: &Settings) -> bool {
+        self.is_mixed() && !launch::microscaled::is_native(self, device, settings)
     }
 
     /// Whether the tensor cores cannot take the operands as they are.

@@ -88,7 +88,7 @@ impl<'a> GroupedGemm<'a> {
             return Ok(());
         }
         match stream.queue() {
-            Some(_) if product.is_mixed() => {
+            Some(queue) if product.needs_decoding(queue.gpu.spec(), &stream.settings()) => {
                 Err(crate::Error::Unsupported("no GPU kernel takes these formats".into()))
             }
             Some(queue) => {
@@ -108,8 +108,9 @@ impl<'a> GroupedGemm<'a> {
         out: &Tensor<'_>,
     ) -> Result<Vec<GemmPlan>> {
         let (product, groups) = self.validate(out, out.device())?;
-        let problem = launch::grouped::problem(&product, &groups);
-        Ok(GemmPlan::candidates(&problem, &Resources::new(device, &settings)?).collect())
+        let resources = Resources::new(device, &settings)?;
+        let problem = launch::grouped::problem(&product, &groups, resources.path);
+        Ok(GemmPlan::candidates(&problem, &resources).collect())
     }
 
     fn validate(&self, out: &Tensor<'_>, device: Device) -> Result<(Product, Groups)> {

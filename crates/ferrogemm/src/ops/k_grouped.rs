@@ -108,8 +108,9 @@ impl<'a> KGroupedGemm<'a> {
         out: &Tensor<'_>,
     ) -> Result<Vec<GemmPlan>> {
         let (product, split) = self.validate(out, out.device())?;
-        let problem = launch::k_grouped::problem(&product, &split);
-        Ok(GemmPlan::candidates(&problem, &Resources::new(device, &settings)?).collect())
+        let resources = Resources::new(device, &settings)?;
+        let problem = launch::k_grouped::problem(&product, &split, resources.path);
+        Ok(GemmPlan::candidates(&problem, &resources).collect())
     }
 
     fn validate(&self, out: &Tensor<'_>, device: Device) -> Result<(Product, Split)> {

@@ -23,5 +23,6 @@ pub(crate) mod scale_view;
 pub(crate) mod source;
 pub(crate) mod strided;
 pub(crate) mod sum;
+pub(crate) mod tcgen05;
 pub(crate) mod tensor_scale;
 pub(crate) mod wgmma;

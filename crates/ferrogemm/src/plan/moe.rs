@@ -3,7 +3,7 @@
 use super::cast::{CastPlan, has_vectors};
 use super::gemm::GemmPlan;
 use super::gemm::parameters::Gating;
-use super::gemm::problem::{Problem, Resources};
+use super::gemm::problem::{Problem, Resources, Side};
 use super::path::KernelPath;
 use super::source::{Constants, Source};
 use super::strided::Strided;
@@ -217,7 +217,9 @@ pub(crate) fn step(
 
 /// The first product with the activation in its epilogue.
 pub(crate) fn gated(plain: &Problem) -> Problem {
-    Problem { is_gated: true, output: DType::E4M3, ..*plain }
+    // Gates and ups come in two boxes, whose lines run along K.
+    let b = Side { is_k_major: true, ..plain.b };
+    Problem { is_gated: true, output: DType::E4M3, b, ..*plain }
 }
 
 /// Whether the first product should activate. That takes wide tiles, which waste the GPU when

@@ -51,6 +51,16 @@ fn many_keys(target: &Target) -> usize {
     if target.kind == Kind::Gpu { 250_000 } else { 16_000 }
 }
 
+/// A few cases for the paths that run no others by default.
+pub fn one_of_each_loader(target: &Target) {
+    let cases = [
+        Case::new(64, 128, causal(13, 900)),
+        Case::new(64, 128, paged(64, 1, &[9000, 0, 64, 1, 129])),
+        Case { output: BF16, ..Case::new(24, 64, paged(5, 6, &[300, 7, 140])) },
+    ];
+    target.each(cases, check);
+}
+
 fn ranged_keys(target: &Target) {
     let rng = &mut Rng::with_seed(1);
     let small = |form| Case::new(8, 32, form);

@@ -46,6 +46,7 @@ fn constants_match() {
         tensor_map_type(DType::F16) => CU_TENSOR_MAP_DATA_TYPE_FLOAT16;
         tensor_map_type(DType::F32) => CU_TENSOR_MAP_DATA_TYPE_FLOAT32;
         tensor_map_type(DType::BF16) => CU_TENSOR_MAP_DATA_TYPE_BFLOAT16;
+        PADDED_FP4_TYPE => CU_TENSOR_MAP_DATA_TYPE_16U4_ALIGN16B;
         swizzle_mode(Swizzle::None) => CU_TENSOR_MAP_SWIZZLE_NONE;
         swizzle_mode(Swizzle::Bytes32) => CU_TENSOR_MAP_SWIZZLE_32B;
         swizzle_mode(Swizzle::Bytes64) => CU_TENSOR_MAP_SWIZZLE_64B;

@@ -145,8 +145,10 @@ impl<'a> Moe<'a> {
         settings: Settings,
         out: &Tensor<'_>,
     ) -> Result<Vec<GemmPlan>> {
-        let problem = gated(&launch::moe::gate_up_problem(&self.validate(out, out.device())?));
-        Ok(GemmPlan::candidates(&problem, &Resources::new(device, &settings)?).collect())
+        let layer = self.validate(out, out.device())?;
+        let resources = Resources::new(device, &settings)?;
+        let problem = gated(&launch::moe::gate_up_problem(&layer, resources.path));
+        Ok(GemmPlan::candidates(&problem, &resources).collect())
     }
 
     fn validate(&self, out: &Tensor<'_>, device: Device) -> Result<Layer> {

@@ -1,6 +1,6 @@
 //! Prices a workload. Several limits bound a kernel, and the tightest one sets its time.
 
-use super::kernel::Epilogue;
+use super::epilogue::Epilogue;
 use super::tiling::Cluster;
 use super::workload::Workload;
 

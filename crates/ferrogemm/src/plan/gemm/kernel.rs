@@ -1,29 +1,13 @@
 //! One Hopper GEMM kernel: how it spends shared memory and registers.
 
-use super::problem::{Addend, LINE_BYTES, Problem, Resources, Schedule};
+use super::epilogue::{Epilogue, common_power_of_two};
+use super::problem::{LINE_BYTES, Problem, Resources, Schedule};
 use super::tiling::{Cluster, SLAB_ROWS, Tiling};
 use crate::DType;
 
-/// Rows that one warp holds of a slab.
-pub(crate) const WARP_ROWS: u32 = 16;
-/// Two of the widest chunks: one is filled while the other drains.
-const SMALL_STAGING_BYTES: u32 = 2 * WARP_ROWS * 128;
 const MAX_STAGES: u32 = 24;
 const TILE_QUEUE_BYTES: u32 = 256;
 const BARRIER_BYTES: u32 = 8;
-
-/// How a finished tile leaves the registers.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Epilogue {
-    /// Through shared memory, in boxes of 16 rows of this many bytes.
-    Staged {
-        row_bytes: u32,
-        adds_to_output: bool,
-    },
-    Direct,
-    SplitK,
-    Gated,
-}
 
 /// Everything that changes a GEMM kernel's code. Sizes and strides are not among it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -47,28 +31,13 @@ impl GemmKernel {
     /// The kernel for a tiling, or `None` if the problem or the device rules it out.
     pub(crate) fn new(problem: &Problem, tiling: Tiling, resources: &Resources) -> Option<Self> {
         let (a, b) = problem.sides(tiling.is_swapped);
-        let line_bytes = tiling.cols * problem.output.size() as u32;
-        let adds_to_output = problem.addend == Addend::Output && problem.output == DType::F32;
-        let epilogue = match tiling.cluster {
-            _ if problem.is_gated && holds_gates_and_ups(&tiling) => Epilogue::Gated,
-            _ if problem.is_gated => return None,
-            Cluster::SplitK(_) => Epilogue::SplitK,
-            _ if b.has_output_lines && line_bytes.is_multiple_of(32) => {
-                Epilogue::Staged { row_bytes: common_power_of_two(line_bytes, 128), adds_to_output }
-            }
-            _ => Epilogue::Direct,
-        };
-        let addend = match (problem.addend, epilogue) {
-            (Addend::None, _) | (_, Epilogue::Staged { adds_to_output: true, .. }) => None,
-            (Addend::Output, _) => Some(problem.output),
-            (Addend::Other(dtype), _) => Some(dtype),
-        };
+        let epilogue = Epilogue::new(problem, &tiling)?;
         let mut kernel = Self {
             tiling,
             schedule: problem.schedule,
             input: problem.input,
             output: problem.output,
-            addend,
+            addend: epilogue.addend(problem),
             bias: problem.bias,
             a_is_k_major: a.is_k_major,
             b_is_k_major: b.is_k_major,
@@ -88,17 +57,11 @@ impl GemmKernel {
         let whole_tiles_only = !b.is_k_major && !tiling.cols.is_multiple_of(64);
         let uneven_halves =
             tiling.cluster == Cluster::SharedCols && !tiling.cols.is_multiple_of(16);
-        let unsplittable = epilogue == Epilogue::SplitK
-            && (tiling.row_steps > 1 || problem.schedule != Schedule::Dense);
-        let same_as_plain = tiling.stages_whole_output
-            && !(matches!(epilogue, Epilogue::Staged { .. })
-                && kernel.output_bytes_per_warp() > SMALL_STAGING_BYTES);
         // The assembler wants one instruction to fit the registers that a thread starts with, and
         // its accumulators start at register 24.
         let spills = (kernel.col_steps() > 1 && kernel.b_scale_span == 1)
             || kernel.mma_cols() / 2 + 26 > kernel.even_registers();
-        let is_possible =
-            !(whole_tiles_only || uneven_halves || unsplittable || same_as_plain || spills);
+        let is_possible = !(whole_tiles_only || uneven_halves || spills);
         (is_possible && kernel.stages >= 3 && kernel.registers_needed() <= kernel.register_limit())
             .then_some(kernel)
     }
@@ -158,24 +121,8 @@ impl GemmKernel {
         self.registers_needed() + self.mma_cols() / 4 < self.register_limit()
     }
 
-    fn output_bytes_per_warp(&self) -> u32 {
-        self.tiling.row_steps * WARP_ROWS * self.tiling.cols * self.output.size() as u32
-    }
-
     pub(crate) fn epilogue_bytes_per_warp(&self) -> u32 {
-        match self.epilogue {
-            Epilogue::Direct | Epilogue::Gated => 0,
-            Epilogue::Staged { .. } if self.tiling.stages_whole_output => {
-                self.output_bytes_per_warp()
-            }
-            Epilogue::Staged { .. } => self.output_bytes_per_warp().min(SMALL_STAGING_BYTES),
-            Epilogue::SplitK => {
-                (self.tiling.cols / 8).next_multiple_of(self.tiling.cluster.size())
-                    * WARP_ROWS
-                    * 8
-                    * 4
-            }
-        }
+        self.epilogue.shared_bytes_per_warp(&self.tiling, self.output)
     }
 
     pub(crate) fn operand_bytes(&self) -> u32 {
@@ -199,27 +146,11 @@ impl GemmKernel {
     }
 
     pub(crate) fn way_of_storing(&self) -> &'static str {
-        match self.epilogue {
-            Epilogue::Staged { adds_to_output: true, .. } => "added by the copy engine",
-            Epilogue::Staged { .. } => "stored by the copy engine",
-            Epilogue::Direct => "stored from registers",
-            Epilogue::Gated => "activated and quantized, then stored from registers",
-            Epilogue::SplitK => "summed across the cluster, then stored",
-        }
+        self.epilogue.in_words()
     }
-}
-
-/// Whether a warp ends up with a whole block of scales' worth of gates, and their ups.
-fn holds_gates_and_ups(tiling: &Tiling) -> bool {
-    tiling.cols == 256 && !tiling.is_swapped && tiling.cluster.k_splits() == 1
 }
 
 /// FP8 sums each step into spare registers, of which a wide tile has only half enough.
 fn col_steps(input: DType, cols: u32) -> u32 {
     if input == DType::E4M3 && cols > 192 { 2 } else { 1 }
-}
-
-/// The largest power of two that divides both.
-fn common_power_of_two(first: u32, second: u32) -> u32 {
-    1 << (first | second).trailing_zeros()
 }

@@ -1,6 +1,8 @@
 //! Plans a product: lists the kernels that could compute it, and takes the cheapest.
 
+pub(crate) mod blackwell;
 pub(crate) mod cost;
+pub(crate) mod epilogue;
 pub(crate) mod kernel;
 pub(crate) mod locality;
 pub(crate) mod parameters;
@@ -18,7 +20,7 @@ use cost::CostModel;
 use kernel::GemmKernel;
 use locality::Locality;
 use paths::PathKernel;
-use problem::{Problem, Resources, Schedule};
+use problem::{Problem, Resources};
 use tiling::{Cluster, Tiling};
 use tuning::Tuning;
 use workload::Workload;
@@ -47,18 +49,8 @@ pub struct GemmPlan {
 
 impl GemmPlan {
     fn for_hopper(problem: &Problem, tiling: Tiling, resources: &Resources) -> Option<Self> {
-        let cluster_tiles = problem.cluster_tiles(&tiling)?;
-        let room = resources.sms * tiling.blocks_per_sm() / tiling.cluster.size();
-        // A block's inbox for partial sums serves one tile.
-        let needed = if tiling.cluster.k_splits() > 1 { cluster_tiles } else { 1 };
-        if room < needed || (tiling.cluster.k_splits() > 1 && !resources.may_split_k) {
-            return None;
-        }
+        let (cluster_tiles, blocks) = problem.tiles_and_blocks(&tiling, resources)?;
         let kernel = GemmKernel::new(problem, tiling, resources)?;
-        // Groups may turn out to have many more tiles than expected.
-        let clusters =
-            if problem.schedule == Schedule::RowGroups { room } else { cluster_tiles.min(room) };
-        let blocks = clusters * tiling.cluster.size();
         let locality = Locality::new(problem, &tiling, blocks, resources);
         let workload = Workload::new(problem, kernel, &locality, resources);
         let microseconds = CostModel::FITTED.microseconds(&workload);

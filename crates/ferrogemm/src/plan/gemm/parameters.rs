@@ -69,5 +69,7 @@ kernel_struct! {
         out_scales: Strided,
         /// The address of a table of `KGroup`s.
         k_groups: u64,
+        /// Where the hardware's scales end.
+        k: u32,
     }
 }

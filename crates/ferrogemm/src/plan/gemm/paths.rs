@@ -1,6 +1,7 @@
 //! Where the architectures' GEMMs part. They share problems, tilings, schedules and parameters.
 
 use super::GemmPlan;
+use super::blackwell::{self, BlackwellKernel};
 use super::kernel::GemmKernel;
 use super::portable::{self, PortableKernel};
 use super::problem::{Problem, Resources};
@@ -13,6 +14,8 @@ use crate::plan::path::KernelPath;
 pub enum PathKernel {
     /// The kernel of `sm90/gemm.cuh`.
     Hopper(GemmKernel),
+    /// The kernel of `sm100/gemm.cuh`.
+    Blackwell(BlackwellKernel),
     /// The kernel of `sm80/gemm.cuh`.
     Portable(PortableKernel),
 }
@@ -21,6 +24,7 @@ macro_rules! of_any_path {
     ($any:expr, $kernel:ident => $value:expr) => {
         match $any {
             PathKernel::Hopper($kernel) => $value,
+            PathKernel::Blackwell($kernel) => $value,
             PathKernel::Portable($kernel) => $value,
         }
     };
@@ -55,19 +59,20 @@ impl KernelSpec for PathKernel {
     }
 }
 
-/// The plans of the resources' path that are worth pricing, or else those of the portable one.
+/// The plans of the resources' path that are worth pricing.
 pub(super) fn candidates(problem: &Problem, resources: &Resources) -> Vec<GemmPlan> {
-    let tuned = match resources.path {
-        KernelPath::Hopper => return GemmPlan::hopper_candidates(problem, resources).collect(),
-        KernelPath::Portable | KernelPath::Blackwell => Vec::new(),
-    };
-    if tuned.is_empty() { portable::candidates(problem, resources).collect() } else { tuned }
+    match resources.path {
+        KernelPath::Hopper => GemmPlan::hopper_candidates(problem, resources).collect(),
+        KernelPath::Blackwell => blackwell::candidates(problem, resources),
+        KernelPath::Portable => portable::candidates(problem, resources).collect(),
+    }
 }
 
 /// The plan with one tiling, unless the problem or the device rules it out.
 pub(super) fn plan(problem: &Problem, tiling: Tiling, resources: &Resources) -> Option<GemmPlan> {
     match resources.path {
         KernelPath::Hopper => GemmPlan::for_hopper(problem, tiling, resources),
-        KernelPath::Portable | KernelPath::Blackwell => portable::plan(problem, tiling, resources),
+        KernelPath::Blackwell => blackwell::plan(problem, tiling, resources),
+        KernelPath::Portable => portable::plan(problem, tiling, resources),
     }
 }

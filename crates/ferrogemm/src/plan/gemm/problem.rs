@@ -1,6 +1,7 @@
 //! A product without its addresses: all that planning depends on.
 
 use super::tiling::Tiling;
+use crate::ops::operand::values_per_element;
 use crate::plan::path::KernelPath;
 use crate::{DType, DeviceSpec, Error, Result, Settings};
 
@@ -19,6 +20,18 @@ pub(crate) struct Side {
     pub has_row_scales: bool,
     /// Whether the copy engine can store the output in lines that run along this side.
     pub has_output_lines: bool,
+    pub microscales: Option<Microscales>,
+}
+
+/// An operand whose E8M0 scales the tensor cores apply. The problem's input is then `U8` if both
+/// operands are FP4 that stays packed, and otherwise `E4M3`, for a byte to each value.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Microscales {
+    /// E4M3, E5M2, or `U8` for FP4.
+    pub element: DType,
+    /// The rows, and the values along K, that take the same scale.
+    pub rows: u32,
+    pub depth: u32,
 }
 
 /// What is added to the product.
@@ -76,7 +89,12 @@ pub(crate) struct Problem {
 
 impl Problem {
     pub fn k_stages(&self) -> u32 {
-        self.k.div_ceil(LINE_BYTES / self.input.size() as u32)
+        self.k
+            .div_ceil(LINE_BYTES / self.input.size() as u32 * values_per_element(self.input) as u32)
+    }
+
+    pub fn is_microscaled(&self) -> bool {
+        self.a.microscales.is_some()
     }
 
     pub fn is_scaled(&self) -> bool {
@@ -96,6 +114,20 @@ impl Problem {
         let ((a, b), (rows, cols)) = (self.sides(tiling.is_swapped), tiling.cluster_extent());
         let per_matrix = a.len.div_ceil(rows).checked_mul(b.len.div_ceil(cols))?;
         per_matrix.checked_mul(self.batch).filter(|&tiles| tiles < 1 << 28)
+    }
+
+    /// The cluster tiles and the blocks of a launch, unless the resources rule it out.
+    pub fn tiles_and_blocks(&self, tiling: &Tiling, resources: &Resources) -> Option<(u32, u32)> {
+        let tiles = self.cluster_tiles(tiling)?;
+        let room = resources.sms * tiling.blocks_per_sm() / tiling.cluster.size();
+        // A block's inbox for partial sums serves one tile.
+        let needed = if tiling.cluster.k_splits() > 1 { tiles } else { 1 };
+        if room < needed || (tiling.cluster.k_splits() > 1 && !resources.may_split_k) {
+            return None;
+        }
+        // Groups may turn out to have many more tiles than expected.
+        let clusters = if self.schedule == Schedule::RowGroups { room } else { tiles.min(room) };
+        Some((tiles, clusters * tiling.cluster.size()))
     }
 
     /// The sides that become the tile's rows and columns.

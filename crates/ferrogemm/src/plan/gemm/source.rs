@@ -1,6 +1,7 @@
 //! Prints a GEMM kernel as a C++ struct with named fields.
 
-use super::kernel::{Epilogue, GemmKernel};
+use super::epilogue::Epilogue;
+use super::kernel::GemmKernel;
 use super::parameters::Parameters;
 use super::problem::Schedule;
 use super::tiling::Cluster;
@@ -22,14 +23,7 @@ impl KernelSpec for GemmKernel {
     fn source(&self) -> String {
         let tiling = &self.tiling;
         let (schedule_header, schedule) = self.schedule.header_and_type();
-        let (epilogue_header, epilogue, chunk_row_bytes, adds_to_output) = match self.epilogue {
-            Epilogue::Staged { row_bytes, adds_to_output } => {
-                ("staged", "StagedStore", row_bytes, adds_to_output)
-            }
-            Epilogue::Direct => ("direct", "DirectStore", 0, false),
-            Epilogue::Gated => ("gated", "GatedStore", 0, false),
-            Epilogue::SplitK => ("split_k", "SplitKStore", 0, false),
-        };
+        let (epilogue_header, epilogue) = self.epilogue.header_and_type();
         let sum = if self.is_scaled() { "PromotedSum" } else { "DirectSum" };
         let (math_registers, loader_registers) = self.register_split().unwrap_or_default();
 
@@ -64,7 +58,7 @@ impl KernelSpec for GemmKernel {
             ("stages", self.stages),
             ("a_scale_span", self.a_scale_span),
             ("b_scale_span", self.b_scale_span),
-            ("chunk_row_bytes", chunk_row_bytes),
+            ("chunk_row_bytes", self.epilogue.chunk_row_bytes()),
             ("epilogue_bytes_per_warp", self.epilogue_bytes_per_warp()),
             ("shared_bytes", self.total_shared_bytes()),
             ("math_registers", math_registers),
@@ -80,7 +74,7 @@ impl KernelSpec for GemmKernel {
             ("b_is_k_major", self.b_is_k_major),
             ("shares_a", tiling.cluster == Cluster::SharedRows),
             ("shares_b", tiling.cluster == Cluster::SharedCols),
-            ("adds_to_output", adds_to_output),
+            ("adds_to_output", self.epilogue.adds_to_output()),
         ] {
             source += &format!("    static constexpr bool {name} = {value};\n");
         }

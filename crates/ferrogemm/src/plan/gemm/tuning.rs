@@ -42,7 +42,8 @@ impl Key {
             (DType::BF16, DType::BF16, Addend::None) => "bf16",
             _ => return None,
         };
-        let is_plain = problem.schedule == Schedule::Dense && problem.batch == 1;
+        let is_plain =
+            problem.schedule == Schedule::Dense && problem.batch == 1 && !problem.is_microscaled();
         (is_plain && a.is_k_major && b.is_k_major)
             .then(|| Self::new(resources, op, [a.len, b.len, k]))
     }

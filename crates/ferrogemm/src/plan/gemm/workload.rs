@@ -1,6 +1,7 @@
 //! Counts what a plan has to do, for the cost model to price.
 
-use super::kernel::{Epilogue, GemmKernel};
+use super::epilogue::Epilogue;
+use super::kernel::GemmKernel;
 use super::locality::Locality;
 use super::problem::{Addend, LINE_BYTES, Problem, Resources, Schedule};
 use super::tiling::{Cluster, SLAB_ROWS};

@@ -4,8 +4,10 @@ use super::parameters::logits::Parameters;
 use crate::DType;
 use crate::jit::KernelSpec;
 use crate::plan::gemm::problem::LINE_BYTES;
+use crate::plan::path::KernelPath;
 use crate::plan::plain_map::PlainMap;
 use crate::plan::source::Source;
+use crate::plan::tcgen05::{TENSOR_LANES, TensorMma, allocated_columns};
 use crate::plan::wgmma::Wgmma;
 
 /// Keys in one product.
@@ -49,8 +51,8 @@ pub struct LogitsProblem {
     pub source: KeySource,
     /// The logits' type.
     pub output: DType,
-    /// Whether to keep to the instructions of the portable path.
-    pub is_portable: bool,
+    /// Whose instructions to use.
+    pub path: KernelPath,
 }
 
 /// One logits kernel.
@@ -69,7 +71,7 @@ pub struct LogitsKernel {
     warpgroups: u32,
     stage_keys: u32,
     stages: u32,
-    pub(crate) is_portable: bool,
+    path: KernelPath,
 }
 
 impl LogitsKernel {
@@ -86,7 +88,9 @@ impl LogitsKernel {
             problem.source == KeySource::Boxes(SLAB_KEYS) && problem.head_size as u32 == LINE_BYTES;
         let (warpgroups, stages) = match mma_rows * heads {
             // Warps cannot hand registers to each other there, so a third warpgroup would spill.
-            _ if problem.is_portable => (2, 8),
+            _ if problem.path == KernelPath::Portable => (2, 8),
+            // Tensor memory holds two accumulators for each of two warpgroups.
+            _ if problem.path == KernelPath::Blackwell => (2, 8),
             _ if few_steps.is_none() || !has_whole_boxes => (3, 12),
             ..=64 => (3, 6),
             _ => (2, 8),
@@ -101,14 +105,27 @@ impl LogitsKernel {
             splits_keys: few_steps.is_some(),
             warpgroups,
             // Prefill is short of issue slots, and two slabs share a stage's bookkeeping.
-            stage_keys: SLAB_KEYS * if is_paged || problem.is_portable { 1 } else { 2 },
+            stage_keys: match problem.path {
+                KernelPath::Hopper if !is_paged => 2 * SLAB_KEYS,
+                KernelPath::Hopper | KernelPath::Portable => SLAB_KEYS,
+                KernelPath::Blackwell => TENSOR_LANES,
+            },
             stages,
-            is_portable: problem.is_portable,
+            path: problem.path,
         };
         while kernel.shared_bytes() > shared_bytes && kernel.stages > kernel.warpgroups {
             kernel.stages -= if kernel.splits_keys { kernel.warpgroups } else { 1 };
         }
         kernel
+    }
+
+    pub(crate) fn is_portable(&self) -> bool {
+        self.path == KernelPath::Portable
+    }
+
+    /// The accumulators in tensor memory: each warpgroup scores one while another is filled.
+    fn accumulators(&self) -> u32 {
+        if self.path == KernelPath::Blackwell { 2 * self.warpgroups } else { 0 }
     }
 
     pub(crate) fn padded_heads(&self) -> u32 {
@@ -147,7 +164,11 @@ impl KernelSpec for LogitsKernel {
         };
         let Self { heads, head_size, output, .. } = self;
         let (rows, ids) = (self.tile_rows(), if self.has_ids { "_ids" } else { "" });
-        let path = if self.is_portable { "portable_" } else { "" };
+        let path = match self.path {
+            KernelPath::Portable => "portable_",
+            KernelPath::Hopper => "",
+            KernelPath::Blackwell => "blackwell_",
+        };
         format!("ferrogemm_{path}indexer_logits_{keys}{ids}_{rows}x{heads}x{head_size}_{output}")
     }
 
@@ -155,15 +176,17 @@ impl KernelSpec for LogitsKernel {
         // Each key and each head has a line and a factor, and each place in a ring two barriers.
         let place = |lines: u32| lines * (LINE_BYTES + 4) + 16;
         let (tile, survey) = (32, self.threads() / 32 * 8);
+        let tensor_memory = if self.accumulators() > 0 { self.accumulators() * 16 + 8 } else { 0 };
         self.stages * place(self.stage_keys)
             + QUERY_SLOTS * (place(self.tile_rows() * self.heads) + tile)
             + survey
+            + tensor_memory
     }
 
     fn source(&self) -> String {
         let loader = match self.source {
-            KeySource::Matrix if self.is_portable => "PlainMatrixLoader",
-            KeySource::Boxes(_) if self.is_portable => "PlainPageLoader",
+            KeySource::Matrix if self.is_portable() => "PlainMatrixLoader",
+            KeySource::Boxes(_) if self.is_portable() => "PlainPageLoader",
             KeySource::Matrix => "MatrixLoader",
             KeySource::Boxes(_) => "PageLoader",
             KeySource::Words => "WordLoader",
@@ -177,9 +200,17 @@ impl KernelSpec for LogitsKernel {
             b_is_k_major: true,
         };
         let mut members = format!("    template <class K> using Loader = {loader}<K>;\n");
-        if !self.is_portable {
+        if self.path == KernelPath::Hopper {
             members += &mma.member_function("mma");
         }
+        let tensor_mma = TensorMma {
+            rows: TENSOR_LANES,
+            elements: [DType::E4M3; 2],
+            is_k_major: [true; 2],
+            is_microscaled: false,
+            is_packed: false,
+        };
+        let tensor_columns = self.accumulators() * allocated_columns(self.mma_rows * self.heads);
         Source::new()
             .declare::<PlainMap>()
             .declare::<Parameters>()
@@ -201,8 +232,10 @@ impl KernelSpec for LogitsKernel {
                     ("shared_bytes", &self.shared_bytes()),
                     ("math_registers", &math_registers),
                     ("loader_registers", &loader_registers),
+                    ("tensor_columns", &tensor_columns),
+                    ("mma_shape", &format!("{:#x}", tensor_mma.descriptor())),
                     ("is_paged", &(self.source != KeySource::Matrix)),
-                    ("is_portable", &self.is_portable),
+                    ("is_portable", &self.is_portable()),
                     ("has_ids", &self.has_ids),
                     ("splits_keys", &self.splits_keys),
                 ],

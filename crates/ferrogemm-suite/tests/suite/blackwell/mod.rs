@@ -1,0 +1,180 @@
+//! The Blackwell kernels, on a simulated B200 and B300.
+//!
+//! These are a small set in which every part of the kernels occurs. With
+//! `FERROGEMM_SIMULATED_GPU=b200` the rest of the suite runs on them too.
+
+mod microscaled;
+
+use std::process::Command;
+use std::{env, fs};
+
+use ferrogemm::DType::{BF16, E4M3, F16, F32};
+use ferrogemm::internals::{
+    BuildOptions, Cluster, GemmPlan, KernelPath, KernelSpec, KeySource, LogitsKernel,
+    LogitsProblem, Tiling, compile, nvrtc,
+};
+use ferrogemm::{DeviceSpec, Stream};
+use ferrogemm_suite::{Addend, Case, Data, Kind, Layout, Scaling, Target, Test, tests};
+
+use crate::{indexer, k_groups, moe, row_groups};
+
+pub fn tests() -> Vec<Test> {
+    tests![
+        &[Kind::Sim] => dense_products, microscaled_products, groups, fused_experts, indexer_logits;
+        &[Kind::Cpu] => machine_code_uses_tensor_memory, large_products_take_pairs;
+    ]
+}
+
+const PAIR: Cluster = Cluster::SharedCols;
+
+fn tiling(cols: u32, cluster: Cluster) -> Tiling {
+    let (is_swapped, is_compact, stages_whole_output) = (false, false, false);
+    Tiling {
+        is_swapped,
+        warpgroups: 2,
+        row_steps: 1,
+        cols,
+        cluster,
+        is_compact,
+        stages_whole_output,
+    }
+}
+
+fn b200() -> Target {
+    Target::simulating("b200", 0)
+}
+
+/// Two multiprocessors take several ragged tiles each, with more of K than the stages hold.
+fn dense_cases() -> [(Case, Tiling); 10] {
+    let case = |input, shape| Case { sm_limit: Some(2), ..Case::new(input, shape) };
+    let (wide, fp8) = (case(BF16, [270, 280, 464]), case(E4M3, [270, 280, 912]));
+    let (rows, columns) = (Layout::PADDED_ROWS, Layout::PADDED_COLUMNS);
+    let weight_gradient = Case {
+        scalings: [Scaling::Token; 2],
+        layouts: [columns; 2],
+        output: F32,
+        addend: Addend::Output,
+        ..fp8
+    };
+    let (addend, bias) = (Addend::Separate(F32, rows), Some((BF16, rows)));
+    let swapped = |cols, cluster| Tiling { is_swapped: true, ..tiling(cols, cluster) };
+    [
+        (wide, tiling(256, PAIR)),
+        (fp8, tiling(256, PAIR)),
+        (weight_gradient, tiling(256, PAIR)),
+        (Case { layouts: [columns; 2], input: F16, output: F16, ..wide }, tiling(128, PAIR)),
+        (
+            Case { layouts: [rows, columns], addend, bias, alpha: -0.5, ..wide },
+            tiling(64, Cluster::Single),
+        ),
+        (
+            Case { layouts: [columns, rows], out_layout: Layout::ODD_OFFSET, ..wide },
+            tiling(32, Cluster::Single),
+        ),
+        (Case { k: 272, ..fp8 }, tiling(160, Cluster::Single)),
+        (Case { k: 0, ..wide }, tiling(256, PAIR)),
+        (Case::new(E4M3, [7, 200, 2192]), swapped(16, Cluster::SplitK(4))),
+        (
+            Case { data: Data::Gaussian, ..case(E4M3, [70, 136, 2048]) },
+            tiling(160, Cluster::Single),
+        ),
+    ]
+}
+
+fn with_tiling(stream: &Stream, tiling: Option<Tiling>) -> Stream {
+    let mut settings = stream.settings();
+    settings.tiling = tiling;
+    stream.clone().with_settings(settings)
+}
+
+fn plan(model: &str, case: &Case, tiling: Option<Tiling>) -> GemmPlan {
+    let placed = case.generate().place(&with_tiling(&Stream::cpu(), tiling));
+    let (device, out) = (DeviceSpec::named(model).unwrap(), placed.new_output());
+    placed.gemm().plan(&device, placed.stream.settings(), &out.tensor()).unwrap()
+}
+
+fn dense_products(_: &Target) {
+    let check = |target: &Target, (case, tiling): &(Case, Tiling)| {
+        let inputs = case.generate();
+        let out = inputs.place(&with_tiling(&target.stream, Some(*tiling))).run();
+        inputs.expected().check(&out, case.data);
+    };
+    b200().each(dense_cases(), check);
+    check(&Target::simulating("b300", 0), &dense_cases()[8]);
+}
+
+fn microscaled_products(_: &Target) {
+    let takes_all = env::var_os("FERROGEMM_ALL_TILINGS").is_some_and(|flag| flag == "1");
+    // The first two have the widest tiles for FP8 and for FP4.
+    microscaled::check_chosen(&b200(), |index, plan| match index {
+        0 => assert_machine_code(&plan.kernel, (10, 0), &["UTCQMMA.2CTA", "UTCCP", "LDTM"]),
+        1 => assert_machine_code(&plan.kernel, (10, 3), &["UTCOMMA.2CTA", "UTCCP", "LDTM"]),
+        _ if takes_all => assert_machine_code(&plan.kernel, (10, 0), &["UTCCP"]),
+        _ => {}
+    });
+    if takes_all {
+        microscaled::check_random(&b200(), 60);
+    }
+}
+
+/// Of each schedule, the widest pair and a swapped tile.
+fn groups(_: &Target) {
+    let target = b200();
+    let device = target.gpu.as_ref().unwrap().spec();
+    let trials = [row_groups::trials(device), k_groups::trials(device)].map(|mut trials| {
+        let mut take = |wanted: fn(&Tiling) -> bool| {
+            trials.remove(trials.iter().position(|trial| wanted(&trial.plan.tiling)).unwrap())
+        };
+        [take(|tiling| tiling.cluster == PAIR), take(|tiling| tiling.is_swapped)]
+    });
+    target.each(trials.as_flattened(), |target, trial| (trial.check)(target));
+}
+
+fn fused_experts(_: &Target) {
+    moe::every_fused_tiling(&b200());
+}
+
+fn indexer_logits(_: &Target) {
+    indexer::one_of_each_loader(&b200());
+}
+
+/// Demands no spills, and these opcodes in the disassembly.
+fn assert_machine_code(kernel: &impl KernelSpec, capability: (u32, u32), opcodes: &[&str]) {
+    let artifact = compile(kernel, capability, BuildOptions::default());
+    let artifact = artifact.unwrap_or_else(|error| panic!("{error}"));
+    let (name, report) = (kernel.name(), artifact.report().unwrap());
+    assert!(report.is_clean() && report.stack_bytes == 0, "{name}: {report:?}");
+
+    let beside_nvrtc =
+        nvrtc().unwrap().path.ancestors().nth(2).map(|root| root.join("bin/nvdisasm"));
+    let program = beside_nvrtc.filter(|path| path.exists()).unwrap_or("nvdisasm".into());
+    let file = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&file, &artifact.cubin).unwrap();
+    let output = Command::new(program).arg("--print-code").arg(file.path()).output();
+    let output = output.expect("this test needs nvdisasm, which scripts/setup installs");
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    let code = String::from_utf8_lossy(&output.stdout);
+    for opcode in opcodes {
+        assert!(code.contains(&format!(" {opcode}")), "{name} has no {opcode}");
+    }
+}
+
+/// The tiles that are shortest of registers.
+fn machine_code_uses_tensor_memory(target: &Target) {
+    target.each(&dense_cases()[..3], |_, (case, tiling)| {
+        let mma = if case.input == E4M3 { "UTCQMMA.2CTA" } else { "UTCHMMA.2CTA" };
+        assert_machine_code(&plan("b200", case, Some(*tiling)).kernel, (10, 0), &[mma, "LDTM"]);
+    });
+    let (source, path) = (KeySource::Matrix, KernelPath::Blackwell);
+    let problem =
+        LogitsProblem { heads: 64, head_size: 128, steps: None, source, output: F32, path };
+    assert_machine_code(&LogitsKernel::new(&problem, 227 << 10), (10, 0), &["UTCQMMA", "LDTM"]);
+}
+
+fn large_products_take_pairs(_: &Target) {
+    for model in ["b200", "b300"] {
+        let tiling = |m| plan(model, &Case::new(BF16, [m, 2048, 512]), None).tiling;
+        assert_eq!(tiling(2304).cluster, PAIR);
+        assert!(tiling(8).is_swapped && tiling(8).cols == 16);
+    }
+}
