@@ -115,6 +115,18 @@ def test_a_graph_replays_with_new_lengths(portable):
     assert torch.equal(out, attention(x, x, x, is_causal=True, **options))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("portable", [False, True])
+def test_rows_past_four_gibibytes(portable):
+    x, settings = gaussian(2, 130, 64, device="cuda"), ferrogemm.Settings(portable=portable)
+    memory = x.new_empty(130, 1 << 24)
+    far, out = (
+        memory[:, start : start + 128].view(130, 2, 64).transpose(0, 1) for start in (0, 128)
+    )
+    attention(far.copy_(x), far, far, out=out, settings=settings)
+    assert torch.equal(out, attention(x, x, x, settings=settings))
+
+
 def test_refusals():
     x, offsets = gaussian(1, 4, 5, 64, device="cpu"), torch.tensor([0, 4])
     for error, message, changes in [

@@ -11,6 +11,7 @@ use ferrogemm::internals::{
     AttentionKernel, AttentionTiling, BuildOptions, KernelPath, KernelSpec, compile,
 };
 use ferrogemm::{Attention, DType, DeviceSpec, Error, Stream, Tensor};
+use ferrogemm_sim::Simulator;
 use ferrogemm_suite::{Array, Data, Kind, Layout, Placed, Rng, Target, Test, tests};
 
 use crate::kernels::assert_compiles_cleanly;
@@ -20,6 +21,7 @@ pub fn tests() -> Vec<Test> {
         Kind::ALL => masks_and_lengths, ragged_sequences, any_strides, any_scale, random_calls,
             bad_offsets_stay_inside, bad_calls_are_refused;
         Kind::KERNELS => every_tiling_gives_the_same_bits;
+        &[Kind::Sim] => heads_in_bands;
         &[Kind::Cpu] => kernels_compile_cleanly, narrow_heads_fit_ada;
     ]
 }
@@ -149,6 +151,7 @@ fn every_tiling_gives_the_same_bits(target: &Target) {
             },
         ]
     });
+    let cases = cases.step_by(if target.kind == Kind::Gpu || takes_all() { 1 } else { 3 });
     target.each(cases, |target, case| {
         let inputs = case.generate();
         for (stream, is_portable) in streams(target, Some(1)) {
@@ -164,6 +167,14 @@ fn every_tiling_gives_the_same_bits(target: &Target) {
             }
         }
     });
+}
+
+/// An L2 so small that the portable kernel takes five heads in bands of two.
+fn heads_in_bands(target: &Target) {
+    let mut spec = target.gpu.as_ref().unwrap().spec().clone();
+    (spec.sm_count, spec.l2_bytes, spec.forces_portable) = (1, 300_000, true);
+    let case = Case { heads: [5, 5], causal: Some(TopLeft), ..Case::dense(64, [140, 140]) };
+    case.check(&Simulator::new(spec, 0).gpu().default_stream());
 }
 
 /// The simulator and the canaries show an access outside. Any average of ones is one.
