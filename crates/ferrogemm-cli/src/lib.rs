@@ -9,6 +9,7 @@ mod parallel;
 mod precompile;
 mod quantize;
 mod run;
+mod trace;
 mod tune;
 
 use std::ffi::OsString;
@@ -38,6 +39,9 @@ enum Command {
     Run(run::Arguments),
     /// Time the candidate kernels for some shapes on this GPU, and store the winners
     Tune(tune::Arguments),
+    /// Check, solve, run and compare kernels in FlashInfer-Bench's format
+    #[command(subcommand)]
+    Trace(trace::Action),
     /// Show or empty the cache of compiled kernels
     #[command(subcommand)]
     Cache(cache::Action),
@@ -45,8 +49,12 @@ enum Command {
 
 /// Runs a command line, whose first word is the program's name, and returns the exit status:
 /// 0 for success, 1 for a failure and 2 for wrong usage. `site_folder` is the Python package's
-/// folder of start-up code, which `run` needs.
-pub fn main(args: impl IntoIterator<Item = OsString>, site_folder: Option<&Path>) -> i32 {
+/// folder of start-up code, which `run` needs, and `python` the interpreter that has it.
+pub fn main(
+    args: impl IntoIterator<Item = OsString>,
+    site_folder: Option<&Path>,
+    python: Option<&Path>,
+) -> i32 {
     let command = match Command::try_parse_from(args) {
         Ok(command) => command,
         Err(usage) => {
@@ -64,6 +72,7 @@ pub fn main(args: impl IntoIterator<Item = OsString>, site_folder: Option<&Path>
         Command::Quantize(arguments) => quantize::run(&arguments, out),
         Command::Run(arguments) => run::run(&arguments, site_folder),
         Command::Tune(arguments) => tune::run(&arguments, out),
+        Command::Trace(action) => trace::run(action, python, out),
         Command::Cache(action) => cache::run(action, out),
     };
     match result.and_then(|()| Ok(out.flush()?)) {

@@ -1,5 +1,5 @@
 use std::process::ExitCode;
 
 fn main() -> ExitCode {
-    ExitCode::from(ferrogemm_cli::main(std::env::args_os(), None) as u8)
+    ExitCode::from(ferrogemm_cli::main(std::env::args_os(), None, None) as u8)
 }

@@ -13,7 +13,9 @@ use crate::wheels;
 #[pyo3(signature = (arguments, site_folder, /))]
 pub fn run_command(py: Python<'_>, arguments: Vec<OsString>, site_folder: PathBuf) -> Result<i32> {
     wheels::offer(py)?;
-    catch_panic(|| Ok(py.detach(|| ferrogemm_cli::main(arguments, Some(&site_folder)))))
+    let python: Option<PathBuf> = py.import("sys")?.getattr("executable")?.extract()?;
+    let run = || ferrogemm_cli::main(arguments, Some(&site_folder), python.as_deref());
+    catch_panic(|| Ok(py.detach(run)))
 }
 
 /// How often this process has run the compiler.

@@ -2,6 +2,7 @@
 
 mod compilers;
 mod precompile;
+mod trace;
 mod tune;
 
 use std::fs;
