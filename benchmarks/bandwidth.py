@@ -25,12 +25,12 @@ def main() -> None:
         burst = timing.Burst(lambda _: call(), [None], 5, device)
         return timing.take_turns({"": burst})[""]
 
-    def quantizing(block: Any) -> float:
-        out = ferrogemm.quantize(x, block)
-        return microseconds(lambda: ferrogemm.quantize(x, block, out=out))
+    def quantizing(block: Any, source: Tensor = x) -> float:
+        out = ferrogemm.quantize(source, block)
+        return microseconds(lambda: ferrogemm.quantize(source, block, out=out))
 
-    def dequantizing() -> float:
-        pair = ferrogemm.quantize(x, "block")
+    def dequantizing(block: Any) -> float:
+        pair = ferrogemm.quantize(x, block)
         return microseconds(lambda: ferrogemm.dequantize(pair, out=y))
 
     def transposing() -> float:
@@ -44,13 +44,21 @@ def main() -> None:
 
     copy = microseconds(lambda: y.copy_(x))
     # Bytes moved for each element, and the timing.
-    kernels: dict[str, tuple[int, Callable[[], float]]] = {
+    kernels: dict[str, tuple[float, Callable[[], float]]] = {
         "copy": (4, lambda: copy),
         "quantize token": (3, lambda: quantizing("token")),
         "quantize channel": (3, lambda: quantizing("channel")),
         "quantize block": (3, lambda: quantizing("block")),
         "quantize row": (3, lambda: quantizing("row")),
-        "dequantize": (3, dequantizing),
+        "quantize mxfp8": (3 + 1 / 32, lambda: quantizing("mxfp8")),
+        "... of x.T": (3 + 1 / 32, lambda: quantizing("mxfp8", x.T)),
+        "... in e5m2": (3 + 1 / 32, lambda: quantizing("mxfp8_e5m2")),
+        "quantize mxfp4": (2.5 + 1 / 32, lambda: quantizing("mxfp4")),
+        # Finding the scale of the whole tensor reads it once more.
+        "quantize nvfp4": (4.5 + 1 / 16, lambda: quantizing("nvfp4")),
+        "dequantize": (3, lambda: dequantizing("block")),
+        "dequantize mxfp8": (3 + 1 / 32, lambda: dequantizing("mxfp8")),
+        "dequantize mxfp4": (2.5 + 1 / 32, lambda: dequantizing("mxfp4")),
         "transposing pass": (2, transposing),
     }
     for name, (element_bytes, timer) in kernels.items():

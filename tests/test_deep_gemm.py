@@ -78,9 +78,8 @@ def test_alpha_and_parameters():
         (ValueError, "d: expected shape", lambda d, **_: {"d": d.T}),
         (ValueError, r"b: .*\[N, 384\]", lambda b, **_: {"b": (b[0][:, :-1], b[1])}),
         (TypeError, "a: expected a pair", lambda a, **_: {"a": a[0]}),
-        (NotImplementedError, "recipe: .*1x32", lambda **_: {"recipe": (1, 32, 32)}),
-        (NotImplementedError, "b: .*int8", lambda b, **_: {"b": (b[0].view(torch.int8), b[1])}),
-        (NotImplementedError, "a's scales: .*packed", lambda a, **_: {"a": (a[0], a[1].int())}),
+        (NotImplementedError, "recipe: .*1x64", lambda **_: {"recipe": (1, 64, 64)}),
+        (ValueError, r"a's scales: .*, 1\] for", lambda a, **_: {"a": (a[0], a[1].int())}),
     ],
 )
 def test_refusals(error, message, mistake):
@@ -100,8 +99,6 @@ def test_casts(device, name, block):
     result = cast(torch.nn.Parameter(x.to(device)), use_ue8m0=True)
     for actual, expected in zip(result, quantized(x, block, power_of_two=True)):
         assert_same_bits(actual, expected)
-    with pytest.raises(NotImplementedError, match=r"^gran_k"):
-        cast(x, False, gran_k=32)
 
 
 def test_cast_over_custom_axes():

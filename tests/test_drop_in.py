@@ -138,12 +138,6 @@ def test_a_row_has_the_same_bits_in_any_batch(device):
         assert_same_bits(d[0], first)
 
 
-@pytest.mark.parametrize("name", ["per_token_cast_to_fp4", "transpose_packed_fp4"])
-def test_fp4_helpers_say_that_they_are_missing(name):
-    with pytest.raises(NotImplementedError, match="FP4"):
-        getattr(deep_gemm.utils, name)(integers(2, 32))
-
-
 def test_numeric_helpers():
     x = torch.tensor([[3.0, 4.0], [0.0, torch.nan]])
     assert [testing.calc_diff(x[0], y) for y in (x[0], -x[0], 0 * x[0], 2 * x[0])] == [0, 2, 1, 0.2]

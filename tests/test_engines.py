@@ -53,11 +53,11 @@ def test_linear_layer(device, arrange, k, dtype):
     assert_rounds_to(d, product(a, b))
 
 
-def test_scales_for_32_values_let_callers_fall_back():
+def test_blocks_without_a_kernel_let_callers_fall_back():
     (a, _), (b, _) = operands("fp8", 4, 64, 128, "cpu")
     with pytest.raises(NotImplementedError):
         deep_gemm.fp8_gemm_nt(
-            (a, torch.ones(4, 4)), (b, torch.ones(2, 4)), integers(4, 64), recipe=(1, 32, 32)
+            (a, torch.ones(4, 2)), (b, torch.ones(1, 2)), integers(4, 64), recipe=(1, 64, 64)
         )
 
 

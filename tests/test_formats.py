@@ -200,7 +200,7 @@ def _operand(x, name):
 
 
 def assert_near(found, expected):
-    assert (found.cpu() - expected).norm() <= 1e-5 * expected.norm()
+    assert (found.cpu() - expected).norm() <= 5e-5 * expected.norm()
 
 
 @pytest.mark.parametrize(

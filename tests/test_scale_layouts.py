@@ -98,4 +98,4 @@ def test_mistakes_name_the_argument(device):
         with pytest.raises(InvalidArgumentError, match=f"^{name}: expected"):
             call()
     with pytest.raises(NotImplementedError, match=r"^recipe: no kernel"):
-        transform(sf, 4, 128, (1, 32))
+        transform(sf, 4, 256, (1, 64))

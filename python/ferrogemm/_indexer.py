@@ -47,7 +47,7 @@ def _tagged(keys: RangedKeys | PagedKeys) -> _native.Keys:
 
 
 def indexer_logits(
-    q: Tensor,
+    q: _native.Operand,
     weights: Tensor,
     keys: RangedKeys | PagedKeys,
     *,
@@ -62,6 +62,9 @@ def indexer_logits(
     There is a column for each ranged key, or for each key that a row of the block table can list.
     With `max_keys` there are that many instead, and column 0 is each row's first key. `fill` writes
     -inf outside each row's range. Without `out` or `out_dtype` the result is FP32.
+
+    For FP4, `q` is a pair of packed values and int32 scales, one for each head with an E8M0 for
+    each 32 values. The keys are then packed and scaled in the same way.
     """
     return _native.indexer_logits(
         q, weights, _tagged(keys), max_keys, fill, out, out_dtype, settings
@@ -69,7 +72,7 @@ def indexer_logits(
 
 
 def indexer_topk(
-    q: Tensor,
+    q: _native.Operand,
     weights: Tensor,
     keys: RangedKeys | PagedKeys,
     k: int,

@@ -207,7 +207,7 @@ def deep_gemm_m_grouped(
     /,
 ) -> None: ...
 def indexer_logits(
-    q: Tensor,
+    q: Operand,
     weights: Tensor,
     keys: Keys,
     max_keys: int | None,
@@ -218,7 +218,7 @@ def indexer_logits(
     /,
 ) -> Tensor: ...
 def indexer_topk(
-    q: Tensor,
+    q: Operand,
     weights: Tensor,
     keys: Keys,
     k: int,
@@ -229,7 +229,7 @@ def indexer_topk(
     /,
 ) -> Tensor: ...
 def deep_gemm_logits(
-    q: Tensor,
+    q: Operand,
     weights: Tensor,
     keys: Keys,
     cols: int,

@@ -12,6 +12,7 @@
 
 mod array;
 mod case;
+mod coded;
 mod harness;
 pub mod oracle;
 mod placed;
@@ -19,6 +20,7 @@ mod target;
 
 pub use array::{Array, Data, Factor, Scaling};
 pub use case::{Addend, Case, Inputs, PlacedFactor, PlacedInputs};
+pub use coded::{Coded, Format, PlacedCoded};
 pub use fastrand::Rng;
 pub use harness::{Test, main};
 pub use placed::{Layout, Placed};

@@ -1,11 +1,19 @@
 //! Arrays in a device's memory, in any layout, with gaps that show stray reads and writes.
 
-use ferrogemm::{Buffer, DType, E4M3, E5M2, Element, Stream, Tensor, TensorMut, bf16, f16};
+use ferrogemm::{Buffer, DType, E4M3, E5M2, E8M0, Element, Stream, Tensor, TensorMut, bf16, f16};
 
+use crate::coded::e8m0_code;
 use crate::{Array, Rng};
 
 /// Fills the gaps of an output. It is finite, so that a stray NaN shows too.
-const CANARY: f64 = -416.0;
+fn canary(dtype: DType) -> f64 {
+    match dtype {
+        DType::E5M2 | DType::E8M0 => 16384.0,
+        DType::U8 => 165.0,
+        _ => -416.0,
+    }
+}
+
 /// Canaries before and after an output. The count keeps the alignment.
 const GUARD: usize = 256;
 
@@ -71,7 +79,7 @@ impl Placed {
 
     /// With canaries in the gaps and at both ends.
     pub fn output(stream: &Stream, array: &Array, layout: Layout) -> Self {
-        Self::new(stream, array, layout, CANARY, GUARD)
+        Self::new(stream, array, layout, canary(array.dtype), GUARD)
     }
 
     /// An output full of NaN, which shows any element that is left out.
@@ -89,13 +97,16 @@ impl Placed {
             DType::E4M3 => {
                 upload(stream, &image, |x| E4M3::from_f32(x as f32), |x| x.to_f32().into())
             }
-            DType::BF16 => upload(stream, &image, |x| bf16::from_f32(x as f32), bf16::to_f64),
-            DType::F16 => upload(stream, &image, |x| f16::from_f32(x as f32), f16::to_f64),
-            DType::F32 => upload(stream, &image, |x| x as f32, f64::from),
             DType::E5M2 => {
                 upload(stream, &image, |x| E5M2::from_f32(x as f32), |x| x.to_f32().into())
             }
+            DType::E8M0 => {
+                upload(stream, &image, |x| E8M0::from_bits(e8m0_code(x)), |x| x.to_f32().into())
+            }
             DType::U8 => upload(stream, &image, |x| integer(x) as u8, f64::from),
+            DType::BF16 => upload(stream, &image, |x| bf16::from_f32(x as f32), bf16::to_f64),
+            DType::F16 => upload(stream, &image, |x| f16::from_f32(x as f32), f16::to_f64),
+            DType::F32 => upload(stream, &image, |x| x as f32, f64::from),
             DType::I32 => upload(stream, &image, |x| integer(x) as i32, f64::from),
             DType::I64 => upload(stream, &image, |x| integer(x) as i64, |x| x as f64),
             other => panic!("cannot place {other}"),
@@ -117,11 +128,11 @@ impl Placed {
 
     /// What an output holds now. Panics if a canary has changed.
     pub fn read(&self) -> Array {
-        let mut image = self.memory.download(&self.stream);
+        let (mut image, canary) = (self.memory.download(&self.stream), canary(self.initial.dtype));
         let values = cells(&self.initial, self.offset, self.strides)
-            .map(|at| std::mem::replace(&mut image[at], CANARY))
+            .map(|at| std::mem::replace(&mut image[at], canary))
             .collect();
-        if let Some(at) = image.iter().position(|&value| value != CANARY) {
+        if let Some(at) = image.iter().position(|&value| value != canary) {
             let (value, at, strides) = (image[at], at as i64 - self.offset as i64, self.strides);
             panic!("{value} was written outside the output, at {at} under strides {strides:?}");
         }

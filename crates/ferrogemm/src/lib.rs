@@ -65,10 +65,13 @@ pub mod internals {
     pub use crate::plan::gemm::tiling::{Cluster, Tiling};
     pub use crate::plan::gemm::tuning::Tuning;
     pub use crate::plan::indexer::logits::{KeySource, LogitsKernel, LogitsProblem};
+    pub use crate::plan::indexer::restate::RestateKernel;
     pub use crate::plan::indexer::top_k::TopKKernel;
     pub use crate::plan::k_group_table::KGroupTableKernel;
     pub use crate::plan::label_runs::LabelRunsKernel;
     pub use crate::plan::microscale::MicroscaleKernel;
+    pub use crate::plan::mixed::MixedProblem;
+    pub use crate::plan::mixed::kernel::{MixedKernel, MixedTypes, SideFormat};
     pub use crate::plan::moe::StepKernel;
     pub use crate::plan::pack_scales::PackScalesKernel;
     pub use crate::plan::path::KernelPath;
@@ -78,4 +81,5 @@ pub mod internals {
     pub use crate::plan::route::RouteKernel;
     pub use crate::plan::sum::SumKernel;
     pub use crate::plan::tensor_scale::TensorScaleKernel;
+    pub use crate::plan::unpack_scales::UnpackScalesKernel;
 }

@@ -123,18 +123,19 @@ def _capacity(named: Named) -> Any:
 
 def _logits(named: Named) -> list[Tensor]:
     cols = _capacity(named) if named["max_keys"] is None else named["max_keys"]
-    return _new(named, named["q"], (named["weights"].shape[0], cols), torch.float32)
+    return _new(named, _values(named["q"]), (named["weights"].shape[0], cols), torch.float32)
 
 
 def _padded_logits(named: Named) -> list[Tensor]:
     rows, cols, is_paged = named["weights"].shape[0], named["cols"], named["keys"][0]
     cols = cols if is_paged or cols > 0 else _capacity(named)
     stride = (cols + LOGITS_ROW_STEP - 1) // LOGITS_ROW_STEP * LOGITS_ROW_STEP
-    return [named["q"].new_empty_strided((rows, cols), (stride, 1), dtype=named["logits_dtype"])]
+    q = _values(named["q"])
+    return [q.new_empty_strided((rows, cols), (stride, 1), dtype=named["logits_dtype"])]
 
 
 def _top_k(named: Named) -> list[Tensor]:
-    return _new(named, named["q"], (named["weights"].shape[0], named["k"]), torch.int32)
+    return _new(named, _values(named["q"]), (named["weights"].shape[0], named["k"]), torch.int32)
 
 
 OPERATIONS = {

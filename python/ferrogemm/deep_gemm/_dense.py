@@ -14,6 +14,7 @@ from torch import Tensor
 
 from .._native import deep_gemm_dense
 from . import _settings
+from ._fp4 import packed_along_k
 
 if TYPE_CHECKING:
     from .._native import Operand, Pair, Recipe
@@ -66,12 +67,13 @@ def _fp8(k_is_last: tuple[bool, bool]) -> Callable[..., None]:
         disable_ue8m0_cast: bool = False,
         alpha: float | None = None,
     ) -> None:
-        """The product of two pairs of E4M3 values and FP32 scales, in the recipe's blocks."""
+        """The product of two pairs of FP8 or FP4 values and scales, in the recipe's blocks."""
         if isinstance(recipe_a, str):
             # Version 2.1 has compiled_dims and disable_ue8m0_cast in these two places.
             recipe_a = recipe_b = None
         recipes = (recipe, recipe_a, recipe_b)
-        deep_gemm_dense(k_is_last, a, b, d, c, alpha, recipes, _settings.current)
+        factors = packed_along_k(a, k_is_last[0]), packed_along_k(b, k_is_last[1])
+        deep_gemm_dense(k_is_last, *factors, d, c, alpha, recipes, _settings.current)
 
     return call
 

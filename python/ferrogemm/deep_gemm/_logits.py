@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from .._errors import ArgumentTypeError, InvalidArgumentError, UnsupportedError
+from .._errors import ArgumentTypeError, InvalidArgumentError
 from .._native import deep_gemm_logits
 from . import _settings
+from ._fp4 import as_bytes
 
 if TYPE_CHECKING:
-    from .._native import Pair
+    from .._native import Operand, Pair
 
     Queries = Tensor | Sequence[Tensor | None]
 
@@ -57,11 +58,9 @@ def _is_count(option: object) -> bool:
     return isinstance(option, Integral) and not isinstance(option, bool)
 
 
-def _fp8_queries(q: Queries) -> Tensor:
+def _queries(q: Queries) -> Operand:
     values, scales = (q, None) if isinstance(q, Tensor) else _pair("q", q)
-    if scales is not None:
-        raise UnsupportedError("q: no kernel takes FP4 queries, or any with scales")
-    return values
+    return values if scales is None else (as_bytes(values), scales)
 
 
 def _widened(weights: Tensor) -> Tensor:
@@ -80,10 +79,11 @@ def _ranged_logits(
     logits_dtype: torch.dtype = torch.float32,
     schedule_meta: Tensor | None = None,
 ) -> Tensor:
-    keys = False, (*_pair("kv", kv), cu_seq_len_k_start, cu_seq_len_k_end)
+    values, scales = _pair("kv", kv)
+    keys = False, (as_bytes(values), scales, cu_seq_len_k_start, cu_seq_len_k_end)
     cleans = not max_seqlen_k if clean_logits is None else bool(clean_logits)
     return deep_gemm_logits(
-        _fp8_queries(q),
+        _queries(q),
         _widened(weights),
         keys,
         max_seqlen_k,
@@ -103,7 +103,7 @@ def fp8_mqa_logits(q: Tensor, kv: Pair, weights: Tensor, *args: Any, **kwargs: A
 
 
 def fp8_fp4_mqa_logits(q: Queries, kv: Pair, weights: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """As `fp8_mqa_logits`, where q may be (values, None).
+    """As `fp8_mqa_logits`, where q may be (E4M3 values, None) or (FP4 values, scales).
 
     After the two bounds come either (clean_logits, max_seqlen_k, logits_dtype) or
     (max_seqlen_k, logits_dtype, schedule_meta). Their types tell which.
@@ -147,7 +147,7 @@ def _paged_logits(
     indices: Tensor | None = None,
 ) -> Tensor:
     return deep_gemm_logits(
-        _fp8_queries(q),
+        _queries(q),
         _widened(weights),
         (True, (*tensors, indices)),
         max_context_len,
@@ -184,7 +184,7 @@ def fp8_fp4_paged_mqa_logits(
     *args: Any,
     **kwargs: Any,
 ) -> Tensor:
-    """As `fp8_paged_mqa_logits`, where q may be (values, None).
+    """As `fp8_paged_mqa_logits`, where q may be (E4M3 values, None) or (FP4 values, scales).
 
     The last arguments are (clean_logits, logits_dtype, indices), or those without the first.
     """

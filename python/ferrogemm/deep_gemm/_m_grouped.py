@@ -12,6 +12,7 @@ from torch import Tensor
 
 from .._native import deep_gemm_m_grouped
 from . import _alignment, _settings
+from ._fp4 import packed_along_k
 
 if TYPE_CHECKING:
     from .._native import Operand, Pair, Recipe
@@ -68,14 +69,14 @@ def _fp8_contiguous(layout: str) -> Callable[..., None]:
         *,
         m_indices: Tensor | None = None,
     ) -> None:
-        """FP8 rows [M, K] with a label each, or with their groups' ends under `use_psum_layout`."""
+        """Rows [M, K] with a label each, or with their groups' ends under `use_psum_layout`."""
         if isinstance(recipe_a, str):
             # Version 2.1 has compiled_dims and disable_ue8m0_cast in these two places.
             recipe_a = recipe_b = None
         _contiguous(
             layout == "nt",
-            a,
-            b,
+            packed_along_k(a, True),
+            packed_along_k(b, layout == "nt"),
             d,
             m_indices if grouped_layout is None else grouped_layout,
             use_psum_layout,
@@ -122,10 +123,11 @@ def m_grouped_fp8_gemm_nt_masked(
     compiled_dims: str = "",
     disable_ue8m0_cast: bool = False,
 ) -> None:
-    """The first `masked_m[g]` rows of each FP8 matrix in [G, M, K]. `expected_m` is a hint."""
+    """The first `masked_m[g]` rows of each matrix in [G, M, K]. `expected_m` is a hint."""
     recipes = (recipe, None, None) if isinstance(recipe_a, str) else (recipe, recipe_a, recipe_b)
+    factors = packed_along_k(a, True), packed_along_k(b, True)
     deep_gemm_m_grouped(
-        "counts", True, a, b, d, masked_m, (1, 1), expected_m, recipes, _settings.current
+        "counts", True, *factors, d, masked_m, (1, 1), expected_m, recipes, _settings.current
     )
 
 

@@ -24,12 +24,9 @@ pub fn deep_gemm_dense<'py>(
     settings: &Object<'py>,
 ) -> Result<()> {
     Call::with(a.py(), Some(settings), Gradients::Ignore, |call| {
-        let (a, b) = (call.factor(Names::A, a)?, call.factor(Names::B, b)?);
-        if let Some((recipe, recipe_a, recipe_b)) = &recipes {
-            let [for_a, for_b] =
-                Recipe::read(recipe.as_ref(), recipe_a.as_ref(), recipe_b.as_ref())?;
-            for_a.check(Names::A, &a, k_is_last.0)?;
-            for_b.check(Names::B, &b, k_is_last.1)?;
+        let (mut a, mut b) = (call.factor(Names::A, a)?, call.factor(Names::B, b)?);
+        if let Some(recipes) = &recipes {
+            Recipe::apply(recipes, [&mut a, &mut b], k_is_last)?;
         }
         check_depths(&a, &b, k_is_last)?;
         let (a, b) = (Operand::from(a), Operand::from(b));
@@ -43,8 +40,11 @@ pub fn deep_gemm_dense<'py>(
 
 /// The library would describe a mismatch in terms of transposed views that the caller never saw.
 pub fn check_depths(a: &Factor<'_>, b: &Factor<'_>, k_is_last: (bool, bool)) -> Result<()> {
+    let per_element = |factor: &Factor<'_>| Operand::from(*factor).values_per_element();
     let depth = |factor: &Factor<'_>, k_is_last| match *factor.values.shape() {
-        [first, last] => Some(if k_is_last { last } else { first }),
+        [first, last] => {
+            Some(per_element(factor).saturating_mul(if k_is_last { last } else { first }))
+        }
         _ => None,
     };
     let found = |factor: &Factor<'_>| format!("shape {:?}", factor.values.shape());
@@ -53,6 +53,7 @@ pub fn check_depths(a: &Factor<'_>, b: &Factor<'_>, k_is_last: (bool, bool)) -> 
         return Err(Failure::invalid("a", expected, found(a)));
     };
     if depth(b, k_is_last.1) != Some(k) {
+        let k = k / per_element(b);
         let expected =
             if k_is_last.1 { format!("shape [N, {k}]") } else { format!("shape [{k}, N]") };
         return Err(Failure::invalid("b", expected, found(b)));

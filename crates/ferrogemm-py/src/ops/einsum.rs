@@ -49,7 +49,7 @@ pub fn deep_gemm_einsum<'py>(
         let (a, b) = (call.factor(Names::A, a)?, call.factor(Names::B, b)?);
         let einsum = read(call, expr, [a, b], c)?;
         if recipe.is_some() {
-            let [for_a, for_b] = Recipe::read(recipe, None, None)?;
+            let [for_a, for_b] = Recipe::block_fp8(recipe)?;
             let [a_axes, b_axes] = einsum.matrix_axes();
             for_a.check_along(Names::A, &a, a_axes)?;
             for_b.check_along(Names::B, &b, b_axes)?;

@@ -120,12 +120,9 @@ pub fn deep_gemm_m_grouped<'py>(
     settings: &Object<'py>,
 ) -> Result<()> {
     Call::with(a.py(), Some(settings), Gradients::Ignore, |call| {
-        let (a, b) = (call.factor(Names::A, a)?, call.factor(Names::B, b)?);
-        if let Some((recipe, recipe_a, recipe_b)) = &recipes {
-            let [for_a, for_b] =
-                Recipe::read(recipe.as_ref(), recipe_a.as_ref(), recipe_b.as_ref())?;
-            for_a.check(Names::A, &a, true)?;
-            for_b.check(Names::B, &b, k_is_last)?;
+        let (mut a, mut b) = (call.factor(Names::A, a)?, call.factor(Names::B, b)?);
+        if let Some(recipes) = &recipes {
+            Recipe::apply(recipes, [&mut a, &mut b], (true, k_is_last))?;
         }
         check_weights(&b.values, k_is_last)?;
         let name = if form == "counts" { "masked_m" } else { "grouped_layout" };

@@ -1,9 +1,9 @@
 //! The indexer's calls, under their own names and DeepGEMM's.
 
-use ferrogemm::{DType, Error, IndexerKeys, IndexerLogits, IndexerTopK, Tensor};
+use ferrogemm::{DType, Error, IndexerKeys, IndexerLogits, IndexerTopK, Operand, Tensor};
 use pyo3::prelude::*;
 
-use crate::call::{Call, Gradients, Object, scalar};
+use crate::call::{Call, Gradients, Names, Object, scalar};
 use crate::error::{Failure, Result};
 
 /// Whether the keys are paged, and the four fields of `PagedKeys` or `RangedKeys`.
@@ -24,7 +24,7 @@ const DEEP_GEMM_NAMES: &[(&str, &str)] = &[
 pub const DEEP_GEMM_ROW_STEP: usize = 512;
 
 struct Inputs<'a> {
-    q: Tensor<'a>,
+    q: Operand<'a>,
     weights: Tensor<'a>,
     keys: IndexerKeys<'a>,
     /// The most keys that a row can see. Like `rows`, it means nothing for shapes that are refused.
@@ -39,7 +39,8 @@ impl<'a> Inputs<'a> {
         [q, weights]: [&'a Object<'py>; 2],
         (is_paged, objects): &'a KeyObjects<'py>,
     ) -> Result<Self> {
-        let (q, weights) = (call.tensor("q", q)?, call.tensor("weights", weights)?);
+        let q = call.factor(Names { values: "q", scales: "q's scales" }, q)?.into();
+        let weights = call.tensor("weights", weights)?;
         let field = |index: usize, own_name| call.tensor(name(own_name), &objects[index]);
         let size = |tensor: &Tensor<'_>, axis: usize| tensor.shape().get(axis).map_or(0, |&n| n);
         let (keys, capacity) = if *is_paged {

@@ -82,7 +82,7 @@ pub fn deep_gemm_k_grouped<'py>(
     Call::with(a.py(), Some(settings), Gradients::Ignore, |call| {
         let (a, b) = (call.factor(Names::A, a)?, call.factor(Names::B, b)?);
         if recipe.is_some() {
-            Recipe::read(recipe, None, None)?;
+            Recipe::block_fp8(recipe)?;
             Recipe::check_types(Names::A, &a)?;
             Recipe::check_types(Names::B, &b)?;
         }

@@ -21,7 +21,7 @@ pub fn deep_gemm_skip_head_mid<'py>(
 ) -> Result<()> {
     Call::with(a.py(), Some(settings), Gradients::Ignore, |call| {
         let (a, b) = (call.factor(Names::A, a)?, call.factor(Names::B, b)?);
-        let [for_a, for_b] = Recipe::read(recipe, None, None)?;
+        let [for_a, for_b] = Recipe::block_fp8(recipe)?;
         for_a.check(Names::A, &a, true)?;
         for_b.check(Names::B, &b, true)?;
         check_depths(&a, &b, (true, true))?;

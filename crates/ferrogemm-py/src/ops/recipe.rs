@@ -1,6 +1,6 @@
 //! DeepGEMM's recipes, which state the blocks that the library reads from the scales' shapes.
 
-use ferrogemm::{DType, Tensor};
+use ferrogemm::{DType, Operand, Tensor};
 use pyo3::prelude::*;
 
 use crate::call::{Factor, Names, Object};
@@ -17,14 +17,41 @@ pub struct Recipe {
 }
 
 impl Recipe {
+    /// The blocks of `a` and `b`, for a call that takes only block FP8.
+    pub fn block_fp8(recipe: Option<&Object<'_>>) -> Result<[Self; 2]> {
+        Self::read([recipe, None, None], [128, 128], |block| matches!(block, [1 | 128, 128]))
+    }
+
+    /// Checks both operands of a call that takes every format, and tells them their blocks.
+    pub fn apply(
+        (recipe, recipe_a, recipe_b): &Recipes<'_>,
+        [a, b]: [&mut Factor<'_>; 2],
+        k_is_last: (bool, bool),
+    ) -> Result<()> {
+        let is_packed =
+            |factor: &Factor<'_>| factor.scales.is_some_and(|words| words.dtype() == DType::I32);
+        let [for_a, for_b] = Self::read(
+            [recipe, recipe_a, recipe_b].map(Option::as_ref),
+            [if is_packed(b) { 1 } else { 128 }, 128],
+            |block| matches!(block, [1 | 32 | 128, 32 | 128]),
+        )?;
+        for (recipe, names, factor, k_is_last) in
+            [(for_a, Names::A, a, k_is_last.0), (for_b, Names::B, b, k_is_last.1)]
+        {
+            recipe.check_shape(names, factor, last_axes(factor, k_is_last))?;
+            factor.packed_block = is_packed(factor).then_some(recipe.k);
+        }
+        Ok(())
+    }
+
     /// The blocks of `a` and `b`, from `recipe` or else from `recipe_a` and `recipe_b`.
-    pub fn read(
-        recipe: Option<&Object<'_>>,
-        recipe_a: Option<&Object<'_>>,
-        recipe_b: Option<&Object<'_>>,
+    fn read(
+        [recipe, recipe_a, recipe_b]: [Option<&Object<'_>>; 3],
+        default_for_b: [usize; 2],
+        has_kernel: fn(&[usize; 2]) -> bool,
     ) -> Result<[Self; 2]> {
         let blocks = match (recipe, recipe_a, recipe_b) {
-            (None, None, None) => [[1, 128], [128, 128]],
+            (None, None, None) => [[1, 128], default_for_b],
             (Some(recipe), None, None) => {
                 let [m, n, k] = sizes("recipe", recipe)?;
                 [[m, k], [n, k]]
@@ -35,39 +62,37 @@ impl Recipe {
                 return Err(Failure::invalid("recipe", expected, "a mixture"));
             }
         };
-        match blocks.iter().find(|block| !matches!(block, [1 | 128, 128])) {
+        match blocks.iter().find(|block| !has_kernel(block)) {
             Some([rows, k]) => Err(Failure::unsupported("recipe", format!("{rows}x{k} blocks"))),
             None => Ok(blocks.map(|[rows, k]| Self { rows, k })),
         }
     }
 
-    /// The scales of an operand that is a pair in types that have kernels.
-    pub fn check_types<'a>(names: Names, factor: &Factor<'a>) -> Result<Tensor<'a>> {
-        let Some(scales) = factor.scales else {
-            return Err(Failure::wrong_type(names.values, "a pair (values, scales)", "a tensor"));
-        };
-        if factor.values.dtype() == DType::U8 {
-            return Err(Failure::unsupported(names.values, "packed FP4 values"));
+    /// Checks that an operand is a pair in the types of block FP8.
+    pub fn check_types(names: Names, factor: &Factor<'_>) -> Result<()> {
+        match (factor.values.dtype(), scales_of(names, factor)?.dtype()) {
+            (DType::U8, _) => Err(Failure::unsupported(names.values, "FP4 values in this call")),
+            (DType::E5M2, _) => Err(Failure::unsupported(names.values, "E5M2 values in this call")),
+            (_, DType::I32 | DType::E8M0) => {
+                Err(Failure::unsupported(names.scales, "UE8M0 scales in this call"))
+            }
+            _ => Ok(()),
         }
-        if scales.dtype() == DType::I32 {
-            return Err(Failure::unsupported(names.scales, "packed UE8M0 scales"));
-        }
-        Ok(scales)
     }
 
-    /// Checks that an operand's scales follow this recipe along its last two axes.
+    /// Checks that an operand is block FP8, and follows this recipe along its last two axes.
     pub fn check(self, names: Names, factor: &Factor<'_>, k_is_last: bool) -> Result<()> {
-        let first = factor.values.shape().len().saturating_sub(2);
-        self.check_along(
-            names,
-            factor,
-            if k_is_last { [first, first + 1] } else { [first + 1, first] },
-        )
+        self.check_along(names, factor, last_axes(factor, k_is_last))
     }
 
     /// The same, for an operand whose rows and K are these two of its axes.
     pub fn check_along(self, names: Names, factor: &Factor<'_>, axes: [usize; 2]) -> Result<()> {
-        let scales = Self::check_types(names, factor)?;
+        Self::check_types(names, factor)?;
+        self.check_shape(names, factor, axes)
+    }
+
+    fn check_shape(self, names: Names, factor: &Factor<'_>, axes: [usize; 2]) -> Result<()> {
+        let scales = scales_of(names, factor)?;
         let values = factor.values.shape();
         if values.len() < 2 {
             return Ok(()); // The operation refuses the values themselves.
@@ -77,7 +102,11 @@ impl Recipe {
             _ if axis == axes[1] => self.k,
             _ => 1,
         };
-        let counts = values.iter().enumerate().map(|(axis, size)| size.div_ceil(block(axis)));
+        let scales_per_entry = if scales.dtype() == DType::I32 { 4 } else { 1 };
+        let elements_along_k =
+            self.k * scales_per_entry / Operand::from(*factor).values_per_element();
+        let step = |axis| if axis == axes[1] { elements_along_k } else { block(axis) };
+        let counts = values.iter().enumerate().map(|(axis, size)| size.div_ceil(step(axis)));
         if !counts.clone().eq(scales.shape().iter().copied()) {
             let shape: Vec<_> = counts.collect();
             let [first, second] = [axes[0].min(axes[1]), axes[0].max(axes[1])].map(block);
@@ -90,6 +119,17 @@ impl Recipe {
         }
         Ok(())
     }
+}
+
+fn scales_of<'a>(names: Names, factor: &Factor<'a>) -> Result<Tensor<'a>> {
+    let lone = || Failure::wrong_type(names.values, "a pair (values, scales)", "a tensor");
+    factor.scales.ok_or_else(lone)
+}
+
+/// The last two axes, as those of the rows and of K.
+fn last_axes(factor: &Factor<'_>, k_is_last: bool) -> [usize; 2] {
+    let first = factor.values.shape().len().saturating_sub(2);
+    if k_is_last { [first, first + 1] } else { [first + 1, first] }
 }
 
 fn sizes<const COUNT: usize>(name: &'static str, object: &Object<'_>) -> Result<[usize; COUNT]> {

@@ -10,6 +10,8 @@ mod indexer;
 mod k_groups;
 mod kernels;
 mod linear;
+mod microscale;
+mod mixed;
 mod moe;
 mod moe_case;
 mod odd_views;
@@ -34,6 +36,8 @@ fn main() {
         k_groups::tests,
         quantize::tests,
         linear::tests,
+        microscale::tests,
+        mixed::tests,
         einsum::tests,
         prenorm::tests,
         pack_scales::tests,

@@ -23,11 +23,7 @@ template <class Config> DEVICE void decode(const Parameters& parameters) {
     }
     const f32 of_tensor = read_tensor_scale<Scale>(parameters.scales, tile.batch);
     UNROLL for (u32 stripe = 0; stripe < stripes.COUNT; ++stripe) {
-        u32 pairs[4];
-        to_halves<Values>(pairs, codes[stripe].words);
-        const auto product = [&](u32 index) {
-            return half_to_f32(pairs[index / 2], index % 2) * HALVES_DIVISOR<Values> * scales[stripe] * of_tensor;
-        };
+        const auto product = [&](u32 index) { return value_of<Values>(codes[stripe].words, index) * scales[stripe] * of_tensor; };
         out.store(stripes.row(stripe), stripes.col, Chunk<Output, CHUNK>::rounded(product));
     }
 }

@@ -2,6 +2,7 @@
 // in the low half.
 #pragma once
 #include "common/chunk.cuh"
+#include "ptx/pairs.cuh"
 
 template <class T> constexpr bool is_fp4 = is_same<T, u8>;
 template <class T> constexpr u32 VALUES_PER_ELEMENT = is_fp4<T> ? 2 : 1;
@@ -17,7 +18,7 @@ DEVICE f32 to_f32(e4m3 value) { return half_to_f32(unpack_e4m3_pair(value.bits),
 
 DEVICE f32 to_f32(e8m0 scale) {
     // Code 0 is a subnormal. Code 255 would be infinity, which times zero is the NaN it stands for.
-    const f32 power = __uint_as_float(larger(u32(scale.bits) << 23, 1u << 22));
+    const f32 power = fmaxf(__uint_as_float(u32(scale.bits) << 23), 0x1p-127f);
     return __fmaf_rn(power, 0.0f, power);
 }
 
@@ -53,21 +54,38 @@ template <class T, u32 COUNT, class F> DEVICE Codes<T, COUNT> encode(F value) {
     return codes;
 }
 
-// What `to_halves` divides by, since FP4 codes only move into place.
-template <class T> constexpr f32 HALVES_DIVISOR = is_fp4<T> ? 1 << 14 : 1;
-
-// Eight codes as four pairs of FP16, exactly and in the same order.
-template <class T> DEVICE void to_halves(u32 (&pairs)[4], const u32* words) {
-    if constexpr (is_fp4<T>) {
-        // Sign, three zeros, exponent and fraction: the upper byte of the FP16.
-        constexpr u32 SIGNS = 0x80808080, MAGNITUDES = 0x0e0e0e0e;
-        const u32 even = (words[0] << 4 & SIGNS) | (words[0] << 1 & MAGNITUDES);
-        const u32 odd = (words[0] & SIGNS) | (words[0] >> 3 & MAGNITUDES);
-        UNROLL for (u32 pair = 0; pair < 4; ++pair) pairs[pair] = __byte_perm(even, odd, 0x4400 + pair * 0x1111) & 0xff00ff00;
+// Eight FP4 codes as pairs of 16-bit floats, where pair i has values i and i + 4. Bits only move into
+// place, two codes at a time, so the results are 2^-14 of the values in FP16 and 2^-126 in BF16.
+template <class T> DEVICE void spread_fp4(u32 (&pairs)[4], u32 codes) {
+    if constexpr (is_same<T, bf16>) {
+        constexpr u32 SIGNS = 0x88008800, KEPT = 0x81c081c0;
+        const u32 low = select_bits(SIGNS, codes << 8, codes << 2), high = select_bits(SIGNS, codes, codes >> 6);
+        pairs[0] = low << 4 & KEPT, pairs[1] = low & KEPT, pairs[2] = high << 4 & KEPT, pairs[3] = high & KEPT;
     } else {
-        UNROLL for (u32 pair = 0; pair < 4; ++pair) {
-            if constexpr (is_same<T, e4m3>) pairs[pair] = unpack_e4m3_pair(words[pair / 2] >> pair % 2 * 16);
-            else pairs[pair] = __byte_perm(words[pair / 2], 0, pair % 2 == 0 ? 0x1404 : 0x3424);
-        }
+        constexpr u32 SIGNS = 0x80808080, KEPT = 0x8e008e00;
+        const u32 even = select_bits(SIGNS, codes << 4, codes << 1), odd = select_bits(SIGNS, codes, codes >> 3);
+        pairs[0] = even << 8 & KEPT, pairs[1] = odd << 8 & KEPT, pairs[2] = even & KEPT, pairs[3] = odd & KEPT;
+    }
+}
+
+constexpr f32 FP4_IN_F16_DIVISOR = 1 << 14;
+
+// Eight FP8 codes as pairs of FP16, exactly and in the same order.
+template <class T> DEVICE void widen_fp8(u32 (&pairs)[4], const u32* words) {
+    UNROLL for (u32 pair = 0; pair < 4; ++pair) {
+        if constexpr (is_same<T, e4m3>) pairs[pair] = unpack_e4m3_pair(words[pair / 2] >> pair % 2 * 16);
+        else pairs[pair] = __byte_perm(words[pair / 2], 0, pair % 2 == 0 ? 0x1404 : 0x3424);
+    }
+}
+
+// The value of one of some codes. The compiler shares the work among neighbours.
+template <class T> DEVICE f32 value_of(const u32* words, u32 index) {
+    u32 pairs[4];
+    if constexpr (is_fp4<T>) {
+        spread_fp4<f16>(pairs, words[index / 8]);
+        return half_to_f32(pairs[index % 4], index / 4 % 2) * FP4_IN_F16_DIVISOR;
+    } else {
+        widen_fp8<T>(pairs, words + index / 8 * 2);
+        return half_to_f32(pairs[index / 2 % 4], index % 2);
     }
 }

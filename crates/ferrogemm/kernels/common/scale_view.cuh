@@ -9,8 +9,7 @@ DEVICE u64 row_of_scales(const ScaleView& view, u32 batch, u32 row) { return byt
 DEVICE u64 scale_offset(const ScaleView& view, u32 index) { return index / 4 * view.four_bytes + index % 4 * view.entries.col_bytes; }
 
 template <class Scale> DEVICE f32 read_scale(const ScaleView& view, u32 batch, u32 row, u32 k) {
-    if constexpr (!is_present<Scale>) return 1.0f;
-    else return to_f32(*global_pointer<Scale>(row_of_scales(view, batch, row) + scale_offset(view, k >> view.k_shift)));
+    return to_f32(*global_pointer<Scale>(row_of_scales(view, batch, row) + scale_offset(view, k >> view.k_shift)));
 }
 
 template <class Scale> DEVICE f32 read_tensor_scale(const ScaleView& view, u32 batch) {

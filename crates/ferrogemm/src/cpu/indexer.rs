@@ -5,9 +5,11 @@ use std::ops::Range;
 
 use super::gemm::zeros;
 use super::matmul::add_product;
-use super::{lines, threads};
+use super::{decode, lines, threads};
 use crate::ops::indexer::scoring::{Logits, Scoring, Selection, Store};
 use crate::ops::matrices::Matrices;
+use crate::ops::operand::{Factor, values_per_element};
+use crate::ops::scales::{MX_BLOCK, Scales};
 use crate::{DType, Result};
 
 /// Keys that are widened and multiplied at a time.
@@ -127,18 +129,19 @@ impl<'s> Row<'s> {
             Store::Pages { address, step_bytes, size, count, table } => {
                 // SAFETY: ranges end within the table.
                 let page = unsafe { read_index(&table, self.sequence, key / size) }.min(count - 1);
-                let (offset, head_size) = (key % size, self.scoring.head_size);
+                let (offset, dtype) = (key % size, self.scoring.q.dtype);
+                let key_bytes = self.scoring.head_size / values_per_element(dtype);
                 let at = |byte: usize| address + (page * step_bytes + byte) as u64;
                 Key {
                     index: page * size + offset,
                     values: Matrices {
-                        address: at(offset * head_size),
-                        dtype: DType::E4M3,
+                        address: at(offset * key_bytes),
+                        dtype,
                         batch_stride: 0,
                         row_stride: 0,
                         col_stride: 1,
                     },
-                    scale: at(size * head_size + offset * size_of::<f32>()),
+                    scale: at(size * key_bytes + offset * size_of::<f32>()),
                 }
             }
         }
@@ -149,6 +152,18 @@ impl<'s> Row<'s> {
 unsafe fn read_index(entries: &Matrices, row: usize, col: usize) -> usize {
     // SAFETY: passed on from the caller.
     unsafe { *(entries.address_of(0, row, col) as *const i32) }.max(0) as usize
+}
+
+/// A query or a key. FP4 is multiplied by the scales at address `word`. Both must exist.
+unsafe fn read_vector(values: Matrices, word: Option<u64>, line: &mut [f32]) {
+    let scales = word.map(|address| Scales {
+        entries: Matrices { address, dtype: DType::E8M0, col_stride: 1, ..values },
+        rows_per_scale: 1,
+        k_per_scale: MX_BLOCK,
+        of_tensor: None,
+    });
+    // SAFETY: passed on from the caller.
+    unsafe { decode::read(&Factor { values, scales }, [0; 3], line) }
 }
 
 struct Workspace {
@@ -188,17 +203,16 @@ impl Workspace {
         unsafe {
             lines::read(&row.scoring.weights, [0, row.index, 0], &mut self.weights);
             for (head, line) in self.query.chunks_exact_mut(head_size).enumerate() {
-                lines::read(&query, [0, head, 0], line);
+                let word = (row.scoring.q_scales)
+                    .map(|words| words.address_of(row.sequence, row.step, head));
+                read_vector(query.window([0, head, 0], [1, 1, head_size]), word, line);
             }
             for (panel, sums) in lines::pieces(keys, PANEL_KEYS).zip(logits.chunks_mut(PANEL_KEYS))
             {
                 for (slot, key) in panel.map(|key| row.locate(key)).enumerate() {
-                    lines::read(
-                        &key.values,
-                        [0; 3],
-                        &mut self.keys[slot * head_size..][..head_size],
-                    );
-                    scales[slot] = *(key.scale as *const f32);
+                    let word = row.scoring.q_scales.map(|_| key.scale);
+                    read_vector(key.values, word, &mut self.keys[slot * head_size..][..head_size]);
+                    scales[slot] = if word.is_some() { 1.0 } else { *(key.scale as *const f32) };
                 }
                 let (query, keys) = ((&*self.query, [head_size, 1]), (&*self.keys, [head_size, 1]));
                 self.products.fill(0.0);

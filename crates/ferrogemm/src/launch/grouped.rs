@@ -18,10 +18,10 @@ const SETTLED_PREFETCH: i32 = 3;
 /// Describes the typical group that has any rows, since the real ones are known only on the device.
 pub(crate) fn problem(product: &Product, groups: &Groups, path: KernelPath) -> Problem {
     let mut problem = gemm::problem(product, path);
-    let busy_groups = groups.expected_total.clamp(1, product.batch.max(1));
+    let (busy_groups, rows) = groups.typical(product.batch);
     problem.schedule = Schedule::RowGroups;
     problem.batch = busy_groups as u32;
-    problem.a.len = groups.expected_total.div_ceil(busy_groups).max(1) as u32;
+    problem.a.len = rows as u32;
     problem.a.has_output_lines = false;
     if groups.form != Form::Counts {
         // A group may start at any row, which neither a block of scales nor a box's lines can.
@@ -46,14 +46,13 @@ pub(crate) fn view(product: &Product, groups: &Groups) -> RowGroupsView {
     }
 }
 
-pub(crate) fn grouped_gemm(
-    queue: &Queue,
+/// The whole view. For labels this enqueues the search for their runs, and returns its memory too.
+pub(crate) fn readable<'q>(
+    queue: &'q Queue,
     settings: Settings,
     product: &Product,
     groups: &Groups,
-) -> Result<()> {
-    let problem = problem(product, groups, KernelPath::of(queue.gpu.spec(), &settings));
-    let mut prepared = Prepared::new(queue, settings, product, &problem)?;
+) -> Result<(RowGroupsView, Option<Scratch<'q>>)> {
     let has_labels = groups.form == Form::Labels;
     let runs =
         has_labels.then(|| Scratch::new(queue, label_runs::list_bytes(product.m))).transpose()?;
@@ -65,6 +64,18 @@ pub(crate) fn grouped_gemm(
         // SAFETY: the labels are a validated view, and the list has room for any labels.
         unsafe { queue.launch(function, &launch, &label_runs::Parameters { groups: view })? };
     }
+    Ok((view, runs))
+}
+
+pub(crate) fn grouped_gemm(
+    queue: &Queue,
+    settings: Settings,
+    product: &Product,
+    groups: &Groups,
+) -> Result<()> {
+    let problem = problem(product, groups, KernelPath::of(queue.gpu.spec(), &settings));
+    let mut prepared = Prepared::new(queue, settings, product, &problem)?;
+    let (view, _runs) = readable(queue, settings, product, groups)?;
     prepared.parameters.groups = view;
     if groups.is_settled {
         prepared.parameters.a.prefetch_stages *= SETTLED_PREFETCH;

@@ -1,6 +1,7 @@
 //! Launches the indexer's logits, alone or in turns with the selection of their top k.
 
 use super::repack::{interleave, repack};
+use super::restate::in_e4m3;
 use super::tma;
 use crate::cuda::driver::{Function, Launch};
 use crate::cuda::queue::Queue;
@@ -23,6 +24,7 @@ pub(crate) fn logits(
     scoring: &Scoring,
     logits: &Logits,
 ) -> Result<()> {
+    let (scoring, _copies) = &in_e4m3(queue, settings, scoring)?;
     Scorer::new(queue, settings, scoring, logits.out.dtype)?.launch(scoring, logits)
 }
 
@@ -32,6 +34,7 @@ pub(crate) fn top_k(
     scoring: &Scoring,
     selection: &Selection,
 ) -> Result<()> {
+    let (scoring, _copies) = &in_e4m3(queue, settings, scoring)?;
     let scorer = Scorer::new(queue, settings, scoring, DType::F32)?;
     let is_paged = matches!(scoring.store, Store::Pages { .. });
     let function = queue.gpu.function(&TopKKernel { is_paged })?;

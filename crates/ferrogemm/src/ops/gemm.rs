@@ -205,7 +205,7 @@ impl Product {
         }
         match stream.queue() {
             Some(queue) if self.needs_decoding(queue.gpu.spec(), &stream.settings()) => {
-                Err(Error::Unsupported("no GPU kernel takes these formats".into()))
+                launch::mixed::run(queue, stream.settings(), self, None)
             }
             Some(queue) => launch::gemm::gemm(queue, stream.settings(), self),
             // SAFETY: passed on from the caller.

@@ -89,7 +89,7 @@ impl<'a> GroupedGemm<'a> {
         }
         match stream.queue() {
             Some(queue) if product.needs_decoding(queue.gpu.spec(), &stream.settings()) => {
-                Err(crate::Error::Unsupported("no GPU kernel takes these formats".into()))
+                launch::mixed::run(queue, stream.settings(), &product, Some(&groups))
             }
             Some(queue) => {
                 launch::grouped::grouped_gemm(queue, stream.settings(), &product, &groups)
@@ -196,4 +196,12 @@ pub(crate) struct Groups {
     pub expected_total: usize,
     /// Whether the entries were final before the previous kernel let this one start.
     pub is_settled: bool,
+}
+
+impl Groups {
+    /// How many of `count` groups are likely to have any rows, and how many each of those has.
+    pub fn typical(&self, count: usize) -> (usize, usize) {
+        let busy_groups = self.expected_total.clamp(1, count.max(1));
+        (busy_groups, self.expected_total.div_ceil(busy_groups).max(1))
+    }
 }

@@ -24,8 +24,8 @@ kernel_struct! {
 pub struct DecodeKernel {
     /// E4M3, E5M2, or U8 for pairs of FP4.
     pub values: DType,
-    /// FP32, E8M0 or E4M3. Without scales the values are only widened.
-    pub scales: Option<DType>,
+    /// FP32, E8M0 or E4M3.
+    pub scales: DType,
     /// The type of the result.
     pub output: DType,
     /// Whether the values and the result have aligned, contiguous rows.
@@ -34,16 +34,19 @@ pub struct DecodeKernel {
 
 impl KernelSpec for DecodeKernel {
     fn name(&self) -> String {
-        let scales = self.scales.map_or("unscaled", DType::name);
         let strided = if self.vectors { "" } else { "_strided" };
-        format!("ferrogemm_decode_{}_{scales}_{}{strided}", self.values, self.output)
+        format!("ferrogemm_decode_{}_{}_{}{strided}", self.values, self.scales, self.output)
     }
 
     fn source(&self) -> String {
         TILE.source_with_types::<Parameters>(
             &self.name(),
             ["decode", "decode"],
-            &[("Values", Some(self.values)), ("Scale", self.scales), ("Output", Some(self.output))],
+            &[
+                ("Values", Some(self.values)),
+                ("Scale", Some(self.scales)),
+                ("Output", Some(self.output)),
+            ],
             &[("VECTORS", &self.vectors)],
         )
     }
@@ -54,16 +57,17 @@ pub(crate) fn plan(
     settings: Settings,
 ) -> Result<CastPlan<DecodeKernel, Parameters>> {
     let (values, cols) = (job.factor.values, job.shape[2]);
+    let scales = job.factor.scales.expect("only quantized operands are decoded");
     let per_element = values_per_element(values.dtype);
     let kernel = DecodeKernel {
         values: values.dtype,
-        scales: job.factor.scales.map(|scales| scales.dtype()),
+        scales: scales.dtype(),
         output: job.out.dtype,
         vectors: has_vectors(&values, cols / per_element, TILE.chunk / per_element)
             && has_vectors(&job.out, cols, TILE.chunk),
     };
     let (grid, launch) = TILE.cover(job.shape, settings)?;
-    let scales = job.factor.scales.map(ScaleView::from).unwrap_or_default();
-    let parameters = Parameters { values: values.into(), scales, out: job.out.into(), grid };
+    let parameters =
+        Parameters { values: values.into(), scales: scales.into(), out: job.out.into(), grid };
     Ok(CastPlan { kernel, launch, parameters })
 }

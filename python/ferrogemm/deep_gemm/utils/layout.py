@@ -1,4 +1,4 @@
-"""The layouts that DeepGEMM wants its scales in. Our kernels take FP32 scales in any layout.
+"""The layouts that DeepGEMM wants its scales in. Our kernels take scales in any layout.
 
 Packing is exact for powers of two. Zero becomes code 0, and any other value becomes NaN (0xFF),
 never a nearby number. Nothing is read back from the device.
@@ -116,24 +116,24 @@ def transform_sf_into_required_layout(
     """Checks the scales of an `[mn, k]` operand, and gives them DeepGEMM's layout for Hopper.
 
     `recipe` is (rows, k), or (m, n, k) with `is_sfa` to choose. Scales for single rows become
-    column-major. Scales for blocks come back as they are. No value changes.
+    column-major. Scales for blocks, and packed ones, come back as they are. No value changes.
     """
     if _check_sizes("recipe", recipe, least=1) not in (2, 3):
         raise InvalidArgumentError(f"recipe: expected 2 or 3 block sizes, got {recipe!r}")
     gran_mn, gran_k = recipe[0] if is_sfa else recipe[-2], recipe[-1]
-    if isinstance(sf, Tensor) and sf.dtype == torch.int32:
-        raise UnsupportedError("sf: no kernel takes packed UE8M0 scales")
-    if gran_mn not in (1, 128) or gran_k != 128:
+    if gran_mn not in (1, 32, 128) or gran_k not in (32, 128):
         raise UnsupportedError(f"recipe: no kernel takes {gran_mn}x{gran_k} blocks")
-    _check_scales(sf, (2, 3))
-    shape = [ceil_div(mn, gran_mn), ceil_div(k, gran_k)]
+    is_packed = isinstance(sf, Tensor) and sf.dtype == torch.int32
+    if not is_packed:
+        _check_scales(sf, (2, 3))
+    shape = [ceil_div(mn, gran_mn), ceil_div(k, gran_k * (_PER_WORD if is_packed else 1))]
     shape = shape if num_groups is None else [num_groups, *shape]
     if list(sf.shape) != shape:
         raise InvalidArgumentError(
             f"sf: expected shape {shape} for the recipe's {gran_mn}x{gran_k} blocks, "
             f"got shape {list(sf.shape)}"
         )
-    return get_mn_major_tma_aligned_tensor(sf) if gran_mn == 1 else sf
+    return get_mn_major_tma_aligned_tensor(sf) if gran_mn == 1 and not is_packed else sf
 
 
 def _empty_mn_major(like: Tensor, cols: int, dtype: torch.dtype) -> Tensor:

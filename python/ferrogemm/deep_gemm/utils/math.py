@@ -1,16 +1,16 @@
-"""Integer helpers, and casts to FP8 that each run as one ferrogemm kernel."""
+"""Integer helpers, and casts to FP8 and FP4."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import NoReturn
+from numbers import Integral
 
 import torch
 from torch import Tensor
 
 from ... import _native
-from ..._errors import InvalidArgumentError, UnsupportedError
+from ..._errors import ArgumentTypeError, InvalidArgumentError
 from .. import _settings
 
 __all__ = [
@@ -30,6 +30,11 @@ __all__ = [
 
 _FRACTION_BITS = 23
 _FRACTION_MASK = (1 << _FRACTION_BITS) - 1
+
+_FP4_MAX = 6.0
+_FP4_MIDPOINTS = (0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0)
+_SMALLEST_AMAX = 1e-4
+_LARGEST_BLOCK = 1 << 14
 
 _is_compiling = getattr(torch.compiler, "is_compiling", lambda: False)
 
@@ -84,7 +89,7 @@ def unpack_ue8m0_from_int(packed_sf: Tensor) -> Tensor:
 def per_token_cast_to_fp8(
     x: Tensor, use_ue8m0: bool = False, gran_k: int = 128, use_packed_ue8m0: bool = False
 ) -> tuple[Tensor, Tensor]:
-    """E4M3 values with a scale for each 1x128 block."""
+    """E4M3 values with a scale for each `gran_k` of a row."""
     values, scales = _cast(x, "token", use_ue8m0, gran_k)
     return values, pack_ue8m0_to_int(scales) if use_packed_ue8m0 else scales
 
@@ -92,14 +97,14 @@ def per_token_cast_to_fp8(
 def per_channel_cast_to_fp8(
     x: Tensor, use_ue8m0: bool = False, gran_k: int = 128
 ) -> tuple[Tensor, Tensor]:
-    """E4M3 values with a scale for each 128x1 block."""
+    """E4M3 values with a scale for each `gran_k` of a column."""
     return _cast(x, "channel", use_ue8m0, gran_k)
 
 
 def per_block_cast_to_fp8(
     x: Tensor, use_ue8m0: bool = False, gran_k: int = 128
 ) -> tuple[Tensor, Tensor]:
-    """E4M3 values with a scale for each 128x128 block."""
+    """E4M3 values with a scale for each square block of `gran_k`."""
     return _cast(x, "block", use_ue8m0, gran_k)
 
 
@@ -119,27 +124,86 @@ def per_custom_dims_cast_to_fp8(
 
 def per_token_cast_to_fp4(
     x: Tensor, use_ue8m0: bool = False, gran_k: int = 128, use_packed_ue8m0: bool = False
-) -> NoReturn:
-    """Raises NotImplementedError, like the other FP4 helpers. Callers import them regardless."""
-    raise UnsupportedError("x: no kernel makes FP4 values")
+) -> tuple[Tensor, Tensor]:
+    """Pairs of FP4 in int8, with a scale for each `gran_k` of a row.
+
+    Ties go towards zero, as in DeepGEMM. `ferrogemm.quantize` rounds to even, and is faster.
+    """
+    blocks = _blocks(x, 1, gran_k).float()
+    rows, cols = x.shape
+    if cols % 2:
+        raise InvalidArgumentError(f"x: expected an even number of columns, got {cols}")
+    scales = blocks.abs().amax(-1).clamp(min=_SMALLEST_AMAX) / _FP4_MAX
+    scales = ceil_to_ue8m0(scales) if use_ue8m0 else scales
+    scaled = (blocks * scales.reciprocal()[..., None]).flatten(1)[:, :cols].contiguous()
+    magnitudes = torch.bucketize(scaled.abs(), scaled.new_tensor(_FP4_MIDPOINTS), out_int32=True)
+    codes = torch.where((scaled < 0) & (magnitudes > 0), magnitudes + 8, magnitudes).to(torch.uint8)
+    if use_packed_ue8m0:
+        ones = scales.new_ones(rows, -scales.shape[1] % 4)
+        scales = pack_ue8m0_to_int(torch.cat([scales, ones], 1))
+    return (codes[:, 0::2] | codes[:, 1::2] << 4).view(torch.int8), scales
 
 
 def cast_back_from_fp4(
     packed: Tensor, sf: Tensor, gran_k: int = 128, use_packed_ue8m0: bool = False
-) -> NoReturn:
-    """Raises NotImplementedError."""
-    raise UnsupportedError("packed: no kernel takes FP4 values")
+) -> Tensor:
+    """The FP32 numbers that the results of `per_token_cast_to_fp4` stand for."""
+    _check_fp4("packed", packed)
+    _check_block(gran_k)
+    one = torch.ones((), dtype=torch.float32, device=packed.device)
+    codes = packed.view(torch.uint8), one
+    values = _native.dequantize(codes, out_dtype=torch.float32, settings=_settings.launching)
+    scales = unpack_ue8m0_from_int(sf) if use_packed_ue8m0 else sf
+    return values * scales.repeat_interleave(gran_k, -1)[..., : values.shape[-1]]
 
 
-def transpose_packed_fp4(a: Tensor) -> NoReturn:
-    """Raises NotImplementedError."""
-    raise UnsupportedError("a: no kernel takes FP4 values")
+def transpose_packed_fp4(a: Tensor) -> Tensor:
+    """Transposes the last two axes of FP4 values, whose pairs stay along the last one."""
+    _check_fp4("a", a)
+    if a.shape[-2] % 2:
+        raise InvalidArgumentError(f"a: expected an even number of rows, got {a.shape[-2]}")
+    codes = a.view(torch.uint8)
+    upper, lower = codes[..., 0::2, :].mT, codes[..., 1::2, :].mT
+    even, odd = upper & 0x0F | lower << 4, upper >> 4 | lower & 0xF0
+    return torch.stack([even, odd], -2).flatten(-3, -2).contiguous().view(a.dtype)
+
+
+def _check_fp4(name: str, values: object) -> None:
+    if not isinstance(values, Tensor):
+        raise ArgumentTypeError(f"{name}: expected a torch.Tensor, got {type(values).__name__}")
+    if values.dtype not in (torch.int8, torch.uint8) or values.dim() < 2:
+        found = f"{values.dtype} of shape {list(values.shape)}"
+        raise InvalidArgumentError(f"{name}: expected a matrix of int8 or uint8, got {found}")
+
+
+def _check_block(gran_k: object) -> None:
+    if not isinstance(gran_k, Integral) or not 1 <= int(gran_k) <= _LARGEST_BLOCK:
+        raise InvalidArgumentError(f"gran_k: expected 1 to {_LARGEST_BLOCK}, got {gran_k!r}")
+
+
+def _blocks(x: Tensor, height: int, width: int) -> Tensor:
+    """A matrix padded with zeros, as [blocks down, blocks across, values of a block]."""
+    _check_block(height)
+    _check_block(width)
+    if not isinstance(x, Tensor) or x.dim() != 2:
+        found = f"shape {list(x.shape)}" if isinstance(x, Tensor) else type(x).__name__
+        raise InvalidArgumentError(f"x: expected a matrix, got {found}")
+    down, across = ceil_div(x.shape[0], height), ceil_div(x.shape[1], width)
+    padded = torch.nn.functional.pad(x.detach(), (0, -x.shape[1] % width, 0, -x.shape[0] % height))
+    return padded.reshape(down, height, across, width).transpose(1, 2).flatten(2)
 
 
 def _cast(x: Tensor, block: str, use_ue8m0: bool, gran_k: int = 128) -> tuple[Tensor, Tensor]:
-    if gran_k != 128:
-        raise UnsupportedError(f"gran_k: no kernel takes blocks of {gran_k} values")
     if isinstance(x, Tensor) and x.requires_grad:
         x = x.detach()
-    values, scales = _native.quantize(x, block, bool(use_ue8m0), None, _settings.launching)
-    return values, scales
+    if gran_k == 128:
+        values, scales = _native.quantize(x, block, bool(use_ue8m0), None, _settings.launching)
+        return values, scales
+    # Blocks of other sizes each become a row.
+    height, width = (1 if block == "token" else gran_k), (1 if block == "channel" else gran_k)
+    blocks = _blocks(x, height, width)
+    down, across, size = blocks.shape
+    values, scales = _cast(blocks.flatten(0, 1), "token" if size <= 128 else "row", use_ue8m0)
+    values = values.view(down, across, height, width).transpose(1, 2)
+    values = values.reshape(down * height, across * width)[: x.shape[0], : x.shape[1]]
+    return values.contiguous(), scales.view(down, across)

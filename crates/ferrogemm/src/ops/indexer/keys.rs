@@ -3,13 +3,17 @@
 use super::scoring::{Ranges, Scoring, Store};
 use crate::ops::check;
 use crate::ops::matrices::Matrices;
-use crate::{DType, Device, Error, Result, Tensor};
+use crate::ops::scales::MX_BLOCK;
+use crate::{DType, Device, Error, Operand, Result, Tensor};
 
 const MAX_HEADS: usize = 128;
 const HEAD_SIZES: [usize; 3] = [32, 64, 128];
 const SCALE_BYTES: usize = size_of::<f32>();
 
 /// E4M3 keys with one FP32 scale each, and the part of them that each query sees.
+///
+/// FP4 queries go with FP4 keys. Those have `D / 2` bytes in place of each `D` below, and for a
+/// scale an `i32` with one E8M0 for each 32 values, the first in the lowest byte.
 ///
 /// Ranges, lengths and page numbers are `i32` tensors on the keys' device. The host never reads
 /// them, and any that points outside the keys is clamped.
@@ -59,7 +63,7 @@ impl<'a> IndexerKeys<'a> {
     /// Checks the inputs, and that `out` shares no memory with them.
     pub(super) fn validate(
         &self,
-        q: &Tensor<'_>,
+        queries: &Operand<'_>,
         weights: &Tensor<'_>,
         out: &Tensor<'_>,
         device: Device,
@@ -68,26 +72,40 @@ impl<'a> IndexerKeys<'a> {
             check::input(name, tensor, device, dtypes)?;
             check::disjoint("out", out, &[(name, Some(tensor))])
         };
-        input("q", q, &[DType::E4M3])?;
-        let [sequences, steps, heads, head_size] = match self.form {
+        let q = &queries.values;
+        let (value_type, scale_type) = match queries.scales {
+            Some(_) => (DType::U8, DType::I32),
+            None => (DType::E4M3, DType::F32),
+        };
+        input("q", q, &[value_type])?;
+        queries.refuse_tensor_scale()?;
+        let [sequences, steps, heads, key_bytes] = match self.form {
             Form::Ranged { .. } => {
                 check::sizes("q", q, "[S, H, D]").map(|[rows, heads, size]| [1, rows, heads, size])
             }
             Form::Paged { .. } => check::sizes("q", q, "[B, next_n, H, D]"),
         }?;
+        let head_size = key_bytes * queries.values_per_element();
         if !(1..=MAX_HEADS).contains(&heads) || !HEAD_SIZES.contains(&head_size) {
             let expected = format!("1 to {MAX_HEADS} heads of size 32, 64 or 128");
             return Err(check::wrong_shape("q", expected, q));
+        }
+        if let Some(scales) = &queries.scales {
+            input("q's scales", scales, &[scale_type])?;
+            check::shape("q's scales", scales, &q.shape()[..q.shape().len() - 1])?;
+        }
+        if let Some(block) = queries.packed_block.filter(|&block| block != MX_BLOCK) {
+            return Err(Error::invalid("block", MX_BLOCK, block));
         }
         input("weights", weights, &[DType::F32])?;
         check::shape("weights", weights, &[sequences * steps, heads])?;
 
         let (store, ranges) = match &self.form {
             Form::Ranged { values, scales, starts, ends } => {
-                input("values", values, &[DType::E4M3])?;
+                input("values", values, &[value_type])?;
                 let [keys, _] = check::sizes("values", values, "[N, D]")?;
-                check::shape("values", values, &[keys, head_size])?;
-                input("scales", scales, &[DType::F32])?;
+                check::shape("values", values, &[keys, key_bytes])?;
+                input("scales", scales, &[scale_type])?;
                 let scales = if scales.shape() == [keys, 1] {
                     Matrices::of(scales).transposed()
                 } else {
@@ -103,7 +121,7 @@ impl<'a> IndexerKeys<'a> {
             }
             Form::Paged { cache, block_table, lengths } => {
                 input("cache", cache, &[DType::U8, DType::E4M3])?;
-                let [count, size] = check_pages(cache, head_size)?;
+                let [count, size] = check_pages(cache, key_bytes)?;
                 input("block_table", block_table, &[DType::I32])?;
                 let [_, listed] = check::sizes("block_table", block_table, "[B, pages]")?;
                 check::shape("block_table", block_table, &[sequences, listed])?;
@@ -145,6 +163,7 @@ impl<'a> IndexerKeys<'a> {
             head_size,
             q: Matrices::of(q),
             q_sequence_stride: if sequences > 1 { q.strides()[0] } else { 0 },
+            q_scales: queries.scales.as_ref().map(Matrices::of),
             weights: Matrices::of(weights),
             store,
             ranges,
@@ -154,8 +173,8 @@ impl<'a> IndexerKeys<'a> {
 }
 
 /// The number of pages and the keys in each.
-fn check_pages(cache: &Tensor<'_>, head_size: usize) -> Result<[usize; 2]> {
-    let key_bytes = head_size + SCALE_BYTES;
+fn check_pages(cache: &Tensor<'_>, value_bytes: usize) -> Result<[usize; 2]> {
+    let key_bytes = value_bytes + SCALE_BYTES;
     let (count, size) = match *cache.shape() {
         [count, size, 1, bytes] if size > 0 && bytes == key_bytes => (count, size),
         _ => {

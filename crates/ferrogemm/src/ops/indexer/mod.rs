@@ -8,7 +8,7 @@ use scoring::{Logits, Selection, Store};
 
 use super::check;
 use super::matrices::Matrices;
-use crate::{DType, Error, Result, Stream, Tensor, TensorMut, cpu, launch};
+use crate::{DType, Error, Operand, Result, Stream, Tensor, TensorMut, cpu, launch};
 
 /// For each query and each key that it sees: `scale * sum over heads of weight * relu(q . key)`.
 ///
@@ -33,7 +33,7 @@ use crate::{DType, Error, Result, Stream, Tensor, TensorMut, cpu, launch};
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct IndexerLogits<'a> {
-    q: Tensor<'a>,
+    q: Operand<'a>,
     weights: Tensor<'a>,
     keys: IndexerKeys<'a>,
     relative: bool,
@@ -43,8 +43,10 @@ pub struct IndexerLogits<'a> {
 impl<'a> IndexerLogits<'a> {
     /// `q` is E4M3 in the shape that `keys` names, with up to 128 heads of size 32, 64 or 128.
     /// `weights` is FP32, with a row for each query and a column for each head.
-    pub fn new(q: Tensor<'a>, weights: Tensor<'a>, keys: IndexerKeys<'a>) -> Self {
-        Self { q, weights, keys, relative: false, fill: true }
+    ///
+    /// For FP4, `q` is [`Operand::scaled`] of U8 pairs and an `i32` of scales for each head.
+    pub fn new(q: impl Into<Operand<'a>>, weights: Tensor<'a>, keys: IndexerKeys<'a>) -> Self {
+        Self { q: q.into(), weights, keys, relative: false, fill: true }
     }
 
     /// Whether column 0 is each row's first key, as it always is for paged keys. Off by default.
@@ -88,7 +90,7 @@ impl<'a> IndexerLogits<'a> {
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct IndexerTopK<'a> {
-    q: Tensor<'a>,
+    q: Operand<'a>,
     weights: Tensor<'a>,
     keys: IndexerKeys<'a>,
     physical: bool,
@@ -97,8 +99,8 @@ pub struct IndexerTopK<'a> {
 
 impl<'a> IndexerTopK<'a> {
     /// Takes what [`IndexerLogits::new`] takes.
-    pub fn new(q: Tensor<'a>, weights: Tensor<'a>, keys: IndexerKeys<'a>) -> Self {
-        Self { q, weights, keys, physical: false, scratch_bytes: 256 << 20 }
+    pub fn new(q: impl Into<Operand<'a>>, weights: Tensor<'a>, keys: IndexerKeys<'a>) -> Self {
+        Self { q: q.into(), weights, keys, physical: false, scratch_bytes: 256 << 20 }
     }
 
     /// Whether to name a key by where it is stored: its row among ranged keys, or

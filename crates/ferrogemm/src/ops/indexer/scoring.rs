@@ -12,6 +12,8 @@ pub(crate) struct Scoring {
     /// The first sequence's `[steps, heads, head_size]`.
     pub q: Matrices,
     pub q_sequence_stride: usize,
+    /// Words of E8M0 scales by sequence, step and head, if the queries and keys are FP4.
+    pub q_scales: Option<Matrices>,
     pub weights: Matrices,
     pub store: Store,
     pub ranges: Ranges,
@@ -78,7 +80,7 @@ impl Scoring {
     }
 
     /// Consecutive pieces of at most `most` rows, each with its first row. A piece is either whole
-    /// sequences or a part of one. There must be rows.
+    /// sequences or a part of one. There must be rows, in E4M3.
     pub fn chunks(&self, most: usize) -> impl Iterator<Item = (usize, Self)> {
         let (sequences, steps) = ((most / self.steps).max(1), most.min(self.steps));
         (0..self.sequences).step_by(sequences).flat_map(move |sequence| {

@@ -2,4 +2,5 @@
 
 pub(crate) mod logits;
 pub(crate) mod parameters;
+pub(crate) mod restate;
 pub(crate) mod top_k;

@@ -1,0 +1,316 @@
+//! Products of MX, NVFP4 and mixed operands.
+
+use std::env;
+
+use ferrogemm::DType::{self, BF16, E4M3, E8M0, F16, F32, I32, U8};
+use ferrogemm::internals::{KernelSpec, MixedProblem, MixedTypes, SideFormat};
+use ferrogemm::{DeviceSpec, Gemm, GroupedGemm, RowGroups, Settings, Stream};
+use ferrogemm_suite::oracle::Expected;
+use ferrogemm_suite::{Array, Coded, Data, Format, Kind, Layout, Placed, Rng, Target, Test, tests};
+
+use crate::kernels::assert_compiles_cleanly;
+
+pub fn tests() -> Vec<Test> {
+    tests![Kind::ALL => every_pair_of_formats, divided_k, odd_views_and_sizes, converted_operands,
+        extreme_scales, groups, rows_do_not_depend_on_m, random_products;
+        &[Kind::Cpu] => every_card_has_a_plan, kernels_compile_cleanly]
+}
+
+const PACKED_FP8: Format = Format::new(E4M3, I32, [1, 128]);
+const PACKED_FP4: Format = Format::new(U8, I32, [1, 32]);
+const FORMATS: [Format; 12] = [
+    Format::BF16,
+    Format::F16,
+    Format::TOKEN_FP8,
+    Format::MXFP8,
+    Format::MXFP8_E5M2,
+    Format::MXFP4,
+    Format::NVFP4,
+    PACKED_FP8,
+    PACKED_FP4,
+    Format::new(U8, F32, [1, 32]),
+    Format::new(E4M3, F32, [32, 32]),
+    Format::new(E4M3, E8M0, [128, 128]),
+];
+
+#[derive(Clone, Copy, Debug)]
+struct Case {
+    formats: [Format; 2],
+    batch: Option<usize>,
+    shape: [usize; 3],
+    /// Of each operand's values and scales.
+    layouts: [[Layout; 2]; 2],
+    output: DType,
+    /// A bias and an alpha, or those and `c`.
+    terms: usize,
+    portable: bool,
+    sm_limit: Option<u32>,
+}
+
+impl Case {
+    fn new(formats: [Format; 2], shape: [usize; 3]) -> Self {
+        let layouts = [[Layout::PADDED_ROWS; 2]; 2];
+        Self {
+            formats,
+            batch: None,
+            shape,
+            layouts,
+            output: F32,
+            terms: 0,
+            portable: false,
+            sm_limit: None,
+        }
+    }
+
+    fn stack(&self, rows: usize, cols: usize) -> Vec<usize> {
+        self.batch.into_iter().chain([rows, cols]).collect()
+    }
+
+    fn generate(&self) -> [Coded; 2] {
+        let ([m, n, k], rng) = (self.shape, &mut Rng::with_seed(1));
+        [(0, m), (1, n)]
+            .map(|(side, rows)| Coded::random(self.formats[side], &self.stack(rows, k), rng))
+    }
+
+    fn check(target: &Target, case: &Self) {
+        let mut settings = target.stream.settings();
+        (settings.portable, settings.sm_limit) = (case.portable, case.sm_limit);
+        let (expected, found) =
+            case.run(&target.stream.clone().with_settings(settings), &case.generate());
+        expected.check(&found, Data::Exact);
+    }
+
+    fn run(&self, stream: &Stream, [a, b]: &[Coded; 2]) -> (Expected, Array) {
+        let ([m, n, _], rng) = (self.shape, &mut Rng::with_seed(2));
+        let bias = Array::random(BF16, &[n], Data::Exact, rng);
+        let c = Array::random(F32, &self.stack(m, n), Data::Exact, rng);
+        let alpha = if self.terms > 0 { -0.5 } else { 1.0 };
+        let expected = Expected::product(&a.numbers(), &b.numbers(), alpha, |[batch, row, col]| {
+            [bias.values[col], c.row(batch, row)[col]][..self.terms].iter().sum()
+        });
+        let (a, b) = (a.place(stream, self.layouts[0]), b.place(stream, self.layouts[1]));
+        let [bias, c] = [&bias, &c].map(|term| Placed::input(stream, term, Layout::ROWS));
+        let gemm = Gemm::new(a.operand(), b.operand().t()).alpha(alpha as f32);
+        let gemm =
+            [gemm, gemm.bias(bias.tensor()), gemm.bias(bias.tensor()).c(c.tensor())][self.terms];
+        let mut out = Placed::blank(stream, self.output, &self.stack(m, n), Layout::PADDED_ROWS);
+        gemm.run(stream, out.tensor_mut()).unwrap();
+        (expected, out.read())
+    }
+}
+
+fn sweeps_widely(target: &Target) -> bool {
+    target.kind == Kind::Cpu || env::var_os("FERROGEMM_ALL_TILINGS").is_some_and(|flag| flag == "1")
+}
+
+/// By default, a set in which each way to decode and to scale occurs on both sides.
+fn every_pair_of_formats(target: &Target) {
+    let few = [[0, 5], [0, 6], [0, 3], [1, 9], [2, 5], [3, 10], [4, 3], [6, 6], [7, 8], [0, 11]];
+    let all = (0..FORMATS.len()).flat_map(|a| (2..FORMATS.len()).map(move |b| [a, b]));
+    let pairs = if sweeps_widely(target) { all.collect() } else { few.to_vec() };
+    let cases = pairs.into_iter().map(|pair| Case {
+        sm_limit: Some(1),
+        ..Case::new(pair.map(|index| FORMATS[index]), [5 + pair[1] % 2 * 8, 41, 1352])
+    });
+    target.each(cases, Case::check);
+}
+
+fn divided_k(target: &Target) {
+    let weights_only = |shape| Case::new([Format::BF16, Format::MXFP4], shape);
+    let cases = [
+        weights_only([16, 100, 2200]),
+        Case { terms: 2, output: BF16, sm_limit: Some(3), ..weights_only([30, 120, 1000]) },
+        // Without clusters, slices of K become a batch.
+        Case { portable: true, terms: 1, ..Case::new([PACKED_FP8, Format::NVFP4], [7, 130, 1536]) },
+    ];
+    target.each(cases, Case::check);
+}
+
+fn odd_views_and_sizes(target: &Target) {
+    let odd = [[Layout::ODD_OFFSET, Layout::COLUMNS], [Layout::COLUMNS, Layout::ROWS]];
+    let case = |shape| Case {
+        layouts: odd,
+        terms: 2,
+        output: F16,
+        ..Case::new([Format::MXFP8, Format::MXFP4], shape)
+    };
+    let several_tiles = Case::new([Format::BF16, Format::NVFP4], [70, 530, 160]);
+    let cases = [
+        Case { batch: Some(2), ..case([3, 150, 166]) },
+        case([1, 1, 2]),
+        case([4, 9, 0]),
+        Case { batch: Some(2), sm_limit: Some(2), ..several_tiles },
+    ];
+    target.each(cases, Case::check);
+}
+
+/// With many rows, a pass over the operands or their scales leads to the ordinary kernels.
+fn converted_operands(target: &Target) {
+    let packed = Case::new([PACKED_FP8, FORMATS[11]], [40, 140, 640]);
+    let cases = [
+        Case { terms: 1, ..Case::new([Format::MXFP8, Format::MXFP4], [512, 512, 40]) },
+        Case {
+            batch: Some(2),
+            layouts: [[Layout::PADDED_ROWS, Layout::PADDED_COLUMNS]; 2],
+            ..packed
+        },
+    ];
+    target.each(cases, Case::check);
+}
+
+/// The smallest scale under large tokens, the largest under small ones, and NaN in one column only.
+fn extreme_scales(target: &Target) {
+    let formats = [[Format::BF16, Format::MXFP4], [Format::MXFP8, Format::MXFP4]];
+    target.each(formats, |target, &formats| {
+        for (of_tokens, of_weights) in [(120, -127), (-120, 124)] {
+            let case = Case::new(formats, [9, 70, 384]);
+            let [mut a, mut b] = case.generate();
+            let scaled = a.scales.as_mut().unwrap_or(&mut a.values);
+            scaled.values.iter_mut().for_each(|value| *value *= 2_f64.powi(of_tokens));
+            b.scales.as_mut().unwrap().values.fill(2_f64.powi(of_weights));
+            let mut operands = [a, b];
+            let (expected, clean) = case.run(&target.stream, &operands);
+            expected.check(&clean, Data::Exact);
+
+            operands[1].scales.as_mut().unwrap().values[3 * 12 + 5] = f64::NAN;
+            let spoilt = Array::from_fn(F32, &clean.shape, |at| {
+                if at % 70 == 3 { f64::NAN } else { clean.values[at] }
+            });
+            case.run(&target.stream, &operands).1.assert_equals(&spoilt);
+        }
+    });
+}
+
+fn groups(target: &Target) {
+    const UNTOUCHED: f64 = 7.0;
+    let spans = [0..5, 8..8, 8..45, 48..49];
+    let cases = [
+        ("labels", [Format::TOKEN_FP8, PACKED_FP4], 4),
+        ("ends", [Format::TOKEN_FP8, PACKED_FP4], 4),
+        ("counts", [Format::BF16, Format::NVFP4], 12),
+        ("ends", [PACKED_FP8; 2], 40),
+    ];
+    target.each(cases, |target, &(form, formats, expected_rows)| {
+        let (stream, rng, [m, n, k]) = (&target.stream, &mut Rng::with_seed(0), [160, 140, 288]);
+        let is_stacked = form == "counts";
+        let shape = |cols| [spans.len(), m, cols][usize::from(!is_stacked)..].to_vec();
+        let rows_of =
+            |group: usize| if is_stacked { 0..spans[group].len() } else { spans[group].clone() };
+        let group_at = |matrix: usize, row: usize| {
+            (0..spans.len())
+                .find(|&group| rows_of(group).contains(&row) && (!is_stacked || group == matrix))
+        };
+        let mut a = Coded::random(formats[0], &shape(k), rng);
+        let b = Coded::random(formats[1], &[spans.len(), n, k], rng);
+        for array in a.scales.iter_mut().chain([&mut a.values]) {
+            for index in 0..array.values.len() {
+                let [matrix, row, _] = array.position(index);
+                if group_at(matrix, row).is_none() {
+                    array.values[index] = f64::NAN;
+                }
+            }
+        }
+        let entries = match form {
+            "labels" => {
+                Array::from_fn(I32, &[m], |row| group_at(0, row).map_or(-1.0, |group| group as f64))
+            }
+            _ => Array::from_fn(I32, &[spans.len()], |group| rows_of(group).end as f64),
+        };
+        let entries = Placed::input(stream, &entries, Layout::ROWS);
+        let groups = match form {
+            "labels" => RowGroups::Labels(entries.tensor()),
+            "ends" => RowGroups::Ends { ends: entries.tensor(), alignment: 8 },
+            _ => RowGroups::Counts(entries.tensor()),
+        };
+        let [placed_a, placed_b] =
+            [&a, &b].map(|side| side.place(stream, [Layout::PADDED_ROWS, Layout::COLUMNS]));
+        let mut out =
+            Placed::output(stream, &Array::filled(BF16, &shape(n), UNTOUCHED), Layout::ROWS);
+        GroupedGemm::new(placed_a.operand(), placed_b.operand().t(), groups)
+            .expected_rows(expected_rows)
+            .zero_padding(8)
+            .run(stream, out.tensor_mut())
+            .unwrap();
+
+        let (a, b) = (a.numbers().values, b.numbers().values);
+        let expected = Array::from_fn(BF16, &shape(n), |index| {
+            let (matrix, row, col) = (index / n / m, index / n % m, index % n);
+            match group_at(matrix, row) {
+                Some(group) => {
+                    a.row(matrix, row).iter().zip(b.row(group, col)).map(|(a, b)| a * b).sum()
+                }
+                None if group_at(matrix, row / 8 * 8).is_some() => 0.0,
+                None => UNTOUCHED,
+            }
+        });
+        out.read().assert_equals(&expected);
+    });
+}
+
+fn rows_do_not_depend_on_m(target: &Target) {
+    let mut settings = target.stream.settings();
+    settings.batch_invariant = true;
+    let stream = target.stream.clone().with_settings(settings);
+    let first_rows = [5, 13].map(|m| {
+        let case = Case::new([Format::BF16, Format::MXFP4], [m, 41, 1352]);
+        let b = Coded::random(Format::MXFP4, &[41, 1352], &mut Rng::with_seed(0));
+        let values = Array::random(BF16, &[m, 1352], Data::Gaussian, &mut Rng::with_seed(0));
+        let a = Coded { format: Format::BF16, values, scales: None, tensor_scale: None };
+        let (expected, found) = case.run(&stream, &[a, b]);
+        expected.check(&found, Data::Gaussian);
+        found.row(0, 0).to_vec()
+    });
+    assert_eq!(first_rows[0], first_rows[1]);
+}
+
+fn random_products(target: &Target) {
+    let cases = (0..if sweeps_widely(target) { 48 } else { 2 }).map(|seed| {
+        let rng = &mut Rng::with_seed(seed);
+        let formats = [FORMATS[rng.usize(..FORMATS.len())], FORMATS[rng.usize(2..FORMATS.len())]];
+        Case {
+            batch: (rng.u8(..4) == 0).then_some(2),
+            layouts: [(); 2].map(|()| [(); 2].map(|()| Layout::random(rng))),
+            terms: rng.usize(..3),
+            portable: rng.u8(..4) == 0,
+            ..Case::new(formats, [rng.usize(1..70), rng.usize(1..200), 2 * rng.usize(1..400)])
+        }
+    });
+    target.each(cases, Case::check);
+}
+
+fn problem(formats: [Format; 2], is_grouped: bool, [m, n, k]: [u32; 3]) -> MixedProblem {
+    let [tokens, weights] = formats.map(|Format { values, scales }| SideFormat {
+        values,
+        scales: scales.map(|(dtype, _)| if dtype == I32 { E8M0 } else { dtype }),
+        k_per_scale: scales.map_or(128, |(_, [_, k])| k as u32),
+        has_aligned_scales: true,
+    });
+    let types = MixedTypes { weights, tokens, output: BF16, addend: None, bias: None, is_grouped };
+    MixedProblem { types, batch: if is_grouped { 32 } else { 1 }, m, n, k }
+}
+
+fn every_card_has_a_plan(_: &Target) {
+    for name in ["h100", "a100", "l4", "b200", "rtx5090"] {
+        let device = DeviceSpec::named(name).unwrap();
+        for formats in FORMATS.into_iter().flat_map(|a| FORMATS[2..].iter().map(move |&b| [a, b])) {
+            for shape in [[1, 1, 2], [16, 4096, 4096], [100, 576, 7168], [8192, 28672, 4096]] {
+                let kernel =
+                    problem(formats, false, shape).kernel(&device, &Settings::default()).unwrap();
+                assert!(kernel.shared_bytes() <= device.shared_bytes_per_block, "{kernel:?}");
+            }
+        }
+    }
+}
+
+/// The kernels that are shortest of registers.
+fn kernels_compile_cleanly(target: &Target) {
+    let problems = [
+        problem([Format::BF16, Format::MXFP4], false, [16, 6144, 4096]),
+        problem([Format::TOKEN_FP8, Format::MXFP4], true, [8, 4096, 4096]),
+        problem([Format::TOKEN_FP8, Format::MXFP4], false, [500, 4096, 4096]),
+    ];
+    let device = DeviceSpec::named("h100").unwrap();
+    target.each(problems, |_, problem| {
+        assert_compiles_cleanly(&problem.kernel(&device, &Settings::default()).unwrap());
+    });
+}

@@ -1,0 +1,21 @@
+// The accesses of kernels that stream narrow codes.
+#pragma once
+#include "ptx/shared.cuh"
+
+DEVICE void prefetch_to_l2(u64 global_address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global_address) : "memory"); }
+
+// 16 aligned bytes, past L1. L2 fetches their whole line.
+DEVICE void copy_whole_vector_async(u32 address, u64 global_address) {
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(address), "l"(global_address) : "memory");
+}
+
+// Fills an aligned word with the first `live_bytes` of the source and then zeros.
+DEVICE void copy_part_of_word_async(u32 address, u64 global_address, u32 live_bytes) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(address), "l"(global_address), "r"(live_bytes) : "memory");
+}
+
+DEVICE u8 load_shared_byte(u32 address) {
+    u32 value;
+    asm volatile("ld.shared.u8 %0, [%1];" : "=r"(value) : "r"(address) : "memory");
+    return value;
+}

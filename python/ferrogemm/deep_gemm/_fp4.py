@@ -1,0 +1,34 @@
+"""DeepGEMM's FP4 tensors, which are int8 and pack their pairs along the contiguous axis."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from .utils.math import transpose_packed_fp4
+
+if TYPE_CHECKING:
+    from .._native import Operand
+
+
+def as_bytes(values: Any) -> Any:
+    """Anything but an int8 tensor is left for the native call to judge."""
+    is_int8 = isinstance(values, Tensor) and values.dtype is torch.int8
+    return values.view(torch.uint8) if is_int8 else values
+
+
+def packed_along_k(operand: Operand, k_is_last: bool) -> Operand:
+    """The operand as the library takes it. FP4 that is contiguous along M or N is copied."""
+    if not isinstance(operand, (tuple, list)) or len(operand) != 2:
+        return operand
+    values = as_bytes(operand[0])
+    if values is operand[0]:
+        return operand
+    if values.dim() >= 2:
+        k_last = values if k_is_last else values.mT
+        if k_last.stride(-1) != 1 and k_last.stride(-2) == 1:
+            k_last = transpose_packed_fp4(k_last.mT)
+            values = k_last if k_is_last else k_last.mT
+    return values, operand[1]
