@@ -83,7 +83,7 @@ def test_stacks_of_experts_load(tmp_path, shape):
 @pytest.mark.parametrize("shards", [1, 3])
 def test_conversion_writes_the_standard_layout(tmp_path, capfd, shards):
     tensors, out = model(), tmp_path / "new folder" / "out"
-    config = {"name": 'é "NaN" Infinity', "limit": [-math.inf, math.inf], "theta": 0.1 + 0.2}
+    config = {"name": 'é😀 "NaN" Infinity', "limit": [-math.inf, math.inf], "theta": 0.1 + 0.2}
     source = write(tmp_path / "in", tensors, config, shards)
     (source / "templates").mkdir()
     for name in ("tokenizer.json", "templates/chat.jinja", "pytorch_model.bin", ".gitattributes"):
@@ -99,7 +99,7 @@ def test_conversion_writes_the_standard_layout(tmp_path, capfd, shards):
         assert_same_bits(found[name], tensor)
     assert sorted(fg.load_checkpoint(out)) == sorted(tensors)
 
-    written = json.loads((out / "config.json").read_text())
+    written = json.loads((out / "config.json").read_text("ascii"))
     scheme = written.pop("quantization_config")
     assert written == config
     assert FP8.items() <= scheme.items()

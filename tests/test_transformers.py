@@ -112,6 +112,10 @@ def test_qwen3_moe_runs_on_our_kernels(tmp_path, native_calls, device):
         ("gpt2", {}, {"linear": 4}),
         ("qwen3_moe", {"width": 104}, {"linear": 4, "moe": 1}),
         ("qwen3_moe", {"hidden_act": "gelu"}, {"linear": 4, "grouped_gemm": 2}),
+        # Files and modules differ in name.
+        ("gpt_neox", {}, {"linear": 4}),
+        ("granitemoe", {"num_local_experts": 4}, {"linear": 4}),
+        ("mamba", {}, {"linear": 2}),
         # Its layers are a subclass of Linear, which transformers leaves wide.
         ("falcon", {}, {}),
     ],
@@ -158,10 +162,10 @@ def test_a_missing_scale_stops_the_loading(tmp_path, native_calls):
 
 
 def test_quantizing_while_loading_and_saving_again(tmp_path, native_calls):
-    original = tiny()
+    original = tiny(width=104)
     original.save_pretrained(tmp_path / "wide")
     model = load(tmp_path / "wide", quantization_config=transformers.FineGrainedFP8Config())
-    assert difference(model, original) < 2 * TOLERANCE
+    assert difference(model, original) < TOLERANCE
     assert native_calls == {"linear": 4, "moe": 1}
     model.save_pretrained(tmp_path / "saved")
     assert difference(load(tmp_path / "saved"), model) == 0

@@ -34,7 +34,15 @@ pub fn parse(text: &str) -> Result<Object, String> {
 
 pub(crate) fn write(path: &Path, value: &Value) -> io::Result<()> {
     let restore = |text: String, word: &&str| text.replace(&stand_in(word), word);
-    fs::write(path, NOT_FINITE.iter().fold(format!("{value:#}\n"), restore))
+    let mut ascii = String::new();
+    // Escapes read the same in any locale. Only strings can have characters that need them.
+    for unit in NOT_FINITE.iter().fold(format!("{value:#}\n"), restore).encode_utf16() {
+        match u8::try_from(unit).ok().filter(u8::is_ascii) {
+            Some(byte) => ascii.push(byte.into()),
+            None => ascii += &format!("\\u{unit:04x}"),
+        }
+    }
+    fs::write(path, ascii)
 }
 
 /// A field that is not null, from the language model's section or else the top level.

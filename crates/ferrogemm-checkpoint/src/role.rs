@@ -14,6 +14,8 @@ const HEADS: [&str; 10] = [
 ];
 const ROUTERS: [&str; 5] = ["coefficient", "gating", "router", "shared_expert_gate", "wg"];
 const TABLES: [&str; 4] = ["relative_attention_bias", "shared", "wpe", "wte"];
+/// Mamba reads these small weights itself, past their modules.
+const STATE_SPACE: [&str; 2] = ["dt_proj", "x_proj"];
 const MOST_EXPERTS: usize = 1024;
 
 /// What a protected matrix is for.
@@ -24,6 +26,7 @@ pub enum Role {
     Head,
     Norm,
     Router,
+    StateSpace,
 }
 
 impl Role {
@@ -42,6 +45,8 @@ impl Role {
             Some(Self::Head)
         } else if parts.iter().any(|part| part.contains("emb")) || TABLES.contains(&last) {
             Some(Self::Embedding)
+        } else if STATE_SPACE.contains(&last) {
+            Some(Self::StateSpace)
         } else {
             last.contains("norm").then_some(Self::Norm)
         }
@@ -54,6 +59,7 @@ impl Role {
             Self::Head => "output head",
             Self::Norm => "norm",
             Self::Router => "router",
+            Self::StateSpace => "state-space projection",
         }
     }
 }

@@ -8,7 +8,7 @@ use crate::json::{self, Object};
 pub(crate) const FIELDS: [&str; 2] = ["quantization_config", "compression_config"];
 const SKIP_LISTS: [&str; 4] =
     ["modules_to_not_convert", "ignored_layers", "ignore", "exclude_modules"];
-const LARGEST_BLOCK: u64 = 1 << 20;
+const LARGEST_BLOCK: f64 = (1 << 20) as f64;
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Scheme {
@@ -50,8 +50,7 @@ impl Scheme {
                     expect(weights, "num_bits", |bits| bits == 8)?;
                     expect(weights, "symmetric", |symmetric| symmetric != false)?;
                     blocks.extend(block(weights, "block_structure")?);
-                    let group = weights["group_size"].as_u64().filter(is_block_size);
-                    blocks.extend(group.map(|size| [1, size as usize]));
+                    blocks.extend(size(&weights["group_size"]).map(|size| [1, size]));
                 }
             }
             _ => expect(fields, "quant_method", |_| false)?,
@@ -79,12 +78,12 @@ fn expect(fields: &Value, name: &str, is_known: impl Fn(&Value) -> bool) -> Resu
     Err(format!("unknown scheme, with {name} {found:.40}. Only E4M3 weights can be read"))
 }
 
-fn is_block_size(size: &u64) -> bool {
-    (1..=LARGEST_BLOCK).contains(size)
+fn size(value: &Value) -> Option<usize> {
+    let is_size = |size: &f64| size.fract() == 0.0 && (1.0..=LARGEST_BLOCK).contains(size);
+    value.as_f64().filter(is_size).map(|size| size as usize)
 }
 
 fn block(fields: &Value, name: &str) -> Result<Option<[usize; 2]>, String> {
-    let size = |value: &Value| value.as_u64().filter(is_block_size).map(|size| size as usize);
     match fields[name].as_array().map(|sizes| sizes.iter().map(size).collect::<Vec<_>>()).as_deref()
     {
         None if fields[name].is_null() => Ok(None),

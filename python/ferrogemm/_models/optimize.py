@@ -119,6 +119,8 @@ def _hindrance(module: Any) -> str | None:
         return f"frozen in {module.precision} already"
     if isinstance(module, (torch.nn.Embedding, torch.nn.EmbeddingBag)):
         return "embedding"
+    if "Router" in kind:
+        return "router"
     if not _is_linear(module):
         return "norm" if "Norm" in kind else f"{kind} is not a linear layer"
     if type(module) not in (torch.nn.Linear, Linear) and not is_conv1d(module):

@@ -50,7 +50,9 @@ impl<'a> Choice<'a> {
         for entry in checkpoint.entries() {
             let Some((module, shape @ [rows, cols])) = matrix(entry) else {
                 let is_stack = entry.shape().len() == 3 && entry.scales().is_none();
-                let experts = experts_of(entry.name()).filter(|_| is_stack);
+                // Granite's files have other names for what transformers loads as `experts`.
+                let renamed = entry.name().contains("_moe.").then_some("experts");
+                let experts = experts_of(entry.name()).or(renamed).filter(|_| is_stack);
                 choice.kept.extend(experts.map(|experts| (experts, "stack of experts")));
                 continue;
             };

@@ -28,12 +28,16 @@ def install() -> None:
         ALL_FP8_EXPERTS_FUNCTIONS.register(name, _experts)
 
 
+def _in_16_bits(x: Tensor) -> Tensor:
+    return x if x.element_size() == 2 else x.to(torch.bfloat16)
+
+
 def _operand(values: Tensor, scales: Tensor) -> Any:
-    """A weight as our calls take it. Layers that were quantized while loading may stay wide."""
+    """A weight as our calls take it. An FP8 module may have been given a wide one."""
     if values.requires_grad or scales.requires_grad:
         values, scales = values.detach(), scales.detach()
     if values.element_size() > 1:
-        return values
+        return _in_16_bits(values)
     if values.dtype == torch.int8:
         return values.view(torch.uint8), scales
     return values, scales if scales.dtype == torch.float32 else scales.float()
@@ -65,7 +69,7 @@ class FP8Conv1D(Conv1D):
 
 def _activations(x: Tensor, weight: Any) -> Any:
     if isinstance(weight, Tensor) or weight[0].dtype == torch.uint8:
-        return x if x.element_size() == 2 else x.to(torch.bfloat16)
+        return _in_16_bits(x)
     return quantize(x)
 
 

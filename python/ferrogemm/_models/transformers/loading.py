@@ -9,13 +9,15 @@ from typing import Any
 import torch
 from torch.nn import Module
 from transformers import modeling_utils
+from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import convert_and_load_state_dict_in_model
-from transformers.integrations.finegrained_fp8 import FP8Experts, FP8Linear
+from transformers.integrations.finegrained_fp8 import FP8Experts, FP8Linear, Fp8Quantize
 from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING, get_hf_quantizer
 from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 
 from ... import _native
 from ..._errors import CheckpointError
+from ..._quantize import quantize
 from ..checkpoint import Checkpoint
 from ..optimize import is_conv1d
 from ..precision import BLOCK
@@ -41,6 +43,14 @@ class Quantizer(FineGrainedFP8HfQuantizer):
     def validate_environment(self, *args: Any, **kwargs: Any) -> None:
         """The original turns to dequantizing wherever its own kernels cannot run."""
 
+    def get_quantize_ops(self) -> Any:
+        return _Quantize(self)
+
+    def _normalize_modules_to_not_convert(self, model: Any) -> None:
+        """A list that we made has the model's own names already."""
+        if self.checkpoint is None:
+            super()._normalize_modules_to_not_convert(model)
+
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
         files = [str(file) for file in kwargs.get("checkpoint_files") or []]
         if self.pre_quantized and files:
@@ -65,6 +75,21 @@ class Quantizer(FineGrainedFP8HfQuantizer):
         return model
 
 
+class _Quantize(Fp8Quantize):
+    """Quantizes while loading. The original leaves partial blocks without any scales."""
+
+    def _quantize_one(self, key: str, value: torch.Tensor) -> Any:
+        if value.ndim not in (2, 3) or self._resolve_block_size(value) != (BLOCK, BLOCK):
+            return super()._quantize_one(key, value)
+        # Gates and ups have blocks of their own, as they do in files.
+        is_stacked = value.ndim == 3 and key.endswith("gate_up_proj")
+        matrices = value.reshape(2 * len(value), -1, value.shape[2]) if is_stacked else value
+        rounds_up = self.hf_quantizer.quantization_config.scale_fmt == "ue8m0"
+        values, scales = quantize(matrices.detach(), "block", power_of_two=rounds_up)
+        scales = scales.view(*value.shape[:-2], -1, scales.shape[-1])
+        return {key: values.view(value.shape), f"{key}_scale_inv": scales}
+
+
 @functools.wraps(get_hf_quantizer)
 def _get_quantizer(config: Any, *args: Any, **kwargs: Any) -> Any:
     """Other tools' FP8 checkpoints differ only in what our reader smooths over."""
@@ -86,13 +111,18 @@ def _stored_name(checkpoint: Checkpoint, model: Any, module: str) -> str | None:
 
 def _unquantized_modules(checkpoint: Checkpoint, model: Any) -> list[str]:
     """The tensors say this more surely than a list in any dialect."""
+    renamings = get_model_conversion_mapping(model)
     plain, quantized = set(), set()
     for name, entry in checkpoint.entries.items():
+        if len(entry.shape) < 2:
+            continue
+        for renaming in renamings:
+            name, _ = renaming.rename_source_key(name)
         layer, experts, _ = name.partition(".experts.")
         module = f"{layer}.experts" if experts else name.rpartition(".")[0]
         if entry.dtype in ("float8_e4m3fn", "int8"):
             quantized.add(module)
-        elif name.endswith(".weight" if not experts else "") and len(entry.shape) >= 2:
+        elif experts or name.endswith(".weight"):
             plain.add(module)
     tied = {name.removesuffix(".weight") for name in model.all_tied_weights_keys}
     return sorted((plain | tied) - quantized)
