@@ -168,6 +168,8 @@ def test_quantizing_while_loading_and_saving_again(tmp_path, native_calls):
     assert difference(model, original) < TOLERANCE
     assert native_calls == {"linear": 4, "moe": 1}
     model.save_pretrained(tmp_path / "saved")
+    assert convert(tmp_path / "wide", tmp_path / "fp8") == 0
+    assert difference(load(tmp_path / "fp8"), model) == 0
     assert difference(load(tmp_path / "saved"), model) == 0
 
 

@@ -61,6 +61,12 @@ class Quantizer(FineGrainedFP8HfQuantizer):
             if not config.dequantize:
                 _swap_conv1d(self.checkpoint, model)
         super()._process_model_before_weight_loading(model, **kwargs)
+        if not self.pre_quantized:
+            # A weight is first cast to its placeholder's type, and FP8 would round it unscaled.
+            for module in model.modules():
+                for name, tensor in list(module.named_parameters(recurse=False)):
+                    if tensor.dtype == torch.float8_e4m3fn:
+                        setattr(module, name, torch.nn.Parameter(tensor.float()))
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
         self.checkpoint = None
