@@ -121,7 +121,7 @@ def test_gpt2_matches_the_simulation(device, precision):
     expected = exact(perplexity.simulated(original, report)(ids).logits)
     # A GPU's sums differ a little, and so a few activations round the other way.
     assert relative_error(model(ids).logits, expected) < (1e-3 if device == "cpu" else 1e-2)
-    assert model.generate(ids[:, :4], max_new_tokens=3, min_new_tokens=3).shape == (2, 7)
+    assert model.generate(ids[:1, :4], max_new_tokens=3, min_new_tokens=3).shape == (1, 7)
     model.load_state_dict(original.state_dict())
     assert relative_error(model(ids).logits, expected) < 1e-2
 

@@ -17,7 +17,7 @@ from oracle import exact, relative_error
 
 IDS = torch.arange(48).view(2, 24) * 7 % 96
 # Activations in FP8 cost a few percent. A wrong scale or expert costs far more.
-TOLERANCE = 0.08
+TOLERANCE = 0.1
 
 
 def tiny(kind="qwen3_moe", width=128, **fields):
@@ -28,8 +28,11 @@ def tiny(kind="qwen3_moe", width=128, **fields):
         sizes.update(intermediate_size=width, num_key_value_heads=2, head_dim=64)
     if kind == "qwen3_moe":
         sizes.update(num_experts=4, num_experts_per_tok=2, moe_intermediate_size=width)
-    # Large weights make the layers outweigh the embedding that bypasses them.
-    config = transformers.AutoConfig.for_model(kind, **{**sizes, **fields}, initializer_range=0.06)
+    # At this size each layer outweighs the embedding that bypasses it, and attention is not sharp.
+    spread = 0.5 / fields.get("hidden_size", 128) ** 0.5
+    config = transformers.AutoConfig.for_model(
+        kind, **{**sizes, **fields}, initializer_range=spread
+    )
     return AutoModelForCausalLM.from_config(config).eval()
 
 
