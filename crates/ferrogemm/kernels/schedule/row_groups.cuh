@@ -13,21 +13,28 @@ template <class K> struct RowGroupSchedule {
         else return {start, 0, len, all.cols, matrix, group, matrix, 0, all.k_stages};
     }
 
-    static DEVICE void for_each_tile(const Parameters& parameters, auto emit) {
+    // Calls `visit` for each 32 segments, with the number of their tiles and a way to get any one.
+    static DEVICE void for_each_batch(const Parameters& parameters, auto visit) {
         const Extents& all = parameters.extents;
-        if (!parameters.groups.is_settled) wait_for_previous_kernel();
-        // Counts from the first tile of the 32 segments in hand.
-        u32 index = ClusterTile<K>::first();
         for_each_segment(parameters.groups, [&](const Segment& mine) {
             i32 len = mine.end - mine.start;
             u32 tiles = K::is_swapped ? ClusterTile<K>::count(all.rows, len) : ClusterTile<K>::count(len, all.cols);
-            u32 tiles_through_mine = running_sum(tiles), total = from_last_lane(tiles_through_mine);
-            NO_UNROLL for (; index < total; index += ClusterTile<K>::step()) {
+            u32 tiles_through_mine = running_sum(tiles);
+            visit(from_last_lane(tiles_through_mine), [&](u32 index) {
                 u32 owner = __popc(__ballot_sync(ALL_LANES, tiles_through_mine <= index));
                 Tile whole = region(all, from_lane(mine.group, owner), from_lane(mine.matrix, owner),
                                     from_lane(mine.start, owner), from_lane(len, owner));
-                emit(ClusterTile<K>::within(whole, index - from_lane(tiles_through_mine - tiles, owner), all.band_height));
-            }
+                return ClusterTile<K>::within(whole, index - from_lane(tiles_through_mine - tiles, owner), all.band_height);
+            });
+        });
+    }
+
+    static DEVICE void for_each_tile(const Parameters& parameters, auto emit) {
+        if (!parameters.groups.is_settled) wait_for_previous_kernel();
+        // Counts from the first tile of the 32 segments in hand.
+        u32 index = ClusterTile<K>::first();
+        for_each_batch(parameters, [&](u32 total, auto tile_at) {
+            NO_UNROLL for (; index < total; index += ClusterTile<K>::step()) emit(tile_at(index));
             index -= total;
         });
     }

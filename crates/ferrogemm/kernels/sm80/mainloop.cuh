@@ -20,7 +20,7 @@ template <class K> struct WarpTile {
 };
 
 // A warp's arithmetic takes a stage in steps, and each step reads, then multiplies.
-constexpr u32 STEPS = MMAS_PER_LINE;
+template <class K> constexpr u32 STEPS = K::is_scaled ? 1 : MMAS_PER_LINE;
 
 template <class K> struct WarpSum {
     using AReader = FragmentReader<Side::A, K::warp_rows, K::a_is_k_major>;
@@ -30,8 +30,9 @@ template <class K> struct WarpSum {
     WarpTile<K>& total;
     AReader a_reader;
     BReader b_reader;
+    i32 live_rows;
 
-    DEVICE explicit WarpSum(WarpTile<K>& total) : total(total), a_reader(total.row), b_reader(total.col) {}
+    DEVICE WarpSum(WarpTile<K>& total, const Tile& tile) : total(total), a_reader(total.row), b_reader(total.col), live_rows(tile.rows - total.row) {}
 
     DEVICE void read_b(u32 (&b)[BReader::PIECES][4], u32 stage, u32 k_step) const {
         UNROLL for (u32 piece = 0; piece < BReader::PIECES; ++piece) b_reader.read(b[piece], stage + StageLayout<K>::B, piece, k_step);
@@ -54,7 +55,7 @@ template <class K> struct DirectSum : WarpSum<K> {
         this->read_b(b[step % 2], stage, step);
     }
 
-    DEVICE void multiply(u32 step) {
+    DEVICE void multiply(u32, u32 step) {
         const u32 earlier = 1 - step % 2;
         UNROLL for (u32 group = 0; group < GROUPS; ++group)
             // Down and up again, so that each instruction shares an operand with the one before.
@@ -64,51 +65,44 @@ template <class K> struct DirectSum : WarpSum<K> {
             }
     }
 
-    DEVICE void finish() { multiply(STEPS); }
+    DEVICE void finish() { multiply(0, STEPS<K>); }
 };
 
 // FP8 inputs: the tensor cores keep only about 14 bits of a sum, so each 128 of K is summed apart,
-// then scaled and added to the total. Steps go down the slabs, which keeps the partial sums few.
+// then scaled and added to the total. Taking one slab at a time keeps the partial sums few.
 template <class K> struct PromotedSum : WarpSum<K> {
     using Base = WarpSum<K>;
     using Base::Base, Base::SLABS, Base::GROUPS, Base::total;
-    static_assert(SLABS <= STEPS);
-    u32 a[MMAS_PER_LINE][4], b[MMAS_PER_LINE][Base::BReader::PIECES][4];
-    f32 row_scales[2];
-    float2 col_scales[GROUPS];
+    u32 b[MMAS_PER_LINE][Base::BReader::PIECES][4];
 
-    DEVICE void read(u32 stage, u32 slab) {
-        if (slab >= SLABS) return;
-        UNROLL for (u32 k_step = 0; k_step < MMAS_PER_LINE; ++k_step) {
-            this->a_reader.read(a[k_step], stage, slab, k_step);
-            if (slab == 0) this->read_b(b[k_step], stage, k_step);
-        }
-        u32 rows = stage + StageLayout<K>::A_SCALES + (total.row + (K::a_scale_span == 1 ? lane_row() : 0)) * 4;
-        u32 cols = stage + StageLayout<K>::B_SCALES + (total.col + (K::b_scale_span == 1 ? lane_col() : 0)) * 4;
-        // Else each scale's address would be kept in a register of its own.
-        asm("" : "+r"(rows), "+r"(cols));
-        if constexpr (K::a_scale_span == 1) {
-            UNROLL for (u32 half = 0; half < 2; ++half) row_scales[half] = load_shared_f32(rows + (slab * WARP_ROWS + half * 8) * 4);
-        } else if (slab == 0) {
-            row_scales[0] = row_scales[1] = load_shared_f32(rows);
-        }
-        if (slab > 0) return;
-        if constexpr (K::b_scale_span == 1) {
-            UNROLL for (u32 group = 0; group < GROUPS; ++group) col_scales[group] = load_shared_f32x2(cols + group * 8 * 4);
-        } else {
-            f32 scale = load_shared_f32(cols);
-            UNROLL for (float2& pair : col_scales) pair = {scale, scale};
-        }
+    DEVICE void read(u32 stage, u32) {
+        UNROLL for (u32 k_step = 0; k_step < MMAS_PER_LINE; ++k_step) this->read_b(b[k_step], stage, k_step);
     }
 
-    DEVICE void multiply(u32 slab) {
-        if (slab >= SLABS) return;
-        f32 partial[4 * GROUPS] = {};
-        UNROLL for (u32 k_step = 0; k_step < MMAS_PER_LINE; ++k_step)
-            UNROLL for (u32 group = 0; group < GROUPS; ++group) Base::add_product(partial, a[k_step], b[k_step], group);
-        UNROLL for (u32 i = 0; i < 4 * GROUPS; ++i) {
-            f32 scale = __fmul_rn(row_scales[value_row(i) / 8], i % 2 == 0 ? col_scales[i / 4].x : col_scales[i / 4].y);
-            total.values[slab][i] = __fmaf_rn(partial[i], scale, total.values[slab][i]);
+    DEVICE void multiply(u32 stage, u32) {
+        constexpr bool SCALE_PER_ROW = K::a_scale_span == 1, SCALE_PER_COLUMN = K::b_scale_span == 1;
+        u32 rows = stage + StageLayout<K>::A_SCALES + (total.row + SCALE_PER_ROW * lane_row()) * 4;
+        u32 cols = stage + StageLayout<K>::B_SCALES + (total.col + SCALE_PER_COLUMN * lane_col()) * 4;
+        // Else each scale's address would be kept in a register of its own.
+        asm("" : "+r"(rows), "+r"(cols));
+        float2 col_scales[GROUPS];
+        UNROLL for (u32 group = 0; group < GROUPS; ++group) {
+            if constexpr (SCALE_PER_COLUMN) col_scales[group] = load_shared_f32x2(cols + group * 8 * 4);
+            else col_scales[group].x = col_scales[group].y = group == 0 ? load_shared_f32(cols) : col_scales[0].x;
+        }
+        UNROLL for (u32 slab = 0; slab < SLABS; ++slab) {
+            if (slab > 0 && i32(slab * WARP_ROWS) >= this->live_rows) break;
+            u32 a[MMAS_PER_LINE][4];
+            UNROLL for (u32 k_step = 0; k_step < MMAS_PER_LINE; ++k_step) this->a_reader.read(a[k_step], stage, slab, k_step);
+            f32 row_scales[2], partial[4 * GROUPS] = {};
+            row_scales[0] = load_shared_f32(rows + SCALE_PER_ROW * slab * WARP_ROWS * 4);
+            row_scales[1] = SCALE_PER_ROW ? load_shared_f32(rows + (slab * WARP_ROWS + 8) * 4) : row_scales[0];
+            UNROLL for (u32 k_step = 0; k_step < MMAS_PER_LINE; ++k_step)
+                UNROLL for (u32 group = 0; group < GROUPS; ++group) Base::add_product(partial, a[k_step], b[k_step], group);
+            UNROLL for (u32 i = 0; i < 4 * GROUPS; ++i) {
+                f32 scale = __fmul_rn(row_scales[value_row(i) / 8], i % 2 == 0 ? col_scales[i / 4].x : col_scales[i / 4].y);
+                total.values[slab][i] = __fmaf_rn(partial[i], scale, total.values[slab][i]);
+            }
         }
     }
 
@@ -118,7 +112,7 @@ template <class K> struct PromotedSum : WarpSum<K> {
 // A warp without live results only loads, so that work follows live rows.
 struct NoSum {
     DEVICE void read(u32, u32) {}
-    DEVICE void multiply(u32) {}
+    DEVICE void multiply(u32, u32) {}
     DEVICE void finish() {}
 };
 
@@ -126,7 +120,7 @@ struct NoSum {
 template <class K> DEVICE void sum_products(auto sum, StageLoader<K>& loader, u32 shared, i32 k_count) {
     constexpr u32 BYTES = StageLayout<K>::BYTES;
     // Copies that are spread over the steps hold up no reads, but with two stages they would be late.
-    constexpr u32 PARTS = K::stages > 2 ? STEPS : 1;
+    constexpr u32 PARTS = K::stages > 2 ? STEPS<K> : 1;
     auto wait_for_stage = [] {
         wait_for_copies<K::stages - 2>();
         __syncthreads();
@@ -137,10 +131,10 @@ template <class K> DEVICE void sum_products(auto sum, StageLoader<K>& loader, u3
     wait_for_stage();
     u32 stage = shared, freed = last_stage;
     NO_UNROLL do {
-        UNROLL for (u32 step = 0; step < STEPS; ++step) {
+        UNROLL for (u32 step = 0; step < STEPS<K>; ++step) {
             sum.read(stage, step);
             if (step < PARTS) loader.load(freed, step, PARTS);
-            sum.multiply(step);
+            sum.multiply(stage, step);
         }
         wait_for_stage();
         freed = stage;
