@@ -10,6 +10,7 @@ mod precompile;
 mod quantize;
 mod run;
 mod trace;
+mod selftest;
 mod tune;
 
 use std::ffi::OsString;
@@ -37,6 +38,8 @@ enum Command {
     Quantize(quantize::Arguments),
     /// Run a command whose Python processes get ferrogemm when they import deep_gemm
     Run(run::Arguments),
+    /// Check every family of kernels on a GPU against the CPU
+    Selftest(selftest::Arguments),
     /// Time the candidate kernels for some shapes on this GPU, and store the winners
     Tune(tune::Arguments),
     /// Check, solve, run and compare kernels in FlashInfer-Bench's format
@@ -71,6 +74,7 @@ pub fn main(
         Command::Precompile(arguments) => precompile::run(&arguments, out),
         Command::Quantize(arguments) => quantize::run(&arguments, out),
         Command::Run(arguments) => run::run(&arguments, site_folder),
+        Command::Selftest(arguments) => selftest::run(&arguments, out),
         Command::Tune(arguments) => tune::run(&arguments, out),
         Command::Trace(action) => trace::run(action, python, out),
         Command::Cache(action) => cache::run(action, out),

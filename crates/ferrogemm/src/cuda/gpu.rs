@@ -6,6 +6,7 @@ use std::{env, fmt};
 use super::context::Context;
 use super::driver::{Driver, Function, RawStream};
 use super::functions::Functions;
+use super::notice;
 use super::queue::Queue;
 use super::recorder::Recorder;
 use crate::jit::{BuildOptions, KernelSpec, compile};
@@ -57,6 +58,7 @@ impl Gpu {
         let (context, spec) = Context::open(ordinal)?;
         let bounded_waits = env::var_os("FERROGEMM_BOUNDED_WAITS").is_some_and(|flag| flag == "1");
         let (target, spec) = (spec.capability, spec.limited_by_environment()?);
+        notice::give(&DeviceSpec { capability: target, ..spec.clone() });
         let instructions_of = (spec.capability < target).then_some(spec.capability);
         let gpu = Self(Arc::new(Shared {
             ordinal,

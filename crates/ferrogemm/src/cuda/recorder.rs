@@ -1,6 +1,7 @@
 //! A device that only notes which kernels it is asked for.
 
 use std::collections::BTreeSet;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use super::driver::{Driver, Function, Launch, RawStream};
@@ -29,7 +30,8 @@ impl KernelSpec for RecordedKernel {
 }
 
 /// Lists the kernels that operations need, by running the real operations without a GPU. It
-/// compiles nothing and touches no memory, so tensors on `cuda:0` may have any address.
+/// compiles nothing and touches no memory, so tensors on `cuda:0` may have any address, and
+/// buffers hold nothing.
 #[derive(Default)]
 pub struct Recorder(Mutex<BTreeSet<RecordedKernel>>);
 
@@ -51,17 +53,14 @@ impl Recorder {
     }
 }
 
-fn refuse<T>() -> Result<T> {
-    Err(Error::Unsupported("a recorder has neither memory nor machine code".into()))
-}
-
 impl Driver for Recorder {
-    fn allocate(&self, _: usize) -> Result<u64> {
-        refuse()
+    fn allocate(&self, bytes: usize) -> Result<u64> {
+        static NEXT_ADDRESS: AtomicU64 = AtomicU64::new(2 * SCRATCH_ADDRESS);
+        Ok(NEXT_ADDRESS.fetch_add((bytes as u64).next_multiple_of(256), Ordering::Relaxed))
     }
 
     unsafe fn free(&self, _: u64) -> Result<()> {
-        refuse()
+        Ok(())
     }
 
     fn allocate_async(&self, _: usize, _: RawStream) -> Result<u64> {
@@ -73,11 +72,11 @@ impl Driver for Recorder {
     }
 
     unsafe fn copy_to_device(&self, _: u64, _: &[u8], _: RawStream) -> Result<()> {
-        refuse()
+        Ok(())
     }
 
     unsafe fn copy_to_host(&self, _: &mut [u8], _: u64, _: RawStream) -> Result<()> {
-        refuse()
+        Ok(())
     }
 
     fn create_stream(&self) -> Result<RawStream> {
@@ -93,7 +92,7 @@ impl Driver for Recorder {
     }
 
     fn load(&self, _: &Artifact, _: u32) -> Result<Function> {
-        refuse()
+        Err(Error::Unsupported("a recorder has no machine code".into()))
     }
 
     fn encode_tensor_map(&self, _: &TensorMapSpec) -> Result<TensorMap> {
