@@ -107,7 +107,8 @@ template <class K> struct Scorer {
 template <class K, u32 VALUES> DEVICE void multiply_in_warp(f32 (&products)[VALUES], u32 keys, u32 queries) {
     const FragmentReader<Side::A, PIECE> reader(threadIdx.x / WARP_SIZE % WARPGROUP_WARPS * PIECE);
     UNROLL for (f32& product : products) product = 0.0f;
-    UNROLL for (u32 step = 0; step < K::head_size / MMA_K_BYTES; ++step) {
+    // Unrolled, the reads and decoding of later steps would take more registers than there are.
+    NO_UNROLL for (u32 step = 0; step < K::head_size / MMA_K_BYTES; ++step) {
         u32 words[4];
         reader.read(words, keys, 0, step);
         multiply_by_shared<e4m3, 2 * VALUES>(products, words, queries, step);
