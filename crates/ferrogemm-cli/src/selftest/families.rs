@@ -2,9 +2,9 @@
 
 use ferrogemm::internals::PackScales;
 use ferrogemm::{
-    Block, Dequantize, E4M3, E8M0, Gemm, GroupedGemm, IndexerKeys, IndexerLogits, IndexerTopK,
-    KGroupedGemm, KGroups, Moe, Operand, PrenormGemm, Quantize, Result, Route, RowGroups, Stream,
-    TensorScale, bf16, f16,
+    Attention, Block, Causal, Dequantize, E4M3, E8M0, Gemm, GroupedGemm, IndexerKeys,
+    IndexerLogits, IndexerTopK, KGroupedGemm, KGroups, Moe, Operand, PrenormGemm, Quantize, Result,
+    Route, RowGroups, Stream, TensorScale, bf16, f16,
 };
 
 use super::rig::{Rig, Small};
@@ -45,6 +45,7 @@ pub const FAMILIES: &[Family] = &[
     Family { name: "route", tolerance: 1e-6, call: route },
     // The GPU's exponential is approximate, which can move an activation by one step of E4M3.
     Family { name: "moe", tolerance: 0.03, call: moe },
+    Family { name: "attention", tolerance: 2e-3, call: attention },
 ];
 
 fn large_bf16(rig: &mut Rig) -> Result<()> {
@@ -213,6 +214,16 @@ fn moe(rig: &mut Rig) -> Result<()> {
     let gate_up = rig.fp8(&[experts, 2 * intermediate, hidden], 128)?;
     let down = rig.fp8(&[experts, hidden, intermediate], 128)?;
     let layer = Moe::new(x.view(), ids.view(), weights.view(), gate_up.operand(), down.operand());
-    layer.run(&rig.stream, out.view_mut())?;
+    // The portable path never fuses, so between them the paths check both ways.
+    layer.fuse_activation(true).run(&rig.stream, out.view_mut())?;
+    rig.keep(&out)
+}
+
+fn attention(rig: &mut Rig) -> Result<()> {
+    let (queries, keys) = ([1, 2, 150, 64], [1, 1, 210, 64]);
+    let (query, mut out) = (rig.reals::<f16>(&queries)?, rig.integers::<f16>(&queries)?);
+    let (key, value) = (rig.reals::<f16>(&keys)?, rig.reals::<f16>(&keys)?);
+    let attention = Attention::new(query.view(), key.view(), value.view());
+    attention.causal(Causal::BottomRight).run(&rig.stream, out.view_mut())?;
     rig.keep(&out)
 }

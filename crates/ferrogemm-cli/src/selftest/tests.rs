@@ -28,7 +28,7 @@ fn only(name: &str) -> &'static [Family] {
 /// The first card needs every fallback. The others add the instructions of FP8, and of Hopper.
 fn models() -> &'static [&'static str] {
     let takes_all = env::var_os("FERROGEMM_ALL_TILINGS").is_some_and(|flag| flag == "1");
-    if takes_all { &["a100", "a10", "l4", "rtx5090", "h100", "b200"] } else { &["a100"] }
+    if takes_all { &["a100", "a10", "l4", "rtx5090", "h100", "b200", "b300"] } else { &["a100"] }
 }
 
 #[test]
@@ -56,7 +56,9 @@ fn assert_compiles_cleanly(model: &str) {
 
 #[test]
 fn every_family_compiles_cleanly_for_sm_80() {
-    assert_compiles_cleanly("a100");
+    // Capability 8.6 has the same instructions, and less shared memory.
+    let older = models().iter().filter(|model| model.starts_with("a10"));
+    older.for_each(|model| assert_compiles_cleanly(model));
 }
 
 #[test]
