@@ -9,8 +9,8 @@ mod parallel;
 mod precompile;
 mod quantize;
 mod run;
-mod trace;
 mod selftest;
+mod trace;
 mod tune;
 
 use std::ffi::OsString;

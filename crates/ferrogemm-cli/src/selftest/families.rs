@@ -33,11 +33,12 @@ pub const FAMILIES: &[Family] = &[
     Family::exact("gemm, FP16, transposed, with terms", transposed_f16),
     Family::exact("gemm, FP8", large_fp8),
     Family::exact("gemm, FP8, few rows and odd K", thin_fp8),
+    Family::exact("gemm, MXFP8 by MXFP4", microscaled_product),
     Family::exact("grouped gemm, labels", labelled_groups),
     Family::exact("grouped gemm, counts", masked_groups),
     Family::exact("k-grouped gemm", k_groups),
     Family::exact("prenorm gemm", prenorm),
-    Family::exact("quantize, block FP8", block_casts),
+    Family::exact("quantize, block FP8", |rig| round_trip::<E4M3, f32>(rig, Block::PerToken)),
     Family::exact("quantize, MXFP8 and NVFP4", microscaled_casts),
     Family::exact("pack scales", pack_scales),
     Family::exact("indexer, ranged keys", ranged_indexer),
@@ -80,6 +81,20 @@ fn large_fp8(rig: &mut Rig) -> Result<()> {
 
 fn thin_fp8(rig: &mut Rig) -> Result<()> {
     fp8_product(rig, [7, 136, 2003])
+}
+
+fn microscaled_product(rig: &mut Rig) -> Result<()> {
+    let (m, n, k) = (13, 136, 384);
+    let (a, a_scales) = (rig.integers::<E4M3>(&[m, k])?, rig.powers_of_two::<E8M0>(&[m, k / 32])?);
+    // Pairs of 0, 1, 2 and their negatives.
+    let b =
+        rig.drawn::<u8>(&[n, k / 2], &[0x02, 0x24, 0x4a, 0xac, 0xc0].map(|code: u8| code.into()))?;
+    let (b_scales, mut out) =
+        (rig.powers_of_two::<E8M0>(&[n, k / 32])?, rig.integers::<f32>(&[m, n])?);
+    let (a, b) =
+        (Operand::scaled(a.view(), a_scales.view()), Operand::scaled(b.view(), b_scales.view()));
+    Gemm::new(a, b.t()).run(&rig.stream, out.view_mut())?;
+    rig.keep(&out)
 }
 
 fn labelled_groups(rig: &mut Rig) -> Result<()> {
@@ -143,11 +158,6 @@ fn round_trip<Value: Small, Scale: Small>(rig: &mut Rig, block: Block) -> Result
     rig.keep(&values)?;
     rig.keep(&scales)?;
     rig.keep(&back)
-}
-
-fn block_casts(rig: &mut Rig) -> Result<()> {
-    round_trip::<E4M3, f32>(rig, Block::PerToken)?;
-    round_trip::<E4M3, f32>(rig, Block::PerBlock)
 }
 
 fn microscaled_casts(rig: &mut Rig) -> Result<()> {

@@ -39,6 +39,8 @@ template <Side SIDE, u32 EXTENT, bool K_MAJOR = true> struct FragmentReader {
 template <class Element, u32 COLS> DEVICE void multiply_by_shared(f32 (&sums)[COLS / 2], const u32 (&a)[4], u32 b, u32 k_step) {
     const FragmentReader<Side::B, COLS> reader(0);
     UNROLL for (u32 piece = 0; piece < reader.PIECES; ++piece) {
+        // Keeps the assembler from reading all of them first, into registers that are not there.
+        if (piece > 0 && piece % 4 == 0) __syncwarp();
         u32 words[4];
         reader.read(words, b, piece, k_step);
         UNROLL for (u32 half = 0; half < 2; ++half)
