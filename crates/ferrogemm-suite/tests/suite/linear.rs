@@ -4,11 +4,12 @@ use ferrogemm::DType::{BF16, E4M3, F16, F32};
 use ferrogemm::{Block, Linear};
 use ferrogemm_suite::oracle::{self, Expected};
 use ferrogemm_suite::{
-    Array, Data, Factor, Kind, Layout, Placed, PlacedFactor, Rng, Scaling, Target, Test, tests,
+    Array, Coded, Data, Factor, Format, Kind, Layout, Placed, PlacedFactor, Rng, Scaling, Target,
+    Test, tests,
 };
 
 pub fn tests() -> Vec<Test> {
-    tests![Kind::ALL => multiplies_the_quantized_activations]
+    tests![Kind::ALL => multiplies_the_quantized_activations, takes_microscaled_weights]
 }
 
 fn multiplies_the_quantized_activations(target: &Target) {
@@ -35,5 +36,21 @@ fn multiplies_the_quantized_activations(target: &Target) {
         let x = oracle::quantize(&x, Block::PerToken, false);
         Expected::product(&x, &weight, 1.0, |[_, _, col]| bias.values[col])
             .check(&out.read(), data);
+    });
+}
+
+/// MXFP8 holds small integers exactly, so quantizing them changes nothing.
+fn takes_microscaled_weights(target: &Target) {
+    target.each([Format::MXFP8, Format::NVFP4], |target, &format| {
+        let (stream, rng, [m, n, k]) = (&target.stream, &mut Rng::with_seed(0), [19, 144, 296]);
+        let x = Factor { values: Array::random(BF16, &[m, k], Data::Exact, rng), scales: None };
+        let weight = Coded::random(format, &[n, k], rng);
+        let placed_weight = weight.place(stream, [Layout::PADDED_ROWS; 2]);
+        let placed_x = Placed::input(stream, &x.values, Layout::ROWS);
+        let mut out = Placed::blank(stream, F32, &[m, n], Layout::ROWS);
+        Linear::new(placed_x.tensor(), placed_weight.operand())
+            .run(stream, out.tensor_mut())
+            .unwrap();
+        Expected::product(&x, &weight.numbers(), 1.0, |_| 0.0).check(&out.read(), Data::Exact);
     });
 }

@@ -12,7 +12,8 @@ const WEIGHT: Role = Role { values: "weight", scales: "weight's scales", k_is_la
 /// Rows of this many bytes need no copy before a GEMM.
 const ROW_ALIGNMENT: usize = 16;
 
-/// `out = x @ weight.T + bias`, with `x` quantized on the way. On a GPU that is two launches at most.
+/// `out = x @ weight.T + bias`, with `x` quantized on the way. On a GPU that adds one launch to
+/// those of [`Gemm`].
 ///
 /// | Weight | What becomes of `x` |
 /// |---|---|
