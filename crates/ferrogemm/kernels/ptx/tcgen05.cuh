@@ -91,6 +91,6 @@ template <u32 BLOCKS, class Element, bool IS_SCALED = false>
 DEVICE void tensor_mma(u32 sums, u64 a, u64 b, u32 shape, bool accumulate, u32 a_scales = 0, u32 b_scales = 0) {
     if constexpr (sizeof(Element) == 2) TENSOR_MMA("f16", "");
     else if constexpr (!IS_SCALED) TENSOR_MMA("f8f6f4", "");
-    else if constexpr (is_same<Element, u8>) TENSOR_MMA("mxf4.block_scale.block32", "[%6], [%7], ");
-    else TENSOR_MMA("mxf8f6f4.block_scale.block32", "[%6], [%7], ");
+    else if constexpr (is_same<Element, u8>) TENSOR_MMA("mxf4.block_scale", "[%6], [%7], ");
+    else TENSOR_MMA("mxf8f6f4.block_scale", "[%6], [%7], ");
 }
