@@ -85,7 +85,20 @@ impl Trial {
     }
 }
 
-fn covering_trials(device: &DeviceSpec) -> Vec<Trial> {
+pub fn takes_all_tilings() -> bool {
+    env::var_os("FERROGEMM_ALL_TILINGS").is_some_and(|flag| flag == "1")
+}
+
+/// For each variant, a plan of each width from 128 columns, where registers may run short.
+pub fn wide_plans(device: &DeviceSpec) -> impl Iterator<Item = GemmPlan> {
+    let (mut trials, mut seen) = (all_trials(device), HashSet::new());
+    trials.retain(|Trial { variant, plan, .. }| {
+        plan.tiling.cols >= 128 && seen.insert((*variant, plan.tiling.cols))
+    });
+    trials.into_iter().map(|trial| trial.plan)
+}
+
+fn all_trials(device: &DeviceSpec) -> Vec<Trial> {
     let mut trials = Vec::new();
     for (shape, sms) in SHAPES {
         for (variant, case) in variants(shape).into_iter().enumerate() {
@@ -96,7 +109,12 @@ fn covering_trials(device: &DeviceSpec) -> Vec<Trial> {
             trials.extend(plans.into_iter().map(|plan| Trial { case, variant, plan }));
         }
     }
-    if env::var_os("FERROGEMM_ALL_TILINGS").is_some_and(|flag| flag == "1") {
+    trials
+}
+
+fn covering_trials(device: &DeviceSpec) -> Vec<Trial> {
+    let mut trials = all_trials(device);
+    if takes_all_tilings() {
         let mut seen = HashSet::new();
         trials.retain(|trial| trial.variant < 3 && seen.insert(trial.plan.kernel));
         return trials;

@@ -158,7 +158,7 @@ fn results_repeat(target: &Target) {
 }
 
 /// Experts have several tiles each way, and an odd number across.
-fn tiled(device: &DeviceSpec) -> (Case, Vec<GemmPlan>) {
+pub fn tiled(device: &DeviceSpec) -> (Case, Vec<GemmPlan>) {
     let case = Case { fuses: Some(true), ..Case::new([150, 2, 2], [272, 384]) };
     let placed = case.generate().place(&Stream::cpu());
     let settings = Stream::cpu().settings();

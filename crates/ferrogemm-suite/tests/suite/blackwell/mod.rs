@@ -5,8 +5,8 @@
 
 mod microscaled;
 
+use std::fs;
 use std::process::Command;
-use std::{env, fs};
 
 use ferrogemm::DType::{BF16, E4M3, F16, F32};
 use ferrogemm::internals::{
@@ -16,6 +16,7 @@ use ferrogemm::internals::{
 use ferrogemm::{DeviceSpec, Stream};
 use ferrogemm_suite::{Addend, Case, Data, Kind, Layout, Scaling, Target, Test, tests};
 
+use crate::kernels::{self, takes_all_tilings};
 use crate::{indexer, k_groups, moe, row_groups};
 
 pub fn tests() -> Vec<Test> {
@@ -104,15 +105,14 @@ fn dense_products(_: &Target) {
 }
 
 fn microscaled_products(_: &Target) {
-    let takes_all = env::var_os("FERROGEMM_ALL_TILINGS").is_some_and(|flag| flag == "1");
     // The first two have the widest tiles for FP8 and for FP4.
     microscaled::check_chosen(&b200(), |index, plan| match index {
         0 => assert_machine_code(&plan.kernel, (10, 0), &["UTCQMMA.2CTA", "UTCCP", "LDTM"]),
         1 => assert_machine_code(&plan.kernel, (10, 3), &["UTCOMMA.2CTA", "UTCCP", "LDTM"]),
-        _ if takes_all => assert_machine_code(&plan.kernel, (10, 0), &["UTCCP"]),
+        _ if takes_all_tilings() => assert_machine_code(&plan.kernel, (10, 0), &["UTCCP"]),
         _ => {}
     });
-    if takes_all {
+    if takes_all_tilings() {
         microscaled::check_random(&b200(), 60);
     }
 }
@@ -169,12 +169,22 @@ fn machine_code_uses_tensor_memory(target: &Target) {
     let problem =
         LogitsProblem { heads: 64, head_size: 128, steps: None, source, output: F32, path };
     assert_machine_code(&LogitsKernel::new(&problem, 227 << 10), (10, 0), &["UTCQMMA", "LDTM"]);
+    if takes_all_tilings() {
+        let device = &DeviceSpec::named("b200").unwrap();
+        let grouped = row_groups::trials(device).into_iter().chain(k_groups::trials(device));
+        let plans = grouped
+            .map(|trial| trial.plan)
+            .chain(moe::tiled(device).1)
+            .chain(kernels::wide_plans(device));
+        target.each(plans, |_, plan| assert_machine_code(&plan.kernel, (10, 0), &["UTC", "LDTM"]));
+    }
 }
 
 fn large_products_take_pairs(_: &Target) {
     for model in ["b200", "b300"] {
-        let tiling = |m| plan(model, &Case::new(BF16, [m, 2048, 512]), None).tiling;
-        assert_eq!(tiling(2304).cluster, PAIR);
+        let case = |m| Case { sm_limit: Some(4), ..Case::new(BF16, [m, 512, 512]) };
+        let tiling = |m| plan(model, &case(m), None).tiling;
+        assert_eq!(tiling(512).cluster, PAIR);
         assert!(tiling(8).is_swapped && tiling(8).cols == 16);
     }
 }

@@ -10,7 +10,7 @@ use super::tiling::{Cluster, SLAB_ROWS};
 const GROUP_SIZES: &[f32] = &[0.78, 0.93, 1.08, 1.23];
 
 /// A cluster must lie within one group of about 16 multiprocessors, and a GPU's groups are uneven.
-fn usable_sms(sms: u32, cluster_size: u32) -> u32 {
+pub(super) fn usable_sms(sms: u32, cluster_size: u32) -> u32 {
     if cluster_size <= 2 { sms } else { (sms * (16 / cluster_size) / 17).max(1) * cluster_size }
 }
 

@@ -4,6 +4,7 @@ use super::kernel::{BlackwellKernel, Scaling};
 use crate::plan::gemm::epilogue::Epilogue;
 use crate::plan::gemm::problem::{LINE_BYTES, Problem, Resources};
 use crate::plan::gemm::tiling::Cluster;
+use crate::plan::gemm::workload::usable_sms;
 
 const CLOCKS_PER_MICROSECOND: f32 = 1800.0;
 const LAUNCH: f32 = 2500.0;
@@ -31,7 +32,8 @@ pub(super) fn microseconds(
     let (a, b) = problem.with_longest_group().sides(tiling.is_swapped);
     let (cluster_rows, cluster_cols) = tiling.cluster_extent();
     let (down, across) = (a.len.div_ceil(cluster_rows), b.len.div_ceil(cluster_cols));
-    let clusters = (resources.sms / tiling.cluster.size()) as f32;
+    let clusters =
+        (usable_sms(resources.sms, tiling.cluster.size()) / tiling.cluster.size()) as f32;
     let turns = (problem.batch as f32 * down as f32 * across as f32 / clusters).ceil();
 
     let cols = tiling.cols as f32;
