@@ -67,7 +67,7 @@ impl Target {
         self.gpu.as_ref().map_or(Stream::cpu(), |gpu| gpu.new_stream().unwrap())
     }
 
-    fn path(&self) -> Option<KernelPath> {
+    pub fn path(&self) -> Option<KernelPath> {
         self.gpu.as_ref().map(|gpu| KernelPath::of(gpu.spec(), &self.stream.settings()))
     }
 

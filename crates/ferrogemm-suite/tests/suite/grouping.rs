@@ -5,7 +5,7 @@ use std::fmt;
 use std::mem::discriminant;
 use std::ops::Range;
 
-use ferrogemm::internals::{Cluster, GemmPlan, Graph, KernelSpec, RawStream, Tiling};
+use ferrogemm::internals::{Cluster, GemmPlan, Graph, KernelPath, KernelSpec, RawStream, Tiling};
 use ferrogemm::{DType, DeviceSpec, Result, Stream, Tensor};
 use ferrogemm_suite::{Array, Case, Kind, Layout, Placed, Rng, Target};
 
@@ -106,7 +106,9 @@ pub fn check_trials(target: &Target, trials: fn(&DeviceSpec) -> Vec<Trial>) {
     for &cluster in target.clusters() {
         assert!(tilings().any(|tiling| tiling.cluster == cluster));
     }
-    let is_paired = |tiling: &Tiling| tiling.cluster != Cluster::Single || target.is_portable();
+    // Only Hopper pairs tiles as narrow as the swapped ones.
+    let is_hopper = target.path() == Some(KernelPath::Hopper);
+    let is_paired = |tiling: &Tiling| tiling.cluster != Cluster::Single || !is_hopper;
     assert!(tilings().any(|tiling| tiling.is_swapped && is_paired(&tiling)));
     target.each(&trials, |target, trial| (trial.check)(target));
 }

@@ -2,100 +2,23 @@
 
 use std::ops::Range;
 
-use ferrogemm::DType::{self, E4M3, E5M2, F32, I32, U8};
+use ferrogemm::DType::{E4M3, E5M2, E8M0, F32, I32, U8};
 use ferrogemm::internals::{Cluster, GemmPlan, KernelSpec, Tiling};
-use ferrogemm::{Gemm, GroupedGemm, Operand, RowGroups, Stream};
+use ferrogemm::{Gemm, GroupedGemm, RowGroups};
 use ferrogemm_suite::oracle::Expected;
-use ferrogemm_suite::{Array, Data, Factor, Layout, Placed, Rng, Target};
+use ferrogemm_suite::{Array, Coded, Data, Factor, Format, Layout, Placed, Rng, Target};
 
 use super::{PAIR, tiling};
 use crate::grouping::{self, window};
 
-const FP4: [f64; 8] = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0];
 const UNTOUCHED: f64 = 7.0;
 
-#[derive(Clone, Copy, Debug)]
-struct Format {
-    /// `U8` for FP4.
-    element: DType,
-    /// The rows, and the values along K, that take the same scale.
-    block: [usize; 2],
-    has_packed_scales: bool,
-    layout: Layout,
-    scale_layout: Layout,
-}
+/// A format, with the layouts of its values and of its scales.
+type Stored = (Format, [Layout; 2]);
 
-const MXFP8: Format = Format {
-    element: E4M3,
-    block: [1, 32],
-    has_packed_scales: false,
-    layout: Layout::ROWS,
-    scale_layout: Layout::PADDED_ROWS,
-};
-const MXFP4: Format = Format { element: U8, ..MXFP8 };
-
-/// An operand on a device, and the numbers that it stands for.
-struct Scaled {
-    format: Format,
-    values: Placed,
-    scales: Placed,
-    numbers: Array,
-}
-
-impl Scaled {
-    fn random(stream: &Stream, format: Format, shape: &[usize], rng: &mut Rng) -> Self {
-        let (batch, &[rows, k]) = shape.split_last_chunk().unwrap();
-        let ([height, depth], shaped) =
-            (format.block, |rows, cols| [batch, &[rows, cols]].concat());
-        let (values, mut numbers) = if format.element == U8 {
-            let pairs = Array::from_fn(U8, &shaped(rows, k / 2), |_| rng.u8(..).into());
-            let numbers = Array::from_fn(F32, shape, |at| {
-                let code = pairs.values[at / 2] as usize >> (at % 2 * 4);
-                FP4[code & 7] * if code & 8 == 0 { 1.0 } else { -1.0 }
-            });
-            (pairs, numbers)
-        } else {
-            let values = Array::random(format.element, shape, Data::Exact, rng);
-            (values.clone(), values)
-        };
-        let (down, across) = (rows.div_ceil(height), k.div_ceil(depth));
-        let mut scales = Array::from_fn(U8, &shaped(down, across), |_| rng.u8(126..=129).into());
-        for at in 0..numbers.values.len() {
-            let [matrix, row, col] = numbers.position(at);
-            numbers.values[at] *= (scales.row(matrix, row / height)[col / depth] - 127.0).exp2();
-        }
-        if format.has_packed_scales {
-            // The bytes past the last scale are NaN.
-            let word = |bytes: &[f64]| {
-                let byte = |at: usize| bytes.get(at).map_or(0xff, |&code| code as u8);
-                f64::from(i32::from_le_bytes([0, 1, 2, 3].map(byte)))
-            };
-            let values =
-                scales.values.chunks(across).flat_map(|row| row.chunks(4).map(word)).collect();
-            scales = Array { dtype: I32, shape: shaped(down, across.div_ceil(4)), values };
-        }
-        let values = Placed::input(stream, &values, format.layout);
-        Self {
-            format,
-            values,
-            scales: Placed::input(stream, &scales, format.scale_layout),
-            numbers,
-        }
-    }
-
-    fn operand(&self) -> Operand<'_> {
-        let (values, scales) = (self.values.tensor(), self.scales.tensor());
-        match self.format.has_packed_scales {
-            true => Operand::with_packed_scales(values, scales, self.format.block[1]),
-            false => Operand::scaled(values, scales),
-        }
-    }
-
-    fn rows(&self, matrix: usize, rows: Range<usize>) -> Factor {
-        let k = self.numbers.extents()[2];
-        Factor { values: window(&self.numbers, matrix, rows, 0..k), scales: None }
-    }
-}
+const IN_ROWS: [Layout; 2] = [Layout::ROWS, Layout::PADDED_ROWS];
+const MXFP8: Stored = (Format::MXFP8, IN_ROWS);
+const MXFP4: Stored = (Format::MXFP4, IN_ROWS);
 
 #[derive(Clone, Copy, Debug)]
 enum Form {
@@ -108,14 +31,14 @@ enum Form {
 
 #[derive(Clone, Copy, Debug)]
 pub struct Case {
-    formats: [Format; 2],
+    formats: [Stored; 2],
     shape: [usize; 3],
     form: Form,
     tiling: Option<Tiling>,
 }
 
 impl Case {
-    fn new(a: Format, b: Format, shape: [usize; 3], tiling: Tiling) -> Self {
+    fn new(a: Stored, b: Stored, shape: [usize; 3], tiling: Tiling) -> Self {
         Self { formats: [a, b], shape, form: Form::Batch(1), tiling: Some(tiling) }
     }
 
@@ -143,8 +66,17 @@ impl Case {
         let (stream, rng) =
             (&target.stream.clone().with_settings(settings), &mut Rng::with_seed(1));
         let batch = if let Form::Contiguous(_) = form { vec![] } else { vec![parts.len()] };
-        let a = Scaled::random(stream, formats[0], &[&batch[..], &[m, k]].concat(), rng);
-        let b = Scaled::random(stream, formats[1], &[parts.len(), n, k], rng);
+        let [(a, of_a), (b, of_b)] =
+            [(0, [&batch[..], &[m, k]].concat()), (1, vec![parts.len(), n, k])].map(
+                |(side, shape)| {
+                    let coded = Coded::random(formats[side].0, &shape, rng);
+                    (coded.place(stream, formats[side].1), coded.numbers().values)
+                },
+            );
+        let rows_of = |numbers, matrix, rows| Factor {
+            values: window(numbers, matrix, rows, 0..k),
+            scales: None,
+        };
         let mut expected = Array::filled(F32, &[&batch[..], &[m, n]].concat(), UNTOUCHED);
         let mut out = Placed::output(stream, &expected, Layout::PADDED_ROWS);
 
@@ -166,8 +98,13 @@ impl Case {
             parts.into_iter().enumerate().filter(|(_, part)| !part.1.is_empty())
         {
             let part = window(&found, matrix, rows.clone(), 0..n);
-            Expected::product(&a.rows(matrix, rows.clone()), &b.rows(group, 0..n), 1.0, |_| 0.0)
-                .check(&part, Data::Exact);
+            Expected::product(
+                &rows_of(&of_a, matrix, rows.clone()),
+                &rows_of(&of_b, group, 0..n),
+                1.0,
+                |_| 0.0,
+            )
+            .check(&part, Data::Exact);
             expected.values[(matrix * m + rows.start) * n..][..part.values.len()]
                 .copy_from_slice(&part.values);
         }
@@ -182,15 +119,10 @@ impl Case {
 
 /// K has more stages than the rings hold, and where it may, it ends inside a word of scales.
 fn cases() -> [Case; 7] {
-    let deep_gemm =
-        |block| Format { block, has_packed_scales: true, scale_layout: Layout::COLUMNS, ..MXFP8 };
-    let transposed = Format {
-        element: E5M2,
-        layout: Layout::PADDED_COLUMNS,
-        scale_layout: Layout::COLUMNS,
-        ..MXFP8
-    };
-    let unaligned = Format { layout: Layout { offset: 16, ..Layout::ROWS }, ..MXFP4 };
+    let deep_gemm = |block| (Format::new(E4M3, I32, block), [Layout::ROWS, Layout::COLUMNS]);
+    let transposed =
+        |block| (Format::new(E5M2, E8M0, block), [Layout::PADDED_COLUMNS, Layout::COLUMNS]);
+    let unaligned = (Format::MXFP4, [Layout { offset: 16, ..Layout::ROWS }, Layout::ROWS]);
     let swapped = |cols, cluster| Tiling { is_swapped: true, ..tiling(cols, cluster) };
     [
         Case::new(MXFP8, MXFP8, [260, 264, 936], tiling(256, PAIR)),
@@ -205,8 +137,8 @@ fn cases() -> [Case; 7] {
         Case {
             form: Form::Batch(2),
             ..Case::new(
-                transposed,
-                Format { block: [32, 32], ..transposed },
+                transposed([1, 32]),
+                transposed([32, 32]),
                 [140, 136, 200],
                 tiling(128, Cluster::Single),
             )
@@ -231,17 +163,16 @@ pub fn check_chosen(target: &Target, then: impl Fn(usize, &GemmPlan) + Sync) {
 pub fn check_random(target: &Target, count: u64) {
     let case = |seed| {
         let rng = &mut Rng::with_seed(seed);
-        let formats = [(); 2].map(|()| Format {
-            element: [E4M3, E5M2, U8, U8][rng.usize(..4)],
-            block: [[1, 1, 32, 128][rng.usize(..4)], [32, 32, 128][rng.usize(..3)]],
-            has_packed_scales: rng.u8(..3) == 0,
-            layout: Layout::random(rng),
-            scale_layout: Layout::random(rng),
+        let blocks =
+            [(); 2].map(|()| [[1, 1, 32, 128][rng.usize(..4)], [32, 32, 128][rng.usize(..3)]]);
+        let formats = blocks.map(|block| {
+            let (values, scales) =
+                ([E4M3, E5M2, U8, U8][rng.usize(..4)], [E8M0, E8M0, I32][rng.usize(..3)]);
+            (Format::new(values, scales, block), [(); 2].map(|()| Layout::random(rng)))
         });
-        let is_fp4 = formats.map(|format| format.element == U8);
-        let step = match is_fp4 {
+        let step = match formats.map(|(format, _)| format.values == U8) {
             [false, false] => 1,
-            [true, true] if formats.iter().all(|format| format.block[1] == 32) => 2,
+            [true, true] if blocks.iter().all(|block| block[1] == 32) => 2,
             _ => 128,
         };
         let [m, n] = [(); 2].map(|()| [rng.usize(1..20), rng.usize(1..400)][rng.usize(..2)]);
