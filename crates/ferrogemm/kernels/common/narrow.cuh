@@ -22,16 +22,6 @@ DEVICE f32 to_f32(e8m0 scale) {
     return __fmaf_rn(power, 0.0f, power);
 }
 
-// Saturates, and keeps NaN. Adding a power of two with the right last place rounds to whole steps.
-DEVICE u32 encode_e5m2(f32 value) {
-    constexpr u32 EXPONENT = 0x7f800000, SMALLEST_NORMAL = (127 - 14) << 23, DROPPED_BITS = 21;
-    const f32 magnitude = fminf(fabsf(value), 57344.0f);
-    const u32 binade = larger(__float_as_uint(magnitude) & EXPONENT, SMALLEST_NORMAL);
-    const u32 steps = __float_as_uint(__fadd_rn(magnitude, __uint_as_float(binade + (DROPPED_BITS << 23)))) & 0xf;
-    const u32 code = ((binade - SMALLEST_NORMAL) >> DROPPED_BITS) + steps;
-    return value != value ? 0x7f : code | (__float_as_uint(value) >> 24 & 0x80);
-}
-
 // Moves `codes` up by one FP4 code and puts that of `value` below. A code is a concave function of
 // the magnitude, so it is the least of its three lines. From 2^23 on, each sum rounds to an integer.
 DEVICE u32 push_e2m1(u32 codes, f32 value) {
@@ -49,7 +39,7 @@ template <class T, u32 COUNT, class F> DEVICE Codes<T, COUNT> encode(F value) {
     UNROLL for (u32 step = 0; step < COUNT; ++step) {
         const u32 index = COUNT - 1 - step;
         if constexpr (is_fp4<T>) codes.words[index / 8] = push_e2m1(codes.words[index / 8], value(index));
-        else codes.words[index / 4] |= encode_e5m2(value(index)) << index % 4 * 8;
+        else codes.words[index / 4] |= encode_fp8<T>(value(index)) << index % 4 * 8;
     }
     return codes;
 }

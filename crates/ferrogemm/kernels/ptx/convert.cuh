@@ -35,11 +35,12 @@ template <class T> DEVICE u32 pack_pair(f32 first, f32 second) {
     return pair;
 }
 
-// For cards without the instruction. Adding a power of two with the right last place leaves the
-// rounded number of E4M3 steps in the low bits of the sum.
-DEVICE u32 encode_e4m3(f32 value) {
-    constexpr u32 EXPONENT = 0x7f800000, SMALLEST_NORMAL = (127 - 6) << 23, DROPPED_BITS = 20;
-    const f32 magnitude = fminf(fabsf(value), 448.0f);
+// For E5M2, and for cards without the instruction. Adding a power of two with the right last place leaves the
+// rounded number of FP8 steps in the low bits of the sum.
+template <class T> DEVICE u32 encode_fp8(f32 value) {
+    constexpr bool IS_E4M3 = is_same<T, e4m3>;
+    constexpr u32 EXPONENT = 0x7f800000, SMALLEST_NORMAL = (127 - (IS_E4M3 ? 6 : 14)) << 23, DROPPED_BITS = IS_E4M3 ? 20 : 21;
+    const f32 magnitude = fminf(fabsf(value), IS_E4M3 ? 448.0f : 57344.0f);
     const u32 binade = larger(__float_as_uint(magnitude) & EXPONENT, SMALLEST_NORMAL);
     const u32 steps = __float_as_uint(__fadd_rn(magnitude, __uint_as_float(binade + (DROPPED_BITS << 23)))) & 0x1f;
     const u32 code = ((binade - SMALLEST_NORMAL) >> DROPPED_BITS) + steps;
@@ -60,7 +61,7 @@ DEVICE u32 decode_odd_e4m3(u32 word) {
 DEVICE u16 pack_e4m3_pair(f32 first, f32 second) {
     u16 pair;
     if constexpr (FERROGEMM_ARCH >= 890) asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(second), "f"(first));
-    else pair = encode_e4m3(first) | encode_e4m3(second) << 8;
+    else pair = encode_fp8<e4m3>(first) | encode_fp8<e4m3>(second) << 8;
     return pair;
 }
 
