@@ -16,6 +16,7 @@ mod moe;
 mod moe_case;
 mod odd_views;
 mod pack_scales;
+mod portable;
 mod prenorm;
 mod quantize;
 mod route;
@@ -40,6 +41,7 @@ fn main() {
         mixed::tests,
         einsum::tests,
         prenorm::tests,
+        portable::tests,
         pack_scales::tests,
         faults::tests,
         odd_views::tests,

@@ -58,7 +58,7 @@ fn every_share_is_exact(target: &Target) {
     });
 }
 
-fn b_is_rounded_to_nearest(target: &Target) {
+pub fn b_is_rounded_to_nearest(target: &Target) {
     let rng = &mut Rng::with_seed(0);
     let a = Array::random(BF16, &[20, 2304], Data::Gaussian, rng);
     let mut b = Array::random(F32, &[24, 2304], Data::Gaussian, rng);

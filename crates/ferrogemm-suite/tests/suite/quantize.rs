@@ -141,7 +141,7 @@ fn extreme_values(target: &Target) {
 }
 
 /// Every row holds 448, so its scale is one, and steps of a 32nd hit every tie of its binade.
-fn ties_round_to_even(target: &Target) {
+pub fn ties_round_to_even(target: &Target) {
     let case = Case::new(F32, &[20, 64], Block::PerToken);
     let x = Array::from_fn(F32, &case.shape, |index| match (index / 64, index % 64) {
         (_, 0) => 448.0,
@@ -156,7 +156,7 @@ fn empty_tensors(target: &Target) {
     target.each(cases.into_iter().flatten(), Case::check);
 }
 
-fn dequantizes_every_code(target: &Target) {
+pub fn dequantizes_every_code(target: &Target) {
     let code = |bits: usize| ferrogemm::E4M3::from_bits(bits as u8).to_f32().into();
     let scales = Array::from_fn(F32, &[2, 1], |row| [0.3, -200.0][row]);
     let factor = Factor { values: Array::from_fn(E4M3, &[2, 128], code), scales: Some(scales) };

@@ -41,7 +41,7 @@ kernel_struct! {
     }
 }
 
-/// The kernel of `sm90/prenorm.cuh`.
+/// The kernel of `prenorm/gemm.cuh`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct PrenormKernel {
     /// Columns of a tile: 8, 16, 24 or 32.
@@ -84,7 +84,7 @@ impl KernelSpec for PrenormKernel {
         Source::new()
             .declare::<PlainMap>()
             .declare::<Parameters>()
-            .include("sm90/prenorm")
+            .include("prenorm/gemm")
             .config("Kernel", &[], constants, &members)
             .finish(&self.name(), THREADS, 1, "Prenorm<Kernel>::run")
     }
