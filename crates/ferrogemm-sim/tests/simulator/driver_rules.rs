@@ -36,7 +36,7 @@ fn launches_follow_the_documented_rules() {
         .replacing("[136]) {", "[136]) .maxntid 16, 1, 1 {")
         .assert_fault(InvalidCall, "at most 16 threads");
     ptx("").replacing("[136]", "[144]").assert_fault(InvalidCall, "a kernel that takes 144");
-    ptx("").replacing("sm_90a", "sm_100a").assert_fault(InvalidCall, "on capability 9.0");
+    ptx("").replacing("sm_90a", "sm_120a").assert_fault(InvalidCall, "on capability 9.0");
     ptx(".shared .b8 large[200000];").assert_fault(InvalidCall, "exceed the device's");
     let mut case = ptx("");
     case.launch.shared_bytes = SHARED_BYTES + 1;
