@@ -12,9 +12,6 @@ use crate::plan::label_runs::{self, LabelRunsKernel};
 use crate::plan::path::KernelPath;
 use crate::{Result, Settings};
 
-/// Settled groups have a whole small kernel to prefetch under, not only the gap after it.
-const SETTLED_PREFETCH: i32 = 3;
-
 /// Describes the typical group that has any rows, since the real ones are known only on the device.
 pub(crate) fn problem(product: &Product, groups: &Groups, path: KernelPath) -> Problem {
     let mut problem = gemm::problem(product, path);
@@ -77,10 +74,6 @@ pub(crate) fn grouped_gemm(
     let mut prepared = Prepared::new(queue, settings, product, &problem)?;
     let (view, _runs) = readable(queue, settings, product, groups)?;
     prepared.parameters.groups = view;
-    if groups.is_settled {
-        prepared.parameters.a.prefetch_stages *= SETTLED_PREFETCH;
-        prepared.parameters.b.prefetch_stages *= SETTLED_PREFETCH;
-    }
     // SAFETY: the kernel clamps what it reads from the groups, and the list outlives it.
     unsafe { prepared.launch() }
 }
