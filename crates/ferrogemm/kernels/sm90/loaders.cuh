@@ -127,22 +127,6 @@ template <class K> DEVICE auto col_scales_of(const Parameters& parameters, const
 }
 
 template <class K> DEVICE void load_scales(const Parameters& parameters, TileQueue tiles, Stages<K> stages) {
-    // The warp waits for its copies and arrives once, some stages later. An arrival from every
-    // lane would take shared-memory bandwidth, which is what bounds the FP8 mainloop.
-    constexpr u32 LAG = smaller(K::stages - 2, 8u);
-    Stages<K> oldest = stages;
-    u32 unannounced = 0;
-    auto announce_oldest = [&] {
-        __syncwarp();
-        if (elect_one()) oldest.filled().arrive();
-        oldest.advance();
-        --unannounced;
-    };
-    auto announce_all = [&] {
-        wait_for_copies<0>();
-        NO_UNROLL while (unannounced > 0) announce_oldest();
-    };
-
     wait_for_previous_kernel();
     for (; tiles.wait(); tiles.pop()) {
         Tile tile = tiles.front();
@@ -152,14 +136,8 @@ template <class K> DEVICE void load_scales(const Parameters& parameters, TileQue
             stages.wait_until_free();
             a.copy_and_advance(stages.a_scales());
             b.copy_and_advance(stages.b_scales());
-            commit_copies();
-            if (++unannounced > LAG) {
-                wait_for_copies<LAG>();
-                announce_oldest();
-            }
+            stages.filled().arrive_after_copies();
         }
-        // The queue's next tile may have to wait until an earlier one is finished.
-        if (tile.k_count < i32(LAG)) announce_all();
     }
-    announce_all();
+    wait_for_own_copies();
 }

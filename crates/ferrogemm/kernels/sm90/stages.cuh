@@ -28,7 +28,7 @@ template <class K> struct Stages : Ring<K::stages> {
     DEVICE explicit Stages(u32 shared) : Ring<K::stages>{shared + Layout::STAGE_BARRIERS} {}
 
     DEVICE void init() const {
-        Ring<K::stages>::init(1 + K::is_scaled, Layout::MATH_WARPS * SHARERS);
+        Ring<K::stages>::init(1 + (K::is_scaled ? WARP_SIZE : 0), Layout::MATH_WARPS * SHARERS);
     }
 
     DEVICE void release() const { Ring<K::stages>::template release<SHARERS>(); }
