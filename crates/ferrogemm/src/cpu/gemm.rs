@@ -1,5 +1,6 @@
 //! Products on the host: each thread widens panels of the operands to FP32 and multiplies them.
 
+use std::cell::Cell;
 use std::ops::Range;
 
 use super::decode::{self, multiply_by};
@@ -30,10 +31,12 @@ pub(crate) unsafe fn run(product: &Product, settings: Settings) -> Result<()> {
 
     let counts = [batch, m.div_ceil(TILE), n.div_ceil(TILE)];
     let tile = [if settings.batch_invariant { TILE } else { m.min(TILE) }, n.min(TILE)];
-    let workspaces = (0..threads.min(counts.iter().product()))
-        .map(|_| Workspace::new(tile, k.min(PANEL_DEPTH)))
-        .collect::<Result<Vec<_>>>()?;
-    threads::for_each(counts, workspaces, |workspace, [batch, row, col]| {
+    let threads = threads.min(counts.iter().product());
+    let mut workspaces = SPARE_WORKSPACES.try_with(Cell::take).unwrap_or_default();
+    workspaces.resize_with(threads.max(workspaces.len()), Workspace::default);
+    let used = &mut workspaces[..threads];
+    used.iter_mut().try_for_each(|workspace| workspace.reserve(tile, k.min(PANEL_DEPTH)))?;
+    threads::for_each(counts, used, |workspace, [batch, row, col]| {
         let (rows, cols) = (lines::piece(row, TILE, m), lines::piece(col, TILE, n));
         // SAFETY: the tile lies within the product, and no other task has it.
         unsafe {
@@ -41,10 +44,17 @@ pub(crate) unsafe fn run(product: &Product, settings: Settings) -> Result<()> {
             workspace.store(product, batch, &rows, &cols);
         }
     });
+    let _ = SPARE_WORKSPACES.try_with(|spare| spare.set(workspaces));
     Ok(())
 }
 
+thread_local! {
+    /// On many cores, touching new memory takes longer than a product of 1024^3.
+    static SPARE_WORKSPACES: Cell<Vec<Workspace>> = const { Cell::new(Vec::new()) };
+}
+
 /// One thread's memory: 768 KiB at most.
+#[derive(Default)]
 struct Workspace {
     a: Vec<f32>,
     b: Vec<f32>,
@@ -53,8 +63,16 @@ struct Workspace {
 }
 
 impl Workspace {
-    fn new([rows, cols]: [usize; 2], depth: usize) -> Result<Self> {
-        Ok(Self { a: zeros(rows * depth)?, b: zeros(cols * depth)?, sums: zeros(rows * cols)? })
+    fn reserve(&mut self, [rows, cols]: [usize; 2], depth: usize) -> Result<()> {
+        let needs = [
+            (&mut self.a, rows * depth),
+            (&mut self.b, cols * depth),
+            (&mut self.sums, rows * cols),
+        ];
+        for (values, len) in needs.into_iter().filter(|(values, len)| values.len() < *len) {
+            *values = zeros(len)?;
+        }
+        Ok(())
     }
 
     /// Sets the sums, which stay zero if K is. Sizes and strides choose the order of a panel's sums,
