@@ -86,6 +86,14 @@ struct Barrier {
 
     DEVICE void wait(u32 parity) const { asm volatile(WAIT_LOOP("") ::"r"(address), "r"(parity) : "memory"); }
 
+    // Whether a wait would pass at once. If so, this is as good as one.
+    DEVICE bool has_passed(u32 parity) const {
+        u32 passed;
+        asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+                     : "=r"(passed) : "r"(address), "r"(parity) : "memory");
+        return passed;
+    }
+
     // For data that other blocks' threads wrote.
     DEVICE void wait_for_cluster(u32 parity) const {
         asm volatile(WAIT_LOOP(".acquire.cluster") ::"r"(address), "r"(parity) : "memory");

@@ -29,6 +29,12 @@ template <bool K_MAJOR, u32 DEPTH = 64> struct MmaOperand {
 
     DEVICE explicit MmaOperand(u32 address) : encoded_address((address & 0x3ffff) >> 4) {}
 
+    static DEVICE MmaOperand encoded(u32 encoded_address) {
+        MmaOperand operand(0);
+        operand.encoded_address = encoded_address;
+        return operand;
+    }
+
     DEVICE u64 descriptor(u32 first_row, u32 k_step) const {
         constexpr u32 K_STEP_BYTES = K_MAJOR ? MMA_K_BYTES : 16 * LINE_BYTES;
         constexpr u32 LEADING = (K_MAJOR ? 16 : DEPTH * LINE_BYTES) >> 4 << 16;

@@ -29,9 +29,17 @@ template <class K> struct DirectSum {
     }
 };
 
+// The address of one part of the current stage. Stepping it is quicker than deriving it from the slot.
+template <class K, u32 STEP> struct StagePart {
+    u32 address;
+
+    DEVICE void advance(const Stages<K>& stages) { address += stages.slot == K::stages - 1 ? STEP - K::stages * STEP : STEP; }
+};
+
 // FP8 inputs: the tensor cores keep only about 14 bits of a sum, so each 128 of K is summed
 // apart, then scaled and added to the FP32 total. One warpgroup does that while another multiplies.
 template <class K> struct PromotedSum {
+    using Layout = SharedLayout<K>;
     static constexpr u32 MMA_COLS = K::tile_cols / K::col_steps;
     static constexpr u32 VALUES = MMA_COLS / 2;
     static constexpr bool SCALE_PER_COLUMN = K::b_scale_span == 1;
@@ -56,45 +64,74 @@ template <class K> struct PromotedSum {
         return SCALE_PER_COLUMN ? value / 4 * 2 + value % 2 : value_col(value) / K::b_scale_span;
     }
 
-    template <u32 SLABS> static DEVICE void run(Fragment<K>& total, Stages<K>& stages, i32 k_count) {
-        NO_UNROLL for (i32 k = 0; k < k_count; ++k, stages.advance()) {
-            stages.wait_until_filled();
-            MmaOperand<true> a(stages.a() + total.first_slab_row() * LINE_BYTES), b(stages.b());
+    // Scales are read ahead of the products. The assembler would put later reads between the first
+    // two instructions of a step, where the tensor cores would wait for them.
+    template <u32 SLABS> struct Scales {
+        f32 cols[K::col_steps][COL_SCALES], rows[SLABS][2];
 
-            // Scales are read ahead of the products. The assembler would put later reads between
-            // the first two instructions of a step, where the tensor cores would wait for them.
-            f32 col_scales[K::col_steps][COL_SCALES], row_scales[SLABS][2];
-            auto read_row_scales = [&](u32 slab) {
-                UNROLL for (u32 half = 0; half < 2; ++half) {
-                    u32 row = total.warp_row(slab) + lane_row() + half * 8;
-                    row_scales[slab][half] = load_shared_f32(stages.a_scales() + row / K::a_scale_span * 4);
-                }
-            };
-            // With a scale per column there are no registers for more than one slab's.
-            UNROLL for (u32 slab = 0; slab < (SCALE_PER_COLUMN ? 1 : SLABS); ++slab) read_row_scales(slab);
+        DEVICE void read_rows(const Fragment<K>& total, u32 address, u32 slab) {
+            UNROLL for (u32 half = 0; half < 2; ++half)
+                rows[slab][half] = load_shared_f32(address + (total.warp_row(slab) + lane_row() + half * 8) / K::a_scale_span * 4);
+        }
+
+        // With a scale per column there are no registers for more than one slab's.
+        DEVICE void read(const Fragment<K>& total, u32 address) {
+            UNROLL for (u32 slab = 0; slab < (SCALE_PER_COLUMN ? 1 : SLABS); ++slab) read_rows(total, address, slab);
             UNROLL for (u32 col_step = 0; col_step < K::col_steps; ++col_step)
-                read_col_scales(col_scales[col_step], stages.b_scales(), col_step * MMA_COLS);
+                read_col_scales(cols[col_step], address + Layout::A_SCALE_BYTES, col_step * MMA_COLS);
+        }
 
-            UNROLL for (u32 col_step = 0; col_step < K::col_steps; ++col_step) {
-                UNROLL for (u32 slab = 0; slab < SLABS; ++slab) {
-                    if (SCALE_PER_COLUMN && slab > 0) read_row_scales(slab);
-                    f32 partial[VALUES];
+        DEVICE f32 of(u32 slab, u32 col_step, u32 value) const {
+            return __fmul_rn(rows[slab][value_row(value) / 8], cols[col_step][col_scale_of(value)]);
+        }
+    };
+
+    // A warpgroup's steps form a chain, so it finds and tests the next stage while its products run.
+    template <u32 SLABS> static DEVICE void run(Fragment<K>& total, Stages<K>& stages, i32 k_count) {
+        StagePart<K, (Layout::A_BYTES + Layout::B_BYTES) / 16> operands{MmaOperand<true>(stages.a()).encoded_address};
+        StagePart<K, Layout::A_SCALE_BYTES + Layout::B_SCALE_BYTES> stage_scales{stages.a_scales()};
+        NO_UNROLL for (i32 k = 0; k < k_count;) {
+            stages.wait_until_filled();
+            Scales<SLABS> scales;
+            if constexpr (K::reads_scales_early) scales.read(total, stage_scales.address);
+            bool is_next_filled;
+            NO_UNROLL do {
+                const Stages<K> current = stages;
+                const auto a = MmaOperand<true>::encoded(operands.address + total.first_slab_row() * LINE_BYTES / 16);
+                const auto b = MmaOperand<true>::encoded(operands.address + Layout::A_BYTES / 16);
+                if constexpr (!K::reads_scales_early) scales.read(total, stage_scales.address);
+
+                UNROLL for (u32 step = 0; step < K::col_steps * SLABS; ++step) {
+                    const u32 col_step = step / SLABS, slab = step % SLABS;
+                    const bool is_last = step == K::col_steps * SLABS - 1;
+                    if (SCALE_PER_COLUMN && slab > 0) scales.read_rows(total, stage_scales.address, slab);
+                    f32 partial[VALUES], factors[VALUES];
                     mma_begin();
-                    UNROLL for (u32 step = 0; step < MMAS_PER_LINE; ++step)
-                        K::mma(partial, a.descriptor(slab * total.SLAB_STRIDE, step), b.descriptor(col_step * MMA_COLS, step), step > 0);
+                    UNROLL for (u32 part = 0; part < MMAS_PER_LINE; ++part)
+                        K::mma(partial, a.descriptor(slab * total.SLAB_STRIDE, part), b.descriptor(col_step * MMA_COLS, part), part > 0);
                     mma_commit();
+                    if constexpr (K::reads_scales_early) {
+                        UNROLL for (u32 i = 0; i < VALUES; ++i) factors[i] = scales.of(slab, col_step, i);
+                        if constexpr (SCALE_PER_COLUMN) pin(factors);
+                    }
+                    if (is_last) {
+                        operands.advance(stages);
+                        stage_scales.advance(stages);
+                        stages.advance();
+                        is_next_filled = stages.is_filled();
+                    }
                     mma_wait<0>();
                     pin(partial);
-                    if (col_step == K::col_steps - 1 && slab == SLABS - 1) stages.release();
+                    if (is_last) current.release();
+                    if (K::reads_scales_early && is_last && is_next_filled) scales.read(total, stage_scales.address);
                     UNROLL for (u32 i = 0; i < VALUES; ++i) {
                         f32& sum = total.values[slab][col_step * VALUES + i];
-                        f32 scale = __fmul_rn(row_scales[slab][value_row(i) / 8], col_scales[col_step][col_scale_of(i)]);
-                        sum = __fmaf_rn(partial[i], scale, sum);
+                        sum = __fmaf_rn(partial[i], K::reads_scales_early ? factors[i] : scales.of(slab, col_step, i), sum);
                         // Else the next step is issued first, into a second set of registers.
                         asm volatile("" : "+f"(sum));
                     }
                 }
-            }
+            } while (++k < k_count && is_next_filled);
         }
     }
 };

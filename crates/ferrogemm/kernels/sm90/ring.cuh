@@ -20,6 +20,7 @@ template <u32 SLOTS> struct Ring {
     DEVICE Barrier filled() const { return {barriers + slot * Barrier::BYTES}; }
     DEVICE Barrier freed() const { return {barriers + (SLOTS + slot) * Barrier::BYTES}; }
 
+    DEVICE bool is_filled() const { return filled().has_passed(parity); }
     DEVICE void wait_until_filled() const { filled().wait(parity); }
     // A fresh barrier passes a wait on the opposite parity, so the first lap does not block.
     DEVICE void wait_until_free() const { freed().wait(parity ^ 1); }
