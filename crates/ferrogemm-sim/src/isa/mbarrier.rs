@@ -66,8 +66,9 @@ pub fn expect_tx(d: &mut Decoder) -> Result<Op> {
     })
 }
 
-/// It never times out here, so a wait that cannot end is reported and does not spin.
-pub fn try_wait(d: &mut Decoder) -> Result<Op> {
+/// A sleep never times out here, so a wait that cannot end is reported and does not spin. A mere
+/// test fails once, and sleeps if it is repeated.
+pub fn wait(d: &mut Decoder, may_sleep: bool) -> Result<Op> {
     let (result, barrier, parity) = (d.destination()?, barrier_operand(d)?, d.source(Type::U32)?);
     let _time_limit = d.source_or(Type::U32, 0)?;
     Ok(Box::new(move |context| {
@@ -76,9 +77,15 @@ pub fn try_wait(d: &mut Decoder) -> Result<Op> {
             let address = context.shared_address(barrier.space, addresses[lane])?;
             let parity = parities[lane] & 1 == 1;
             if context.cluster.mbarrier(address)?.parity == parity {
-                return Ok(Flow::Sleep(Wait::Mbarrier { address, parity }));
+                let wait = Wait::Mbarrier { address, parity };
+                if may_sleep || context.warp.failed_test.replace(wait) == Some(wait) {
+                    return Ok(Flow::Sleep(wait));
+                }
+                context.write(result, &[0; 32]);
+                return Ok(Flow::Next);
             }
         }
+        context.warp.failed_test = None;
         context.write(result, &[1; 32]);
         Ok(Flow::Next)
     }))

@@ -118,7 +118,8 @@ fn look_up(name: &str, is_float: bool) -> Option<Decode> {
         "mbarrier.inval" => mbarrier::inval,
         "mbarrier.arrive" => mbarrier::arrive,
         "mbarrier.expect_tx" => mbarrier::expect_tx,
-        "mbarrier.try_wait.parity" | "mbarrier.test_wait.parity" => mbarrier::try_wait,
+        "mbarrier.try_wait.parity" => |d| mbarrier::wait(d, true),
+        "mbarrier.test_wait.parity" => |d| mbarrier::wait(d, false),
 
         "cp.async.ca" | "cp.async.cg" => async_copy::copy,
         "cp.async.commit_group" => async_copy::commit_group,

@@ -62,6 +62,8 @@ pub struct Warp {
     pub is_resuming: bool,
     /// The generation of the cluster barrier that it has arrived in and not yet waited for.
     pub cluster_arrival: Option<u64>,
+    /// The barrier that it last tested in vain.
+    pub failed_test: Option<Wait>,
     pub executed: u64,
     pub polls: u64,
 }
@@ -86,6 +88,7 @@ impl Warp {
             is_resuming: false,
             cluster_arrival: None,
             executed: 0,
+            failed_test: None,
             polls: 0,
         }
     }

@@ -44,6 +44,8 @@ template <class K> DEVICE void gemm(const Parameters& parameters) {
     } else if (warp == OPERAND_LOADER && parameters.extents.k_stages > 0 && elect_one()) {
         prefetch_map(&parameters.a_map);
         prefetch_map(&parameters.b_map);
+        if (parameters.a.edge_lines > 0) prefetch_map(&parameters.a_edge_map);
+        if (parameters.b.edge_lines > 0) prefetch_map(&parameters.b_edge_map);
         if constexpr (K::chunk_row_bytes > 0) prefetch_map(&parameters.out_map);
     }
     __syncthreads();

@@ -167,8 +167,19 @@ fn is_padded(values: &Matrices, input: DType) -> bool {
 struct Maps {
     a_map: TensorMap,
     b_map: TensorMap,
+    edges: [Edge; 2],
     out_map: TensorMap,
     stage_bytes: u32,
+}
+
+/// A shorter box for an operand's last tile. The copy engine takes five times as long to fill a
+/// line past the end with zeros as to fetch one.
+#[derive(Default)]
+struct Edge {
+    map: TensorMap,
+    /// Of the usual box, and of this one.
+    box_lines: u32,
+    lines: u32,
 }
 
 fn maps(queue: &Queue, product: &Product, problem: &Problem, plan: &GemmPlan) -> Result<Maps> {
@@ -197,42 +208,42 @@ fn hopper_maps(
 ) -> Result<Maps> {
     let (tiling, &Product { batch, m, n, k, .. }) = (&kernel.tiling, product);
 
-    // Returns the map, and the bytes that it brings to each stage.
-    let operand_map = |values: &Matrices,
-                       len: usize,
-                       extent: u32,
-                       is_k_major: bool,
-                       is_shared: bool| {
-        let sharers = 1 + u32::from(is_shared);
-        // Rows past the end are dead, and filling them with zeros would only take time.
-        let lines = if is_k_major && !is_shared { extent.min(len as u32) } else { extent };
-        let map = match (k, is_k_major) {
-            (0, _) => Ok(TensorMap::default()),
-            (_, true) => tma::encode(queue, values, [batch, len, k], lines / sharers, LINE_BYTES),
-            (_, false) => {
-                tma::encode(queue, &values.transposed(), [batch, k, len], 64 / sharers, LINE_BYTES)
-            }
+    // Returns the maps, and the bytes that they bring to a stage of a whole tile.
+    let operand = |values: &Matrices, len: usize, is_b: bool| -> Result<_> {
+        let (extent, is_k_major, sharing) = match is_b {
+            false => (tiling.rows(), kernel.a_is_k_major, Cluster::SharedRows),
+            true => (tiling.cols, kernel.b_is_k_major, Cluster::SharedCols),
         };
-        map.map(|map| (map, lines * LINE_BYTES))
+        let sharers = 1 + u32::from(tiling.cluster == sharing);
+        if k == 0 {
+            return Ok(Default::default());
+        } else if !is_k_major {
+            let (transposed, shape) = (&values.transposed(), [batch, k, len]);
+            let map = tma::encode(queue, transposed, shape, 64 / sharers, LINE_BYTES)?;
+            return Ok((map, Edge::default(), extent * LINE_BYTES));
+        }
+        let boxes = if is_b && problem.is_gated { 2 } else { 1 };
+        let box_lines = (extent / boxes / sharers).min(len as u32);
+        let encode = |lines| tma::encode(queue, values, [batch, len, k], lines, LINE_BYTES);
+        let lines = match problem.schedule {
+            _ if boxes > 1 => None,
+            // Groups of K have maps of their own.
+            Schedule::KGroups => None,
+            // A group may end anywhere.
+            Schedule::RowGroups if is_b == tiling.is_swapped => Some(box_lines / 2),
+            Schedule::Dense | Schedule::RowGroups => Some(len as u32 % box_lines),
+        };
+        let edge = match lines {
+            None => Edge::default(),
+            Some(0) => Edge { box_lines, ..Edge::default() },
+            Some(lines) => Edge { map: encode(lines)?, box_lines, lines },
+        };
+        Ok((encode(box_lines)?, edge, boxes * sharers * box_lines * LINE_BYTES))
     };
-    let (a_map, a_bytes) = operand_map(
-        &product.a.values,
-        m,
-        tiling.rows(),
-        kernel.a_is_k_major,
-        tiling.cluster == Cluster::SharedRows,
-    )?;
-    let b_boxes = if problem.is_gated { 2 } else { 1 };
-    let (b_map, b_box_bytes) = operand_map(
-        &product.b.values,
-        n,
-        tiling.cols / b_boxes,
-        kernel.b_is_k_major,
-        tiling.cluster == Cluster::SharedCols,
-    )?;
-    let b_bytes = b_boxes * b_box_bytes;
+    let (a_map, a_edge, a_bytes) = operand(&product.a.values, m, false)?;
+    let (b_map, b_edge, b_bytes) = operand(&product.b.values, n, true)?;
     let out_map = output_map(queue, product, kernel.epilogue)?;
-    Ok(Maps { a_map, b_map, out_map, stage_bytes: a_bytes + b_bytes })
+    Ok(Maps { a_map, b_map, edges: [a_edge, b_edge], out_map, stage_bytes: a_bytes + b_bytes })
 }
 
 fn blackwell_maps(
@@ -264,7 +275,7 @@ fn blackwell_maps(
     let (a_map, a_bytes) = operand_map(&product.a.values, m, a, plan.tiling.rows(), 1)?;
     let (b_map, b_bytes) = operand_map(&product.b.values, n, b, kernel.own_cols(), b_boxes)?;
     let out_map = output_map(queue, product, kernel.epilogue)?;
-    Ok(Maps { a_map, b_map, out_map, stage_bytes: a_bytes + b_bytes })
+    Ok(Maps { a_map, b_map, out_map, stage_bytes: a_bytes + b_bytes, ..Maps::default() })
 }
 
 fn output_map(queue: &Queue, product: &Product, epilogue: Epilogue) -> Result<TensorMap> {
@@ -282,11 +293,14 @@ fn parameters(
     plan: &GemmPlan,
 ) -> Result<Parameters> {
     let &Product { batch, m, n, .. } = product;
-    let Maps { a_map, b_map, out_map, stage_bytes } = maps(queue, product, problem, plan)?;
-    let hints = |values: &Matrices, reuse: OperandReuse| OperandHints {
+    let Maps { a_map, b_map, edges: [a_edge, b_edge], out_map, stage_bytes } =
+        maps(queue, product, problem, plan)?;
+    let hints = |values: &Matrices, reuse: OperandReuse, edge: &Edge| OperandHints {
         has_batch: u32::from(values.batch_stride != 0),
         is_read_once: u32::from(reuse.is_read_once),
         prefetch_stages: reuse.prefetch_stages as i32,
+        box_lines: edge.box_lines as i32,
+        edge_lines: edge.lines as i32,
     };
     let scales = |factor: &Factor| {
         factor.scales.map(|scales| Strided::from(scales.entries)).unwrap_or_default()
@@ -294,6 +308,8 @@ fn parameters(
     Ok(Parameters {
         a_map,
         b_map,
+        a_edge_map: a_edge.map,
+        b_edge_map: b_edge.map,
         out_map,
         extents: Extents {
             batch: batch as i32,
@@ -302,8 +318,8 @@ fn parameters(
             k_stages: problem.k_stages() as i32,
             band_height: plan.locality.band_height,
         },
-        a: hints(&product.a.values, plan.locality.a),
-        b: hints(&product.b.values, plan.locality.b),
+        a: hints(&product.a.values, plan.locality.a, &a_edge),
+        b: hints(&product.b.values, plan.locality.b, &b_edge),
         groups: Default::default(),
         gating: Default::default(),
         out_scales: Default::default(),

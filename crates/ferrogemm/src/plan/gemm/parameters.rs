@@ -20,6 +20,10 @@ kernel_struct! {
         has_batch: u32,
         is_read_once: u32,
         prefetch_stages: i32,
+        /// Lines in a box of the usual map and of the edge map. Both are zero if every tile must
+        /// load the usual boxes.
+        box_lines: i32,
+        edge_lines: i32,
     }
 }
 
@@ -52,11 +56,13 @@ kernel_struct! {
     pub(crate) struct Parameters {
         a_map: TensorMap,
         b_map: TensorMap,
+        a_edge_map: TensorMap,
+        b_edge_map: TensorMap,
         out_map: TensorMap,
         extents: Extents,
         a: OperandHints,
         b: OperandHints,
-        /// What the copy engine delivers for one stage.
+        /// What the copy engine delivers for one stage of a whole tile.
         stage_bytes: u32,
         alpha: f32,
         a_scales: Strided,
