@@ -11,6 +11,8 @@ struct Tile {
     i32 a_batch, b_batch, out_batch;
     // The range along K, in pipeline stages.
     i32 k_first, k_count;
+    // Whether a tile above it reads the same part of B.
+    i32 is_below_another;
 };
 
 struct MapPair { const TensorMap *a, *b; };
@@ -37,6 +39,7 @@ template <class K> struct ClusterTile {
         Tile tile = region;
         tile.row += row;
         tile.col += col;
+        tile.is_below_another = row > 0;
         tile.rows = clamp<i32>(region.rows - row, 0, K::tile_rows);
         tile.cols = clamp<i32>(region.cols - col, 0, K::tile_cols);
         if constexpr (K::k_splits > 1) {

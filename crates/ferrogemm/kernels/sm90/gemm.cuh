@@ -18,7 +18,10 @@ template <class K> DEVICE void multiply_tiles(const Parameters& parameters, Tile
         // Without this, each branch of the mainloop clears the registers again.
         UNROLL for (auto& slab : total.values) pin(slab);
         Tile tile = tiles.front();
-        sum_products<K>(total, stages, total.live_slabs(tile), tile.k_count);
+        // A block that hurried through a short tile would fall out of step with those that read
+        // the same weights, and from then on fetch them from memory a second time.
+        const bool keeps_pace = tile.is_below_another && tile.rows > 0 && tile.cols > 0;
+        sum_products<K>(total, stages, keeps_pace ? K::row_steps : total.live_slabs(tile), tile.k_count);
         epilogue.store(parameters, tiles.front(), total);
     }
     epilogue.finish();
