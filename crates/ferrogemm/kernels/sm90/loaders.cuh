@@ -11,29 +11,31 @@ template <class K, u32 EXTENT, bool K_MAJOR, bool SHARED, bool GATED = false> st
     static constexpr u32 LINE_ELEMENTS = LINE_BYTES / sizeof(typename K::Input);
     static constexpr u32 BOXES = GATED ? 2 : K_MAJOR ? 1 : EXTENT / LINE_ELEMENTS;
     static constexpr u32 LINES_PER_BOX = EXTENT / BOXES;
+    static constexpr u32 MAPS_TO_EDGE_MAP = 2;
 
     const TensorMap* map;
     i32 origin, batch, up_distance = 0;
     u64 policy;
+    bool is_dead = false;
 
     DEVICE OperandBoxes(const TensorMap* map, const OperandHints& hints, i32 origin, i32 batch)
         : map(map), origin(origin), batch(hints.has_batch ? batch : 0), policy(l2_policy(hints.is_read_once)) {}
 
     // Takes the shorter box, or none, where that covers the `live` lines. Returns the bytes of a
     // stage that this spares, in both blocks of a pair.
-    DEVICE u32 trim(const TensorMap* edge_map, const OperandHints& hints, i32 live) {
+    DEVICE u32 trim(const OperandHints& hints, i32 live) {
         if (BOXES > 1 || !K_MAJOR || hints.box_lines == 0) return 0;
-        u32 spared = 0;
-        UNROLL for (u32 block = 0; block < (SHARED ? 2 : 1); ++block, live -= hints.box_lines) {
-            if (live > hints.edge_lines) continue;
-            spared += hints.box_lines - (live > 0 ? hints.edge_lines : 0);
-            if (!SHARED || block == cluster_rank()) map = live > 0 ? edge_map : nullptr;
-        }
-        return spared * LINE_BYTES;
+        auto lines_for = [&](i32 live) { return live > hints.edge_lines ? hints.box_lines : live > 0 ? hints.edge_lines : 0; };
+        const i32 first = lines_for(live), second = SHARED ? lines_for(live - hints.box_lines) : hints.box_lines;
+        const i32 own = SHARED && cluster_rank() == 1 ? second : first;
+        is_dead = own == 0;
+        // A choice between two pointers into the parameters can send NVRTC 13.0 into an endless loop.
+        map += (own < hints.box_lines) * MAPS_TO_EDGE_MAP;
+        return (2 * hints.box_lines - first - second) * LINE_BYTES;
     }
 
     DEVICE void for_each(i32 k_stage, auto visit) const {
-        if (map == nullptr) return;
+        if (is_dead) return;
         i32 k = k_stage * LINE_ELEMENTS, line = SHARED ? cluster_rank() * (LINES_PER_BOX / 2) : 0;
         UNROLL for (u32 box = 0; box < BOXES; ++box) {
             Corner at = K_MAJOR ? Corner{k, origin + line, batch} : Corner{origin + i32(box * LINE_ELEMENTS), k + line, batch};
@@ -78,8 +80,7 @@ template <class K, class Pipeline> DEVICE void load_operands(const Parameters& p
             b.up_distance = parameters.gating.first_up - parameters.gating.first_gate;
         }
         if constexpr (!WHOLE_B) b.origin += cluster_rank() * (K::is_gated ? b.up_distance : K::tile_cols / 2);
-        const u32 stage_bytes = parameters.stage_bytes - a.trim(&parameters.a_edge_map, parameters.a, tile.rows) -
-                                b.trim(&parameters.b_edge_map, parameters.b, tile.cols);
+        const u32 stage_bytes = parameters.stage_bytes - a.trim(parameters.a, tile.rows) - b.trim(parameters.b, tile.cols);
         if (is_first) {
             // L2 is coherent, so it can be filled while the previous kernel still runs.
             if (elect_one()) {

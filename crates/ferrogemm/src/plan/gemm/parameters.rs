@@ -56,6 +56,7 @@ kernel_struct! {
     pub(crate) struct Parameters {
         a_map: TensorMap,
         b_map: TensorMap,
+        /// The kernel looks for each edge map two maps after the usual one.
         a_edge_map: TensorMap,
         b_edge_map: TensorMap,
         out_map: TensorMap,
