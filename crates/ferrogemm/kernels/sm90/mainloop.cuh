@@ -92,28 +92,23 @@ template <class K> struct PromotedSum {
         StagePart<K, Layout::A_SCALE_BYTES + Layout::B_SCALE_BYTES> stage_scales{stages.a_scales()};
         NO_UNROLL for (i32 k = 0; k < k_count;) {
             stages.wait_until_filled();
-            Scales<SLABS> scales;
-            if constexpr (K::reads_scales_early) scales.read(total, stage_scales.address);
             bool is_next_filled;
             NO_UNROLL do {
                 const Stages<K> current = stages;
                 const auto a = MmaOperand<true>::encoded(operands.address + total.first_slab_row() * LINE_BYTES / 16);
                 const auto b = MmaOperand<true>::encoded(operands.address + Layout::A_BYTES / 16);
-                if constexpr (!K::reads_scales_early) scales.read(total, stage_scales.address);
+                Scales<SLABS> scales;
+                scales.read(total, stage_scales.address);
 
                 UNROLL for (u32 step = 0; step < K::col_steps * SLABS; ++step) {
                     const u32 col_step = step / SLABS, slab = step % SLABS;
                     const bool is_last = step == K::col_steps * SLABS - 1;
                     if (SCALE_PER_COLUMN && slab > 0) scales.read_rows(total, stage_scales.address, slab);
-                    f32 partial[VALUES], factors[VALUES];
+                    f32 partial[VALUES];
                     mma_begin();
                     UNROLL for (u32 part = 0; part < MMAS_PER_LINE; ++part)
                         K::mma(partial, a.descriptor(slab * total.SLAB_STRIDE, part), b.descriptor(col_step * MMA_COLS, part), part > 0);
                     mma_commit();
-                    if constexpr (K::reads_scales_early) {
-                        UNROLL for (u32 i = 0; i < VALUES; ++i) factors[i] = scales.of(slab, col_step, i);
-                        if constexpr (SCALE_PER_COLUMN) pin(factors);
-                    }
                     if (is_last) {
                         operands.advance(stages);
                         stage_scales.advance(stages);
@@ -123,10 +118,9 @@ template <class K> struct PromotedSum {
                     mma_wait<0>();
                     pin(partial);
                     if (is_last) current.release();
-                    if (K::reads_scales_early && is_last && is_next_filled) scales.read(total, stage_scales.address);
                     UNROLL for (u32 i = 0; i < VALUES; ++i) {
                         f32& sum = total.values[slab][col_step * VALUES + i];
-                        sum = __fmaf_rn(partial[i], K::reads_scales_early ? factors[i] : scales.of(slab, col_step, i), sum);
+                        sum = __fmaf_rn(partial[i], scales.of(slab, col_step, i), sum);
                         // Else the next step is issued first, into a second set of registers.
                         asm volatile("" : "+f"(sum));
                     }

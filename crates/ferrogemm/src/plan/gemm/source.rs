@@ -67,7 +67,6 @@ impl KernelSpec for GemmKernel {
             source += &format!("    static constexpr u32 {name} = {value};\n");
         }
         for (name, value) in [
-            ("reads_scales_early", false),
             ("is_swapped", tiling.is_swapped),
             ("is_gated", self.epilogue == Epilogue::Gated),
             ("is_scaled", self.is_scaled()),
