@@ -21,7 +21,7 @@ template <class K> struct AttentionWarp {
     i32 key;
     Rows softmax;
     f32 scores[Rows::SCORES], totals[Rows::TOTALS], shrinkage[2];
-    u32 queries[SCORE_STEPS][4], weights[VALUE_STEPS][4];
+    u32 weights[VALUE_STEPS][4];
 
     DEVICE AttentionWarp(const Work& work, Stages stages, u32 warp) : work(work), stages(stages), warp(warp) {}
 
@@ -42,13 +42,7 @@ template <class K> struct AttentionWarp {
         tile = stages.tile(stages.queries.slot);
         key = 0;
         softmax = {};
-        if (tile.rows == 0) return false;
-        if constexpr (K::queries_in_registers) {
-            using Layout = Panels<K::tile_rows>;
-            u32 address = stages.query_address(stages.queries.slot) + Layout::lane_offset(warp * WARP_ROWS);
-            UNROLL for (u32 step = 0; step < SCORE_STEPS; ++step) load_matrices(queries[step], Layout::at_step(address, step));
-        }
-        return true;
+        return tile.rows != 0;
     }
 
     // This and `start_values` return the stage to release after their wait.
@@ -63,8 +57,7 @@ template <class K> struct AttentionWarp {
         UNROLL for (u32 step = 0; step < SCORE_STEPS; ++step) {
             u32 panel = step / MMAS_PER_LINE, part = step % MMAS_PER_LINE;
             u64 keys = right.descriptor(panel * K::tile_keys, part);
-            if constexpr (K::queries_in_registers) K::score(scores, queries[step], keys, step > 0);
-            else K::score(scores, left.descriptor(panel * K::tile_rows, part), keys, step > 0);
+            K::score(scores, left.descriptor(panel * K::tile_rows, part), keys, step > 0);
         }
         mma_commit();
         return stage;

@@ -20,7 +20,7 @@ pub struct AttentionTiling {
     pub warps: u32,
     /// Tiles of keys or of values in shared memory.
     pub stages: u32,
-    /// Whether the queries are read from shared memory once, instead of at each step.
+    /// Whether the portable kernel reads the queries from shared memory once, not at each step.
     pub queries_in_registers: bool,
     /// The blocks that a multiprocessor's registers must hold.
     pub blocks_per_sm: u32,
@@ -32,17 +32,13 @@ pub struct AttentionTiling {
 type Listed = (bool, u32, u32, u32, u32, bool, u32, u32);
 
 const TILINGS: &[Listed] = &[
-    (false, 64, 64, 4, 8, false, 1, 75),
+    (false, 64, 64, 4, 8, false, 1, 65),
     (false, 64, 128, 8, 8, false, 1, 100),
-    (false, 64, 192, 12, 8, false, 1, 136),
-    (false, 64, 64, 4, 6, false, 2, 75),
-    (false, 64, 128, 8, 8, true, 1, 100),
+    (false, 64, 192, 12, 8, false, 1, 120),
     (false, 128, 64, 4, 6, false, 1, 68),
     (false, 128, 128, 8, 5, false, 1, 100),
-    (false, 128, 128, 8, 5, true, 1, 100),
     (true, 64, 64, 4, 4, true, 4, 56),
     (true, 64, 128, 8, 4, true, 2, 100),
-    (true, 64, 128, 4, 4, true, 2, 100),
     (true, 128, 64, 4, 4, true, 2, 66),
     (true, 128, 128, 8, 4, true, 1, 120),
     (true, 128, 128, 4, 4, false, 2, 100),
@@ -159,7 +155,7 @@ impl KernelSpec for AttentionKernel {
             let score = Wgmma {
                 input: self.element,
                 cols: tiling.keys(),
-                a_in_registers: tiling.queries_in_registers,
+                a_in_registers: false,
                 a_is_k_major: true,
                 b_is_k_major: true,
             };
