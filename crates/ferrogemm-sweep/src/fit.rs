@@ -11,12 +11,14 @@ use rayon::prelude::*;
 use crate::case::Case;
 use crate::measure::noise;
 
-const STEPS: usize = 8000;
+const STEPS: usize = 30_000;
 /// Plans that are this much slower than a case's best count for little.
 const RELEVANT_SLOWDOWN: f32 = 0.25;
 /// Estimates this close are about as likely to be chosen, which smooths the loss.
 const CHOICE_NOISE: f32 = 0.015;
 
+/// Grouped products are a fifth of the cases, but take most of a large model's time.
+const GROUPED_WEIGHT: f32 = 2.5;
 /// Holds coefficients near their present values unless the times speak against them.
 const INERTIA: f32 = 0.02;
 
@@ -117,7 +119,8 @@ pub fn fit(
 ) -> Result<(), Box<dyn Error>> {
     let cases = read(lines, device)?;
     let total = |model: &CostModel| {
-        cases.iter().map(|(_, timings)| loss(model, timings)).sum::<f32>()
+        let weight = |case: &Case| if case.groups > 0 { GROUPED_WEIGHT } else { 1.0 };
+        cases.iter().map(|(case, timings)| weight(case) * loss(model, timings)).sum::<f32>()
             + INERTIA * distance(*model)
     };
     let searches =

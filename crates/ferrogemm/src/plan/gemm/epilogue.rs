@@ -95,7 +95,7 @@ impl Epilogue {
     }
 }
 
-fn output_bytes_per_warp(tiling: &Tiling, output: DType) -> u32 {
+pub(super) fn output_bytes_per_warp(tiling: &Tiling, output: DType) -> u32 {
     tiling.row_steps * WARP_ROWS * tiling.cols * output.size() as u32
 }
 

@@ -1,6 +1,6 @@
 //! One Hopper GEMM kernel: how it spends shared memory and registers.
 
-use super::epilogue::{Epilogue, common_power_of_two};
+use super::epilogue::{Epilogue, common_power_of_two, output_bytes_per_warp};
 use super::problem::{LINE_BYTES, Problem, Resources, Schedule};
 use super::tiling::{Cluster, SLAB_ROWS, Tiling};
 use crate::DType;
@@ -123,6 +123,11 @@ impl GemmKernel {
 
     pub(crate) fn epilogue_bytes_per_warp(&self) -> u32 {
         self.epilogue.shared_bytes_per_warp(&self.tiling, self.output)
+    }
+
+    /// Whether a warp has staging for its whole share of a tile.
+    pub(crate) fn stages_all_output(&self) -> bool {
+        self.epilogue_bytes_per_warp() >= output_bytes_per_warp(&self.tiling, self.output)
     }
 
     pub(crate) fn operand_bytes(&self) -> u32 {

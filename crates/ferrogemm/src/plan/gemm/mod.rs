@@ -129,13 +129,16 @@ fn is_plausible(problem: &Problem, tiling: &Tiling) -> bool {
         || b.len <= tiling.cols
         || (is_thin && !tiling.is_swapped && tiling.cols >= 16);
     let one_pass = !(tiling.is_swapped && is_thin) || 2 * tiling.cols >= b.len;
+    // With block scales along the columns, a wide tile always beats a tall one.
+    let height_helps = tiling.row_steps == 1 || !problem.is_scaled() || b.has_row_scales;
     orientation_helps
+        && height_helps
         && cluster_helps
         && fits_rows
         && fits_cols
         && fills_lines
         && one_pass
-        && (is_thin || !tiling.is_compact)
+        && ((is_thin && tiling.warpgroups < 3) || !tiling.is_compact)
 }
 
 impl fmt::Display for GemmPlan {
