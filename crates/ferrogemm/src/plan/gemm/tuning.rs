@@ -10,6 +10,7 @@ use std::{fmt, str};
 
 use super::problem::{Addend, Problem, Resources, Schedule};
 use crate::jit::DiskCache;
+use crate::plan::path::KernelPath;
 use crate::{DType, DeviceSpec, Error, Result, Settings};
 
 const FILE_NAME: &str = "tuning.txt";
@@ -30,7 +31,9 @@ struct Key {
 impl Key {
     fn new(resources: &Resources, op: &str, shape: [u32; 3]) -> Self {
         let gpu = [resources.sms, resources.l2_bytes >> 20, resources.memory_gb_per_s];
-        Self { gpu, op: op.into(), shape }
+        // A GPU may take two paths, whose tilings share names but not speeds.
+        let prefix = if resources.path == KernelPath::Portable { "portable_" } else { "" };
+        Self { gpu, op: format!("{prefix}{op}"), shape }
     }
 
     /// `None` for kinds of product that cannot be tuned.
@@ -164,6 +167,17 @@ mod tests {
             tuning.insert(&h200, &Settings::default(), "wgrad", [4, 5, 6], tiling).unwrap();
         }
         assert_eq!(tuning.to_string(), format!("{VERSION_1}132 60 4814 wgrad 4 5 6 128x128\n"));
+    }
+
+    #[test]
+    fn each_path_keeps_its_own_winner() {
+        let (mut tuning, h100) = (Tuning::default(), DeviceSpec::named("h100").unwrap());
+        for (portable, tiling) in [(false, "128x192"), (true, "128x256")] {
+            let settings = Settings { portable, ..Settings::default() };
+            tuning.insert(&h100, &settings, "bf16", [4, 5, 6], tiling).unwrap();
+        }
+        let entries = "132 50 3352 bf16 4 5 6 128x192\n132 50 3352 portable_bf16 4 5 6 128x256\n";
+        assert_eq!(tuning.to_string(), format!("ferrogemm tuning 1\n{entries}"));
     }
 
     #[test]
