@@ -33,6 +33,8 @@ pub fn find(folder: &Path, extensions: &[&str], findings: &Findings) -> Vec<Path
                 continue;
             } else if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
                 folders.push(path);
+            } else if path.is_dir() {
+                findings.warn(&Place::file(&path), "is a link to a folder, and is passed over");
             } else if path.extension().is_some_and(|found| extensions.iter().any(|e| found == *e)) {
                 files.push(path);
             }

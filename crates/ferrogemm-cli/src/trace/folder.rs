@@ -264,8 +264,12 @@ pub fn solution_text(solution: &Solution, path: &Path) -> std::result::Result<St
     let (file, unheeded) = (Place::file(path), Findings::default());
     let old = files::read_json(&file, &unheeded)
         .and_then(|node| read_document(&node, &file, &unheeded, Solution::read));
-    if path.exists() && old.is_none_or(|old| old.name != solution.name) {
-        return Err(format!("{file} holds something other than the solution `{}`", solution.name));
+    let Solution { name, definition, author, .. } = solution;
+    let is_earlier_form =
+        |old: Solution| [&old.name, &old.definition, &old.author] == [name, definition, author];
+    if path.exists() && !old.is_some_and(is_earlier_form) {
+        let wanted = format!("`{name}` for `{definition}` by `{author}`");
+        return Err(format!("{file} holds something other than the solution {wanted}"));
     }
     let text = format!("{:#}\n", solution.to_json());
     if text.len() as u64 > files::LARGEST_DOCUMENT {

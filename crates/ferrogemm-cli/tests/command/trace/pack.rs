@@ -81,6 +81,25 @@ fn the_starter_kits_dialect_finds_its_sources_by_language() {
 }
 
 #[test]
+fn a_namesake_of_another_author_or_definition_is_kept() {
+    let sample = with_sources();
+    sample.run("pack kit --output new", 0);
+    let first = sample.read("new/first.json");
+    for old in ["\"me\"", "\"small\""] {
+        sample.write("kit/config.toml", VARIANTS.replace(old, "\"other\""));
+        sample.expect("pack kit --output new", 1, "holds something other than the solution");
+        assert_eq!(sample.read("new/first.json"), first);
+    }
+}
+
+#[test]
+fn a_linked_folder_is_not_left_out_in_silence() {
+    let sample = with_sources();
+    symlink("../two", sample.path("kit/one/shared")).unwrap();
+    sample.expect("pack kit --output new", 0, "kit/one/shared: warning: is a link to a folder");
+}
+
+#[test]
 fn a_faulty_config_writes_nothing() {
     let sample = with_sources();
     sample.write("outside/main.py", "secret");
