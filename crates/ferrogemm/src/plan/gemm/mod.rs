@@ -131,7 +131,10 @@ fn is_plausible(problem: &Problem, tiling: &Tiling) -> bool {
     let one_pass = !(tiling.is_swapped && is_thin) || 2 * tiling.cols >= b.len;
     // With block scales along the columns, a wide tile always beats a tall one.
     let height_helps = tiling.row_steps == 1 || !problem.is_scaled() || b.has_row_scales;
+    // Narrow tiles read their rows more often, and only serve to occupy every multiprocessor.
+    let is_large = !is_thin && u64::from(a.len) * u64::from(b.len) > 1 << 22;
     orientation_helps
+        && (tiling.cols >= 96 || !is_large)
         && height_helps
         && cluster_helps
         && fits_rows
