@@ -4,7 +4,7 @@ use std::fmt;
 
 use crate::f16;
 
-/// An FP8 number with five exponent bits and two fraction bits: the upper half of an [`f16`].
+/// An FP8 number with five exponent bits and two fraction bits: the upper half of an FP16.
 ///
 /// ```
 /// use ferrogemm::E5M2;
