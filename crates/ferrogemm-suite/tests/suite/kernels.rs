@@ -106,6 +106,8 @@ fn all_trials(device: &DeviceSpec) -> Vec<Trial> {
             let placed = case.generate().place(&Stream::cpu());
             let (settings, out) = (placed.stream.settings(), placed.new_output());
             let plans = placed.gemm().candidates(device, settings, &out.tensor()).unwrap();
+            let keeps_to_limit = |plan: &GemmPlan| plan.blocks <= sms || sms >= device.sm_count;
+            assert!(plans.iter().all(keeps_to_limit), "{case:?} has too many blocks");
             trials.extend(plans.into_iter().map(|plan| Trial { case, variant, plan }));
         }
     }

@@ -119,7 +119,8 @@ impl Problem {
     /// The cluster tiles and the blocks of a launch, unless the resources rule it out.
     pub fn tiles_and_blocks(&self, tiling: &Tiling, resources: &Resources) -> Option<(u32, u32)> {
         let tiles = self.cluster_tiles(tiling)?;
-        let room = resources.sms * tiling.blocks_per_sm() / tiling.cluster.size();
+        let room =
+            resources.sms * resources.blocks_per_sm(tiling.blocks_per_sm()) / tiling.cluster.size();
         // A block's inbox for partial sums serves one tile.
         let needed = if tiling.cluster.k_splits() > 1 { tiles } else { 1 };
         if room < needed || (tiling.cluster.k_splits() > 1 && !resources.may_split_k) {
@@ -141,6 +142,8 @@ impl Problem {
 pub(crate) struct Resources {
     pub path: KernelPath,
     pub sms: u32,
+    /// Whether the GPU has further multiprocessors, which must stay free.
+    pub is_limited: bool,
     pub shared_bytes: u32,
     pub l2_bytes: u32,
     pub memory_gb_per_s: u32,
@@ -157,11 +160,18 @@ impl Resources {
         Ok(Self {
             path: KernelPath::of(device, settings),
             sms: device.sm_count.min(settings.sm_limit.unwrap_or(u32::MAX)),
+            is_limited: settings.sm_limit.is_some_and(|limit| limit < device.sm_count),
             shared_bytes: device.shared_bytes_per_block,
             l2_bytes: device.l2_bytes,
             memory_gb_per_s: device.memory_gb_per_s,
             may_split_k: !settings.batch_invariant,
         })
+    }
+
+    /// How many blocks to launch for each multiprocessor, of which `fitting` would fit one. The
+    /// hardware spreads blocks over all that it has, so under a limit each must count as a whole.
+    pub fn blocks_per_sm(&self, fitting: u32) -> u32 {
+        if self.is_limited { 1 } else { fitting }
     }
 
     /// The shared memory of each of `blocks` blocks on one multiprocessor.

@@ -76,7 +76,7 @@ impl Workload {
         let share = |takers: f32| {
             if is_guess && tiles > takers { tiles / takers + 0.5 } else { (tiles / takers).ceil() }
         };
-        let turns = share(usable * tiling.blocks_per_sm() as f32);
+        let turns = share(usable * resources.blocks_per_sm(tiling.blocks_per_sm()) as f32);
         let mean_slabs = slabs / tiles;
 
         let (a, b) = problem.sides(tiling.is_swapped);

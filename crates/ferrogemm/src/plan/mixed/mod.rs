@@ -97,7 +97,7 @@ impl MixedPlan {
             tiles.checked_mul(problem.batch).filter(|&tiles| tiles < 1 << 28)? * k_splits;
         // Wide tiles have registers for fewer warps. Room for more blocks than the work needs would
         // let them crowd on some multiprocessors, so that memory goes to stages instead.
-        let most_blocks = if cols <= 16 { 16 } else { 8 } / warps;
+        let most_blocks = resources.blocks_per_sm(if cols <= 16 { 16 } else { 8 } / warps);
         let room = |blocks_per_sm| resident_blocks(resources.sms, blocks_per_sm, k_splits);
         let enough =
             (1..most_blocks).find(|&blocks| room(blocks) >= all_blocks && !types.is_grouped);

@@ -76,7 +76,7 @@ pub(super) fn plan(problem: &Problem, tiling: Tiling, resources: &Resources) -> 
     let shape = SHAPES.iter().find(|shape| shape.tiling(tiling.is_swapped) == tiling)?;
     let kernel = PortableKernel::new(problem, tiling, shape.warps_across, resources)?;
     let tiles = problem.cluster_tiles(&tiling)?;
-    let room = resources.sms * tiling.blocks_per_sm();
+    let room = resources.sms * resources.blocks_per_sm(tiling.blocks_per_sm());
     // Groups may turn out to have many more tiles than expected.
     let blocks = if problem.schedule == Schedule::RowGroups { room } else { tiles.min(room) };
     Some(GemmPlan {
