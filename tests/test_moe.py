@@ -186,8 +186,9 @@ def test_bad_routes_name_the_argument(name, change):
 
 
 def test_every_limit_names_its_argument():
-    for name, sizes in (("ids", {"top_k": 33, "total": 40}), ("gate_up", {"experts": 4097})):
-        with pytest.raises(ferrogemm.InvalidArgumentError, match=f"^{name}: .*(32|4096)"):
-            ferrogemm.moe(**layer("cpu", hidden=8, intermediate=8, **sizes))
+    with pytest.raises(ferrogemm.InvalidArgumentError, match=r"^ids: .*32"):
+        ferrogemm.moe(**layer("cpu", hidden=8, intermediate=8, top_k=33, total=40))
+    with pytest.raises(ferrogemm.UnsupportedError, match=r"4096 local experts.*gate_up"):
+        ferrogemm.moe(**layer("cpu", hidden=8, intermediate=8, experts=4097))
     with pytest.raises(ferrogemm.InvalidArgumentError, match=r"^logits: .*1024"):
         ferrogemm.route(torch.zeros(3, 1025), 2)

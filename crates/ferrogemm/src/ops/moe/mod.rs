@@ -169,10 +169,6 @@ impl<'a> Moe<'a> {
                 return Err(check::wrong_shape("ids", expected, &self.ids));
             }
         };
-        if tokens * top_k > check::MAX_AXIS {
-            let expected = format!("at most {} entries", check::MAX_AXIS);
-            return Err(check::wrong_shape("ids", expected, &self.ids));
-        }
         check::input("weights", &self.weights, device, check::FLOATS)?;
         check::shape("weights", &self.weights, &[tokens, top_k])?;
 
@@ -184,11 +180,6 @@ impl<'a> Moe<'a> {
                 return Err(check::wrong_shape("gate_up", expected, gate_up));
             }
         };
-        if experts > MAX_LOCAL_EXPERTS || hidden.max(intermediate) > MAX_WIDTH {
-            let expected =
-                format!("at most {MAX_LOCAL_EXPERTS} experts, with H and I up to {MAX_WIDTH}");
-            return Err(check::wrong_shape("gate_up", expected, gate_up));
-        }
         check::input("down", down, device, &[DType::E4M3])?;
         check::shape("down", down, &[experts, hidden, intermediate])?;
         let gate_up_factor = Factor::new(&self.gate_up, GATE_UP, device)?;
@@ -210,6 +201,18 @@ impl<'a> Moe<'a> {
         check::output("out", out, device, check::FLOATS)?;
         check::shape("out", out, &[tokens, hidden])?;
         check::disjoint("out", out, &self.inputs())?;
+        if experts > MAX_LOCAL_EXPERTS
+            || tokens * top_k > check::MAX_AXIS
+            || hidden.max(intermediate) > MAX_WIDTH
+        {
+            return Err(Error::Unsupported(format!(
+                "a layer may have up to {MAX_LOCAL_EXPERTS} local experts, {} slots and \
+                 {MAX_WIDTH} columns; gate_up has shape {:?} and ids {:?}",
+                check::MAX_AXIS,
+                gate_up.shape(),
+                self.ids.shape()
+            )));
+        }
 
         let second = intermediate as u32;
         let (first_gate, first_up) = if self.up_first { (second, 0) } else { (0, second) };
