@@ -134,8 +134,8 @@ def test_perplexity_example(tmp_path, monkeypatch, capsys, model):
         letters = {chr(code): code - 32 for code in range(32, 127)}
         GPT2Tokenizer(letters, []).save_pretrained(tmp_path)
         arguments += ["--model", str(tmp_path), "--window=16", "--prompt=A", "--new-tokens=2"]
-    elif not os.environ.get("FERROGEMM_ALL_TILINGS"):
-        pytest.skip("downloads GPT-2 and takes minutes; set FERROGEMM_ALL_TILINGS=1")
+    elif not os.environ.get("FERROGEMM_SLOW_TESTS"):
+        pytest.skip("downloads GPT-2 and takes minutes; set FERROGEMM_SLOW_TESTS=1")
     monkeypatch.setattr(sys, "argv", ["perplexity", *arguments])
     perplexity.main()
     changes = re.findall(r"(\S+)% from fp32, (\S+)% from the simulation", capsys.readouterr().out)
