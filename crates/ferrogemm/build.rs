@@ -25,7 +25,9 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let mut table = String::from("&[\n");
     for file in &files {
         let name = file.strip_prefix(&root)?.to_string_lossy().replace('\\', "/");
-        table += &format!("    ({name:?}, include_str!({file:?})),\n");
+        // Checkouts that share a target folder share this table, so it must name none of them.
+        let path = format!(r#"concat!(env!("CARGO_MANIFEST_DIR"), "/kernels/", {name:?})"#);
+        table += &format!("    ({name:?}, include_str!({path})),\n");
     }
     fs::write(Path::new(&env::var("OUT_DIR")?).join("headers.rs"), table + "]\n")?;
     Ok(())
