@@ -103,6 +103,16 @@ def test_any_leading_axes_and_empty_sizes(precision, shape):
     torch.testing.assert_close(*results, rtol=0, atol=1e-4)
 
 
+@pytest.mark.parametrize("precision", TRAINABLE)
+@pytest.mark.parametrize("size", [2.0**-40, 2.0**40])
+def test_gradients_of_any_size_round_alike(precision, size):
+    x, weight = (torch.randn(rows, K, requires_grad=True) for rows in (M, N))
+    y, dy = fg.linear(x, weight, precision=precision), torch.randn(M, N)
+    usual = torch.autograd.grad(y, (x, weight), dy, retain_graph=True)
+    for actual, expected in zip(torch.autograd.grad(y, (x, weight), dy * size), usual):
+        assert relative_error(actual / size, exact(expected)) < 1e-6
+
+
 def test_autocast_sets_the_result_but_not_the_gradients():
     layer, x = fg.nn.Linear(K, N), torch.randn(4, K, requires_grad=True)
     with torch.autocast("cpu", torch.bfloat16):

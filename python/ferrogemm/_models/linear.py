@@ -23,6 +23,10 @@ from .precision import (
     precision_of,
 )
 
+# Block FP8 floors a block's maximum at 1e-4, which would round gradients below 2e-10 to zero.
+# They are raised by this power of two, and the other operand's scales are lowered by it.
+_GRADIENT_GAIN = 2.0**32
+
 
 def linear(
     x: Tensor,
@@ -156,17 +160,25 @@ class _Linear(torch.autograd.Function):
             _refuse_backward(f"A linear layer in {precision}")
         x, *parts = ctx.saved_tensors
         dx = dbias = dweight = None
-        if ctx.needs_input_grad[0]:
-            dx = _product(dy, _transposed(parts, precision, settings), None, dy.dtype, settings)
         if ctx.needs_input_grad[1]:
             dbias = dy.sum(0, dtype=torch.float32).to(ctx.bias_type)
+        # FP16 holds neither such small numbers nor the raised ones.
+        is_raised = precision == "fp8" and dy.dtype != torch.float16
+        dy = dy * _GRADIENT_GAIN if is_raised else dy
+
+        def product(left: Tensor, right: Any, dtype: torch.dtype) -> Tensor:
+            right = (right[0], right[1] / _GRADIENT_GAIN) if is_raised else right
+            return _product(left, right, None, dtype, settings)
+
+        if ctx.needs_input_grad[0]:
+            dx = product(dy, _transposed(parts, precision, settings), dy.dtype)
         if x is not None:
             # Features differ widely in size, so each keeps scales of its own.
             if precision == "fp8":
                 features = quantize(x.T, "token", settings=settings)
             else:
                 features = narrowed(x.T, precision, settings)
-            dweight = _product(dy.T, features, None, parts[0].dtype, settings)
+            dweight = product(dy.T, features, parts[0].dtype)
         return dx, dbias, None, None, dweight, *[None for _ in parts[1:]]
 
 
