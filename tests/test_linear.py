@@ -113,6 +113,19 @@ def test_gradients_of_any_size_round_alike(precision, size):
         assert relative_error(actual / size, exact(expected)) < 1e-6
 
 
+def test_second_derivatives_are_refused_rather_than_zero():
+    layer, x = fg.nn.Linear(8, 1), torch.randn(4, 8, requires_grad=True)
+    y = layer(x).sum()
+    (slope,) = torch.autograd.grad(y, x, create_graph=True)
+    for call in (
+        lambda: (y + slope.square().sum()).backward(),
+        lambda: torch.autograd.functional.hessian(lambda x: layer(x).square().sum(), x[0]),
+        lambda: torch.autograd.functional.jvp(layer.frozen(), x, x),
+    ):
+        with pytest.raises(fg.UnsupportedError, match="no second derivatives"):
+            call()
+
+
 def test_autocast_sets_the_result_but_not_the_gradients():
     layer, x = fg.nn.Linear(K, N), torch.randn(4, K, requires_grad=True)
     with torch.autocast("cpu", torch.bfloat16):

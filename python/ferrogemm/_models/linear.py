@@ -7,7 +7,6 @@ from typing import Any, Callable
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from .. import _native
 from .._errors import ArgumentTypeError, InvalidArgumentError, UnsupportedError
@@ -136,9 +135,9 @@ def _transposed(parts: Sequence[Tensor], precision: Precision, settings: Any) ->
     return narrowed(weight.T, precision, settings)
 
 
-def _refuse_backward(what: str) -> None:
+def _no_backward_pass(what: str) -> str:
     advice = 'Train with a master weight in "fp8", "mxfp8" or "bf16"'
-    raise UnsupportedError(f"{what} is for inference only and has no backward pass. {advice}")
+    return f"{what} is for inference only and has no backward pass. {advice}"
 
 
 class _Linear(torch.autograd.Function):
@@ -153,49 +152,65 @@ class _Linear(torch.autograd.Function):
         return _forward(x, bias, precision, settings, parts)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        precision, settings = ctx.precision, ctx.settings
-        if precision in INFERENCE_ONLY:
-            _refuse_backward(f"A linear layer in {precision}")
+        if ctx.precision in INFERENCE_ONLY:
+            raise UnsupportedError(_no_backward_pass(f"A linear layer in {ctx.precision}"))
         x, *parts = ctx.saved_tensors
-        dx = dbias = dweight = None
-        if ctx.needs_input_grad[1]:
-            dbias = dy.sum(0, dtype=torch.float32).to(ctx.bias_type)
-        # FP16 holds neither such small numbers nor the raised ones.
-        is_raised = precision == "fp8" and dy.dtype != torch.float16
-        dy = dy * _GRADIENT_GAIN if is_raised else dy
-
-        def product(left: Tensor, right: Any, dtype: torch.dtype) -> Tensor:
-            right = (right[0], right[1] / _GRADIENT_GAIN) if is_raised else right
-            return _product(left, right, None, dtype, settings)
-
-        if ctx.needs_input_grad[0]:
-            dx = product(dy, _transposed(parts, precision, settings), dy.dtype)
-        if x is not None:
-            # Features differ widely in size, so each keeps scales of its own.
-            if precision == "fp8":
-                features = quantize(x.T, "token", settings=settings)
-            else:
-                features = narrowed(x.T, precision, settings)
-            dweight = product(dy.T, features, parts[0].dtype)
+        # torch's `once_differentiable` cuts the graph, which makes most second derivatives zero.
+        dx, dbias, dweight = _without_derivative(
+            "A linear layer has no second derivatives",
+            lambda *inputs: _gradients(ctx, *inputs),
+            dy,
+            x,
+            *parts,
+        )
         return dx, dbias, None, None, dweight, *[None for _ in parts[1:]]
 
 
-class _InferenceOnly(torch.autograd.Function):
+def _gradients(ctx: Any, dy: Tensor, x: Tensor | None, *parts: Tensor) -> tuple[Tensor | None, ...]:
+    """Those of the input, the bias and the weight."""
+    precision, settings = ctx.precision, ctx.settings
+    dx = dbias = dweight = None
+    if ctx.needs_input_grad[1]:
+        dbias = dy.sum(0, dtype=torch.float32).to(ctx.bias_type)
+    # FP16 holds neither such small numbers nor the raised ones.
+    is_raised = precision == "fp8" and dy.dtype != torch.float16
+    dy = dy * _GRADIENT_GAIN if is_raised else dy
+
+    def product(left: Tensor, right: Any, dtype: torch.dtype) -> Tensor:
+        right = (right[0], right[1] / _GRADIENT_GAIN) if is_raised else right
+        return _product(left, right, None, dtype, settings)
+
+    if ctx.needs_input_grad[0]:
+        dx = product(dy, _transposed(parts, precision, settings), dy.dtype)
+    if x is not None:
+        # Features differ widely in size, so each keeps scales of its own.
+        if precision == "fp8":
+            features = quantize(x.T, "token", settings=settings)
+        else:
+            features = narrowed(x.T, precision, settings)
+        dweight = product(dy.T, features, parts[0].dtype)
+    return dx, dbias, dweight
+
+
+class _Refusal(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, what: str, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
-        ctx.what = what
+    def forward(ctx: Any, message: str, function: Callable[..., Any], *inputs: Any) -> Any:
+        ctx.message = message
         return function(*inputs)
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> None:
-        _refuse_backward(ctx.what)
+    def backward(ctx: Any, *gradients: Tensor) -> None:
+        raise UnsupportedError(ctx.message)
+
+
+def _without_derivative(message: str, function: Callable[..., Any], *inputs: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return function(*inputs)
+    return _Refusal.apply(message, function, *inputs)  # type: ignore[no-untyped-call]
 
 
 def inference_only(what: str, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
     """Calls `function`, so that a backward pass through it fails instead of losing gradients."""
-    if not torch.is_grad_enabled():
-        return function(*inputs)
-    result: Tensor = _InferenceOnly.apply(what, function, *inputs)  # type: ignore[no-untyped-call]
+    result: Tensor = _without_derivative(_no_backward_pass(what), function, *inputs)
     return result
