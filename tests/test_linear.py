@@ -126,6 +126,13 @@ def test_second_derivatives_are_refused_rather_than_zero():
             call()
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
+@torch.no_grad()
+def test_a_trace_that_would_miss_the_product_is_refused():
+    with pytest.raises(fg.UnsupportedError, match=r"Use torch\.compile"):
+        torch.jit.trace(fg.nn.Linear(8, 4), torch.ones(2, 8))
+
+
 def test_autocast_sets_the_result_but_not_the_gradients():
     layer, x = fg.nn.Linear(K, N), torch.randn(4, K, requires_grad=True)
     with torch.autocast("cpu", torch.bfloat16):
@@ -183,6 +190,7 @@ X, W = torch.ones(2, 8), torch.ones(4, 8)
         (lambda: fg.linear([1.0], W), "x: expected a torch.Tensor"),
         (lambda: fg.linear(X.long(), W), "x: expected type"),
         (lambda: fg.linear(X[0, 0], W), "x: expected shape"),
+        (lambda: fg.linear(torch.nested.as_nested_tensor([X, X]), W), "x: expected a dense"),
         (lambda: fg.linear(X[:, :7], W), "x: expected 8 features"),
         (lambda: fg.linear(X, None), "weight: expected a torch.Tensor"),
         (lambda: fg.linear(X, W[None]), "weight: expected shape"),
@@ -196,6 +204,7 @@ X, W = torch.ones(2, 8), torch.ones(4, 8)
         (lambda: fg.nn.FrozenLinear(W), "weight: expected a result of quantize"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
 def test_mistakes_name_the_argument(call, message):
     with pytest.raises(fg.InvalidArgumentError, match=message):
         call()

@@ -43,6 +43,8 @@ def linear(
     backward pass.
     """
     _check_activations(x, bias)
+    if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
+        raise UnsupportedError("torch.jit.trace cannot record ferrogemm's calls. Use torch.compile")
     if isinstance(weight, Tensor):
         precision = "fp8" if precision is None else precision
         _check_master(weight, precision)
@@ -68,6 +70,8 @@ def _check_activations(x: object, bias: object) -> None:
         raise ArgumentTypeError(f"x: expected a torch.Tensor, got {type(x).__name__}")
     if x.dtype not in WIDE_TYPES:
         raise ArgumentTypeError(f"x: expected type bf16 or f16 or f32, got {x.dtype}")
+    if x.is_nested:
+        raise InvalidArgumentError("x: expected a dense tensor, got a nested one")
     if x.ndim == 0:
         raise InvalidArgumentError("x: expected shape [..., K], got a scalar")
     if bias is not None and not isinstance(bias, Tensor):
