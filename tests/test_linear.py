@@ -171,6 +171,14 @@ def test_a_frozen_layer_keeps_its_bits(precision):
     assert relative_error(frozen.weight, exact(trained.weight)) < 0.2
 
 
+@pytest.mark.skipif(not hasattr(torch, "float4_e2m1fn_x2"), reason="needs torch 2.8")
+def test_fp4_values_may_have_torchs_own_type():
+    (values, scales), x = fg.quantize(torch.randn(8, 64), "mxfp4"), torch.randn(2, 64)
+    layer = fg.nn.FrozenLinear((values.view(torch.float4_e2m1fn_x2), scales))
+    assert (layer.precision, layer.in_features) == ("mxfp4", 64)
+    assert_same_bits(layer(x), fg.linear(x, (values, scales)))
+
+
 def test_a_frozen_layer_refuses_other_formats_and_newer_versions():
     fp8, mxfp8 = (fg.nn.Linear(32, 1, precision=name).frozen() for name in ("fp8", "mxfp8"))
     before, newer = fp8.weight, fg.nn.Linear(32, 1).frozen().state_dict()
@@ -202,6 +210,8 @@ X, W = torch.ones(2, 8), torch.ones(4, 8)
         (lambda: fg.linear(X, fg.quantize(W), precision="mxfp4"), "precision: expected None"),
         (lambda: fg.nn.Linear(7, 4, precision="nvfp4"), "in_features: nvfp4 needs an even"),
         (lambda: fg.nn.FrozenLinear(W), "weight: expected a result of quantize"),
+        (lambda: fg.nn.FrozenLinear(fg.quantize(W), True), "bias: expected a torch.Tensor"),
+        (lambda: fg.nn.FrozenLinear(fg.quantize(W), dtype=torch.int8), "dtype: expected"),
     ],
 )
 @pytest.mark.filterwarnings("ignore:.*nested tensors")

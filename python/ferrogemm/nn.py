@@ -12,6 +12,7 @@ from . import _native
 from ._errors import ArgumentTypeError, InvalidArgumentError
 from ._models.linear import linear as _linear
 from ._models.precision import (
+    FP4_TYPES,
     WIDE_TYPES,
     Precision,
     check_precision,
@@ -96,9 +97,13 @@ class FrozenLinear(Linear):
         values = parts[0]
         if values.ndim != 2:
             raise InvalidArgumentError(f"weight: expected shape [N, K], got {list(values.shape)}")
+        if bias is not None and not isinstance(bias, Tensor):
+            raise ArgumentTypeError(f"bias: expected a torch.Tensor, got {type(bias).__name__}")
+        if dtype not in WIDE_TYPES:
+            raise ArgumentTypeError(f"dtype: expected bf16 or f16 or f32, got {dtype!r}")
         self.precision = precision_of(parts)
         self.out_features = values.shape[0]
-        self.in_features = values.shape[1] * (2 if values.dtype == torch.uint8 else 1)
+        self.in_features = values.shape[1] * (2 if values.dtype in FP4_TYPES else 1)
         self._names = _PARTS[: len(parts)]
         for name, part in zip(self._names, parts):
             self.register_buffer(name, part.detach())

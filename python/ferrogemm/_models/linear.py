@@ -13,6 +13,7 @@ from .._errors import ArgumentTypeError, InvalidArgumentError, UnsupportedError
 from .._quantize import quantize
 from .precision import (
     BLOCK,
+    FP4_TYPES,
     INFERENCE_ONLY,
     WIDE_TYPES,
     Precision,
@@ -116,7 +117,7 @@ def _product(
     x: Tensor, weight: Any, bias: Tensor | None, dtype: torch.dtype, settings: Any
 ) -> Tensor:
     """Activations that meet BF16 or FP4 weights stay unquantized, so they must have 16 bits."""
-    if isinstance(weight, Tensor) or (x.dtype == torch.float32 and weight[0].dtype == torch.uint8):
+    if isinstance(weight, Tensor) or (x.dtype == torch.float32 and weight[0].dtype in FP4_TYPES):
         x = x.to(torch.bfloat16)
     return _native.linear(x, weight, bias, dtype, settings)
 

@@ -15,6 +15,7 @@ Precision = Literal["bf16", "fp8", "mxfp8", "mxfp4", "nvfp4"]
 PRECISIONS: tuple[Precision, ...] = get_args(Precision)
 INFERENCE_ONLY = ("mxfp4", "nvfp4")
 WIDE_TYPES = (torch.bfloat16, torch.float16, torch.float32)
+FP4_TYPES = (torch.uint8, getattr(torch, "float4_e2m1fn_x2", torch.uint8))
 BLOCK = 128
 
 
@@ -43,7 +44,7 @@ def narrowed(weight: Tensor, precision: Precision, settings: Any = None) -> Any:
 
 def precision_of(weight: Sequence[Tensor]) -> Precision:
     """The precision that a quantized weight runs in."""
-    if weight[0].dtype == torch.uint8:
+    if weight[0].dtype in FP4_TYPES:
         return "nvfp4" if len(weight) == 3 else "mxfp4"
     return "fp8" if is_block_fp8(weight) else "mxfp8"
 
