@@ -2,6 +2,8 @@
 
 import copy
 import io
+import operator
+import pickle
 
 import pytest
 import torch
@@ -177,6 +179,25 @@ def test_fp4_values_may_have_torchs_own_type():
     layer = fg.nn.FrozenLinear((values.view(torch.float4_e2m1fn_x2), scales))
     assert (layer.precision, layer.in_features) == ("mxfp4", 64)
     assert_same_bits(layer(x), fg.linear(x, (values, scales)))
+
+
+def test_a_frozen_weight_can_be_read_but_not_edited():
+    layer = fg.nn.Linear(8, 8).frozen()
+    weight = layer.weight
+    for edit in (
+        lambda: operator.iadd(weight.data, 1),
+        lambda: setattr(weight, "data", weight + 1),
+        lambda: weight.detach()[0].zero_(),
+        lambda: operator.setitem(weight, 0, 1),
+        layer.reset_parameters,
+    ):
+        with pytest.raises(fg.UnsupportedError, match="read-only copy"):
+            edit()
+    assert_same_bits(fg.linear(weight, weight), fg.linear(weight.clone(), weight.clone()))
+    for own in (weight.clone(), copy.deepcopy(weight), pickle.loads(pickle.dumps(weight))):
+        assert type(own.zero_()) is torch.Tensor
+    assert f"{weight[0, 0]:.2f}" == f"{weight[0, 0].item():.2f}"
+    torch.nn.init.zeros_(torch.nn.Parameter(weight))
 
 
 def test_a_frozen_layer_refuses_other_formats_and_newer_versions():

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from . import _native
-from ._errors import ArgumentTypeError, InvalidArgumentError
+from ._errors import ArgumentTypeError, InvalidArgumentError, UnsupportedError
 from ._models.linear import linear as _linear
 from ._models.precision import (
     FP4_TYPES,
@@ -24,6 +24,8 @@ from ._models.precision import (
 __all__ = ["FrozenLinear", "Linear"]
 
 _PARTS = ("weight_values", "weight_scales", "weight_tensor_scale")
+# Before torch 2.3, nothing of ours is compiled.
+_is_compiling = getattr(torch.compiler, "is_compiling", lambda: False)
 
 
 class Linear(torch.nn.Linear):
@@ -73,11 +75,35 @@ class Linear(torch.nn.Linear):
         return f"{super().extra_repr()}, precision={self.precision}"
 
 
+class _WeightCopy(Tensor):
+    """Refuses the usual ways to edit a weight, since the layer would never see the edit."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        # torch.nn.init passes its tensor by name.
+        first = args[0] if args else kwargs.get("tensor")
+        # One that was made a parameter belongs to another module.
+        is_guarded = isinstance(first, cls) and not isinstance(first, torch.nn.Parameter)
+        is_in_place = name.endswith("_") and not name.endswith(("__", "requires_grad_"))
+        data: Any = Tensor.data
+        if is_guarded and (is_in_place or func in (data.__set__, Tensor.__setitem__)):
+            advice = "Change it before the layer is frozen, load a state dict, or clone it"
+            raise UnsupportedError(f"A frozen layer's weight is a read-only copy. {advice}")
+        with torch._C.DisableTorchFunctionSubclass():
+            # These treat subclasses differently.
+            if name in ("__deepcopy__", "__format__", "__reduce_ex__"):
+                args = (first.as_subclass(Tensor), *args[1:])
+            result = func(*args, **kwargs)
+        is_view = func in (data.__get__, Tensor.detach, Tensor.__getitem__)
+        return result.as_subclass(cls) if is_guarded and is_view else result
+
+
 class FrozenLinear(Linear):
     """A linear layer over a weight that is quantized already. Gradients reach its input and bias.
 
     Casts such as `half()` leave the quantized buffers alone. `weight` is a dequantized copy in
-    `dtype`, for code that reads it, so writing to that changes nothing.
+    `dtype`, for code that reads it. Writing to that is refused.
     """
 
     _version = 1
@@ -120,7 +146,8 @@ class FrozenLinear(Linear):
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
         weight = _native.dequantize(self.quantized_weight, out_dtype=self._dtype)
-        return weight.T if self._is_transposed else weight
+        weight = weight.T if self._is_transposed else weight
+        return weight if _is_compiling() else weight.as_subclass(_WeightCopy)
 
     def forward(self, input: Tensor) -> Tensor:
         return _linear(input, self.quantized_weight, self.bias)
