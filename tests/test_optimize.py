@@ -166,6 +166,17 @@ def test_torchs_fused_encoder_does_not_bypass_the_layers():
     torch.testing.assert_close(*results, rtol=0, atol=1e-4)
 
 
+@pytest.mark.parametrize("precision", ["bf16", "fp8"])
+def test_a_model_optimized_in_inference_mode_works_outside_it(precision):
+    model = Sequential(Linear(8, 8))
+    state = model.state_dict()
+    with torch.inference_mode():
+        fg.optimize_model(model, precision)
+        fg.optimize_model(Sequential(Linear(8, 8)), precision)
+    model.load_state_dict(state)
+    model(torch.ones(8)).sum().backward()
+
+
 def test_accelerates_device_hook_moves_to_the_new_layer():
     from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 

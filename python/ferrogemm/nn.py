@@ -57,6 +57,8 @@ class Linear(torch.nn.Linear):
         weight = self.weight.T if self._is_transposed else self.weight
         return _linear(input, weight, self.bias, precision=self.precision)
 
+    # Tensors made in inference mode could neither be loaded into nor used outside `no_grad`.
+    @torch.inference_mode(False)
     def frozen(self) -> Linear:
         """A layer with the same results and bias, which holds the weight only in `precision`."""
         master = self.weight.detach()
