@@ -177,6 +177,16 @@ def test_a_model_optimized_in_inference_mode_works_outside_it(precision):
     model(torch.ones(8)).sum().backward()
 
 
+@pytest.mark.parametrize(("overrides", "expected"), [({}, "fp8"), ({"1.0": "nvfp4"}, "nvfp4")])
+def test_a_module_in_several_places_is_one_layer(overrides, expected):
+    block = Sequential(Linear(8, 8))
+    model = Sequential(block, block, block[0])
+    report = fg.optimize_model(model, {"overrides": overrides})
+    assert outcomes(report) == dict.fromkeys(["0.0", "1.0", "2"], expected)
+    assert model[2] is block[0]
+    assert report.bytes_after == sum(tensor.nbytes for tensor in block.state_dict().values())
+
+
 def test_accelerates_device_hook_moves_to_the_new_layer():
     from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 

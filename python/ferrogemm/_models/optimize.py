@@ -35,17 +35,17 @@ def optimize_model(model: Module, config: Policy | Mapping[str, Any] | str = "fp
         expected = "a module that contains layers, such as torch.nn.Sequential(layer)"
         raise InvalidArgumentError(f"model: expected {expected}, got one layer")
     policy = as_policy(config)
-    choices, before = _choose(model, policy), _sizes(model)
-    rows = []
+    before, rows = _sizes(model), {}
     # Old layers are reached by name only, so each one's memory is freed before the next is made.
-    for name, (precision, skipped) in choices.items():
-        error = None if precision is None else _swap(model, name, precision, policy.training)
+    for names, precision, skipped in _choose(model, policy):
+        error = None if precision is None else _swap(model, names, precision, policy.training)
         if precision is not None and error is None:
             precision, skipped = None, "its weight holds a NaN or an infinity"
-        rows.append(LayerReport(name, precision, error, before[name], 0, skipped))
+        for name in names:
+            rows[name] = LayerReport(name, precision, error, before[name], 0, skipped)
     _leave_fused_paths(model)
-    after = _sizes(model)
-    return ModelReport(tuple(dataclasses.replace(row, bytes_after=after[row.name]) for row in rows))
+    after = [(rows[name], size) for name, size in _sizes(model).items() if name in rows]
+    return ModelReport(tuple(dataclasses.replace(row, bytes_after=size) for row, size in after))
 
 
 def is_conv1d(module: Module) -> bool:
@@ -79,36 +79,40 @@ def _sizes(model: Module) -> dict[str, int]:
     return sizes
 
 
-def _choose(model: Module, policy: Policy) -> dict[str, tuple[Precision | None, str | None]]:
-    """For each module with weights, a precision or else the reason for having none."""
-    modules = dict(model.named_modules(remove_duplicate=False))
-    asked = overridden(policy, [name for name, module in modules.items() if _is_linear(module)])
+def _choose(model: Module, policy: Policy) -> list[tuple[list[str], Precision | None, str | None]]:
+    """For each module with weights: its names, and a precision or the reason for having none."""
+    # A module that is used in several places is one layer.
+    places = defaultdict(list)
+    for name, module in model.named_modules(remove_duplicate=False):
+        places[module].append(name)
+    asked = overridden(policy, [names for module, names in places.items() if _is_linear(module)])
     owners = defaultdict(list)
-    for name, module in modules.items():
+    for module, names in places.items():
         for tensor in _tensors(module):
-            owners[_identity(tensor)].append(name)
+            owners[_identity(tensor)].append(names[0])
     head = getattr(model, "get_output_embeddings", lambda: None)()
 
-    def protection(name: str, module: Any) -> str | None:
+    def protection(names: list[str], module: Any) -> str | None:
         if module is head:
             return "output head"
-        if role := _native.LayerPattern.role(name, *_matrix(module).shape):
-            return role
-        if others := [owner for owner in owners[_identity(module.weight)] if owner != name]:
+        for name in names:
+            if role := _native.LayerPattern.role(name, *_matrix(module).shape):
+                return role
+        if others := [owner for owner in owners[_identity(module.weight)] if owner != names[0]]:
             return f"tied to {others[0]}"
-        if set(name.split(".")) & set(getattr(model, "_keep_in_fp32_modules", None) or ()):
+        if set(names[0].split(".")) & set(getattr(model, "_keep_in_fp32_modules", None) or ()):
             return "the model keeps it in high precision"
         return None
 
-    choices = {}
-    for name, module in modules.items():
+    choices = []
+    for module, names in places.items():
         if not (_is_linear(module) or _tensors(module)):
             continue
-        precision = asked.get(name, policy.precision)
-        reason = _hindrance(module) or (None if name in asked else protection(name, module))
+        precision = asked.get(names[0], policy.precision)
+        reason = _hindrance(module) or (None if names[0] in asked else protection(names, module))
         if reason is None:
             reason = obstacle(precision, _matrix(module).shape[1]) if precision else "the policy"
-        choices[name] = (None if reason else precision), reason
+        choices.append((names, None if reason else precision, reason))
     return choices
 
 
@@ -147,9 +151,9 @@ def _is_transposed(module: Module) -> bool:
     return is_conv1d(module) or getattr(module, "_is_transposed", False)
 
 
-def _swap(model: Module, name: str, precision: Precision, training: bool) -> float | None:
+def _swap(model: Module, names: list[str], precision: Precision, training: bool) -> float | None:
     """Returns the weight's error, or None if that is not finite, and then swaps nothing."""
-    old: Any = model.get_submodule(name)
+    old: Any = model.get_submodule(names[0])
     master = _matrix(old)
     layer = Linear(master.shape[1], master.shape[0], device="meta", precision=precision)
     layer.weight, layer.bias, layer._is_transposed = old.weight, old.bias, _is_transposed(old)
@@ -163,8 +167,9 @@ def _swap(model: Module, name: str, precision: Precision, training: bool) -> flo
         from accelerate.hooks import add_hook_to_module
 
         add_hook_to_module(new, hook)
-    parent, _, child = name.rpartition(".")
-    setattr(model.get_submodule(parent), child, new)
+    for name in names:
+        parent, _, child = name.rpartition(".")
+        setattr(model.get_submodule(parent), child, new)
     return error
 
 

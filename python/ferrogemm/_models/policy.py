@@ -58,11 +58,12 @@ def as_policy(config: Any) -> Policy:
     return Policy(**config)
 
 
-def overridden(policy: Policy, names: list[str]) -> dict[str, Precision | None]:
-    """The precisions of those layers that a pattern picks."""
+def overridden(policy: Policy, layers: list[list[str]]) -> dict[str, Precision | None]:
+    """The precisions of those layers that a pattern picks by any name, under their first names."""
     chosen: dict[str, Precision | None] = {}
     for text, precision in policy.overrides.items():
-        picked = list(filter(_native.LayerPattern(text).matches, names))
+        matches = _native.LayerPattern(text).matches
+        picked = [names[0] for names in layers if any(map(matches, names))]
         if not picked:
             expected = "patterns that each match a linear layer"
             raise InvalidArgumentError(f"overrides: expected {expected}, got {text!r}")
