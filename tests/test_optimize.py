@@ -187,6 +187,27 @@ def test_a_module_in_several_places_is_one_layer(overrides, expected):
     assert report.bytes_after == sum(tensor.nbytes for tensor in block.state_dict().values())
 
 
+def test_nothing_that_was_added_to_a_layer_is_lost():
+    model = Sequential(*[Linear(8, 8) for _ in range(6)])
+    model[0].register_buffer("mask", torch.ones(8))
+    model[1].adapter = Linear(8, 2)
+    model[2].bias = torch.nn.Parameter(torch.ones(1, 8))
+    model[3].register_state_dict_pre_hook(lambda *_: None)
+    model[4] = torch.compile(model[4], backend="eager")
+    model[5].gain = 3
+    keys = list(model.state_dict())
+    assert outcomes(fg.optimize_model(model, fg.Policy(training=True))) == {
+        "0": "it also holds mask",
+        "1": "it also holds adapter",
+        "1.adapter": "fp8",
+        "2": "its bias is not a plain parameter with a number for each output",
+        "3": "it has hooks",
+        "4._orig_mod": "torch.compile has wrapped it",
+        "5": "fp8",
+    }
+    assert (list(model.state_dict()), model[5].gain) == (keys, 3)
+
+
 def test_accelerates_device_hook_moves_to_the_new_layer():
     from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 

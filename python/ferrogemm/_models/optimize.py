@@ -19,7 +19,16 @@ from .policy import Policy, as_policy, overridden
 from .precision import WIDE_TYPES, Precision, obstacle
 from .report import LayerReport, ModelReport
 
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_HOOKS = (
+    "_forward_hooks",
+    "_forward_pre_hooks",
+    "_backward_hooks",
+    "_backward_pre_hooks",
+    "_state_dict_hooks",
+    "_state_dict_pre_hooks",
+    "_load_state_dict_pre_hooks",
+    "_load_state_dict_post_hooks",
+)
 
 
 def optimize_model(model: Module, config: Policy | Mapping[str, Any] | str = "fp8") -> ModelReport:
@@ -109,14 +118,16 @@ def _choose(model: Module, policy: Policy) -> list[tuple[list[str], Precision | 
         if not (_is_linear(module) or _tensors(module)):
             continue
         precision = asked.get(names[0], policy.precision)
-        reason = _hindrance(module) or (None if names[0] in asked else protection(names, module))
+        reason = _hindrance(names, module)
+        if reason is None and names[0] not in asked:
+            reason = protection(names, module)
         if reason is None:
             reason = obstacle(precision, _matrix(module).shape[1]) if precision else "the policy"
         choices.append((names, None if reason else precision, reason))
     return choices
 
 
-def _hindrance(module: Any) -> str | None:
+def _hindrance(names: list[str], module: Any) -> str | None:
     """Why no policy could swap this module."""
     kind = type(module).__name__
     if isinstance(module, FrozenLinear):
@@ -133,12 +144,21 @@ def _hindrance(module: Any) -> str | None:
         "forward" in vars(module) and not hasattr(module, "_hf_hook")
     ):
         return "it has hooks"
-    weight = module.weight
+    if any(name.rpartition(".")[2] == "_orig_mod" for name in names):
+        return "torch.compile has wrapped it"
+    weight, bias = module.weight, module.bias
     if type(weight) is not torch.nn.Parameter or weight.layout != torch.strided or weight.ndim != 2:
         return "its weight is not a plain parameter"
     if weight.device.type not in ("cpu", "cuda"):
         return f"its weight is on {weight.device.type}"
-    return None if weight.dtype in WIDE_TYPES else f"its weight is {weight.dtype}"
+    if weight.dtype not in WIDE_TYPES:
+        return f"its weight is {weight.dtype}"
+    if bias is not None and (
+        type(bias) is not torch.nn.Parameter or bias.shape != _matrix(module).shape[:1]
+    ):
+        return "its bias is not a plain parameter with a number for each output"
+    held = [*module._parameters, *module._buffers, *module._modules]
+    return next((f"it also holds {name}" for name in held if name not in ("weight", "bias")), None)
 
 
 def _matrix(module: Any) -> Tensor:
@@ -167,6 +187,8 @@ def _swap(model: Module, names: list[str], precision: Precision, training: bool)
         from accelerate.hooks import add_hook_to_module
 
         add_hook_to_module(new, hook)
+    # Without its mark on a layer, for one, transformers would initialize the weight again.
+    vars(new).update({key: value for key, value in vars(old).items() if not hasattr(new, key)})
     for name in names:
         parent, _, child = name.rpartition(".")
         setattr(model.get_submodule(parent), child, new)
