@@ -208,6 +208,15 @@ def test_nothing_that_was_added_to_a_layer_is_lost():
     assert (list(model.state_dict()), model[5].gain) == (keys, 3)
 
 
+def test_what_a_wrapped_transformers_model_declares_is_left_alone():
+    inner = ModuleDict({name: Sequential(Linear(8, 8)) for name in "abcd"})
+    inner.get_output_embeddings = lambda: inner.a[0]
+    inner._keep_in_fp32_modules, inner._keep_in_fp32_modules_strict = ["b.0"], ["c"]
+    found = outcomes(fg.optimize_model(ModuleDict({"inner": inner, "c": Linear(8, 8)})))
+    kept = "the model keeps it in high precision"
+    assert list(found.values()) == ["output head", kept, kept, "fp8", "fp8"]
+
+
 def test_accelerates_device_hook_moves_to_the_new_layer():
     from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import math
 from collections import defaultdict
@@ -99,17 +100,17 @@ def _choose(model: Module, policy: Policy) -> list[tuple[list[str], Precision | 
     for module, names in places.items():
         for tensor in _tensors(module):
             owners[_identity(tensor)].append(names[0])
-    head = getattr(model, "get_output_embeddings", lambda: None)()
+    heads, kept = _declared(model)
 
     def protection(names: list[str], module: Any) -> str | None:
-        if module is head:
+        if module in heads:
             return "output head"
         for name in names:
             if role := _native.LayerPattern.role(name, *_matrix(module).shape):
                 return role
         if others := [owner for owner in owners[_identity(module.weight)] if owner != names[0]]:
             return f"tied to {others[0]}"
-        if set(names[0].split(".")) & set(getattr(model, "_keep_in_fp32_modules", None) or ()):
+        if module in kept:
             return "the model keeps it in high precision"
         return None
 
@@ -125,6 +126,20 @@ def _choose(model: Module, policy: Policy) -> list[tuple[list[str], Precision | 
             reason = obstacle(precision, _matrix(module).shape[1]) if precision else "the policy"
         choices.append((names, None if reason else precision, reason))
     return choices
+
+
+def _declared(model: Module) -> tuple[set[Module], set[Module]]:
+    """The output heads of any transformers models inside, and what those keep in FP32."""
+    heads: set[Module] = set()
+    kept: set[Module] = set()
+    for owner in model.modules():
+        with contextlib.suppress(AttributeError, NotImplementedError):
+            heads.add(owner.get_output_embeddings())  # type: ignore[operator]
+        for listing in ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict"):
+            for entry in getattr(owner, listing, None) or ():
+                inside = owner.named_modules(remove_duplicate=False)
+                kept.update(module for name, module in inside if f".{entry}." in f".{name}.weight.")
+    return heads, kept
 
 
 def _hindrance(names: list[str], module: Any) -> str | None:
