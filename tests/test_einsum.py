@@ -91,7 +91,7 @@ def test_mistakes_are_described_in_the_callers_axes(device):
         with pytest.raises(ferrogemm.InvalidArgumentError, match=f"^{message}"):
             deep_gemm.fp8_einsum(**{"expr": expr, "a": a, "b": b, "d": d, **changes})
     with pytest.raises(ValueError, match=r"^a's scales: expected shape \[136, 3, 2\], \[2, 3, 2\]"):
-        ferrogemm.einsum(expr, (a[0], a[1][:5]), b, out=d)
+        ferrogemm.einsum(expr, (a[0], a[1][:4]), b, out=d)
     with pytest.raises(NotImplementedError, match=r"^expr: no kernel"):
         deep_gemm.fp8_einsum("bhd,hdr->b", a, b, d)
     assert_rounds_to(d, torch.ones(d.shape))

@@ -81,6 +81,24 @@ def test_groups(device):
     assert_rounds_to(d, a_numbers @ b_numbers.mT * (torch.arange(M) < counts[:, None])[..., None])
 
 
+@pytest.mark.parametrize(("kind", "gran_k"), [("fp8", 128), ("fp8", 32), ("fp4", 32)])
+@pytest.mark.parametrize("k", [K, 96])
+def test_einsum_and_skipped_middles(device, kind, gran_k, k):
+    recipe = (1, 1, gran_k)
+    a, a_numbers = operand("fp8", (3, M, k), recipe[1:], device, packs_scales=True)
+    b, b_numbers = operand(kind, (3, N, k), recipe[1:], device, packs_scales=True)
+    expected = a_numbers @ b_numbers.mT
+    d = integers(M, 3, N, device=device)
+    deep_gemm.fp8_einsum("bhr,hdr->bhd", [part.transpose(0, 1) for part in a], b, d, recipe=recipe)
+    assert_rounds_to(d, expected.transpose(0, 1))
+
+    d = torch.zeros(M, 2, 40, device=device)
+    firsts = [(values[0], scales[0]) for values, scales in (a, b)]
+    deep_gemm.fp8_gemm_nt_skip_head_mid(*firsts, d.view(M, -1), (30, 4, 6), recipe)
+    left, right = expected[0].view(M, 2, -1).split([30, 6], 2)
+    assert_rounds_to(d, torch.cat([left, left.new_zeros(M, 2, 4), right], 2))
+
+
 @pytest.mark.parametrize("gran_k", [32, 128])
 @pytest.mark.parametrize("packed", [False, True])
 def test_fp4_casts(device, gran_k, packed):

@@ -4,10 +4,21 @@ import pickle
 
 import pytest
 import torch
+from torch.nn.functional import pad
 
 import ferrogemm
 from ferrogemm import deep_gemm
-from oracle import assert_rounds_to, column_major, each, integers, operands, product, transposed
+from oracle import (
+    E4M3,
+    assert_rounds_to,
+    column_major,
+    each,
+    exact,
+    integers,
+    operands,
+    product,
+    transposed,
+)
 
 M, N = 80, 144
 
@@ -25,10 +36,7 @@ class Groups:
         parts = [part[side] for part in self.parts]
         is_scaled = isinstance(parts[0], tuple)
         values = [part[0] if is_scaled else part for part in parts]
-        padded = [
-            torch.nn.functional.pad(x.float(), (0, -x.shape[1] % alignment), value=torch.nan)
-            for x in values
-        ]
+        padded = [pad(x.float(), (0, -x.shape[1] % alignment), value=torch.nan) for x in values]
         whole = torch.cat([x.flatten() for x in padded]) if packed else torch.cat(padded, 1)
         whole = whole.to(values[0].dtype).to(self.device)
         if not is_scaled:
@@ -104,6 +112,44 @@ def test_deep_gemm_prefix_sums(device, name, kind):
     assert_rounds_to(d, groups.products)
 
 
+def test_mxfp8_as_quantize_gives_it(device):
+    dy, x = integers(224, M, device=device), integers(224, N, device=device)
+    a, b = ferrogemm.quantize(dy.T, "mxfp8"), ferrogemm.quantize(x.T, "mxfp8_e5m2")
+    offsets = torch.tensor([0, 160, 160, 224], dtype=torch.int32, device=device)
+    parts = zip(exact(dy).split([160, 0, 64]), exact(x).split([160, 0, 64]))
+    expected = torch.stack([left.T @ right for left, right in parts])
+    assert_rounds_to(ferrogemm.k_grouped_gemm(a, b.T, offsets=offsets), expected)
+
+
+@pytest.mark.parametrize("packs_scales", [False, True])
+@pytest.mark.parametrize("has_ends", [False, True])
+@pytest.mark.parametrize("gran_k", [32, 128])
+def test_deep_gemm_recipes_of_blackwell(device, gran_k, has_ends, packs_scales):
+    sizes = [130, 0, 7] if has_ends else [160, 0, 32]
+    layout = torch.tensor([130, 256, 263] if has_ends else sizes, dtype=torch.int32, device=device)
+
+    def operand(cols):
+        groups = [integers(size, cols, dtype=E4M3).float() for size in sizes]
+        scales = [2.0 ** torch.randint(-2, 2, (-(-size // gran_k), cols)) for size in sizes]
+        numbers = [x * s.repeat_interleave(gran_k, 0)[: len(x)] for x, s in zip(groups, scales)]
+        if has_ends:
+            groups = [pad(x, (0, 0, 0, -len(x) % 128), value=torch.nan) for x in groups]
+        scales = torch.cat(scales).to(device)
+        if packs_scales:
+            pack = deep_gemm.get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor
+            scales = pack(scales, layout, None if has_ends else sizes, gran_k, 128, has_ends)
+        return (torch.cat(groups).to(E4M3).to(device), scales), numbers
+
+    (a, a_numbers), (b, b_numbers) = operand(M), operand(N)
+    d = torch.zeros(3, M, N, device=device)
+    deep_gemm.k_grouped_fp8_gemm_tn_contiguous(
+        a, b, d, None, layout, d, (1, 1, gran_k), use_psum_layout=has_ends
+    )
+    assert_rounds_to(
+        d, torch.stack([x.double().T @ y.double() for x, y in zip(a_numbers, b_numbers)])
+    )
+
+
 def test_errors_name_the_argument(device):
     groups = Groups("wgrad", [256, 256], device)
     a, b = groups.joined(0), transposed(groups.joined(1))
@@ -131,5 +177,7 @@ def test_errors_name_the_argument(device):
     with pytest.raises(ferrogemm.InvalidArgumentError, match=r"^grouped_layout:"):
         call(*groups.tn(), out, [512], sizes[:1])
     with pytest.raises(NotImplementedError, match="recipe"):
+        call(*groups.tn(), out, [256, 256], sizes, recipe=(1, 1, 64))
+    with pytest.raises(ferrogemm.InvalidArgumentError, match=r"^a's scales:"):
         call(*groups.tn(), out, [256, 256], sizes, recipe=(1, 1, 32))
     assert not out.any()

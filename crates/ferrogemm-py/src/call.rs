@@ -47,23 +47,21 @@ pub struct Factor<'a> {
     pub values: Tensor<'a>,
     pub scales: Option<Tensor<'a>>,
     pub tensor_scale: Option<Tensor<'a>>,
-    /// The K of one packed scale, where a recipe states it.
-    pub packed_block: Option<usize>,
+    /// The K of one scale, where a recipe states it.
+    pub scale_block: Option<usize>,
 }
 
 impl<'a> From<Tensor<'a>> for Factor<'a> {
     fn from(values: Tensor<'a>) -> Self {
-        Self { values, scales: None, tensor_scale: None, packed_block: None }
+        Self { values, scales: None, tensor_scale: None, scale_block: None }
     }
 }
 
 impl<'a> From<Factor<'a>> for Operand<'a> {
     fn from(factor: Factor<'a>) -> Self {
-        let operand = match (factor.scales, factor.packed_block) {
-            (Some(words), Some(block)) => Operand::with_packed_scales(factor.values, words, block),
-            (Some(scales), None) => Operand::scaled(factor.values, scales),
-            (None, _) => factor.values.into(),
-        };
+        let values = factor.values;
+        let operand = factor.scales.map_or(values.into(), |scales| Operand::scaled(values, scales));
+        let operand = factor.scale_block.map_or(operand, |block| operand.scale_block(block));
         factor.tensor_scale.map_or(operand, |scale| operand.tensor_scale(scale))
     }
 }
@@ -241,7 +239,7 @@ impl<'py> Call<'py> {
             values: self.tensor(names.values, values)?,
             scales: self.optional(names.scales, scales)?,
             tensor_scale: self.optional("tensor_scale", tensor_scale)?,
-            packed_block: None,
+            scale_block: None,
         })
     }
 

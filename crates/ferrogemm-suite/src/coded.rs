@@ -134,7 +134,7 @@ impl PlacedCoded {
         let values = self.values.tensor();
         let operand = match self.scales.as_ref().zip(self.format.scales) {
             Some((words, (I32, [_, block]))) => {
-                Operand::with_packed_scales(values, words.tensor(), block)
+                Operand::scaled(values, words.tensor()).scale_block(block)
             }
             Some((scales, _)) => Operand::scaled(values, scales.tensor()),
             None => values.into(),

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from .._errors import UnsupportedError
 from .._native import deep_gemm_einsum
 from . import _settings
+from ._fp4 import packed_along_k
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -35,12 +36,13 @@ def fp8_einsum(
     *,
     use_128x4_sfd_layout: bool = False,
 ) -> None:
-    """The same for pairs of E4M3 values and FP32 scales, whose axes are in the same order.
+    """The same for pairs of quantized values and scales, whose axes are in the same order.
 
     The recipe gives the blocks along the axis that only `a` has, the axis that only `b` has, and
-    the summed axis.
+    the summed axis. Pairs of FP4 run along the summed axis.
     """
     if use_128x4_sfd_layout:
         raise UnsupportedError("use_128x4_sfd_layout: no kernel quantizes the result")
     recipe = _DEFAULT_RECIPE if recipe is None else recipe
-    deep_gemm_einsum(expr, a, b, d, c, recipe, _settings.current)
+    factors = packed_along_k(a, None), packed_along_k(b, None)
+    deep_gemm_einsum(expr, *factors, d, c, recipe, _settings.current)

@@ -19,14 +19,17 @@ def as_bytes(values: Any) -> Any:
     return values.view(torch.uint8) if is_int8 else values
 
 
-def packed_along_k(operand: Operand, k_is_last: bool) -> Operand:
-    """The operand as the library takes it. FP4 that is contiguous along M or N is copied."""
+def packed_along_k(operand: Operand, k_is_last: bool | None) -> Operand:
+    """The operand as the library takes it.
+
+    FP4 that is contiguous along M or N is copied, unless K may be any axis, which None says.
+    """
     if not isinstance(operand, (tuple, list)) or len(operand) != 2:
         return operand
     values = as_bytes(operand[0])
     if values is operand[0]:
         return operand
-    if values.dim() >= 2:
+    if k_is_last is not None and values.dim() >= 2:
         k_last = values if k_is_last else values.mT
         if k_last.stride(-1) != 1 and k_last.stride(-2) == 1:
             k_last = transpose_packed_fp4(k_last.mT)

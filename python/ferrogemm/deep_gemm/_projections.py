@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from .._native import deep_gemm_prenorm, deep_gemm_skip_head_mid
 from . import _settings
+from ._fp4 import packed_along_k
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -26,7 +27,8 @@ def fp8_gemm_nt_skip_head_mid(
     disable_ue8m0_cast: bool = False,
 ) -> None:
     """`a @ b.T`, where each head of `d` is (left, mid, right) columns and `mid` stays untouched."""
-    deep_gemm_skip_head_mid(a, b, d, head_splits, recipe, _settings.current)
+    factors = packed_along_k(a, True), packed_along_k(b, True)
+    deep_gemm_skip_head_mid(*factors, d, head_splits, recipe, _settings.current)
 
 
 def tf32_hc_prenorm_gemm(

@@ -37,6 +37,7 @@ pub const FAMILIES: &[Family] = &[
     Family::exact("grouped gemm, labels", labelled_groups),
     Family::exact("grouped gemm, counts", masked_groups),
     Family::exact("k-grouped gemm", k_groups),
+    Family::exact("k-grouped gemm, MXFP8", microscaled_k_groups),
     Family::exact("prenorm gemm", prenorm),
     Family::exact("quantize, block FP8", |rig| round_trip::<E4M3, f32>(rig, Block::PerToken)),
     Family::exact("quantize, MXFP8 and NVFP4", microscaled_casts),
@@ -124,6 +125,18 @@ fn k_groups(rig: &mut Rig) -> Result<()> {
     let (offsets, mut out) = (rig.indices(&[0, 201, 201, 320])?, rig.integers::<f32>(&[3, m, n])?);
     let gemm = KGroupedGemm::new(a.operand(), b.operand().t(), KGroups::Offsets(offsets.view()));
     gemm.accumulate().run(&rig.stream, out.view_mut())?;
+    rig.keep(&out)
+}
+
+/// One operand has K contiguous, and the other N.
+fn microscaled_k_groups(rig: &mut Rig) -> Result<()> {
+    let (m, n, k) = (72, 56, 192);
+    let (a, a_scales) = (rig.integers::<E4M3>(&[m, k])?, rig.powers_of_two::<E8M0>(&[m, k / 32])?);
+    let (b, b_scales) = (rig.integers::<E4M3>(&[k, n])?, rig.powers_of_two::<E8M0>(&[k / 32, n])?);
+    let (offsets, mut out) = (rig.indices(&[0, 105, 105, 160])?, rig.integers::<f32>(&[3, m, n])?);
+    let (a, b) =
+        (Operand::scaled(a.view(), a_scales.view()), Operand::scaled(b.view(), b_scales.view()));
+    KGroupedGemm::new(a, b, KGroups::Offsets(offsets.view())).run(&rig.stream, out.view_mut())?;
     rig.keep(&out)
 }
 

@@ -33,7 +33,7 @@ pub fn einsum<'py>(
     })
 }
 
-/// `d = einsum(expr, a, b) + c`. A `recipe` demands FP8 operands whose scales follow it.
+/// `d = einsum(expr, a, b) + c`. A `recipe` demands quantized operands whose scales follow it.
 #[pyfunction]
 #[pyo3(signature = (expr, a, b, d, c, recipe, settings, /))]
 pub fn deep_gemm_einsum<'py>(
@@ -46,13 +46,13 @@ pub fn deep_gemm_einsum<'py>(
     settings: &Object<'py>,
 ) -> Result<()> {
     Call::with(a.py(), Some(settings), Gradients::Ignore, |call| {
-        let (a, b) = (call.factor(Names::A, a)?, call.factor(Names::B, b)?);
-        let einsum = read(call, expr, [a, b], c)?;
+        let (mut a, mut b) = (call.factor(Names::A, a)?, call.factor(Names::B, b)?);
+        let mut einsum = read(call, expr, [a, b], c)?;
         if recipe.is_some() {
-            let [for_a, for_b] = Recipe::block_fp8(recipe)?;
-            let [a_axes, b_axes] = einsum.matrix_axes();
-            for_a.check_along(Names::A, &a, a_axes)?;
-            for_b.check_along(Names::B, &b, b_axes)?;
+            Recipe::apply_along([recipe, None, None], [&mut a, &mut b], einsum.matrix_axes())?;
+            if a.scale_block.or(b.scale_block).is_some() {
+                einsum = read(call, expr, [a, b], c)?;
+            }
         }
         let d = call.output("d", d)?;
         call.run(|stream| einsum.run(stream, d))

@@ -10,11 +10,11 @@ use crate::error::{Failure, Result};
 
 /// Computes `a[:, K of g] @ b[K of g, :] + c[g]` for each group `g`, and returns them as [G, M, N].
 ///
-/// `a` is [M, K] and `b` is [K, N], with the types of `gemm`. One int32 tensor, read on the device,
-/// divides K: `sizes` [G] or `ends` [G] of groups that start at multiples of `alignment`, or
-/// `offsets` [G + 1]. Each group starts a new block of scales. Given `out`, an operand may be a
-/// vector of the groups' row-major [M, K_g] or [N, K_g] blocks. `c` may be `out`. A new result is
-/// FP32 by default.
+/// `a` is [M, K] and `b` is [K, N], both BF16, FP16, block FP8 or MXFP8. One int32 tensor, read on
+/// the device, divides K: `sizes` [G] or `ends` [G] of groups that start at multiples of
+/// `alignment`, or `offsets` [G + 1]. Each group starts a new block of scales, which is 128 values
+/// for FP32 scales and 32 for E8M0. Given `out`, an operand may be a vector of the groups'
+/// row-major [M, K_g] or [N, K_g] blocks. `c` may be `out`. A new result is FP32 by default.
 #[pyfunction]
 #[pyo3(signature = (
     a, b, *, sizes=None, offsets=None, ends=None, alignment=None, out=None, c=None, out_dtype=None,
@@ -80,11 +80,9 @@ pub fn deep_gemm_k_grouped<'py>(
     settings: &Object<'py>,
 ) -> Result<()> {
     Call::with(a.py(), Some(settings), Gradients::Ignore, |call| {
-        let (a, b) = (call.factor(Names::A, a)?, call.factor(Names::B, b)?);
-        if recipe.is_some() {
-            Recipe::block_fp8(recipe)?;
-            Recipe::check_types(Names::A, &a)?;
-            Recipe::check_types(Names::B, &b)?;
+        let (mut a, mut b) = (call.factor(Names::A, a)?, call.factor(Names::B, b)?);
+        if let Some(recipe) = recipe {
+            Recipe::apply_to_groups(recipe, [&mut a, &mut b])?;
         }
         if !is_packed && a.values.shape().len() != 2 {
             let found = format!("shape {:?}", a.values.shape());

@@ -20,10 +20,8 @@ pub fn deep_gemm_skip_head_mid<'py>(
     settings: &Object<'py>,
 ) -> Result<()> {
     Call::with(a.py(), Some(settings), Gradients::Ignore, |call| {
-        let (a, b) = (call.factor(Names::A, a)?, call.factor(Names::B, b)?);
-        let [for_a, for_b] = Recipe::block_fp8(recipe)?;
-        for_a.check(Names::A, &a, true)?;
-        for_b.check(Names::B, &b, true)?;
+        let (mut a, mut b) = (call.factor(Names::A, a)?, call.factor(Names::B, b)?);
+        Recipe::apply(&(recipe.cloned(), None, None), [&mut a, &mut b], (true, true))?;
         check_depths(&a, &b, (true, true))?;
         let head_splits = head_splits.extract().map_err(|_| {
             let expected = "three widths (left, mid, right)";

@@ -17,29 +17,40 @@ pub struct Recipe {
 }
 
 impl Recipe {
-    /// The blocks of `a` and `b`, for a call that takes only block FP8.
-    pub fn block_fp8(recipe: Option<&Object<'_>>) -> Result<[Self; 2]> {
-        Self::read([recipe, None, None], [128, 128], |block| matches!(block, [1 | 128, 128]))
-    }
-
-    /// Checks both operands of a call that takes every format, and tells them their blocks.
+    /// Checks operands whose rows and K are their last two axes, and tells them their blocks.
     pub fn apply(
         (recipe, recipe_a, recipe_b): &Recipes<'_>,
         [a, b]: [&mut Factor<'_>; 2],
         k_is_last: (bool, bool),
     ) -> Result<()> {
+        let axes = [last_axes(a, k_is_last.0), last_axes(b, k_is_last.1)];
+        Self::apply_along([recipe, recipe_a, recipe_b].map(Option::as_ref), [a, b], axes)
+    }
+
+    /// The same, where each operand's rows and K are these two of its axes.
+    pub fn apply_along(
+        recipes: [Option<&Object<'_>>; 3],
+        [a, b]: [&mut Factor<'_>; 2],
+        [a_axes, b_axes]: [[usize; 2]; 2],
+    ) -> Result<()> {
         let is_packed =
             |factor: &Factor<'_>| factor.scales.is_some_and(|words| words.dtype() == DType::I32);
-        let [for_a, for_b] = Self::read(
-            [recipe, recipe_a, recipe_b].map(Option::as_ref),
-            [if is_packed(b) { 1 } else { 128 }, 128],
-            |block| matches!(block, [1 | 32 | 128, 32 | 128]),
-        )?;
-        for (recipe, names, factor, k_is_last) in
-            [(for_a, Names::A, a, k_is_last.0), (for_b, Names::B, b, k_is_last.1)]
+        let [for_a, for_b] = Self::read(recipes, [if is_packed(b) { 1 } else { 128 }, 128])?;
+        for (recipe, names, factor, axes) in
+            [(for_a, Names::A, a, a_axes), (for_b, Names::B, b, b_axes)]
         {
-            recipe.check_shape(names, factor, last_axes(factor, k_is_last))?;
-            factor.packed_block = is_packed(factor).then_some(recipe.k);
+            recipe.check_shape(names, factor, axes)?;
+            factor.scale_block = is_packed(factor).then_some(recipe.k);
+        }
+        Ok(())
+    }
+
+    /// For groups along K, which decide the scales' shape.
+    pub fn apply_to_groups(recipe: &Object<'_>, [a, b]: [&mut Factor<'_>; 2]) -> Result<()> {
+        let [Self { k, .. }, _] = Self::read([Some(recipe), None, None], [1, 128])?;
+        for (names, factor) in [(Names::A, a), (Names::B, b)] {
+            scales_of(names, factor)?;
+            factor.scale_block = Some(k);
         }
         Ok(())
     }
@@ -48,7 +59,6 @@ impl Recipe {
     fn read(
         [recipe, recipe_a, recipe_b]: [Option<&Object<'_>>; 3],
         default_for_b: [usize; 2],
-        has_kernel: fn(&[usize; 2]) -> bool,
     ) -> Result<[Self; 2]> {
         let blocks = match (recipe, recipe_a, recipe_b) {
             (None, None, None) => [[1, 128], default_for_b],
@@ -62,33 +72,10 @@ impl Recipe {
                 return Err(Failure::invalid("recipe", expected, "a mixture"));
             }
         };
-        match blocks.iter().find(|block| !has_kernel(block)) {
+        match blocks.iter().find(|block| !matches!(block, [1 | 32 | 128, 32 | 128])) {
             Some([rows, k]) => Err(Failure::unsupported("recipe", format!("{rows}x{k} blocks"))),
             None => Ok(blocks.map(|[rows, k]| Self { rows, k })),
         }
-    }
-
-    /// Checks that an operand is a pair in the types of block FP8.
-    pub fn check_types(names: Names, factor: &Factor<'_>) -> Result<()> {
-        match (factor.values.dtype(), scales_of(names, factor)?.dtype()) {
-            (DType::U8, _) => Err(Failure::unsupported(names.values, "FP4 values in this call")),
-            (DType::E5M2, _) => Err(Failure::unsupported(names.values, "E5M2 values in this call")),
-            (_, DType::I32 | DType::E8M0) => {
-                Err(Failure::unsupported(names.scales, "UE8M0 scales in this call"))
-            }
-            _ => Ok(()),
-        }
-    }
-
-    /// Checks that an operand is block FP8, and follows this recipe along its last two axes.
-    pub fn check(self, names: Names, factor: &Factor<'_>, k_is_last: bool) -> Result<()> {
-        self.check_along(names, factor, last_axes(factor, k_is_last))
-    }
-
-    /// The same, for an operand whose rows and K are these two of its axes.
-    pub fn check_along(self, names: Names, factor: &Factor<'_>, axes: [usize; 2]) -> Result<()> {
-        Self::check_types(names, factor)?;
-        self.check_shape(names, factor, axes)
     }
 
     fn check_shape(self, names: Names, factor: &Factor<'_>, axes: [usize; 2]) -> Result<()> {

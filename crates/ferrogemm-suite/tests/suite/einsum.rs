@@ -1,15 +1,15 @@
 //! Products by expression, and those that leave gaps in their output.
 
-use ferrogemm::DType::{BF16, E4M3, F16, F32};
+use ferrogemm::DType::{BF16, E4M3, F16, F32, I32};
 use ferrogemm::{Einsum, GappedGemm};
 use ferrogemm_suite::oracle::Expected;
 use ferrogemm_suite::{
-    Addend, Array, Case, Data, Factor, Kind, Layout, Placed, PlacedFactor, Rng, Scaling, Target,
-    Test, tests,
+    Addend, Array, Case, Coded, Data, Factor, Format, Kind, Layout, Placed, PlacedFactor, Rng,
+    Scaling, Target, Test, tests,
 };
 
 pub fn tests() -> Vec<Test> {
-    tests![Kind::ALL => batch_kept, batch_summed, gaps_stay_untouched]
+    tests![Kind::ALL => batch_kept, batch_summed, gaps_stay_untouched, other_formats]
 }
 
 /// The array, whose axes `from` names, with them in the order of `to`.
@@ -92,7 +92,6 @@ fn batch_summed(target: &Target) {
 }
 
 fn gaps_stay_untouched(target: &Target) {
-    const HELD: f64 = 0.0625;
     let cases = [
         ([128, 64, 128], 2, E4M3, Scaling::Block, Layout::ROWS),
         ([100, 3, 37], 3, E4M3, Scaling::Block, Layout::PADDED_COLUMNS),
@@ -112,11 +111,58 @@ fn gaps_stay_untouched(target: &Target) {
         let gemm = GappedGemm::new(placed.a.operand(), placed.b.operand().t(), splits);
         gemm.run(stream, out.tensor_mut()).unwrap();
 
-        let mut values = Vec::new();
-        for columns in out.read().values.chunks(head) {
-            assert!(columns[left..][..mid].iter().all(|&value| value == HELD), "{columns:?}");
-            values.extend([&columns[..left], &columns[left + mid..]].concat());
-        }
-        inputs.expected().check(&Array { dtype: BF16, shape: vec![m, n], values }, Data::Exact);
+        inputs.expected().check(&without_gaps(&out.read(), splits), Data::Exact);
+    });
+}
+
+/// What an output holds before its product.
+const HELD: f64 = 0.0625;
+
+fn without_gaps(found: &Array, [left, mid, right]: [usize; 3]) -> Array {
+    let mut values = Vec::new();
+    for columns in found.values.chunks(left + mid + right) {
+        assert!(columns[left..][..mid].iter().all(|&value| value == HELD), "{columns:?}");
+        values.extend([&columns[..left], &columns[left + mid..]].concat());
+    }
+    let rows = found.shape[0];
+    Array { dtype: found.dtype, shape: vec![rows, values.len() / rows], values }
+}
+
+fn other_formats(target: &Target) {
+    let words = Format::new(E4M3, I32, [1, 128]);
+    // Only the CPU has the time for more entries than partial sums.
+    let long = if target.kind == Kind::Sim { 3 } else { 259 };
+    let cases = [
+        ([words; 2], [3, 40, 72, 640]),
+        ([Format::BF16, Format::NVFP4], [long, 5, 24, 96]),
+        ([Format::MXFP4, Format::new(E4M3, F32, [32, 32])], [2, 7, 192, 160]),
+    ];
+    target.each(cases, |target, &(formats, [batch, m, n, k])| {
+        let (stream, rng) = (&target.stream, &mut Rng::with_seed(0));
+        let mut operands = |batch: &[usize]| {
+            let coded = [(formats[0], m), (formats[1], n)]
+                .map(|(format, rows)| Coded::random(format, &[batch, &[rows, k]].concat(), rng));
+            let placed = coded.each_ref().map(|coded| coded.place(stream, [Layout::ROWS; 2]));
+            (coded.map(|coded| coded.numbers()), placed)
+        };
+        let ([a, b], placed) = operands(&[batch]);
+        let run = |expr| {
+            let einsum = Einsum::new(expr, placed[0].operand(), placed[1].operand()).unwrap();
+            let mut out = Placed::blank(stream, F32, einsum.output_shape(), Layout::ROWS);
+            einsum.run(stream, out.tensor_mut()).unwrap();
+            out.read()
+        };
+        Expected::product(&a, &b, 1.0, |_| 0.0)
+            .check(&permuted(&run("hbr,hdr->bhd"), "bhd", "hbd"), Data::Exact);
+        Expected::product(&along_k(&a), &along_k(&b), 1.0, |_| 0.0)
+            .check(&run("bmk,bnk->mn"), Data::Exact);
+
+        let (([a, b], placed), splits) = (operands(&[]), [n / 3, 5, n / 6]);
+        let mut out = Placed::output(stream, &Array::filled(F32, &[m, n + 10], HELD), Layout::ROWS);
+        GappedGemm::new(placed[0].operand(), placed[1].operand().t(), splits)
+            .run(stream, out.tensor_mut())
+            .unwrap();
+        Expected::product(&a, &b, 1.0, |_| 0.0)
+            .check(&without_gaps(&out.read(), splits), Data::Exact);
     });
 }

@@ -8,6 +8,7 @@ mod gemm;
 mod grouping;
 mod indexer;
 mod k_groups;
+mod k_groups_mx;
 mod kernels;
 mod linear;
 mod microscale;
@@ -35,6 +36,7 @@ fn main() {
         gemm::tests,
         row_groups::tests,
         k_groups::tests,
+        k_groups_mx::tests,
         quantize::tests,
         linear::tests,
         microscale::tests,

@@ -2,37 +2,9 @@
 // address. Every warp walks all groups, and takes its share of the entries and of the copying.
 #pragma once
 #include "common/transpose.cuh"
-#include "common/warp_scan.cuh"
 #include "ptx/dependent_launch.cuh"
 #include "ptx/tensor_map.cuh"
-
-// One group's part of K.
-struct Span {
-    u32 start, len;
-    // With the padding after it.
-    u32 room;
-    u32 first_block;
-};
-
-// Whatever device memory holds, the spans lie inside the operands and their scales, and do not
-// overlap. `cpu/k_grouped.rs` follows the same rules.
-DEVICE void for_each_span(const Parameters& parameters, auto visit) {
-    enum Form : u32 { SIZES, ENDS, OFFSETS };
-    constexpr u32 SCALE_BLOCK = 128;
-    auto entry = [&](u32 index) { return u32(larger(*global_pointer<i32>(parameters.entries + index * parameters.entry_bytes), 0)); };
-    bool has_start = parameters.form == OFFSETS;
-    u32 reached = has_start ? smaller(entry(0), parameters.k) : 0, start = reached, first_block = 0, mine = 0;
-    NO_UNROLL for (u32 group = 0; group < parameters.count; ++group) {
-        if (group % WARP_SIZE == 0) mine = entry(smaller(group + lane_index(), parameters.count - 1) + has_start);
-        reached = clamp(from_lane(mine, group % WARP_SIZE) + (parameters.form == SIZES ? start : 0), reached, parameters.k);
-        u32 next_start = smaller(round_up(reached, parameters.alignment), parameters.k);
-        u32 len = larger(reached, start) - start;
-        u32 blocks = smaller(ceil_div(len, SCALE_BLOCK), parameters.scale_blocks - first_block);
-        visit(group, Span{start, smaller(len, blocks * SCALE_BLOCK), next_start - start, first_block});
-        start = next_start;
-        first_block += blocks;
-    }
-}
+#include "schedule/k_spans.cuh"
 
 // One group of one operand: where it lies, and where the GEMM will read it.
 template <class Element> struct GroupMatrix {
@@ -46,11 +18,8 @@ template <class Element> struct GroupMatrix {
     bool is_copied;
 
     DEVICE GroupMatrix(const GroupedOperand& operand, Span span, u32 lines_before) : operand(operand) {
-        const Strided& values = operand.values;
-        u64 skipped = u64(span.start) * (operand.is_packed ? operand.len : 1);
-        u64 row_bytes = operand.is_packed ? span.room * values.col_bytes : values.row_bytes;
-        source = {values.address + skipped * values.col_bytes, row_bytes, values.col_bytes, operand.len, span.len};
-        is_copied = operand.copies != 0 && !(operand.may_stay && (source.address | row_bytes) % VECTOR_BYTES == 0);
+        source = span.of<Element>(operand.values, operand.len, operand.is_packed);
+        is_copied = operand.copies != 0 && !(operand.may_stay && (source.address | source.row_bytes) % VECTOR_BYTES == 0);
         u64 copy = operand.copies + u64(lines_before) * operand.len * LINE * sizeof(Element);
         target = GlobalMatrix<Element, true>{copy, u64(round_up(span.len, LINE)) * sizeof(Element), sizeof(Element), operand.len, span.len};
     }
@@ -94,7 +63,7 @@ template <class Element, bool PLAIN> DEVICE void fill_k_group_table(const Parame
     u32 my_group = warp, lines_before = 0;
     // Counts from the first tile of the matrix in hand.
     u64 my_tile = warp;
-    for_each_span(parameters, [&](u32 group, Span span) {
+    for_each_span(parameters.groups, ScaleBlocks{}, [&](u32 group, Span span) {
         KGroup& entry = global_pointer<KGroup>(parameters.table)[group];
         u32 lines = ceil_div(span.len, GroupMatrix<Element>::LINE);
         bool writes = group == my_group && lane_index() == 0;

@@ -4,10 +4,10 @@ use super::gemm;
 use crate::ops::gemm::Product;
 use crate::ops::k_grouped::{Form, Split};
 use crate::ops::matrices::Matrices;
-use crate::ops::operand::{Factor, SCALE_BLOCK, Scales};
+use crate::ops::operand::{Factor, Scales};
 use crate::{Result, Settings};
 
-/// One group's part of K. `schedule/k_group_table.cuh` follows the same rules.
+/// One group's part of K. `schedule/k_spans.cuh` follows the same rules.
 struct Span {
     start: usize,
     len: usize,
@@ -25,7 +25,7 @@ impl Span {
         };
         let values = Matrices { address: whole.address_of(0, 0, skipped), row_stride, ..whole };
         let scales = factor.scales.map(|scales| {
-            let address = scales.entries.address_of(0, 0, self.first_block);
+            let address = scales.entries.address_of(0, 0, self.first_block / scales.per_entry());
             Scales { entries: Matrices { address, ..scales.entries }, ..scales }
         });
         Factor { values, scales }
@@ -49,10 +49,10 @@ pub(crate) unsafe fn run(product: &Product, split: &Split, settings: Settings) -
         let end = entry(group + usize::from(has_start));
         let end = if split.form == Form::Sizes { start + end } else { end };
         reached = end.clamp(reached, product.k);
-        let scaled = (split.scale_blocks - first_block) * SCALE_BLOCK;
+        let scaled = (split.scale_blocks - first_block) * split.blocks.k;
         let len = reached.saturating_sub(start).min(scaled);
         let span = Span { start, len, room: aligned(reached) - start, first_block };
-        first_block += len.div_ceil(SCALE_BLOCK);
+        first_block += len.div_ceil(split.blocks.k).next_multiple_of(split.blocks.per_entry);
 
         let matrix = |stack: Matrices| Matrices { address: stack.address_of(group, 0, 0), ..stack };
         let part = Product {

@@ -4,7 +4,7 @@ use std::fmt::Debug;
 
 use super::driver::RawStream;
 use super::queue::Queue;
-use crate::{Device, Result};
+use crate::{Device, Error, Result};
 
 /// A stream-ordered allocator, such as torch's.
 ///
@@ -26,7 +26,11 @@ pub(crate) struct Scratch<'q> {
 }
 
 impl<'q> Scratch<'q> {
+    /// `bytes` may have saturated.
     pub fn new(queue: &'q Queue, bytes: usize) -> Result<Self> {
+        if bytes > isize::MAX as usize {
+            return Err(Error::OutOfMemory { bytes });
+        }
         let bytes = bytes.max(1);
         let address = match queue.allocator {
             Some(allocator) => allocator.allocate(bytes, queue.gpu.device(), queue.raw)?,

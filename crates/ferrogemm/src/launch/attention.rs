@@ -9,7 +9,7 @@ use crate::plan::attention::parameters::{Broadcast, hopper, portable};
 use crate::plan::attention::{AttentionPlan, has_vectors, plan};
 use crate::plan::gemm::problem::{LINE_BYTES, Resources};
 use crate::plan::repack;
-use crate::{Error, Result, Settings};
+use crate::{Result, Settings};
 
 /// # Safety
 /// `job` must describe borrowed views on the queue's device, and have at least one query.
@@ -99,9 +99,6 @@ fn pack(
         [0, 1].map(|axis| if source.strides[axis] == 0 { 1 } else { source.shape[axis] });
     let (rows, size) = (source.shape[2], source.dtype.size());
     let bytes = (rows * head_size * size).saturating_mul(batch * heads);
-    if bytes > isize::MAX as usize {
-        return Err(Error::OutOfMemory { bytes });
-    }
     let scratch = Scratch::new(queue, bytes)?;
     let stride = |count: usize, rows: usize| if count > 1 { rows * head_size } else { 0 };
     let strides = [stride(batch, heads * rows), stride(heads, rows), head_size];

@@ -1,20 +1,23 @@
 //! Launches a product whose K comes in groups.
 
 use super::gemm::{self, Prepared};
-use super::tma;
+use super::{cast, tma};
 use crate::cuda::driver::Launch;
 use crate::cuda::queue::Queue;
 use crate::cuda::scratch::Scratch;
+use crate::ops::check::MAX_AXIS;
 use crate::ops::gemm::Product;
-use crate::ops::k_grouped::Split;
+use crate::ops::k_grouped::{Blocks, Split};
 use crate::ops::matrices::Matrices;
+use crate::ops::operand::Factor;
 use crate::plan::cast::{VECTOR_BYTES, has_vectors};
 use crate::plan::gemm::problem::{LINE_BYTES, Problem, Schedule};
 use crate::plan::k_group_table::{
-    BLOCKS_PER_SM, GroupedOperand, KGroup, KGroupTableKernel, Parameters, WARPS,
+    BLOCKS_PER_SM, GroupedOperand, KGroup, KGroupTableKernel, KGroupsView, Parameters, WARPS,
 };
 use crate::plan::path::KernelPath;
-use crate::{Error, Result, Settings};
+use crate::plan::widen_k_groups;
+use crate::{Result, Settings};
 
 /// Describes a group of average length, since the real ones are known only on the device.
 pub(crate) fn problem(product: &Product, split: &Split, path: KernelPath) -> Problem {
@@ -46,20 +49,14 @@ pub(crate) fn k_grouped_gemm(
         a: GroupedOperand { map: prepared.parameters.a_map, ..a },
         b: GroupedOperand { map: prepared.parameters.b_map, ..b },
         table: table.address(),
-        entries: split.entries.address,
-        entry_bytes: (split.entries.col_stride * size_of::<i32>()) as u64,
-        form: split.form as u32,
-        count: product.batch as u32,
-        k: product.k as u32,
-        alignment: split.alignment as u32,
-        scale_blocks: split.scale_blocks as u32,
+        groups: KGroupsView::new(product, split),
     };
     let element_bytes = product.a.values.dtype.size();
     let kernel = KGroupTableKernel { element_bytes, has_plain_maps: prepared.has_plain_maps };
     let function = queue.gpu.function(&kernel)?;
     let room = queue.gpu.spec().sm_count * BLOCKS_PER_SM;
     let may_copy = a_copies.is_some() || b_copies.is_some();
-    let blocks = if may_copy { room } else { parameters.count.div_ceil(WARPS).min(room) };
+    let blocks = if may_copy { room } else { parameters.groups.count.div_ceil(WARPS).min(room) };
     let launch = Launch::new(blocks, 32 * WARPS, settings);
     // SAFETY: the kernel clamps the groups, and the copies have room for any groups.
     unsafe { queue.launch(function, &launch, &parameters)? };
@@ -70,6 +67,27 @@ pub(crate) fn k_grouped_gemm(
     prepared.parameters.b.prefetch_stages = 0;
     // SAFETY: the table has been filled, and it and the copies outlive the kernel.
     unsafe { prepared.launch() }
+}
+
+/// For the formats that only the BF16 kernel can serve, once their scales are in their values.
+pub(crate) fn widen_first(
+    queue: &Queue,
+    settings: Settings,
+    product: &Product,
+    split: &Split,
+) -> Result<()> {
+    let widen = |side: usize| -> Result<_> {
+        let mut job = widen_k_groups::Job::new(product, split, side);
+        let scratch = Scratch::new(queue, job.bytes)?;
+        job.out.address = scratch.address();
+        // SAFETY: the kernel clamps the groups, and the copy has room for all of K.
+        unsafe { cast::run(queue, &job.plan(queue.gpu.spec(), settings))? };
+        Ok((Factor { values: job.out, scales: None }, scratch))
+    };
+    let ((a, _a_copy), (b, _b_copy)) = (widen(0)?, widen(1)?);
+    let split =
+        Split { blocks: Blocks::of(None), scale_blocks: MAX_AXIS, is_packed: [false; 2], ..*split };
+    k_grouped_gemm(queue, settings, &Product { a, b, ..*product }, &split)
 }
 
 /// The product that the GEMM kernel is set up for. Its maps are only templates, so a K-major
@@ -111,9 +129,6 @@ fn operand<'q>(
         // Each group's rows are padded to whole lines.
         let lines = (k * size).div_ceil(LINE_BYTES as usize) + product.batch.min(k);
         let bytes = (lines * LINE_BYTES as usize).saturating_mul(len);
-        if bytes > isize::MAX as usize {
-            return Err(Error::OutOfMemory { bytes });
-        }
         Some(Scratch::new(queue, bytes)?)
     };
     let has_column_vectors = has_vectors(&values.transposed(), len, VECTOR_BYTES / size);

@@ -21,7 +21,7 @@ use crate::plan::mixed::{MixedPlan, MixedProblem};
 use crate::plan::path::KernelPath;
 use crate::plan::strided::Strided;
 use crate::plan::{self, repack::target};
-use crate::{DType, Error, Result, Settings};
+use crate::{DType, Result, Settings};
 
 /// From this many rows and columns on, the faster BF16 kernel repays a pass over each operand.
 const WIDENS_FROM: usize = 512;
@@ -97,13 +97,6 @@ struct Call<'q> {
 }
 
 impl<'q> Call<'q> {
-    fn scratch(self, bytes: usize) -> Result<Scratch<'q>> {
-        if bytes > isize::MAX as usize {
-            return Err(Error::OutOfMemory { bytes });
-        }
-        Scratch::new(self.queue, bytes)
-    }
-
     /// Hands the product to the ordinary kernels.
     fn convert_first(
         self,
@@ -129,7 +122,8 @@ impl<'q> Call<'q> {
         let rows =
             if scales.entries.row_stride == 0 { 1 } else { rows.div_ceil(scales.rows_per_scale) };
         let shape @ [.., count] = [copies, rows, k.div_ceil(SCALE_BLOCK)];
-        let scratch = self.scratch((rows * count).saturating_mul(copies * size_of::<f32>()))?;
+        let scratch =
+            Scratch::new(self.queue, (rows * count).saturating_mul(copies * size_of::<f32>()))?;
         let (address, dtype, batch_stride) = (scratch.address(), DType::F32, rows * count);
         let entries = Matrices { address, dtype, batch_stride, row_stride: 1, col_stride: rows };
         let entries = entries.window([0; 3], shape);
@@ -145,7 +139,7 @@ impl<'q> Call<'q> {
         let batch_stride = factor.values.batch_stride.max(scales.entries.batch_stride);
         let like = Matrices { dtype: DType::BF16, batch_stride, ..factor.values };
         let (layout, bytes) = target(&like, [batch, rows, k]);
-        let scratch = self.scratch(bytes)?;
+        let scratch = Scratch::new(self.queue, bytes)?;
         let out = Matrices { address: scratch.address(), ..layout };
         let shape = [if batch_stride == 0 { 1 } else { batch }, rows, k];
         let plan = plan::decode::plan(&Decoding { shape, factor, out }, self.settings)?;
@@ -174,12 +168,12 @@ impl<'q> Call<'q> {
                 ..stack
             };
             let scales = scales.map(|scales: Scales| {
-                let per_word = if scales.entries.dtype == DType::I32 { PER_WORD } else { 1 };
-                Scales { entries: step(scales.entries, scales.k_per_scale * per_word), ..scales }
+                let per_entry = scales.k_per_scale * scales.per_entry();
+                Scales { entries: step(scales.entries, per_entry), ..scales }
             });
             Factor { values: step(values, values_per_element(values.dtype)), scales }
         };
-        let scratch = self.scratch(slices * m * n * size_of::<f32>())?;
+        let scratch = Scratch::new(self.queue, slices * m * n * size_of::<f32>())?;
         let (address, dtype) = (scratch.address(), DType::F32);
         let terms = Matrices { address, dtype, batch_stride: m * n, row_stride: n, col_stride: 1 };
         let parts = Product::plain([slices, m, n, k], sliced(product.a), sliced(product.b), terms);

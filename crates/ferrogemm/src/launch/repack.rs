@@ -4,7 +4,7 @@ use crate::cuda::queue::Queue;
 use crate::cuda::scratch::Scratch;
 use crate::ops::matrices::Matrices;
 use crate::plan::repack::{plan, target};
-use crate::{Error, Result, Settings};
+use crate::{Result, Settings};
 
 /// Copies a validated view of 1- or 2-byte elements into scratch memory.
 ///
@@ -17,9 +17,6 @@ pub(crate) fn repack(
     shape: [usize; 3],
 ) -> Result<(Scratch<'_>, Matrices)> {
     let (layout, bytes) = target(&source, shape);
-    if bytes > isize::MAX as usize {
-        return Err(Error::OutOfMemory { bytes });
-    }
     let scratch = Scratch::new(queue, bytes)?;
     let target = Matrices { address: scratch.address(), ..layout };
     if !shape.contains(&0) {

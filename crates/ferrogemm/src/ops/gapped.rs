@@ -3,7 +3,7 @@
 use super::check;
 use super::gemm::Product;
 use super::matrices::Matrices;
-use super::operand::{Factor, Operand, Role, Scales};
+use super::operand::{Factor, Operand, Scales};
 use super::sum::{Partials, Sum};
 use crate::{Device, Error, Result, Stream, Tensor, TensorMut};
 
@@ -79,12 +79,11 @@ impl<'a> GappedGemm<'a> {
 
     /// The product, with an output that still includes the gaps.
     fn validate(&self, out: &Tensor<'_>, device: Device) -> Result<Product> {
-        let [m, k] = check::sizes("a", &self.a.values, "[M, K]")?;
+        let [m, stored_k] = check::sizes("a", &self.a.values, "[M, K]")?;
         let [_, n] = check::sizes("b", &self.b.values, "[K, N]")?;
-        check::shape("b", &self.b.values, &[k, n])?;
-        let a = Factor::new(&self.a, Role::A, device)?;
-        check::input("b", &self.b.values, device, &[a.values.dtype])?;
-        let b = Factor::new(&self.b, Role::B, device)?;
+        let k = stored_k.saturating_mul(self.a.values_per_element());
+        check::shape("b", &self.b.values, &[self.b.stored_depth(k, "a", &self.a.values)?, n])?;
+        let [a, b] = Factor::pair(&self.a, &self.b, device)?;
         let [left, mid, right] = self.head_splits;
         let is_too_wide = self.head_splits.iter().any(|&width| width > check::MAX_AXIS);
         if is_too_wide || n.checked_rem(left + right) != Some(0) {

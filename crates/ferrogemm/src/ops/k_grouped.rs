@@ -1,12 +1,19 @@
 //! Products whose K comes in groups, each with its own output: the weight gradients of experts.
 
+use std::fmt::{self, Display, Formatter};
+
 use super::check;
 use super::gemm::{Addend, Product};
 use super::matrices::Matrices;
 use super::operand::{Factor, Operand, Role, SCALE_BLOCK};
+use super::scales::{Formats, Scales, scales_per_entry};
 use crate::plan::gemm::GemmPlan;
 use crate::plan::gemm::problem::Resources;
-use crate::{DType, Device, DeviceSpec, Result, Settings, Stream, Tensor, TensorMut, cpu, launch};
+use crate::{
+    DType, Device, DeviceSpec, Error, Result, Settings, Stream, Tensor, TensorMut, cpu, launch,
+};
+
+const FP8: &[DType] = &[DType::E4M3, DType::E5M2];
 
 /// Which part of K belongs to which group. The tensor holds `i32`s on the stream's device and is
 /// read there, so a captured graph follows its changes. Groups are cut off where K ends, so no
@@ -35,16 +42,18 @@ pub enum KGroups<'a> {
 
 /// `out[g] = a[:, K of g] @ b[K of g, :] + c[g]` for every group `g`.
 ///
-/// `a` is `[M, K]`, `b` is `[K, N]` and the output `[G, M, N]`, with the types of
-/// [`Gemm`](crate::Gemm). Values outside all groups may hold anything, and an empty group's
-/// product is zero.
+/// `a` is `[M, K]`, `b` is `[K, N]` and the output `[G, M, N]`. Both are BF16, both FP16, or both
+/// FP8 with scales. Values outside all groups may hold anything, and an empty group's product is
+/// zero.
 ///
 /// Either operand may instead be *packed*: a vector of `M * K` or `N * K` values in which the
 /// groups' row-major `[M, K_g]` or `[N, K_g]` blocks lie end to end. With an alignment, a block
 /// is as wide as its group and the padding after it.
 ///
-/// Each group starts a new block of scales, so the scales' K axis has `ceil(K_g / 128)` entries
-/// for each group in turn, or one in all. It may have more. Groups are cut off where it ends.
+/// Each group starts a new block of scales, and a new word if they are packed. So the scales' K axis
+/// has `ceil(K_g / block)` of them for each group in turn, or one in all. It may have more. Groups
+/// are cut off where it ends. A block is 128 values for FP32 scales and 32 for E8M0, unless
+/// [`Operand::scale_block`] says otherwise. The operands must agree in their block and packing.
 ///
 /// ```
 /// use ferrogemm::{KGroupedGemm, KGroups, Stream, Tensor, TensorMut, bf16};
@@ -91,6 +100,9 @@ impl<'a> KGroupedGemm<'a> {
             return Ok(());
         }
         match stream.queue() {
+            Some(queue) if product.is_mixed() => {
+                launch::k_grouped::widen_first(queue, stream.settings(), &product, &split)
+            }
             Some(queue) => {
                 launch::k_grouped::k_grouped_gemm(queue, stream.settings(), &product, &split)
             }
@@ -128,12 +140,18 @@ impl<'a> KGroupedGemm<'a> {
             [b_k, n] if b_k == k => n,
             _ => return Err(check::wrong_shape("b", format!("shape [{k}, N]"), &b.values)),
         };
-        // Padding that is longer than a block needs no scales.
-        let fewest_blocks =
-            if SCALE_BLOCK.is_multiple_of(alignment) { k.div_ceil(SCALE_BLOCK) } else { 0 };
-        let (a_factor, a_blocks) = factor(&a, Role::A, [m, k], fewest_blocks, device)?;
-        check::input("b", &b.values, device, &[a.values.dtype()])?;
-        let (b_factor, b_blocks) = factor(&b, Role::B, [n, k], fewest_blocks, device)?;
+        let most_padding = (alignment - 1) * entries.shape().first().unwrap_or(&0);
+        let depth = Depth { k, alignment, most_padding };
+        let (a_factor, a_blocks) = factor(&a, Role::A, m, depth, device)?;
+        match a_factor.scales {
+            Some(_) => check::input("b", &b.values, device, FP8)?,
+            None => check::input("b", &b.values, device, &[a.values.dtype()])?,
+        }
+        let (b_factor, b_blocks) = factor(&b, Role::B, n, depth, device)?;
+        let [of_a, of_b] = [a_factor, b_factor].map(|factor| Blocks::of(factor.scales));
+        if of_a != of_b {
+            return Err(Error::invalid(Role::B.scales, format!("{of_a}, as for a"), of_b));
+        }
 
         check::output("out", out, device, check::FLOATS)?;
         let count = match *out.shape() {
@@ -155,7 +173,7 @@ impl<'a> KGroupedGemm<'a> {
         }
         let scale_blocks = a_blocks.min(b_blocks);
         let entries = Matrices::of(entries);
-        Ok((product, Split { form, entries, alignment, scale_blocks, is_packed }))
+        Ok((product, Split { form, entries, alignment, blocks: of_a, scale_blocks, is_packed }))
     }
 
     /// The operands, with a packed one seen as if a single group had all of K.
@@ -202,26 +220,69 @@ fn unpacked<'a>(
     }
 }
 
-/// Checks an operand, and says how many blocks along K have scales.
+/// All of K, and how much of it can be padding.
+#[derive(Clone, Copy)]
+struct Depth {
+    k: usize,
+    alignment: usize,
+    most_padding: usize,
+}
+
+/// Checks an operand with `len` rows, and says how many blocks along K have scales.
 fn factor(
     operand: &Operand<'_>,
     role: Role,
-    [len, k]: [usize; 2],
-    fewest_blocks: usize,
+    len: usize,
+    Depth { k, alignment, most_padding }: Depth,
     device: Device,
 ) -> Result<(Factor, usize)> {
-    let blocks = operand.scales.and_then(|scales| scales.shape().try_into().ok());
-    let blocks = blocks.map(|shape| role.order(shape)[1]);
-    let blocks = blocks.filter(|&blocks: &usize| blocks != 1 && blocks >= fewest_blocks);
-    let scaled_k = match blocks {
-        Some(blocks) if blocks != k.div_ceil(SCALE_BLOCK) => blocks.saturating_mul(SCALE_BLOCK),
+    if operand.values.dtype() == DType::U8 {
+        return Err(Error::Unsupported(format!("{}: groups along K take no FP4", role.values)));
+    }
+    let block = operand.usual_block();
+    let per_entry = operand.scales.map_or(1, |scales| scales_per_entry(scales.dtype()));
+    let entry_k = block * per_entry;
+    // Padding that can outlast a block needs no scales.
+    let needs_scales = k - if entry_k.is_multiple_of(alignment) { 0 } else { most_padding.min(k) };
+    let entries = operand.scales.and_then(|scales| scales.shape().try_into().ok());
+    let entries = entries.map(|shape| role.order(shape)[1]).filter(|&entries: &usize| {
+        (entries != 1 || per_entry > 1) && entries >= needs_scales.div_ceil(entry_k)
+    });
+    let scaled_k = match entries {
+        Some(entries) if entries != k.div_ceil(entry_k) => entries.saturating_mul(entry_k),
         _ => k,
     };
-    let factor = Factor::with_scales_for(operand, &role.order([len, scaled_k]), role, device)?;
-    Ok((factor, blocks.unwrap_or(check::MAX_AXIS)))
+    let operand = operand.scale_block(operand.scale_block.unwrap_or(block));
+    let shape = role.order([len, scaled_k]);
+    let factor = Factor::of_formats(&operand, &shape, role, device, Formats::All)?;
+    let blocks = entries.map_or(usize::MAX, |entries| entries * per_entry);
+    Ok((factor, blocks.min(check::MAX_AXIS)))
 }
 
-/// The variants of [`KGroups`], numbered as in `schedule/k_group_table.cuh`.
+/// How the scales of both operands divide K.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Blocks {
+    /// The K of one scale.
+    pub k: usize,
+    /// A group's scales start at a multiple of this.
+    pub per_entry: usize,
+}
+
+impl Blocks {
+    pub fn of(scales: Option<Scales>) -> Self {
+        let plain = Self { k: SCALE_BLOCK, per_entry: 1 };
+        scales.map_or(plain, |scales| Self { k: scales.k_per_scale, per_entry: scales.per_entry() })
+    }
+}
+
+impl Display for Blocks {
+    fn fmt(&self, formatter: &mut Formatter<'_>) -> fmt::Result {
+        let packing = if self.per_entry > 1 { "packed" } else { "unpacked" };
+        write!(formatter, "{packing} scales for blocks of {}", self.k)
+    }
+}
+
+/// The variants of [`KGroups`], numbered as in `schedule/k_spans.cuh`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Form {
     Sizes,
@@ -236,6 +297,7 @@ pub(crate) struct Split {
     /// One row of `i32`s.
     pub entries: Matrices,
     pub alignment: usize,
+    pub blocks: Blocks,
     /// How many blocks of K have scales.
     pub scale_blocks: usize,
     /// Of `a` and `b`. A packed operand's column stride is the vector's.

@@ -2,8 +2,8 @@
 
 use super::check;
 use super::matrices::Matrices;
-use super::scales::Formats;
 pub(crate) use super::scales::Scales;
+use super::scales::{Formats, MX_BLOCK, NV_BLOCK};
 use crate::{DType, Device, Error, Result, Tensor};
 
 /// Values along K that share a scale, and the other side of a square block.
@@ -15,8 +15,8 @@ pub struct Operand<'a> {
     pub(crate) values: Tensor<'a>,
     pub(crate) scales: Option<Tensor<'a>>,
     pub(crate) tensor_scale: Option<Tensor<'a>>,
-    /// The K of one packed scale, where the caller has stated it.
-    pub(crate) packed_block: Option<usize>,
+    /// The K of one scale, where the caller has stated it.
+    pub(crate) scale_block: Option<usize>,
 }
 
 impl<'a> Operand<'a> {
@@ -26,20 +26,22 @@ impl<'a> Operand<'a> {
     /// in all. Along the other axis it has one entry for each index, for each 128, or one in
     /// all. The last block of an axis may be partial, and a scalar scales the whole tensor.
     ///
-    /// Every operation takes E4M3 values with such FP32 scales. [`Gemm`](crate::Gemm),
-    /// [`GroupedGemm`](crate::GroupedGemm) and [`Dequantize`](crate::Dequantize) also take:
+    /// Every operation takes E4M3 values with such FP32 scales. [`Dequantize`](crate::Dequantize)
+    /// and the products, but not [`Moe`](crate::Moe), also take:
     ///
     /// - E5M2 values, and U8 values that each hold two FP4 numbers along K, the first in the low half;
     /// - E8M0 scales, which may be typed as U8, and blocks of 32 along either axis;
+    /// - I32 words of four E8M0 scales along K, the first in the lowest byte;
     /// - for FP4 values, an E4M3 scale for each 16 along K, which is NVFP4.
     pub fn scaled(values: Tensor<'a>, scales: Tensor<'a>) -> Self {
         Self { scales: Some(scales), ..values.into() }
     }
 
-    /// As [`Operand::scaled`], with four E8M0 scales in each I32 of `words`, the first in the lowest
-    /// byte. Each scale serves `block` values along K, which is 32 or 128.
-    pub fn with_packed_scales(values: Tensor<'a>, words: Tensor<'a>, block: usize) -> Self {
-        Self { packed_block: Some(block), ..Self::scaled(values, words) }
+    /// States how many values along K share a scale, which the scales' shape cannot always show:
+    /// for a single word of packed scales, and in a [`KGroupedGemm`](crate::KGroupedGemm).
+    #[must_use]
+    pub fn scale_block(self, block: usize) -> Self {
+        Self { scale_block: Some(block), ..self }
     }
 
     /// Multiplies NVFP4 by an FP32 scalar, or each matrix of a stack by its entry of a vector.
@@ -73,6 +75,16 @@ impl<'a> Operand<'a> {
         Ok(k / self.values_per_element())
     }
 
+    /// The K of one scale: as stated, if any format has that, or else as is usual for such scales.
+    pub(crate) fn usual_block(&self) -> usize {
+        let stated = self.scale_block.filter(|block| [SCALE_BLOCK, MX_BLOCK].contains(block));
+        stated.unwrap_or(match self.scales.map(|scales| scales.dtype()) {
+            None | Some(DType::F32) => SCALE_BLOCK,
+            Some(DType::E4M3) => NV_BLOCK,
+            Some(_) => MX_BLOCK,
+        })
+    }
+
     pub(crate) fn refuse_tensor_scale(&self) -> Result<()> {
         match self.tensor_scale {
             Some(_) => Err(Error::invalid("tensor_scale", "none except for NVFP4", "a tensor")),
@@ -88,7 +100,7 @@ pub(crate) fn values_per_element(values: DType) -> usize {
 
 impl<'a> From<Tensor<'a>> for Operand<'a> {
     fn from(values: Tensor<'a>) -> Self {
-        Self { values, scales: None, tensor_scale: None, packed_block: None }
+        Self { values, scales: None, tensor_scale: None, scale_block: None }
     }
 }
 
@@ -114,19 +126,9 @@ impl Role {
 }
 
 impl Factor {
-    /// Checks an operand whose values are known to have two or three axes.
+    /// Checks a plain or block-FP8 operand whose values are known to have two or three axes.
     pub fn new(operand: &Operand<'_>, role: Role, device: Device) -> Result<Self> {
-        Self::with_scales_for(operand, operand.values.shape(), role, device)
-    }
-
-    /// As [`Factor::new`], where the scales must suit values of this shape.
-    pub fn with_scales_for(
-        operand: &Operand<'_>,
-        shape: &[usize],
-        role: Role,
-        device: Device,
-    ) -> Result<Self> {
-        Self::of_formats(operand, shape, role, device, Formats::BlockFp8)
+        Self::of_formats(operand, operand.values.shape(), role, device, Formats::BlockFp8)
     }
 
     /// As [`Factor::new`], for every format.
@@ -143,18 +145,15 @@ impl Factor {
         Ok([a_factor, Self::of_any_format(b, Role::B, device)?])
     }
 
-    fn of_formats(
+    /// As [`Factor::new`], where the scales must suit values of this shape.
+    pub fn of_formats(
         operand: &Operand<'_>,
         shape: &[usize],
         role: Role,
         device: Device,
         formats: Formats,
     ) -> Result<Self> {
-        let dtypes: &[DType] = match formats {
-            Formats::BlockFp8 => &[DType::E4M3, DType::BF16, DType::F16],
-            Formats::All => &[DType::E4M3, DType::BF16, DType::F16, DType::E5M2, DType::U8],
-        };
-        check::input(role.values, &operand.values, device, dtypes)?;
+        check::input(role.values, &operand.values, device, formats.values())?;
         let dtype = operand.values.dtype();
         if dtype == DType::U8 && shape[shape.len() - role.order([2, 1])[1]] > check::MAX_AXIS / 2 {
             let expected = format!("a K of at most {}", check::MAX_AXIS);
@@ -191,7 +190,11 @@ impl Factor {
     /// `len` entries of the batch, from `first` on.
     pub fn entries(self, first: usize, len: usize) -> Self {
         let part = |stack: Matrices| stack.window([first, 0, 0], [len, usize::MAX, usize::MAX]);
-        let scales = self.scales.map(|scales| Scales { entries: part(scales.entries), ..scales });
+        let scales = self.scales.map(|scales| Scales {
+            entries: part(scales.entries),
+            of_tensor: scales.of_tensor.map(part),
+            ..scales
+        });
         Self { values: part(self.values), scales }
     }
 }

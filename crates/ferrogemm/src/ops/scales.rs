@@ -33,6 +33,24 @@ pub(crate) enum Formats {
     All,
 }
 
+impl Formats {
+    /// The types of values.
+    pub fn values(self) -> &'static [DType] {
+        use DType::{BF16, E4M3, E5M2, F16, U8};
+        if self == Self::BlockFp8 { &[E4M3, BF16, F16] } else { &[E4M3, BF16, F16, E5M2, U8] }
+    }
+
+    /// The types of scales for such values.
+    pub fn scales(self, values: DType) -> &'static [DType] {
+        use DType::{E4M3, E8M0, F32, I32, U8};
+        match (self, values) {
+            (Self::BlockFp8, _) => &[F32],
+            (Self::All, U8) => &[F32, E8M0, U8, I32, E4M3],
+            (Self::All, _) => &[F32, E8M0, U8, I32],
+        }
+    }
+}
+
 impl Scales {
     /// FP32 scales for 1x128 or 128x128 values.
     pub fn block_fp8(entries: Matrices, rows_per_scale: usize) -> Self {
@@ -49,6 +67,11 @@ impl Scales {
         if self.entries.dtype == DType::I32 { DType::E8M0 } else { self.entries.dtype }
     }
 
+    /// How many scales along K each entry holds.
+    pub fn per_entry(&self) -> usize {
+        scales_per_entry(self.entries.dtype)
+    }
+
     /// Checks the operand's `scales` against values of this shape, as they are stored.
     pub fn new(
         operand: &Operand<'_>,
@@ -59,27 +82,23 @@ impl Scales {
         formats: Formats,
     ) -> Result<Self> {
         use DType::{E4M3, E8M0, F32, I32, U8};
-        let (dtypes, blocks): (&[DType], &[usize]) = match (formats, operand.values.dtype()) {
-            (Formats::BlockFp8, _) => (&[F32], &[SCALE_BLOCK]),
-            (Formats::All, U8) => (&[F32, E8M0, U8, I32, E4M3], &[SCALE_BLOCK, MX_BLOCK]),
-            (Formats::All, _) => (&[F32, E8M0, U8, I32], &[SCALE_BLOCK, MX_BLOCK]),
-        };
-        check::input(role.scales, scales, device, dtypes)?;
+        let blocks: &[usize] =
+            if formats == Formats::BlockFp8 { &[SCALE_BLOCK] } else { &[SCALE_BLOCK, MX_BLOCK] };
+        check::input(role.scales, scales, device, formats.scales(operand.values.dtype()))?;
         let dtype = if scales.dtype() == U8 { E8M0 } else { scales.dtype() };
         let entries = Matrices { dtype, ..role.orient(Matrices::of(scales)) };
         let (batch, matrix) = values.split_at(values.len() - 2);
         let [rows, k] = role.order([matrix[0], matrix[1]]);
         let k = k * operand.values_per_element();
-        let k_blocks = match (dtype, &operand.packed_block) {
-            (E4M3, _) => &[NV_BLOCK],
-            (I32, Some(block)) if blocks.contains(block) => std::slice::from_ref(block),
-            (I32, Some(block)) => return Err(Error::invalid("block", "32 or 128", block)),
-            _ => blocks,
+        let k_blocks = if dtype == E4M3 { &[NV_BLOCK] } else { blocks };
+        let k_blocks = match &operand.scale_block {
+            None => k_blocks,
+            Some(block) if k_blocks.contains(block) => std::slice::from_ref(block),
+            Some(block) => {
+                return Err(Error::invalid("scale_block", format!("one of {k_blocks:?}"), block));
+            }
         };
-        let entries_along_k = |block: usize| match dtype {
-            I32 => k.div_ceil(block * PER_WORD),
-            _ => k.div_ceil(block),
-        };
+        let entries_along_k = |block: usize| k.div_ceil(block * scales_per_entry(dtype));
 
         let may_broadcast = matches!(dtype, F32 | E8M0);
         let is_scalar =
@@ -119,6 +138,11 @@ impl Scales {
         };
         Ok(Self { entries, rows_per_scale, k_per_scale, of_tensor })
     }
+}
+
+/// Four for words of packed scales.
+pub(crate) fn scales_per_entry(scales: DType) -> usize {
+    if scales == DType::I32 { PER_WORD } else { 1 }
 }
 
 /// Checks one FP32 number for all matrices of a `batch`, or one for each.

@@ -6,6 +6,8 @@ use super::strided::Strided;
 use crate::DType;
 use crate::cuda::tensor_map::TensorMap;
 use crate::jit::{KernelSpec, kernel_struct};
+use crate::ops::gemm::Product;
+use crate::ops::k_grouped::Split;
 
 pub(crate) const WARPS: u32 = 4;
 pub(crate) const BLOCKS_PER_SM: u32 = 4;
@@ -39,10 +41,8 @@ kernel_struct! {
 }
 
 kernel_struct! {
-    pub(crate) struct Parameters {
-        a: GroupedOperand,
-        b: GroupedOperand,
-        table: u64,
+    /// What `schedule/k_spans.cuh` reads.
+    pub(crate) struct KGroupsView {
         entries: u64,
         entry_bytes: u64,
         form: u32,
@@ -50,6 +50,29 @@ kernel_struct! {
         k: u32,
         alignment: u32,
         scale_blocks: u32,
+    }
+}
+
+impl KGroupsView {
+    pub fn new(product: &Product, split: &Split) -> Self {
+        Self {
+            entries: split.entries.address,
+            entry_bytes: (split.entries.col_stride * size_of::<i32>()) as u64,
+            form: split.form as u32,
+            count: product.batch as u32,
+            k: product.k as u32,
+            alignment: split.alignment as u32,
+            scale_blocks: split.scale_blocks as u32,
+        }
+    }
+}
+
+kernel_struct! {
+    pub(crate) struct Parameters {
+        a: GroupedOperand,
+        b: GroupedOperand,
+        table: u64,
+        groups: KGroupsView,
     }
 }
 

@@ -28,3 +28,4 @@ pub(crate) mod tcgen05;
 pub(crate) mod tensor_scale;
 pub(crate) mod unpack_scales;
 pub(crate) mod wgmma;
+pub(crate) mod widen_k_groups;

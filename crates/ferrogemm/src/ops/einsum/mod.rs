@@ -8,8 +8,9 @@ use super::check;
 use super::gemm::{Addend, Product};
 use super::matrices::Matrices;
 use super::operand::{Factor, Operand, Role, SCALE_BLOCK};
+use super::scales::{Formats, scales_per_entry};
 use super::sum::{Partials, Sum};
-use crate::{DType, Device, Error, Result, Stream, Tensor, TensorMut};
+use crate::{Device, Error, Result, Stream, Tensor, TensorMut};
 
 /// Partial sums over a batch are revisited in every round, so they should stay in a GPU's L2.
 const PARTIAL_ELEMENTS: usize = 1 << 22;
@@ -60,7 +61,9 @@ impl<'a> Einsum<'a> {
         };
         let [batch, m, k] = sizes("a", &a.values, expression.a)?;
         let [_, n, _] = sizes("b", &b.values, expression.b)?;
-        check::shape("b", &b.values, &expression.b.scatter([batch, n, k])[..expression.b.rank()])?;
+        let k = k.saturating_mul(a.values_per_element());
+        let b_shape = expression.b.scatter([batch, n, b.stored_depth(k, "a", &a.values)?]);
+        check::shape("b", &b.values, &b_shape[..expression.b.rank()])?;
         let out_shape = expression.out.scatter([batch, m, n]);
         Ok(Self { expression, a, b, addend: Addend::None, sizes: [batch, m, n, k], out_shape })
     }
@@ -101,7 +104,9 @@ impl<'a> Einsum<'a> {
 
     fn validate(&self, out: &Tensor<'_>, device: Device) -> Result<Product> {
         let a = factor(&self.a, self.expression.a, Role::A, device)?;
-        check::input("b", &self.b.values, device, &[a.values.dtype])?;
+        if self.b.scales.is_none() {
+            check::input("b", &self.b.values, device, &[a.values.dtype])?;
+        }
         let b = factor(&self.b, self.expression.b, Role { k_is_last: true, ..Role::B }, device)?;
         check::output("out", out, device, check::FLOATS)?;
         check::shape("out", out, self.output_shape())?;
@@ -126,15 +131,17 @@ fn as_stack<'t>(tensor: &Tensor<'t>, axes: Axes) -> Result<Tensor<'t>> {
 
 /// Checks an operand, and describes its faults in the caller's order of axes.
 fn factor(operand: &Operand<'_>, axes: Axes, role: Role, device: Device) -> Result<Factor> {
-    check::input(role.values, &operand.values, device, &[DType::E4M3, DType::BF16, DType::F16])?;
-    let values = as_stack(&operand.values, axes)?;
-    let Some(own) = operand.scales.filter(|_| values.dtype() == DType::E4M3) else {
-        return Factor::new(&Operand { values, ..*operand }, role, device);
+    check::input(role.values, &operand.values, device, Formats::All.values())?;
+    let stack = Operand { values: as_stack(&operand.values, axes)?, ..*operand };
+    let Some(own) = operand.scales.filter(|_| stack.values.dtype().size() == 1) else {
+        return Factor::of_any_format(&stack, role, device);
     };
-    check::input(role.scales, &own, device, &[DType::F32])?;
+    check::input(role.scales, &own, device, Formats::All.scales(stack.values.dtype()))?;
     let misshapen = || -> Error {
         let [batch, rows, k] = axes.gather(operand.values.shape(), 1);
-        let describe = |rows| axes.scatter([batch, rows, k.div_ceil(SCALE_BLOCK)]);
+        let entries = (k * operand.values_per_element())
+            .div_ceil(operand.usual_block() * scales_per_entry(own.dtype()));
+        let describe = |rows| axes.scatter([batch, rows, entries]);
         let expected = format!(
             "shape {:?}, {:?} or a scalar",
             &describe(rows)[..axes.rank()],
@@ -147,8 +154,15 @@ fn factor(operand: &Operand<'_>, axes: Axes, role: Role, device: Device) -> Resu
         [] | [1] => own,
         _ => return Err(misshapen()),
     };
-    operand.refuse_tensor_scale()?;
-    Factor::new(&Operand::scaled(values, scales), role, device).map_err(|_| misshapen())
+    let stack = Operand { scales: Some(scales), ..stack };
+    Factor::of_any_format(&stack, role, device).map_err(|error| match &error {
+        Error::InvalidArgument { argument, found, .. }
+            if *argument == role.scales && found.starts_with("shape") =>
+        {
+            misshapen()
+        }
+        _ => error,
+    })
 }
 
 /// Deals the batch, round by round, to a few FP32 partial sums, and then adds those up. The

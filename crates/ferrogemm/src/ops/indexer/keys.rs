@@ -94,8 +94,8 @@ impl<'a> IndexerKeys<'a> {
             input("q's scales", scales, &[scale_type])?;
             check::shape("q's scales", scales, &q.shape()[..q.shape().len() - 1])?;
         }
-        if let Some(block) = queries.packed_block.filter(|&block| block != MX_BLOCK) {
-            return Err(Error::invalid("block", MX_BLOCK, block));
+        if let Some(block) = queries.scale_block.filter(|&block| block != MX_BLOCK) {
+            return Err(Error::invalid("scale_block", MX_BLOCK, block));
         }
         input("weights", weights, &[DType::F32])?;
         check::shape("weights", weights, &[sequences * steps, heads])?;

@@ -1,0 +1,116 @@
+//! Plans the kernel that turns a K-grouped FP8 operand and its scales into BF16.
+
+use super::cast::{CastPlan, has_vectors};
+use super::device::DeviceSpec;
+use super::k_group_table::{BLOCKS_PER_SM, KGroupsView, WARPS};
+use super::repack::target;
+use super::scale_view::ScaleView;
+use super::source::Source;
+use super::strided::Strided;
+use crate::cuda::driver::Launch;
+use crate::jit::{KernelSpec, kernel_struct};
+use crate::ops::gemm::Product;
+use crate::ops::k_grouped::Split;
+use crate::ops::matrices::Matrices;
+use crate::ops::scales::MX_BLOCK;
+use crate::{DType, Settings};
+
+/// The rows that a thread takes, and those of a warp's tile.
+const CHUNK: usize = 8;
+const TILE_ROWS: usize = 128;
+
+kernel_struct! {
+    pub(crate) struct Parameters {
+        /// Rows run along M or N, and columns along K.
+        values: Strided,
+        scales: ScaleView,
+        out: Strided,
+        groups: KGroupsView,
+        len: u32,
+        is_packed: u32,
+        scales_per_entry: u32,
+    }
+}
+
+/// A kernel of `cast/widen_k_groups.cuh`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct WidenKGroupsKernel {
+    values: DType,
+    scales: DType,
+    /// Whether the columns divide into aligned vectors.
+    column_vectors: bool,
+}
+
+impl KernelSpec for WidenKGroupsKernel {
+    fn name(&self) -> String {
+        let layout = if self.column_vectors { "_columns" } else { "" };
+        format!("ferrogemm_widen_k_groups_{}_{}{layout}", self.values, self.scales)
+    }
+
+    fn source(&self) -> String {
+        Source::new()
+            .declare::<Parameters>()
+            .config(
+                "Config",
+                &[("Values", Some(self.values)), ("Scale", Some(self.scales))],
+                &[
+                    ("CHUNK", &CHUNK),
+                    ("TILE_ROWS", &TILE_ROWS),
+                    ("TILE_K", &MX_BLOCK),
+                    ("COLUMN_VECTORS", &self.column_vectors),
+                ],
+                "",
+            )
+            .include("cast/widen_k_groups")
+            .finish(&self.name(), 32 * WARPS, BLOCKS_PER_SM, "widen_k_groups<Config>")
+    }
+}
+
+/// One operand's way into BF16.
+pub(crate) struct Job {
+    kernel: WidenKGroupsKernel,
+    parameters: Parameters,
+    /// The copy, which starts at address zero. Its columns are contiguous, since the GEMM reads
+    /// such groups in place wherever they start.
+    pub out: Matrices,
+    pub bytes: usize,
+}
+
+impl Job {
+    /// For `a` (0) or `b` (1), which must have scales.
+    pub fn new(product: &Product, split: &Split, side: usize) -> Self {
+        let (factor, len) = [(product.a, product.m), (product.b, product.n)][side];
+        let (values, is_packed) = (factor.values, split.is_packed[side]);
+        let scales = factor.scales.expect("only quantized operands are widened");
+        let kernel = WidenKGroupsKernel {
+            values: values.dtype,
+            scales: scales.dtype(),
+            column_vectors: !is_packed && has_vectors(&values.transposed(), len, CHUNK),
+        };
+        let parameters = Parameters {
+            values: values.into(),
+            scales: scales.into(),
+            out: Strided::default(),
+            groups: KGroupsView::new(product, split),
+            len: len as u32,
+            is_packed: is_packed.into(),
+            scales_per_entry: scales.per_entry() as u32,
+        };
+        let (out, bytes) = target(&Matrices { dtype: DType::BF16, ..values }, [1, product.k, len]);
+        Self { kernel, parameters, out: out.transposed(), bytes }
+    }
+
+    pub fn plan(
+        &self,
+        device: &DeviceSpec,
+        settings: Settings,
+    ) -> CastPlan<WidenKGroupsKernel, Parameters> {
+        let parameters = Parameters { out: self.out.into(), ..self.parameters };
+        let KGroupsView { k, count, .. } = parameters.groups;
+        let most_tiles = (k.div_ceil(MX_BLOCK as u32) + count)
+            .saturating_mul(parameters.len.div_ceil(TILE_ROWS as u32));
+        let blocks = most_tiles.div_ceil(WARPS).min(device.sm_count * BLOCKS_PER_SM);
+        let launch = Launch::new(blocks, 32 * WARPS, settings);
+        CastPlan { kernel: self.kernel, launch, parameters }
+    }
+}
