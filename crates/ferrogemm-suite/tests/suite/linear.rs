@@ -1,15 +1,23 @@
 //! The linear layer, which quantizes its activations into scratch memory.
 
-use ferrogemm::DType::{BF16, E4M3, F16, F32};
-use ferrogemm::{Block, Linear};
+use std::sync::Arc;
+
+use ferrogemm::DType::{BF16, E4M3, E8M0, F16, F32, U8};
+use ferrogemm::internals::{KernelSpec, Recorder};
+use ferrogemm::{Block, Device, DeviceSpec, Gemm, Linear, Operand, Quantize, ScaleRule, TensorMut};
+
 use ferrogemm_suite::oracle::{self, Expected};
 use ferrogemm_suite::{
     Array, Coded, Data, Factor, Format, Kind, Layout, Placed, PlacedFactor, Rng, Scaling, Target,
     Test, tests,
 };
 
+use crate::kernels::assert_compiles_cleanly;
+
 pub fn tests() -> Vec<Test> {
-    tests![Kind::ALL => multiplies_the_quantized_activations, takes_microscaled_weights]
+    tests![Kind::ALL => multiplies_the_quantized_activations, takes_microscaled_weights;
+        Kind::KERNELS => a_wide_mxfp8_layer_has_the_bits_of_its_steps;
+        &[Kind::Cpu] => takes_two_launches_at_most]
 }
 
 fn multiplies_the_quantized_activations(target: &Target) {
@@ -52,5 +60,58 @@ fn takes_microscaled_weights(target: &Target) {
             .run(stream, out.tensor_mut())
             .unwrap();
         Expected::product(&x, &weight.numbers(), 1.0, |_| 0.0).check(&out.read(), Data::Exact);
+    });
+}
+
+/// Hopper prepares both of its operands in one kernel.
+fn a_wide_mxfp8_layer_has_the_bits_of_its_steps(target: &Target) {
+    let (stream, rng, [m, n, k]) = (&target.stream, &mut Rng::with_seed(0), [515, 520, 40]);
+    let mut x = Array::random(BF16, &[m, k], Data::Gaussian, rng);
+    x.values[..32].fill(0.0);
+    x.values[k..2 * k].iter_mut().for_each(|value| *value *= 2_f64.powi(-120));
+    x.values[2 * k + 35] = f64::INFINITY;
+    let x = Placed::input(stream, &x, Layout::PADDED_ROWS);
+    let weight = Coded::random(Format::MXFP8, &[n, k], rng).place(stream, [Layout::ROWS; 2]);
+    let bias = Placed::input(stream, &Array::random(F16, &[n], Data::Exact, rng), Layout::ROWS);
+
+    let blank = |dtype, cols| Placed::blank(stream, dtype, &[m, cols], Layout::ROWS);
+    let [mut values, mut scales, mut expected, mut found] =
+        [blank(E4M3, k), blank(E8M0, 2), blank(F32, n), blank(F32, n)];
+    let quantize = Quantize::new(x.tensor(), Block::Mx).scale_rule(ScaleRule::Ceil);
+    quantize.run(stream, values.tensor_mut(), scales.tensor_mut()).unwrap();
+    let gemm = Gemm::new(Operand::scaled(values.tensor(), scales.tensor()), weight.operand().t());
+    gemm.bias(bias.tensor()).run(stream, expected.tensor_mut()).unwrap();
+    let linear = Linear::new(x.tensor(), weight.operand()).bias(bias.tensor());
+    linear.run(stream, found.tensor_mut()).unwrap();
+    found.read().assert_equals(&expected.read());
+}
+
+fn takes_two_launches_at_most(target: &Target) {
+    let formats = [Format::new(E4M3, F32, [128, 128]), Format::MXFP8, Format::MXFP4, Format::NVFP4];
+    let cases = formats.into_iter().flat_map(|format| [1, 100, 4096].map(|m| (format, m)));
+    target.each(cases, |_, &(format, m)| {
+        let ([n, k], (scale_type, [height, width])) = ([1024, 4096], format.scales.unwrap());
+        let view = |slot: u64, dtype, shape: &[usize]| {
+            let strides = &[shape[shape.len() - 1], 1][2 - shape.len()..];
+            // SAFETY: a recorder touches no memory.
+            unsafe { TensorMut::from_raw_parts(slot << 32, dtype, Device::Cuda(0), shape, strides) }
+                .unwrap()
+        };
+        let values = view(1, format.values, &[n, if format.values == U8 { k / 2 } else { k }]);
+        let scales = view(2, scale_type, &[n / height, k / width]);
+        let (x, bias) = (view(3, BF16, &[m, k]), view(4, BF16, &[n]));
+        let weight = Operand::scaled(values.as_tensor(), scales.as_tensor());
+        let linear = Linear::new(x.as_tensor(), weight).bias(bias.as_tensor());
+        for card in ["h100", "b200"] {
+            let recorder = Arc::<Recorder>::default();
+            let stream = recorder.stream(DeviceSpec::named(card).unwrap());
+            linear.run(&stream, view(5, BF16, &[m, n])).unwrap();
+            let kernels = recorder.kernels();
+            let names: Vec<_> = kernels.iter().map(KernelSpec::name).collect();
+            assert!(matches!(names.len(), 1 | 2), "{card}: {names:?}");
+            for kernel in kernels.iter().filter(|kernel| kernel.name().contains("widen")) {
+                assert_compiles_cleanly(kernel);
+            }
+        }
     });
 }

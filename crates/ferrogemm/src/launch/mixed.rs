@@ -50,17 +50,16 @@ pub(crate) fn run(
         None => factor.values.dtype == DType::BF16,
     };
     let has_faster_kernels = resources.path != KernelPath::Portable;
-    // The route sets the order of the sums, so an invariant call takes one route for every M.
-    let is_invariant = settings.batch_invariant;
 
+    // The route sets the order of the sums, so an invariant call takes one route for every M.
     let call = Call { queue, settings };
     if product.k == 0 {
         call.decode_in_kernel(&resources, product, groups, [batch, m])
-    } else if factors.iter().all(is_block_fp8) && (is_invariant || m >= UNPACKS_FROM) {
+    } else if factors.iter().all(is_block_fp8) && (settings.batch_invariant || m >= UNPACKS_FROM) {
         call.convert_first(product, groups, Call::unpack_scales)
     } else if factors.iter().all(is_exact_in_bf16)
-        && (has_faster_kernels && !is_invariant && groups.is_none())
-        && m.min(product.n) >= WIDENS_FROM
+        && (has_faster_kernels && groups.is_none())
+        && widening_pays(product, settings)
     {
         call.convert_first(product, groups, Call::widen)
     } else if groups.is_none()
@@ -70,6 +69,11 @@ pub(crate) fn run(
     } else {
         call.decode_in_kernel(&resources, product, groups, [batch, m])
     }
+}
+
+/// Whether a dense product had better go to the BF16 kernel, where there is a faster one.
+pub(super) fn widening_pays(product: &Product, settings: Settings) -> bool {
+    !settings.batch_invariant && product.k > 0 && product.m.min(product.n) >= WIDENS_FROM
 }
 
 /// Into how many equal products to cut K, where there are neither clusters nor enough tiles.

@@ -6,6 +6,7 @@ pub(crate) mod gemm;
 pub(crate) mod grouped;
 pub(crate) mod indexer;
 pub(crate) mod k_grouped;
+pub(crate) mod linear;
 pub(crate) mod microscaled;
 pub(crate) mod mixed;
 pub(crate) mod moe;

@@ -1,19 +1,22 @@
 //! A linear layer: activations are quantized to suit the weight, then multiplied by it.
 
 use super::check;
+use super::gemm::Product;
+use super::matrices::Matrices;
 use super::operand::{Factor, Operand, Role};
 use crate::cpu::gemm::zeros;
 use crate::cuda::scratch::Scratch;
 use crate::{
     Block, DType, Device, Error, Gemm, Quantize, Result, ScaleRule, Stream, Tensor, TensorMut,
+    launch,
 };
 
 const WEIGHT: Role = Role { values: "weight", scales: "weight's scales", k_is_last: true };
 /// Rows of this many bytes need no copy before a GEMM.
 const ROW_ALIGNMENT: usize = 16;
 
-/// `out = x @ weight.T + bias`, with `x` quantized on the way. On a GPU that adds one launch to
-/// those of [`Gemm`].
+/// `out = x @ weight.T + bias`, with `x` quantized on the way. On a GPU that takes at most two
+/// launches, if both have aligned rows.
 ///
 /// | Weight | What becomes of `x` |
 /// |---|---|
@@ -55,10 +58,15 @@ impl<'a> Linear<'a> {
     /// Computes into `out`, which is `[M, N]` in BF16, FP16 or FP32.
     pub fn run(&self, stream: &Stream, out: TensorMut<'_>) -> Result<()> {
         let device = stream.device();
-        let Some(block) = self.validate(&out.as_tensor(), device)? else {
-            return self.multiply(stream, self.x.into(), out);
-        };
-        let shape @ [m, k] = [self.x.shape()[0], self.x.shape()[1]];
+        let (layer, block) = self.validate(&out.as_tensor(), device)?;
+        let Some(block) = block else { return self.multiply(stream, self.x.into(), out) };
+        if let Some(queue) = stream.queue()
+            && block == Block::Mx
+            && launch::linear::applies(queue, stream.settings(), &layer)
+        {
+            return launch::linear::run(queue, stream.settings(), &layer);
+        }
+        let shape @ [m, k] = [layer.m, layer.k];
         let grid @ [_, blocks] = block.scale_shape(m, k);
         let mut quantize = Quantize::new(self.x, block);
         // FP32 scales lie by column, since a GEMM fetches those of a tile's rows together.
@@ -94,8 +102,8 @@ impl<'a> Linear<'a> {
         self.bias.map_or(gemm, |bias| gemm.bias(bias)).run(stream, out)
     }
 
-    /// The blocks to quantize `x` in, if any.
-    fn validate(&self, out: &Tensor<'_>, device: Device) -> Result<Option<Block>> {
+    /// The product with `x` as it is, and the blocks to quantize that in, if any.
+    fn validate(&self, out: &Tensor<'_>, device: Device) -> Result<(Product, Option<Block>)> {
         let (x, values) = (&self.x, &self.weight.values);
         check::input("x", x, device, check::FLOATS)?;
         let [m, k] = check::sizes("x", x, "[M, K]")?;
@@ -125,6 +133,9 @@ impl<'a> Linear<'a> {
             ("tensor_scale", self.weight.tensor_scale.as_ref()),
             ("bias", self.bias.as_ref()),
         ];
-        check::disjoint("out", out, &inputs).map(|()| block)
+        check::disjoint("out", out, &inputs)?;
+        let x = Factor { values: Matrices::of(x), scales: None };
+        let layer = Product::plain([1, m, n, k], x, weight, Matrices::of(out));
+        Ok((Product { bias: self.bias.as_ref().map(Matrices::of), ..layer }, block))
     }
 }

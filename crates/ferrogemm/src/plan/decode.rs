@@ -8,14 +8,21 @@ use crate::ops::dequantize::Decoding;
 use crate::ops::operand::values_per_element;
 use crate::{DType, Result, Settings};
 
-const TILE: TileShape = TileShape { rows: 16, cols: 256, chunk: 8, threads: 128, blocks_per_sm: 4 };
+pub(super) const TILE: TileShape =
+    TileShape { rows: 16, cols: 256, chunk: 8, threads: 128, blocks_per_sm: 4 };
 
 kernel_struct! {
-    pub(crate) struct Parameters {
+    pub(crate) struct DecodingView {
         values: Strided,
         scales: ScaleView,
         out: Strided,
         grid: TileGrid,
+    }
+}
+
+kernel_struct! {
+    pub(crate) struct Parameters {
+        decoding: DecodingView,
     }
 }
 
@@ -67,7 +74,7 @@ pub(crate) fn plan(
             && has_vectors(&job.out, cols, TILE.chunk),
     };
     let (grid, launch) = TILE.cover(job.shape, settings)?;
-    let parameters =
-        Parameters { values: values.into(), scales: scales.into(), out: job.out.into(), grid };
-    Ok(CastPlan { kernel, launch, parameters })
+    let decoding =
+        DecodingView { values: values.into(), scales: scales.into(), out: job.out.into(), grid };
+    Ok(CastPlan { kernel, launch, parameters: Parameters { decoding } })
 }

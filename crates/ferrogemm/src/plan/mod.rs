@@ -29,3 +29,4 @@ pub(crate) mod tensor_scale;
 pub(crate) mod unpack_scales;
 pub(crate) mod wgmma;
 pub(crate) mod widen_k_groups;
+pub(crate) mod widen_layer;
