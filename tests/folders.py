@@ -49,6 +49,7 @@ DIALECTS = {
         torch.Tensor.half,
     ),
     "32x32": ({**FP8, "weight_block_size": [32, 32]}, (32, 32), "weight_scale_inv", _exponents),
+    "64x64": (_compressed(block_structure=[64, 64]), (64, 64), "weight_scale", _exponents),
     "mxfp8": (
         {"quant_method": "mxfp8", "weight_block_size": [1, 32]},
         (1, 32),

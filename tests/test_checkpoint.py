@@ -31,6 +31,7 @@ def model():
     return {
         **tensors,
         "steps": torch.tensor(7),
+        "model.input_scale": torch.ones(2),
         "nothing": torch.ones(0, 3),
         "mask": torch.ones(3) > 0,
     }
@@ -80,6 +81,12 @@ def test_stacks_of_experts_load(tmp_path, shape):
     assert torch.equal(loaded["mlp.experts.up"].scales, expected)
 
 
+def test_one_row_of_blocks_may_be_flat(tmp_path):
+    values, scales = fg.quantize(torch.randn(40, 300), "block")
+    folder = write(tmp_path, {UP: values, SCALES: scales.flatten()}, {})
+    assert torch.equal(fg.load_checkpoint(folder)[UP].scales, scales)
+
+
 @pytest.mark.parametrize("shards", [1, 3])
 def test_conversion_writes_the_standard_layout(tmp_path, capfd, shards):
     tensors, out = model(), tmp_path / "new folder" / "out"
@@ -108,7 +115,10 @@ def test_conversion_writes_the_standard_layout(tmp_path, capfd, shards):
     others = {path.name for path in out.rglob("*") if not path.name.startswith("model")}
     assert others == {"config.json", "tokenizer.json", "templates", "chat.jinja"}
     assert os.listdir(out.parent) == ["out"]
-    assert "2 in block FP8" in capfd.readouterr().out
+    report = capfd.readouterr().out
+    assert "2 in block FP8" in report
+    assert "note: pytorch_model.bin was not copied" in report
+    assert report.count("not copied") == 1
 
 
 def test_a_tensor_larger_than_a_piece(tmp_path):
@@ -141,6 +151,15 @@ def test_layers_that_transformers_would_skip_together_stay_wide(tmp_path):
     assert convert(source, tmp_path / "out", "--skip", "fc1", "--skip", "0.experts.1") == 0
     scaled = [name for name in read(tmp_path / "out") if name.endswith("_inv")]
     assert scaled == ["h.1.experts.0.up.weight_scale_inv"]
+
+
+def test_layers_without_an_fp8_form_in_transformers_stay_wide(tmp_path):
+    names = ["0.DenseReluDense.wi", "0.DenseReluDense.wo", "0.attn.out_proj", "1.attn.out_proj"]
+    tensors = {f"{name}.weight": torch.ones(2, 2) for name in names}
+    tensors["0.attn.in_proj_weight"] = torch.ones(6, 2)
+    assert convert(write(tmp_path / "in", tensors, {}), tmp_path / "out") == 0
+    scaled = {name for name in read(tmp_path / "out") if name.endswith("_inv")}
+    assert scaled == {f"{name}.weight_scale_inv" for name in (names[0], names[3])}
 
 
 def test_a_failed_conversion_leaves_nothing(tmp_path, capfd):

@@ -57,10 +57,18 @@ impl Scales {
             _ => None,
         };
         let blocks = if declared.is_empty() { &USUAL_BLOCKS } else { declared };
-        let stored_block @ [down, across] = [[WHOLE; 2], [1, WHOLE]]
-            .into_iter()
-            .chain(blocks.iter().flat_map(|&[down, across]| [[down, across], [1, across]]))
-            .find(|&block| Some(grid(matrix, block)) == entries)
+        let block_of = |entries| {
+            [[WHOLE; 2], [1, WHOLE]]
+                .into_iter()
+                .chain(blocks.iter().flat_map(|&[down, across]| [[down, across], [1, across]]))
+                .find(|&block| grid(matrix, block) == entries)
+        };
+        let stored_block @ [down, across] = (entries.and_then(block_of))
+            // transformers saves an expert's scales without their axes of size 1.
+            .or_else(|| match stored.shape.strip_prefix(batch) {
+                Some(&[cols]) => block_of([1, cols]),
+                _ => None,
+            })
             .ok_or_else(|| {
                 stored.error(format!(
                     "expected shape {:?}, or one scale for each row or in all, for a weight of \

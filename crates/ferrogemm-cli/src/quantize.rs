@@ -36,6 +36,9 @@ pub fn run(arguments: &Arguments, out: &mut impl Write) -> Result<()> {
     for (reason, count) in &summary.kept {
         writeln!(out, "{count:>6} unchanged: {reason}")?;
     }
+    for file in &summary.not_copied {
+        writeln!(out, "note: {} was not copied", file.display())?;
+    }
     if let count @ 1.. = summary.rounded_again {
         writeln!(out, "note: {count} had smaller blocks, and were rounded a second time")?;
     }

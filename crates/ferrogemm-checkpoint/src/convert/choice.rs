@@ -12,6 +12,9 @@ use crate::{Checkpoint, Entry, Error, Pattern, Result, Role, json};
 
 /// A head that shares the embedding's table is not in the files, yet loaders must skip it.
 const TIED_HEADS: [&str; 3] = ["lm_head", "predictions.decoder", "proj_out"];
+/// transformers makes no FP8 layers of these, and on a GPU would take the values without scales.
+const ALWAYS_WIDE: [&str; 4] =
+    [".DenseReluDense.wo", ".compressor.wgate", ".compressor.wkv", ".indexer.weights_proj"];
 /// A vocabulary is this many times longer than it is wide, and no other layer is.
 const TABLE_ASPECT: usize = 8;
 
@@ -25,6 +28,13 @@ pub(super) struct Choice<'a> {
 /// The module of a weight matrix, and its shape.
 pub(super) fn matrix(entry: &Entry) -> Option<(&str, [usize; 2])> {
     Some((entry.name().strip_suffix(".weight")?, entry.shape().try_into().ok()?))
+}
+
+fn is_always_wide(checkpoint: &Checkpoint, module: &str) -> bool {
+    // torch's MultiheadAttention reads the weight of its output layer itself.
+    let attention = module.strip_suffix("out_proj");
+    attention.is_some_and(|parent| checkpoint.get(&format!("{parent}in_proj_weight")).is_some())
+        || ALWAYS_WIDE.iter().any(|end| module.ends_with(end))
 }
 
 fn experts_of(name: &str) -> Option<&str> {
@@ -70,6 +80,8 @@ impl<'a> Choice<'a> {
                 Some(role.name())
             } else if vocabulary == Some(rows as u64) && rows / TABLE_ASPECT > cols {
                 Some(Role::Embedding.name())
+            } else if is_always_wide(checkpoint, module) {
+                Some("no FP8 form in transformers")
             } else if is_fp8 || is_picked_by(&listed) {
                 Some("left unquantized by the source")
             } else {

@@ -28,9 +28,10 @@ const STALE_ENDINGS: [&str; 15] = [
     "hf_quant_config.json",
 ];
 
-/// Paths relative to `root`. Hidden files are left out, and links are followed.
-pub(super) fn list(root: &Path) -> Result<Vec<PathBuf>> {
-    let (mut files, mut folders) = (Vec::new(), vec![PathBuf::new()]);
+/// What to copy and what not to, relative to `root`. Hidden files are in neither list, and links
+/// are followed.
+pub(super) fn list(root: &Path) -> Result<(Vec<PathBuf>, Vec<PathBuf>)> {
+    let (mut files, mut others, mut folders) = (Vec::new(), Vec::new(), vec![PathBuf::new()]);
     while let Some(folder) = folders.pop() {
         for path in shards::visible_children(&root.join(&folder))? {
             let name = path.file_name().unwrap_or_default();
@@ -40,11 +41,13 @@ pub(super) fn list(root: &Path) -> Result<Vec<PathBuf>> {
                 folders.push(relative);
             } else if path.is_file() && !STALE_ENDINGS.iter().any(is_stale) {
                 files.push(relative);
+            } else {
+                others.push(relative);
             }
         }
     }
     files.retain(|file| file != Path::new(CONFIG_FILE));
-    Ok(files)
+    Ok((files, others))
 }
 
 /// Unlike `fs::copy`, this does not pass on a cache's read-only permissions.

@@ -8,7 +8,7 @@ mod transfer;
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::Write;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use choice::Choice;
@@ -22,7 +22,7 @@ use crate::json::{self, Object};
 use crate::scales::BLOCK;
 use crate::{Checkpoint, Entry, Error, Pattern, Result, header, scheme, shards};
 
-/// The result has dynamic activations, so the stored scales of static ones go.
+/// The result has dynamic activations, so an FP8 layer's scales for static ones go.
 const ACTIVATION_SCALES: [&str; 3] = [".activation_scale", ".input_scale", ".input_scale_ub"];
 
 /// A plan to rewrite a checkpoint with E4M3 weights and FP32 scales for blocks of 128x128.
@@ -49,6 +49,8 @@ pub struct Summary {
     pub has_conv1d: bool,
     /// How many matrices were left as they were, for each reason.
     pub kept: BTreeMap<&'static str, usize>,
+    /// What the source's folder has and the result lacks, such as weights in other files.
+    pub not_copied: Vec<PathBuf>,
     /// The size of the new tensors.
     pub bytes: u64,
 }
@@ -74,11 +76,16 @@ impl<'a> Conversion<'a> {
     /// Makes the folder `target`, which must not exist or be empty. It appears whole or not at
     /// all. `advance` is told of the source's bytes as they are done.
     pub fn write(&self, target: &Path, mut advance: impl FnMut(u64)) -> Result<Summary> {
-        let extras = extras::list(&self.checkpoint.folder)?;
+        let folder = &self.checkpoint.folder;
+        let (extras, mut not_copied) = extras::list(folder)?;
         let staging = Staging::new(target)?;
         let mut sources = BTreeMap::<&Path, Vec<&Entry>>::new();
         self.entries().for_each(|entry| sources.entry(entry.path()).or_default().push(entry));
-        let (mut summary, mut weight_map) = (Summary::default(), Object::new());
+        let is_source =
+            |file: &PathBuf| sources.keys().any(|path| path.file_name() == Some(file.as_os_str()));
+        not_copied.retain(|file| !is_source(file) && file != Path::new(shards::INDEX_FILE));
+        let (mut summary, mut weight_map) =
+            (Summary { not_copied, ..Summary::default() }, Object::new());
         for (index, entries) in sources.values().enumerate() {
             let name = match sources.len() {
                 1 => shards::SINGLE_FILE.into(),
@@ -105,16 +112,19 @@ impl<'a> Conversion<'a> {
         }
         write_json(CONFIG_FILE, self.new_config())?;
         for file in extras {
-            extras::copy(&self.checkpoint.folder.join(&file), &staging.path.join(&file))?;
+            extras::copy(&folder.join(&file), &staging.path.join(&file))?;
         }
         self.choice.kept.values().for_each(|reason| *summary.kept.entry(reason).or_default() += 1);
         staging.publish().map(|()| summary)
     }
 
     fn entries(&self) -> impl Iterator<Item = &'a Entry> {
-        let is_dropped =
-            |entry: &Entry| ACTIVATION_SCALES.iter().any(|end| entry.name().ends_with(end));
-        self.checkpoint.entries().filter(move |entry| !is_dropped(entry))
+        let checkpoint = self.checkpoint;
+        checkpoint.entries().filter(|entry| {
+            let module = ACTIVATION_SCALES.iter().find_map(|end| entry.name().strip_suffix(end));
+            let weight = module.and_then(|module| checkpoint.get(&format!("{module}.weight")));
+            weight.and_then(Entry::scales).is_none()
+        })
     }
 
     fn becomes_fp8(&self, entry: &Entry) -> bool {
