@@ -12,12 +12,17 @@ from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
 
 import ferrogemm as fg
 from ferrogemm import _native
-from folders import DIALECTS, convert, in_dialect, read, write
+from folders import DIALECTS, FP8, convert, in_dialect, read, write
 from oracle import exact, relative_error
 
 IDS = torch.arange(48).view(2, 24) * 7 % 96
 # Activations in FP8 cost a few percent. A wrong scale or expert costs far more.
 TOLERANCE = 0.1
+NEMOTRON = {
+    "layers_block_type": ["attention", "moe"],
+    "moe_intermediate_size": 128,
+    "moe_shared_expert_intermediate_size": 128,
+}
 
 
 def tiny(kind="qwen3_moe", width=128, **fields):
@@ -70,6 +75,8 @@ def native_calls(monkeypatch):
     for owner, name in [
         (finegrained_fp8, "fp8_linear"),
         (finegrained_fp8.FP8GroupedLinear, "forward"),
+        (finegrained_fp8.FP8Linear, "_apply"),
+        (finegrained_fp8.FP8Experts, "_apply"),
         (modeling_utils, "get_hf_quantizer"),
         (modeling_utils, "convert_and_load_state_dict_in_model"),
     ]:
@@ -119,6 +126,8 @@ def test_qwen3_moe_runs_on_our_kernels(tmp_path, native_calls, device):
         ("gpt_neox", {}, {"linear": 4}),
         ("granitemoe", {"num_local_experts": 4}, {"linear": 4}),
         ("mamba", {}, {"linear": 2}),
+        # transformers' FP8 experts do not fit these.
+        ("nemotron_h", NEMOTRON, {"linear": 6}),
         # Its layers are a subclass of Linear, which transformers leaves wide.
         ("falcon", {}, {}),
     ],
@@ -148,6 +157,90 @@ def test_every_dialect(tmp_path, native_calls, dialect):
     model = load(write(tmp_path / "fp8", stored, config, shards=2))
     assert difference(model, load(plain)) < TOLERANCE
     assert native_calls["linear"] == 4
+    model.save_pretrained(tmp_path / "saved")
+    assert difference(load(tmp_path / "saved"), model) == 0
+
+
+@pytest.mark.parametrize("dialect", ["mxfp8", "row"])
+def test_offloading_to_disk(tmp_path, native_calls, dialect):
+    stored, config, _ = fp8_in_dialect(tmp_path, dialect)
+    folder = write(tmp_path / "fp8", stored, config)
+    homes = dict.fromkeys(
+        ["model.embed_tokens", "model.norm", "model.rotary_emb", "lm_head"], "cpu"
+    )
+    options = {"device_map": {**homes, "model.layers": "disk"}, "offload_folder": tmp_path / "disk"}
+    assert difference(load(folder, **options), load(folder)) == 0
+
+
+def test_the_config_cannot_spoil_the_weights(tmp_path, native_calls):
+    original = tiny("llama")
+    fp8, _ = converted(original, tmp_path)
+
+    def under(**fields):
+        return load(write(tmp_path / "other", read(fp8), {**original.config.to_dict(), **fields}))
+
+    for fields in [
+        {"quantization_config": {**FP8, "scale_fmt": "ue8m0"}},
+        {"quantization_config": {**FP8, "scale_fmt": None}},
+        {"compression_config": DIALECTS["compressed"][0]},
+    ]:
+        assert difference(under(**fields), load(fp8)) == 0
+    for fields in [{}, {"quantization_config": {"quant_method": "w8a8"}}]:
+        with pytest.raises(fg.CheckpointError, match=r"config\.json: tensor .*_proj.* no known"):
+            under(**fields)
+    with pytest.raises(fg.CheckpointError, match=r"lm_head.*expected shape \[99, 128\]"):
+        under(quantization_config=FP8, vocab_size=99)
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "mixtral"])
+def test_another_type_by_loading_or_by_casting(tmp_path, native_calls, kind):
+    fp8, plain = converted(tiny(kind, num_local_experts=2), tmp_path)
+    for model in load(fp8, dtype=torch.bfloat16), load(fp8).to(torch.bfloat16):
+        assert difference(model, load(plain)) < TOLERANCE
+
+
+def test_another_class_loads_the_same_files(tmp_path, native_calls):
+    fp8, _ = converted(tiny("gpt2"), tmp_path)
+    expected = load(fp8).transformer(IDS)[0]
+    assert torch.equal(transformers.AutoModel.from_pretrained(fp8)(IDS)[0], expected)
+    with_new_head = transformers.AutoModelForSequenceClassification.from_pretrained(fp8)
+    assert torch.equal(with_new_head.transformer(IDS)[0], expected)
+
+
+def test_experts_that_are_partly_wide(tmp_path, native_calls):
+    stored, config, plain = fp8_in_dialect(tmp_path, "standard")
+    name = "model.layers.0.mlp.experts.1.up_proj.weight"
+    stored[name] = read(plain)[name]
+    del stored[f"{name}_scale_inv"]
+    assert difference(load(write(tmp_path / "fp8", stored, config)), load(plain)) < TOLERANCE
+
+
+def test_stacked_experts_whose_blocks_span_gates_and_ups(tmp_path, native_calls):
+    original, name = tiny(width=104), "model.layers.0.mlp.experts.gate_up_proj"
+    tensors, config = original.state_dict(), original.config.to_dict()
+    tensors[name][:, 128:] *= 8
+    on_the_fly = load(
+        write(tmp_path / "wide", tensors, config),
+        quantization_config=transformers.FineGrainedFP8Config(),
+    )
+    for stack in name, name.replace("gate_up", "down"):
+        tensors[stack], tensors[f"{stack}_scale_inv"] = fg.quantize(tensors[stack], "block")
+    stored = load(write(tmp_path / "fp8", tensors, {**config, "quantization_config": FP8}))
+    x, ids, weights = torch.randn(9, 128), torch.randint(4, (9, 2)), torch.rand(9, 2)
+    with torch.no_grad():
+        expected, *found = (
+            model.model.layers[0].mlp.experts(x, ids, weights)
+            for model in (original, stored, on_the_fly)
+        )
+    assert relative_error(found[0], exact(expected)) < TOLERANCE
+    assert torch.equal(*found)
+
+
+def test_quantizing_while_loading_leaves_what_a_model_reads_itself(tmp_path, native_calls):
+    original = tiny("mamba")
+    original.save_pretrained(tmp_path)
+    model = load(tmp_path, quantization_config=transformers.FineGrainedFP8Config())
+    assert difference(model, original) < TOLERANCE
 
 
 def test_dequantizing_on_request_reads_partial_blocks(tmp_path, native_calls):

@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
+from typing import Any, Callable
 
 import torch
 from torch import Tensor
 from transformers.integrations import finegrained_fp8
-from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS, FP8GroupedLinear
+from transformers.integrations.finegrained_fp8 import (
+    ALL_FP8_EXPERTS_FUNCTIONS,
+    FP8Experts,
+    FP8GroupedLinear,
+    FP8Linear,
+)
 from transformers.pytorch_utils import Conv1D
 
 from ... import _native
@@ -19,6 +24,7 @@ from ..precision import BLOCK, is_block_fp8
 _EXPERT_IMPLEMENTATIONS = ("eager", "batched_mm", "grouped_mm", "deepgemm")
 _SILU = ("SiLU", "SiLUActivation")
 _MOST_FUSED_SLOTS = 32
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 
 def install() -> None:
@@ -26,6 +32,26 @@ def install() -> None:
     FP8GroupedLinear.forward = _grouped_linear
     for name in _EXPERT_IMPLEMENTATIONS:
         ALL_FP8_EXPERTS_FUNCTIONS.register(name, _experts)
+    for kind in FP8_MODULES:
+        kind._apply = _apply
+
+
+def _apply(self: Any, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+    """A cast would leave FP8 values as the weight itself, so they and their scales only move."""
+    parts = [
+        tensor
+        for name, tensor in self.named_parameters(recurse=False)
+        if tensor.element_size() == 1 or name.endswith("_scale_inv")
+    ]
+
+    def keeping_bits(tensor: Tensor) -> Tensor:
+        if not any(tensor is part for part in parts):
+            return fn(tensor)
+        moved = fn(tensor.view(_INTEGERS[tensor.element_size()]))
+        # `type()` casts integers too.
+        return tensor.to(moved.device) if moved.is_floating_point() else moved.view(tensor.dtype)
+
+    return torch.nn.Module._apply(self, keeping_bits, recurse)
 
 
 def _in_16_bits(x: Tensor) -> Tensor:
@@ -65,6 +91,9 @@ class FP8Conv1D(Conv1D):
 
     def forward(self, x: Tensor) -> Tensor:
         return linear(x, _operand(self.weight.T, self.weight_scale_inv.T), self.bias)
+
+
+FP8_MODULES: tuple[Any, ...] = (FP8Linear, FP8Experts, FP8Conv1D)
 
 
 def _activations(x: Tensor, weight: Any) -> Any:
