@@ -3,8 +3,8 @@
 use ferrogemm::internals::PackScales;
 use ferrogemm::{
     Attention, Block, Causal, Dequantize, E4M3, E8M0, Gemm, GroupedGemm, IndexerKeys,
-    IndexerLogits, IndexerTopK, KGroupedGemm, KGroups, Moe, Operand, PrenormGemm, Quantize, Result,
-    Route, RowGroups, Stream, TensorScale, bf16, f16,
+    IndexerLogits, IndexerTopK, KGroupedGemm, KGroups, Linear, Moe, Operand, PrenormGemm, Quantize,
+    Result, Route, RowGroups, Stream, TensorScale, bf16, f16,
 };
 
 use super::rig::{Rig, Small};
@@ -34,6 +34,7 @@ pub const FAMILIES: &[Family] = &[
     Family::exact("gemm, FP8", large_fp8),
     Family::exact("gemm, FP8, few rows and odd K", thin_fp8),
     Family::exact("gemm, MXFP8 by MXFP4", microscaled_product),
+    Family::exact("linear, MXFP8", microscaled_layer),
     Family::exact("grouped gemm, labels", labelled_groups),
     Family::exact("grouped gemm, counts", masked_groups),
     Family::exact("k-grouped gemm", k_groups),
@@ -95,6 +96,16 @@ fn microscaled_product(rig: &mut Rig) -> Result<()> {
     let (a, b) =
         (Operand::scaled(a.view(), a_scales.view()), Operand::scaled(b.view(), b_scales.view()));
     Gemm::new(a, b.t()).run(&rig.stream, out.view_mut())?;
+    rig.keep(&out)
+}
+
+/// Large enough for Hopper to widen both operands.
+fn microscaled_layer(rig: &mut Rig) -> Result<()> {
+    let (m, n, k) = (515, 520, 112);
+    let (x, weight) = (rig.integers::<bf16>(&[m, k])?, rig.integers::<E4M3>(&[n, k])?);
+    let (scales, mut out) = (rig.powers_of_two::<E8M0>(&[n, 4])?, rig.integers::<f32>(&[m, n])?);
+    Linear::new(x.view(), Operand::scaled(weight.view(), scales.view()))
+        .run(&rig.stream, out.view_mut())?;
     rig.keep(&out)
 }
 
