@@ -188,13 +188,20 @@ def test_a_frozen_weight_can_be_read_but_not_edited():
         lambda: operator.iadd(weight.data, 1),
         lambda: setattr(weight, "data", weight + 1),
         lambda: weight.detach()[0].zero_(),
+        lambda: weight.T.zero_(),
+        lambda: torch.mul(weight, 2, out=weight),
         lambda: operator.setitem(weight, 0, 1),
         layer.reset_parameters,
     ):
         with pytest.raises(fg.UnsupportedError, match="read-only copy"):
             edit()
     assert_same_bits(fg.linear(weight, weight), fg.linear(weight.clone(), weight.clone()))
-    for own in (weight.clone(), copy.deepcopy(weight), pickle.loads(pickle.dumps(weight))):
+    for own in (
+        weight[[1, 2]],
+        weight.to_sparse(),
+        copy.deepcopy(weight),
+        pickle.loads(pickle.dumps(weight)),
+    ):
         assert type(own.zero_()) is torch.Tensor
     assert f"{weight[0, 0]:.2f}" == f"{weight[0, 0].item():.2f}"
     torch.nn.init.zeros_(torch.nn.Parameter(weight))

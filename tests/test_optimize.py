@@ -208,6 +208,13 @@ def test_nothing_that_was_added_to_a_layer_is_lost():
     assert (list(model.state_dict()), model[5].gain) == (keys, 3)
 
 
+@pytest.mark.filterwarnings("ignore:Sparse CSR")
+def test_a_sparse_weight_is_skipped():
+    model = Sequential(Linear(8, 8))
+    model[0].weight = torch.nn.Parameter(model[0].weight.data.to_sparse_csr())
+    assert outcomes(fg.optimize_model(model)) == {"0": "its weight is not a plain parameter"}
+
+
 def test_what_a_wrapped_transformers_model_declares_is_left_alone():
     inner = ModuleDict({name: Sequential(Linear(8, 8)) for name in "abcd"})
     inner.get_output_embeddings = lambda: inner.a[0]

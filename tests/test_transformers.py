@@ -1,6 +1,7 @@
 """Our checkpoints in unmodified transformers, and its FP8 models on our kernels."""
 
 import copy
+import json
 from collections import Counter
 
 import pytest
@@ -132,6 +133,7 @@ def test_qwen3_moe_runs_on_our_kernels(tmp_path, native_calls, device):
         ("falcon", {}, {}),
     ],
 )
+@pytest.mark.filterwarnings("ignore:No layer of this model")
 def test_other_models(tmp_path, native_calls, kind, fields, calls):
     fp8, plain = map(load, converted(tiny(kind, **fields), tmp_path))
     assert difference(fp8, plain) < TOLERANCE
@@ -234,6 +236,65 @@ def test_stacked_experts_whose_blocks_span_gates_and_ups(tmp_path, native_calls)
         )
     assert relative_error(found[0], exact(expected)) < TOLERANCE
     assert torch.equal(*found)
+
+
+@pytest.mark.parametrize("width", [104, 160])
+def test_experts_with_partial_blocks_saved_as_stacks(tmp_path, native_calls, width):
+    original = tiny(width=width)
+    original.model.layers[0].mlp.experts.gate_up_proj.data[:, width:] *= 4
+    model = load(converted(original, tmp_path)[0])
+    model.save_pretrained(tmp_path / "saved", save_original_format=False)
+    assert difference(load(tmp_path / "saved"), model) == 0
+
+
+def test_fp4_experts_survive_saving(tmp_path, native_calls):
+    ranks = {"q_lora_rank": 64, "o_lora_rank": 64, "o_groups": 2, "index_n_heads": 2}
+    experts = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
+    fp8, plain = converted(tiny("deepseek_v4", num_key_value_heads=1, **ranks, **experts), tmp_path)
+    stored, config = read(fp8), json.loads((fp8 / "config.json").read_text())
+    for name, weight in read(plain).items():
+        if ".experts." in name:
+            values, scales = fg.quantize(weight, "mxfp4")
+            stored[name], stored[name.replace(".weight", ".scale")] = (
+                values.view(torch.int8),
+                scales,
+            )
+            del stored[f"{name}_scale_inv"]
+    config["expert_dtype"], config["quantization_config"]["scale_fmt"] = "fp4", "ue8m0"
+    model = load(write(tmp_path / "fp4", stored, config))
+    assert difference(model, load(plain)) < 2 * TOLERANCE
+    model.save_pretrained(tmp_path / "saved")
+    assert difference(load(tmp_path / "saved"), model) == 0
+    unscaled = {name: tensor for name, tensor in stored.items() if not name.endswith("w2.scale")}
+    with pytest.raises(fg.CheckpointError, match=r"down_proj.*no scales"):
+        load(write(tmp_path / "unscaled", unscaled, config))
+
+
+def test_a_missing_expert_stops_the_loading(tmp_path, native_calls):
+    stored, config, _ = fp8_in_dialect(tmp_path, "standard")
+    stored = {name: tensor for name, tensor in stored.items() if ".experts.1." not in name}
+    with pytest.raises(fg.CheckpointError, match=r"experts.*expected shape \[4, "):
+        load(write(tmp_path / "fp8", stored, config))
+
+
+def test_layers_of_another_size_start_afresh_on_request(tmp_path, native_calls):
+    fp8, _ = converted(tiny("llama"), tmp_path)
+    options = {"intermediate_size": 64, "ignore_mismatched_sizes": True}
+    model = AutoModelForCausalLM.from_pretrained(fp8, **options)
+    assert model(IDS).logits.isfinite().all()
+    assert native_calls == {"linear": 4}
+
+
+def test_what_cannot_stay_in_fp8_is_reported(tmp_path, native_calls):
+    fp8, _ = converted(tiny("falcon"), tmp_path)
+    with pytest.warns(UserWarning, match="all run on torch"):
+        load(fp8)
+    large_blocks = transformers.FineGrainedFP8Config(weight_block_size=(256, 256))
+    with pytest.raises(fg.UnsupportedError, match=r"^weight_block_size:"):
+        load(tmp_path / "wide", quantization_config=large_blocks)
+    layer = finegrained_fp8.FP8Linear(128, 128, (128, 128))
+    with pytest.raises(fg.UnsupportedError, match="modules_to_not_convert"):
+        layer(torch.ones(128).to(layer.weight.dtype))
 
 
 def test_quantizing_while_loading_leaves_what_a_model_reads_itself(tmp_path, native_calls):

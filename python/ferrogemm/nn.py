@@ -85,11 +85,10 @@ class _WeightCopy(Tensor):
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         # torch.nn.init passes its tensor by name.
         first = args[0] if args else kwargs.get("tensor")
-        # One that was made a parameter belongs to another module.
-        is_guarded = isinstance(first, cls) and not isinstance(first, torch.nn.Parameter)
         is_in_place = name.endswith("_") and not name.endswith(("__", "requires_grad_"))
         data: Any = Tensor.data
-        if is_guarded and (is_in_place or func in (data.__set__, Tensor.__setitem__)):
+        is_edit = is_in_place or func in (data.__set__, Tensor.__setitem__)
+        if (is_edit and _is_guarded(first)) or _is_guarded(kwargs.get("out")):
             advice = "Change it before the layer is frozen, load a state dict, or clone it"
             raise UnsupportedError(f"A frozen layer's weight is a read-only copy. {advice}")
         with torch._C.DisableTorchFunctionSubclass():
@@ -97,8 +96,17 @@ class _WeightCopy(Tensor):
             if name in ("__deepcopy__", "__format__", "__reduce_ex__"):
                 args = (first.as_subclass(Tensor), *args[1:])
             result = func(*args, **kwargs)
-        is_view = func in (data.__get__, Tensor.detach, Tensor.__getitem__)
-        return result.as_subclass(cls) if is_guarded and is_view else result
+            is_view = (
+                _is_guarded(first)
+                and type(result) is Tensor
+                and torch._C._is_alias_of(result, first)  # type: ignore[attr-defined]
+            )
+        return result.as_subclass(cls) if is_view else result
+
+
+def _is_guarded(tensor: object) -> bool:
+    """One that was made a parameter belongs to another module."""
+    return isinstance(tensor, _WeightCopy) and not isinstance(tensor, torch.nn.Parameter)
 
 
 class FrozenLinear(Linear):

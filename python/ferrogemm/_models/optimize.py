@@ -74,7 +74,7 @@ def _tensors(module: Module) -> list[Tensor]:
 
 def _identity(tensor: Tensor) -> object:
     """Two parameters may be tied through their memory alone."""
-    has_memory = type(tensor) in (Tensor, torch.nn.Parameter) and not tensor.is_sparse
+    has_memory = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
     address = tensor.data_ptr() if has_memory else 0
     return (tensor.device, address) if address else id(tensor)
 

@@ -17,6 +17,7 @@ from transformers.integrations.finegrained_fp8 import (
 from transformers.pytorch_utils import Conv1D
 
 from ... import _native
+from ..._errors import UnsupportedError
 from ..._quantize import quantize
 from ..linear import inference_only, linear
 from ..precision import BLOCK, is_block_fp8
@@ -77,6 +78,9 @@ def _fp8_linear(
     bias: Tensor | None = None,
     **_: object,
 ) -> Tensor:
+    if input.dtype == torch.float8_e4m3fn:
+        advice = "Leave the layer out with modules_to_not_convert, or with quantize's --skip"
+        raise UnsupportedError(f"The model cast a layer's input to its FP8 weight's type. {advice}")
     return linear(input, _operand(weight, weight_scale_inv), bias)
 
 
@@ -137,7 +141,7 @@ def _experts(
 def _run_experts(module: Any, tokens: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
     down = _operand(module.down_proj, module.down_proj_scale_inv)
     if module.has_gate:
-        up = _gate_and_up(_operand(module.gate_up_proj, module.gate_up_proj_scale_inv))
+        up = _operand(module.gate_up_proj, module.gate_up_proj_scale_inv)
     else:
         up = _operand(module.up_proj, module.up_proj_scale_inv)
     is_swiglu = (
@@ -168,15 +172,3 @@ def _run_experts(module: Any, tokens: Tensor, ids: Tensor, weights: Tensor) -> T
 
 def _is_block_fp8(weight: Any) -> bool:
     return not isinstance(weight, Tensor) and is_block_fp8(weight)
-
-
-def _gate_and_up(weight: Any) -> Any:
-    """Each half has blocks of its own, which only line up with the whole if they are all full."""
-    if isinstance(weight, Tensor):
-        return weight
-    values, scales = weight
-    half = values.shape[1] // 2
-    if half % BLOCK == 0 or scales.shape[1] != 2 * -(-half // BLOCK):
-        return weight
-    by_row = scales.unflatten(1, (2, -1)).repeat_interleave(BLOCK, 2)[:, :, :half]
-    return values, by_row.flatten(1, 2)

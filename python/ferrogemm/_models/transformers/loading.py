@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import json
 import re
+import warnings
 from typing import Any
 
 import torch
@@ -18,17 +19,16 @@ from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING, get_hf_quantize
 from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 
 from ... import _native
-from ..._errors import CheckpointError
+from ..._errors import CheckpointError, UnsupportedError
 from ..._quantize import quantize
 from ..checkpoint import Checkpoint
 from ..optimize import is_conv1d
-from ..precision import BLOCK, WIDE_TYPES
+from ..precision import BLOCK
 from .layers import FP8_MODULES, FP8Conv1D
-from .placement import Place, fp8_modules, is_replaceable, layers_read_directly, odd_experts, places
+from .placement import fp8_modules, is_replaceable, layers_read_directly, odd_experts
+from .state import joinable, shape_error, spread_partial_halves, standardized, tensor_error
 
 _OWN_METHODS = ("fp8", "mxfp8")
-# Activations are always scaled as they come.
-_STATIC_SCALES = ("activation_scale", ".input_scale", ".input_scale_ub")
 _SCALES = ("_scale_inv", "_scale", ".scale")
 _SCHEME_FIELDS = ("quantization_config", "compression_config")
 
@@ -63,6 +63,9 @@ class Quantizer(FineGrainedFP8HfQuantizer):
             self._follow_checkpoint(self.checkpoint, model, **kwargs)
             return
         if not self.pre_quantized:
+            rows, cols = config.weight_block_size or (BLOCK, BLOCK)
+            if rows not in (1, 32, BLOCK) or cols not in (32, BLOCK):
+                raise UnsupportedError(f"weight_block_size: no kernel takes {rows}x{cols} blocks")
             config.activation_scheme = "dynamic"
             if odd := odd_experts(model) | layers_read_directly(model):
                 listed = self.get_modules_to_not_convert(model, config.modules_to_not_convert)
@@ -121,23 +124,14 @@ class _Quantize(Fp8Quantize):
     def _quantize_one(self, key: str, value: torch.Tensor) -> Any:
         if value.ndim not in (2, 3) or self._resolve_block_size(value) != (BLOCK, BLOCK):
             return super()._quantize_one(key, value)
-        is_stacked = value.ndim == 3 and key.endswith("gate_up_proj")
         # Gates and ups have blocks of their own where files keep them apart.
-        is_split = is_stacked and self.has_two_sources
+        is_split = value.ndim == 3 and key.endswith("gate_up_proj") and self.has_two_sources
         matrices = value.reshape(2 * len(value), -1, value.shape[2]) if is_split else value
         rounds_up = self.hf_quantizer.quantization_config.scale_fmt == "ue8m0"
         values, scales = quantize(matrices.detach(), "block", power_of_two=rounds_up)
+        scales = joinable(scales, matrices.shape[1]) if is_split else scales
         scales = scales.view(*value.shape[:-2], -1, scales.shape[-1])
-        if is_stacked and not is_split:
-            scales = _across_halves(scales, value.shape[1])
         return {key: values.view(value.shape), f"{key}_scale_inv": scales}
-
-
-def _across_halves(scales: torch.Tensor, rows: int) -> torch.Tensor:
-    """Blocks that run on from gates into ups go by row, where their count would not show it."""
-    if rows // 2 % BLOCK and scales.shape[1] == 2 * -(-rows // 2 // BLOCK):
-        return scales.repeat_interleave(BLOCK, 1)[:, :rows].contiguous()
-    return scales
 
 
 @functools.wraps(get_hf_quantizer)
@@ -156,20 +150,30 @@ def _get_quantizer(config: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _load(*, model: Module, state_dict: dict[str, Any], load_config: Any, **rest: Any) -> Any:
-    quantizer, folder = load_config.hf_quantizer, load_config.pretrained_model_name_or_path
-    checkpoint = quantizer.checkpoint if isinstance(quantizer, Quantizer) else None
-    if checkpoint is None:
-        result = convert_and_load_state_dict_in_model(model, state_dict, load_config, **rest)
-        is_plain = quantizer is None or isinstance(quantizer, Quantizer)
-        has_unused_scales = any(key.endswith(_SCALES) for key in result[0].unexpected_keys)
-        if is_plain and has_unused_scales and (name := _first_fp8(state_dict)):
-            problem = "it is FP8 with scales, but quantization_config names no known scheme"
-            raise CheckpointError(f"{folder}/config.json: tensor {name!r}: {problem}")
-        return result
-    state, changed = _standardized(state_dict, checkpoint, model, load_config)
-    # What is left on disk would be read from the files as it is stored.
-    for target in changed:
-        (rest.get("disk_offload_index") or {}).pop(target, None)
+    quantizer = load_config.hf_quantizer
+    if isinstance(quantizer, Quantizer) and quantizer.pre_quantized:
+        return _load_quantized(model, state_dict, load_config, rest)
+    result = convert_and_load_state_dict_in_model(model, state_dict, load_config, **rest)
+    is_plain = quantizer is None or isinstance(quantizer, Quantizer)
+    has_unused_scales = any(key.endswith(_SCALES) for key in result[0].unexpected_keys)
+    if is_plain and has_unused_scales and (name := _first_fp8(state_dict)):
+        config = f"{load_config.pretrained_model_name_or_path}/config.json"
+        problem = "it is FP8 with scales, but quantization_config names no known scheme"
+        raise CheckpointError(f"{config}: tensor {name!r}: {problem}")
+    return result
+
+
+def _load_quantized(
+    model: Module, stored: dict[str, Any], load_config: Any, rest: dict[str, Any]
+) -> Any:
+    quantizer, state = load_config.hf_quantizer, dict(stored)
+    if quantizer.checkpoint is not None:
+        state, changed = standardized(stored, quantizer.checkpoint, model, load_config)
+        # What is left on disk would be read from the files as it is stored.
+        for target in changed:
+            (rest.get("disk_offload_index") or {}).pop(target, None)
+    spread_partial_halves(state, model, load_config)
+    shapes = {name: tensor.shape for name, tensor in model.named_parameters()}
     info, offloaded = convert_and_load_state_dict_in_model(model, state, load_config, **rest)
     for target, fields in (offloaded or {}).items():
         if target.endswith("_scale_inv"):
@@ -178,11 +182,28 @@ def _load(*, model: Module, state_dict: dict[str, Any], load_config: Any, **rest
                 shape = file.get_slice(fields["weight_name"]).get_shape()
             holder = model.get_parameter(target)
             holder.data = holder.new_empty(shape)
-    unused = [key.removesuffix("_scale_inv") for key in info.unexpected_keys]
-    if unscaled := sorted(model.state_dict().keys() & unused):
-        problem = "it is quantized, but its layer cannot take scales"
-        raise CheckpointError(f"{folder}: tensor {unscaled[0]!r}: {problem}")
+    _check_loaded(model, shapes, info, load_config)
+    has_fp8_modules = any(isinstance(module, FP8_MODULES) for module in model.modules())
+    if not (has_fp8_modules or quantizer.quantization_config.dequantize) and _first_fp8(stored):
+        warnings.warn("No layer of this model can stay in FP8, so all run on torch", stacklevel=2)
     return info, offloaded
+
+
+def _check_loaded(
+    model: Module, shapes: dict[str, torch.Size], info: Any, load_config: Any
+) -> None:
+    """transformers would go on with any of these faults, and at most print a note."""
+    for name, tensor in model.named_parameters():
+        scales = f"{name}_scale_inv"
+        if scales in info.unexpected_keys:
+            problem = "it is quantized, but its layer cannot take scales"
+            raise tensor_error(load_config, name, problem)
+        if scales in info.missing_keys and name not in info.missing_keys:
+            raise tensor_error(load_config, name, "it has no scales")
+        # A stack that lacks an expert shows only here. Ranks of a mesh hold parts by design.
+        is_whole = load_config.device_mesh is None and not name.endswith("_scale_inv")
+        if is_whole and tensor.shape != shapes.get(name, tensor.shape):
+            raise shape_error(load_config, name, shapes[name], tensor.shape)
 
 
 def _first_fp8(state: dict[str, Any]) -> str | None:
@@ -192,78 +213,3 @@ def _first_fp8(state: dict[str, Any]) -> str | None:
         if str(dtype).startswith(("F8_", "torch.float8")):
             return name
     return None
-
-
-def _standardized(
-    stored: dict[str, Any], checkpoint: Checkpoint, model: Any, load_config: Any
-) -> tuple[dict[str, Any], list[str]]:
-    """Our reading of the files, and the model's tensors for which it differs from them."""
-    expected = model.state_dict(keep_vars=True)
-    found = places(checkpoint, model, load_config.weight_mapping or [])
-    state, changed = dict(stored), []
-    for name, entry in checkpoint.entries.items():
-        scales = state.pop(entry.scales[0]) if entry.scales else None
-        place = found.get(name)
-        if place is None:
-            if name.endswith(_STATIC_SCALES):
-                del state[name]
-            continue
-        placeholder = expected[place.target]
-        if entry.dtype == "int8" or place.target.endswith("_scale_inv"):
-            # FP4 values and their scales are loaded as they are.
-            continue
-        # With a quantizer, transformers checks no shapes.
-        if not place.is_converted and list(placeholder.shape) != entry.shape:
-            if not load_config.ignore_mismatched_sizes:
-                problem = f"expected shape {list(placeholder.shape)}, got {entry.shape}"
-                folder = load_config.pretrained_model_name_or_path
-                raise CheckpointError(f"{folder}: tensor {name!r}: by config.json, {problem}")
-            del state[name]
-        elif scales is not None and placeholder.dtype == torch.float8_e4m3fn:
-            ours = checkpoint.scales(name)
-            if place.target.endswith("gate_up_proj") and entry.shape == list(placeholder.shape):
-                ours = _across_halves(ours, entry.shape[1])
-            state[f"{name}_scale_inv"] = ours
-            # They are cast to their placeholder's type, and E8M0 would round them.
-            holder = expected[f"{place.target}_scale_inv"]
-            holder.data = holder.data.float()
-            theirs = scales[...]
-            if (theirs.dtype, theirs.shape) != (ours.dtype, ours.shape):
-                changed.append(f"{place.target}_scale_inv")
-        elif placeholder.dtype in WIDE_TYPES:
-            planned, stored_type = (
-                _planned_type(place, load_config),
-                getattr(torch, entry.dtype, None),
-            )
-            # With a quantizer, transformers casts no tensor that it renames.
-            is_uncast = place.target != name and stored_type in WIDE_TYPES and not planned
-            if scales is not None or (is_uncast and stored_type != placeholder.dtype):
-                state[name] = _Wide(checkpoint, name, planned or placeholder.dtype)
-            if scales is not None:
-                changed.append(place.target)
-    return state, changed
-
-
-def _planned_type(place: Place, load_config: Any) -> torch.dtype | None:
-    """A model may keep some tensors in FP32."""
-    plan = (load_config.dtype_plan or {}).items()
-    return next((to for glob, to in plan if re.search(glob.replace("*", ".*"), place.target)), None)
-
-
-class _Wide:
-    """Stands in for one of safetensors' slices, so that a tensor is converted only in its turn."""
-
-    def __init__(self, checkpoint: Checkpoint, name: str, dtype: torch.dtype) -> None:
-        self.checkpoint, self.name, self.dtype = checkpoint, name, dtype
-
-    def get_dtype(self) -> str:
-        return {torch.bfloat16: "BF16", torch.float16: "F16"}.get(self.dtype, "F32")
-
-    def get_shape(self) -> list[int]:
-        return self.checkpoint.entries[self.name].shape
-
-    def __getitem__(self, index: Any) -> torch.Tensor:
-        weight: Any = self.checkpoint[self.name]
-        if isinstance(weight, torch.Tensor):
-            return weight[index].to(self.dtype)
-        return _native.dequantize(weight, out_dtype=self.dtype)[index]

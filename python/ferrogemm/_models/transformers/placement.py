@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -23,23 +24,23 @@ _READ_DIRECTLY = ("router", "state-space projection")
 
 class Place(NamedTuple):
     target: str
-    # Whether the tensor is stacked, split or reordered on its way.
-    is_converted: bool
+    # The pattern of the conversion that stacks, splits or reorders the tensor on its way.
+    conversion: str | None
 
 
-def places(checkpoint: Checkpoint, model: Any, mapping: list[Any]) -> dict[str, Place]:
+def places(names: Iterable[str], model: Any, mapping: list[Any]) -> dict[str, Place]:
     """For each stored tensor that the model has a use for."""
     # Some renamings remember the names that they have seen.
     mapping = copy.deepcopy(mapping)
     renamings = [step for step in mapping if isinstance(step, WeightRenaming)]
     converters = [step for step in mapping if isinstance(step, WeightConverter)]
     expected, prefix, found = model.state_dict(), model.base_model_prefix, {}
-    for name in sorted(checkpoint, key=dot_natural_key):
+    for name in sorted(names, key=dot_natural_key):
         target, pattern = rename_source_key(name, renamings, converters, prefix, expected)
         if target not in expected and name in expected:
             target, pattern = name, None
         if target in expected:
-            found[name] = Place(target, pattern is not None)
+            found[name] = Place(target, pattern)
     return found
 
 
@@ -52,10 +53,13 @@ def fp8_modules(checkpoint: Checkpoint, model: Any, mapping: list[Any]) -> set[s
     """The modules whose every matrix arrives quantized, and with its blocks intact."""
     tied = model.all_tied_weights_keys
     shared = {*tied, *tied.values()}
-    quantized, wide = set(), odd_experts(model)
+    quantized, wide, expected = set(), odd_experts(model), model.state_dict()
     for name, place in places(checkpoint, model, mapping).items():
         entry, module = checkpoint.entries[name], place.target.rpartition(".")[0]
-        is_intact = not place.is_converted or module.endswith(".experts")
+        if place.conversion:
+            is_intact = module.endswith(".experts")
+        else:
+            is_intact = entry.dtype == "int8" or entry.shape == list(expected[place.target].shape)
         if (entry.scales or entry.dtype == "int8") and is_intact and place.target not in shared:
             quantized.add(module)
         elif len(entry.shape) > 1:
