@@ -151,6 +151,12 @@ def test_stacks_views_and_outputs(device, name):
     assert_same_bits(ferrogemm.dequantize(stack.T), ferrogemm.dequantize(stack).mT)
 
 
+@pytest.mark.parametrize("shape", [(5, 2), (1, 32)])
+def test_transposed_fp4_with_an_axis_of_one(device, shape):
+    x = ferrogemm.quantize(torch.randn(shape, device=device), "mxfp4")
+    assert torch.equal(ferrogemm.dequantize(x.T), ferrogemm.dequantize(x).T)
+
+
 def test_other_spellings_of_the_types(device):
     x = ferrogemm.quantize(torch.randn(5, 64, device=device), "mxfp4")
     typed = x.values.view(torch.float4_e2m1fn_x2), x.scales.view(torch.uint8)

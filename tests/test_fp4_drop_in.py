@@ -109,6 +109,9 @@ def test_fp4_casts(device, gran_k, packed):
     assert_same_bits(values, pack_pairs(codes.where(codes != 8, 0)))
     assert scales.shape == (5, -(-160 // (gran_k * (4 if packed else 1))))
     assert torch.equal(deep_gemm.cast_back_from_fp4(values, scales, gran_k, packed), x.float())
+    for wrong in (None, scales[:4]):
+        with pytest.raises(ferrogemm.InvalidArgumentError, match=r"^sf:"):
+            deep_gemm.cast_back_from_fp4(values, wrong, gran_k, packed)
 
 
 @pytest.mark.parametrize(

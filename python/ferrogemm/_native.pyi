@@ -177,7 +177,13 @@ def deep_gemm_einsum(
     /,
 ) -> None: ...
 def deep_gemm_skip_head_mid(
-    a: Pair, b: Pair, d: Tensor, head_splits: Sequence[int], recipe: Recipe, settings: Settings, /
+    a: Operand,
+    b: Operand,
+    d: Tensor,
+    head_splits: Sequence[int],
+    recipe: Recipe,
+    settings: Settings,
+    /,
 ) -> None: ...
 def deep_gemm_prenorm(
     a: Tensor, b: Tensor, d: Tensor, sqr_sum: Tensor, num_splits: int | None, settings: Settings, /

@@ -70,6 +70,8 @@ impl<'a> Dequantize<'a> {
     fn role(&self) -> Role {
         let scales = self.operand.scales.as_ref().map_or(&[][..], Tensor::shape);
         let runs_down = match (self.operand.values.shape(), scales) {
+            // A single row of FP4 pairs has as many rows as its scales.
+            ([.., 1, cols], [.., 1, across]) => across == cols && *cols > 1,
             ([.., rows, cols], [.., down, across]) => down != rows && across == cols,
             _ => false,
         };

@@ -15,8 +15,8 @@ const WEIGHT: Role = Role { values: "weight", scales: "weight's scales", k_is_la
 /// Rows of this many bytes need no copy before a GEMM.
 const ROW_ALIGNMENT: usize = 16;
 
-/// `out = x @ weight.T + bias`, with `x` quantized on the way. On a GPU that takes at most two
-/// launches, if both have aligned rows.
+/// `out = x @ weight.T + bias`, with `x` quantized on the way. On a GPU that adds at most one
+/// launch to those of [`Gemm`].
 ///
 /// | Weight | What becomes of `x` |
 /// |---|---|
@@ -70,13 +70,15 @@ impl<'a> Linear<'a> {
         let grid @ [_, blocks] = block.scale_shape(m, k);
         let mut quantize = Quantize::new(self.x, block);
         // FP32 scales lie by column, since a GEMM fetches those of a tile's rows together.
-        let (mut scale_type, mut scale_strides) = (DType::F32, [1, m]);
+        let (mut scale_type, mut scale_strides, mut room) = (DType::F32, [1, m], blocks);
         if block == Block::Mx {
             quantize = quantize.scale_rule(ScaleRule::Ceil);
-            (scale_type, scale_strides) = (DType::E8M0, [blocks, 1]);
+            // Kernels fetch these four at a time.
+            room = blocks.next_multiple_of(4);
+            (scale_type, scale_strides) = (DType::E8M0, [room, 1]);
         }
         let row_bytes = k.next_multiple_of(ROW_ALIGNMENT);
-        let bytes = m * (row_bytes + blocks * scale_type.size());
+        let bytes = m * (row_bytes + room * scale_type.size());
         let (on_gpu, mut on_host);
         let address = if let Some(queue) = stream.queue() {
             on_gpu = Scratch::new(queue, bytes)?;

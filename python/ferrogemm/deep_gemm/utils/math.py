@@ -150,6 +150,12 @@ def cast_back_from_fp4(
     """The FP32 numbers that the results of `per_token_cast_to_fp4` stand for."""
     _check_fp4("packed", packed)
     _check_block(gran_k)
+    if not isinstance(sf, Tensor):
+        raise ArgumentTypeError(f"sf: expected a torch.Tensor, got {type(sf).__name__}")
+    k_per_entry = gran_k * (4 if use_packed_ue8m0 else 1)
+    shape = [*packed.shape[:-1], -(-2 * packed.shape[-1] // k_per_entry)]
+    if list(sf.shape) != shape:
+        raise InvalidArgumentError(f"sf: expected shape {shape}, got {list(sf.shape)}")
     one = torch.ones((), dtype=torch.float32, device=packed.device)
     codes = packed.view(torch.uint8), one
     values = _native.dequantize(codes, out_dtype=torch.float32, settings=_settings.launching)
