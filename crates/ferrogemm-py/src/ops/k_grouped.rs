@@ -13,7 +13,7 @@ use crate::error::{Failure, Result};
 /// `a` is [M, K] and `b` is [K, N], both BF16, FP16, block FP8 or MXFP8. One int32 tensor, read on
 /// the device, divides K: `sizes` [G] or `ends` [G] of groups that start at multiples of
 /// `alignment`, or `offsets` [G + 1]. Each group starts a new block of scales, which is 128 values
-/// for FP32 scales and 32 for E8M0. Given `out`, an operand may be a vector of the groups'
+/// for FP32 scales and 32 for E8M0, whose alignment is at most 32. Given `out`, an operand may be a vector of the groups'
 /// row-major [M, K_g] or [N, K_g] blocks. `c` may be `out`. A new result is FP32 by default.
 #[pyfunction]
 #[pyo3(signature = (

@@ -13,7 +13,8 @@ use ferrogemm_suite::{
 use crate::grouping::{self, window};
 
 pub fn tests() -> Vec<Test> {
-    tests![Kind::ALL => every_kind_of_scales, groups_outlast_their_scales, random_groups;
+    tests![Kind::ALL => every_kind_of_scales, groups_outlast_their_scales, random_groups,
+        no_scale_is_rounded;
         &[Kind::Cpu] => mistakes]
 }
 
@@ -25,7 +26,7 @@ const PAIRS: [[Format; 2]; 5] = [
     [WORDS_32; 2],
     [WORDS_128; 2],
     [FLOATS_32, Format::new(E4M3, F32, [32, 32])],
-    [Format::new(E5M2, F32, [1, 128]), Format::new(E4M3, E8M0, [128, 128])],
+    [Format::new(E5M2, E8M0, [1, 128]), Format::new(E4M3, E8M0, [128, 128])],
 ];
 
 #[derive(Clone, Debug)]
@@ -66,7 +67,9 @@ impl Case {
         let mut numbers = Vec::new();
         for (span, blocks) in spans.iter().zip(blocks) {
             let reach = span.len().min(count.saturating_sub(blocks.start) * block);
-            let part = Coded::random(format, &[len, reach], rng);
+            let mut part = Coded::random(format, &[len, reach], rng);
+            let drawn = &mut part.scales.as_mut().unwrap().values;
+            drawn.iter_mut().filter(|scale| **scale == 1.5).for_each(|scale| *scale = 0.25);
             let room = span.len().next_multiple_of(self.alignment);
             let (first, step) = match self.layouts[side].0 {
                 Some(_) => (span.start, k),
@@ -90,7 +93,7 @@ impl Case {
             operands[side].0.place(stream, [values.unwrap_or(Layout::ROWS), scales])
         });
         let [a, b] = [0, 1].map(|side| match case.formats[side] {
-            Format::MXFP8 | Format::MXFP8_E5M2 => placed[side].operand(),
+            Format::MXFP8 | Format::MXFP8_E5M2 if case.alignment <= 32 => placed[side].operand(),
             format => placed[side].operand().scale_block(format.scales.unwrap().1[1]),
         });
         let sizes: Vec<_> = case.sizes.iter().map(|&size| size as i32).collect();
@@ -137,6 +140,22 @@ fn groups_outlast_their_scales(target: &Target) {
     target.each(cases, Case::check);
 }
 
+fn no_scale_is_rounded(target: &Target) {
+    let stream = &target.stream;
+    let values = Placed::input(stream, &Array::filled(E4M3, &[2, 64], 1.0), Layout::ROWS);
+    let mut scales = Array::filled(F32, &[2, 2], 0.5);
+    scales.values[3] = 1.0 + 2_f64.powi(-8);
+    let scales = Placed::input(stream, &scales, Layout::ROWS);
+    let a = Operand::scaled(values.tensor(), scales.tensor()).scale_block(32);
+    let offsets = grouping::place_entries(stream, &[0, 32, 64], Layout::ROWS);
+    let mut out = Placed::blank(stream, F32, &[2, 2, 2], Layout::ROWS);
+    let gemm = KGroupedGemm::new(a, a.t(), KGroups::Offsets(offsets.tensor()));
+    gemm.run(stream, out.tensor_mut()).unwrap();
+    let found = out.read().values;
+    assert_eq!(found[..5], [8.0; 5]);
+    assert!(found[5..].iter().all(|value| value.is_nan()), "{found:?}");
+}
+
 fn random_groups(target: &Target) {
     let draw = |seed| {
         let rng = &mut Rng::with_seed(seed);
@@ -146,7 +165,7 @@ fn random_groups(target: &Target) {
             lens: [(); 2].map(|()| rng.usize(1..20) * [1, 8][rng.usize(..2)]),
             layouts: [(); 2]
                 .map(|()| ((rng.u8(..4) > 0).then(|| Layout::random(rng)), Layout::random(rng))),
-            spare_entries: rng.i8(0..3).into(),
+            spare_entries: rng.i8(0..2).into(),
             ..Case::new(PAIRS[rng.usize(..PAIRS.len())], &sizes, alignment)
         }
     };
@@ -156,29 +175,37 @@ fn random_groups(target: &Target) {
 
 fn mistakes(_: &Target) {
     let (stream, rng) = (&Stream::cpu(), &mut Rng::with_seed(0));
-    let formats = [Format::MXFP8, Format::TOKEN_FP8, WORDS_32, Format::BF16, Format::MXFP4];
-    let placed = formats
-        .map(|format| Coded::random(format, &[8, 512], rng).place(stream, [Layout::ROWS; 2]));
-    let [mx, token, words, plain, fp4] = placed.each_ref().map(|placed| placed.operand());
-    let too_few = Coded::random(Format::new(E4M3, E8M0, [1, 128]), &[8, 512], rng);
-    let too_few = too_few.place(stream, [Layout::ROWS; 2]);
+    let mut place = |format| Coded::random(format, &[8, 512], rng).place(stream, [Layout::ROWS; 2]);
+    let usual = [Format::MXFP8, Format::TOKEN_FP8, WORDS_32, Format::BF16, Format::MXFP4];
+    let odd = [Format::new(E4M3, E8M0, [1, 128]), FLOATS_32, Format::new(E5M2, F32, [1, 128])];
+    let (usual, odd) = (usual.map(&mut place), odd.map(&mut place));
+    let [mx, token, words, plain, fp4] = usual.each_ref().map(|placed| placed.operand());
+    let [too_few, too_many, e5m2] = odd.each_ref().map(|placed| placed.operand());
+    let bare_words =
+        Operand::scaled(usual[2].values.tensor(), usual[2].scales.as_ref().unwrap().tensor());
     let sizes = grouping::place_entries(stream, &[300, 100], Layout::ROWS);
-    let run = |a: Operand<'_>, b: Operand<'_>| {
+    let run = |a: Operand<'_>, b: Operand<'_>, alignment| {
         let mut out = Placed::blank(stream, BF16, &[2, 8, 8], Layout::ROWS);
-        let groups = KGroups::Sizes { sizes: sizes.tensor(), alignment: 48 };
+        let groups = KGroups::Sizes { sizes: sizes.tensor(), alignment };
         KGroupedGemm::new(a, b.t(), groups).run(stream, out.tensor_mut()).unwrap_err()
     };
     for (a, b, start) in [
         (mx, token, "b's scales: expected unpacked scales for blocks of 32, as for a"),
         (words, mx, "b's scales: expected packed scales"),
+        (bare_words, words, "a's scales: expected a stated block size"),
         (mx, plain, "b: expected type e4m3 or e5m2"),
         (plain, mx, "b: expected type bf16"),
-        (too_few.operand(), mx, "a's scales: expected shape [8, 16]"),
+        (too_few, mx, "a's scales: expected shape [8, 16]"),
+        (too_many, token, "a's scales: expected shape [8, 4]"),
+        (mx.scale_block(128), token, "a's scales: expected shape [8, 4]"),
         (mx.scale_block(0), mx, "scale_block: expected one of [128, 32], got 0"),
         (mx, mx.scale_block(usize::MAX), "scale_block"),
     ] {
-        let message = run(a, b).to_string();
+        let message = run(a, b, 24).to_string();
         assert!(message.starts_with(start), "{message}");
     }
-    assert!(matches!(run(fp4, fp4), Error::Unsupported(_)));
+    assert!(run(mx, mx, 128).to_string().starts_with("alignment: expected at most 32"));
+    for (a, b) in [(fp4, fp4), (e5m2, token), (too_few.scale_block(128), token)] {
+        assert!(matches!(run(a, b, 1), Error::Unsupported(_)));
+    }
 }

@@ -5,6 +5,13 @@
 #include "ptx/dependent_launch.cuh"
 #include "schedule/k_spans.cuh"
 
+// BF16 would round the products of any scale but a power of two.
+DEVICE f32 exact_scale(e8m0 scale) { return to_f32(scale); }
+DEVICE f32 exact_scale(f32 scale) {
+    const u32 bits = __float_as_uint(scale);
+    return __uint_as_float((bits & 0x007fffff) != 0 && (bits & 0x7f800000) != 0 ? 0x7fc00000 : bits);
+}
+
 // One thread's part of a tile: CHUNK rows by DEPTH of K, which lie inside one block of scales.
 template <class Config> struct GroupPatch {
     using Values = typename Config::Values;
@@ -23,7 +30,7 @@ template <class Config> struct GroupPatch {
         const u64 offset = scale_offset(parameters.scales, span.first_block + (k >> parameters.scales.k_shift));
         UNROLL for (u32 down = 0; down < CHUNK; ++down) {
             const u64 address = row_of_scales(parameters.scales, 0, row + down) + offset;
-            scales[down] = source.contains(row + down, k) ? to_f32(*global_pointer<typename Config::Scale>(address)) : 0.0f;
+            scales[down] = source.contains(row + down, k) ? exact_scale(*global_pointer<typename Config::Scale>(address)) : 0.0f;
         }
     }
 

@@ -5,7 +5,7 @@ use crate::ops::gemm::Product;
 use crate::ops::k_grouped::{Form, Split};
 use crate::ops::matrices::Matrices;
 use crate::ops::operand::{Factor, Scales};
-use crate::{Result, Settings};
+use crate::{DType, Result, Settings};
 
 /// One group's part of K. `schedule/k_spans.cuh` follows the same rules.
 struct Span {
@@ -32,6 +32,25 @@ impl Span {
     }
 }
 
+/// Points FP32 scales at a copy in which all others are NaN, as a GPU reads them.
+///
+/// # Safety
+/// They must describe host memory for so many values.
+unsafe fn keep_powers_of_two(scales: &mut Scales, [rows, k]: [usize; 2]) -> Result<Vec<f32>> {
+    const FRACTION: u32 = 0x007f_ffff;
+    let (down, across) = (rows.div_ceil(scales.rows_per_scale), k.div_ceil(scales.k_per_scale));
+    let mut copy = gemm::zeros(down * across)?;
+    for (index, kept) in copy.iter_mut().enumerate() {
+        let address = scales.entries.address_of(0, index / across, index % across);
+        // SAFETY: passed on from the caller.
+        let scale = unsafe { *(address as *const f32) };
+        *kept = if scale.is_normal() && scale.to_bits() & FRACTION != 0 { f32::NAN } else { scale };
+    }
+    let address = copy.as_ptr() as u64;
+    scales.entries = Matrices { address, row_stride: across, col_stride: 1, ..scales.entries };
+    Ok(copy)
+}
+
 /// # Safety
 /// Both must describe host memory, with an output that nothing else uses.
 pub(crate) unsafe fn run(product: &Product, split: &Split, settings: Settings) -> Result<()> {
@@ -55,7 +74,7 @@ pub(crate) unsafe fn run(product: &Product, split: &Split, settings: Settings) -
         first_block += len.div_ceil(split.blocks.k).next_multiple_of(split.blocks.per_entry);
 
         let matrix = |stack: Matrices| Matrices { address: stack.address_of(group, 0, 0), ..stack };
-        let part = Product {
+        let mut part = Product {
             batch: 1,
             k: span.len,
             a: span.of(product.a, product.m, split.is_packed[0]),
@@ -64,6 +83,14 @@ pub(crate) unsafe fn run(product: &Product, split: &Split, settings: Settings) -
             out: matrix(product.out),
             ..*product
         };
+        let mut copies = Vec::new();
+        for (factor, rows) in [(&mut part.a, product.m), (&mut part.b, product.n)] {
+            let scales = factor.scales.as_mut().filter(|scales| scales.dtype() == DType::F32);
+            if let Some(scales) = scales.filter(|_| product.is_mixed()) {
+                // SAFETY: the span lies within the scales, and the copy outlives the product.
+                copies.push(unsafe { keep_powers_of_two(scales, [rows, span.len])? });
+            }
+        }
         // SAFETY: passed on from the caller; the span lies within the operands and their scales.
         unsafe { gemm::run(&part, settings)? };
     }

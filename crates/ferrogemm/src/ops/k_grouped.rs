@@ -6,7 +6,7 @@ use super::check;
 use super::gemm::{Addend, Product};
 use super::matrices::Matrices;
 use super::operand::{Factor, Operand, Role, SCALE_BLOCK};
-use super::scales::{Formats, Scales, scales_per_entry};
+use super::scales::{Formats, MX_BLOCK, Scales, scales_per_entry};
 use crate::plan::gemm::GemmPlan;
 use crate::plan::gemm::problem::Resources;
 use crate::{
@@ -51,9 +51,13 @@ pub enum KGroups<'a> {
 /// is as wide as its group and the padding after it.
 ///
 /// Each group starts a new block of scales, and a new word if they are packed. So the scales' K axis
-/// has `ceil(K_g / block)` of them for each group in turn, or one in all. It may have more. Groups
-/// are cut off where it ends. A block is 128 values for FP32 scales and 32 for E8M0, unless
-/// [`Operand::scale_block`] says otherwise. The operands must agree in their block and packing.
+/// has `ceil(K_g / block)` of them for each group in turn, or one in all. It may have up to
+/// `ceil(K / block) + G` entries. Groups are cut off where it ends.
+///
+/// A block is 128 values for FP32 scales and 32 for E8M0. [`Operand::scale_block`] says otherwise,
+/// and is needed for packed scales and for E8M0 under an alignment above 32. The operands must agree
+/// in their block and packing. FP32 scales for 128 values need E4M3 on both sides. Those for 32
+/// must be powers of two, and any other counts as NaN.
 ///
 /// ```
 /// use ferrogemm::{KGroupedGemm, KGroups, Stream, Tensor, TensorMut, bf16};
@@ -140,8 +144,7 @@ impl<'a> KGroupedGemm<'a> {
             [b_k, n] if b_k == k => n,
             _ => return Err(check::wrong_shape("b", format!("shape [{k}, N]"), &b.values)),
         };
-        let most_padding = (alignment - 1) * entries.shape().first().unwrap_or(&0);
-        let depth = Depth { k, alignment, most_padding };
+        let depth = Depth { k, alignment, most_groups: *entries.shape().first().unwrap_or(&0) };
         let (a_factor, a_blocks) = factor(&a, Role::A, m, depth, device)?;
         match a_factor.scales {
             Some(_) => check::input("b", &b.values, device, FP8)?,
@@ -164,6 +167,14 @@ impl<'a> KGroupedGemm<'a> {
         check::disjoint("out", out, &[(name, Some(entries))])?;
 
         let mut product = Product::plain([count, m, n, k], a_factor, b_factor, Matrices::of(out));
+        let has_floats = |factor: &Factor| factor.scales.is_some_and(|s| s.dtype() == DType::F32);
+        if product.is_mixed()
+            && of_a.k == SCALE_BLOCK
+            && [a_factor, b_factor].iter().any(has_floats)
+        {
+            let rule = "groups along K take FP32 scales for 128 values only if both are block FP8";
+            return Err(Error::Unsupported(format!("a and b: {rule}")));
+        }
         product.c = c.map(Matrices::of);
         let is_packed = [&self.a, &self.b].map(|operand| operand.values.shape().len() == 1);
         for (factor, operand) in [(&mut product.a, &self.a), (&mut product.b, &self.b)] {
@@ -220,12 +231,12 @@ fn unpacked<'a>(
     }
 }
 
-/// All of K, and how much of it can be padding.
+/// All of K, and how it can be divided.
 #[derive(Clone, Copy)]
 struct Depth {
     k: usize,
     alignment: usize,
-    most_padding: usize,
+    most_groups: usize,
 }
 
 /// Checks an operand with `len` rows, and says how many blocks along K have scales.
@@ -233,7 +244,7 @@ fn factor(
     operand: &Operand<'_>,
     role: Role,
     len: usize,
-    Depth { k, alignment, most_padding }: Depth,
+    Depth { k, alignment, most_groups }: Depth,
     device: Device,
 ) -> Result<(Factor, usize)> {
     if operand.values.dtype() == DType::U8 {
@@ -243,18 +254,29 @@ fn factor(
     let per_entry = operand.scales.map_or(1, |scales| scales_per_entry(scales.dtype()));
     let entry_k = block * per_entry;
     // Padding that can outlast a block needs no scales.
+    let most_padding = (alignment - 1) * most_groups;
     let needs_scales = k - if entry_k.is_multiple_of(alignment) { 0 } else { most_padding.min(k) };
     let entries = operand.scales.and_then(|scales| scales.shape().try_into().ok());
     let entries = entries.map(|shape| role.order(shape)[1]).filter(|&entries: &usize| {
-        (entries != 1 || per_entry > 1) && entries >= needs_scales.div_ceil(entry_k)
+        // More than any groups could use are likely meant for smaller blocks.
+        let possible = needs_scales.div_ceil(entry_k)..=k.div_ceil(entry_k) + most_groups;
+        (entries != 1 || per_entry > 1) && possible.contains(&entries)
     });
     let scaled_k = match entries {
         Some(entries) if entries != k.div_ceil(entry_k) => entries.saturating_mul(entry_k),
         _ => k,
     };
+    let is_stated = operand.scale_block.is_some();
     let operand = operand.scale_block(operand.scale_block.unwrap_or(block));
     let shape = role.order([len, scaled_k]);
     let factor = Factor::of_formats(&operand, &shape, role, device, Formats::All)?;
+    // No shape shows a word's block size, nor whether padding has scales, as it does from `quantize`.
+    if !is_stated && per_entry > 1 {
+        return Err(Error::invalid(role.scales, "a stated block size for packed scales", "none"));
+    }
+    if !is_stated && block == MX_BLOCK && alignment > MX_BLOCK {
+        return Err(Error::invalid("alignment", "at most 32 for MXFP8", alignment));
+    }
     let blocks = entries.map_or(usize::MAX, |entries| entries * per_entry);
     Ok((factor, blocks.min(check::MAX_AXIS)))
 }
