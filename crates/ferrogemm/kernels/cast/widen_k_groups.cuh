@@ -25,7 +25,7 @@ template <class Config> struct GroupPatch {
 
     DEVICE GroupPatch(const Parameters& parameters, Span span, u32 tile_row, u32 tile_k)
         : row(tile_row + lane_index() % ACROSS * CHUNK), k(tile_k + lane_index() / ACROSS * DEPTH),
-          source(span.of<Byte>(parameters.values, parameters.len, parameters.is_packed)),
+          source(span.of<Byte>(parameters)),
           target{byte_address(parameters.out, 0, 0, span.start), parameters.out.col_bytes, sizeof(bf16), span.room, round_up(parameters.len, CHUNK)} {
         const u64 offset = scale_offset(parameters.scales, span.first_block + (k >> parameters.scales.k_shift));
         UNROLL for (u32 down = 0; down < CHUNK; ++down) {

@@ -18,7 +18,7 @@ template <class Element> struct GroupMatrix {
     bool is_copied;
 
     DEVICE GroupMatrix(const GroupedOperand& operand, Span span, u32 lines_before) : operand(operand) {
-        source = span.of<Element>(operand.values, operand.len, operand.is_packed);
+        source = span.of<Element>(operand);
         is_copied = operand.copies != 0 && !(operand.may_stay && (source.address | source.row_bytes) % VECTOR_BYTES == 0);
         u64 copy = operand.copies + u64(lines_before) * operand.len * LINE * sizeof(Element);
         target = GlobalMatrix<Element, true>{copy, u64(round_up(span.len, LINE)) * sizeof(Element), sizeof(Element), operand.len, span.len};

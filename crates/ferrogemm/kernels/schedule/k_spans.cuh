@@ -10,11 +10,12 @@ struct Span {
     u32 room;
     u32 first_block;
 
-    // The group's part of an operand that has `rows` along M or N.
-    template <class Element> DEVICE GlobalMatrix<Element> of(const Strided& values, u32 rows, bool is_packed) const {
-        u64 skipped = u64(start) * (is_packed ? rows : 1);
-        u64 row_bytes = is_packed ? room * values.col_bytes : values.row_bytes;
-        return {values.address + skipped * values.col_bytes, row_bytes, values.col_bytes, rows, len};
+    // The group's part of an operand's `values`, whose `len` runs along M or N.
+    template <class Element> DEVICE GlobalMatrix<Element> of(const auto& operand) const {
+        const Strided& values = operand.values;
+        u64 skipped = u64(start) * (operand.is_packed ? operand.len : 1);
+        u64 row_bytes = operand.is_packed ? room * values.col_bytes : values.row_bytes;
+        return {values.address + skipped * values.col_bytes, row_bytes, values.col_bytes, operand.len, len};
     }
 };
 
