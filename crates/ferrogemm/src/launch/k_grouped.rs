@@ -1,7 +1,7 @@
 //! Launches a product whose K comes in groups.
 
 use super::gemm::{self, Prepared};
-use super::{cast, tma};
+use super::{cast, repack, tma};
 use crate::cuda::driver::Launch;
 use crate::cuda::queue::Queue;
 use crate::cuda::scratch::Scratch;
@@ -17,7 +17,7 @@ use crate::plan::k_group_table::{
 };
 use crate::plan::path::KernelPath;
 use crate::plan::widen_k_groups;
-use crate::{Result, Settings};
+use crate::{DType, Result, Settings};
 
 /// Describes a group of average length, since the real ones are known only on the device.
 pub(crate) fn problem(product: &Product, split: &Split, path: KernelPath) -> Problem {
@@ -76,15 +76,18 @@ pub(crate) fn widen_first(
     product: &Product,
     split: &Split,
 ) -> Result<()> {
-    let widen = |side: usize| -> Result<_> {
-        let mut job = widen_k_groups::Job::new(product, split, side);
-        let scratch = Scratch::new(queue, job.bytes)?;
-        job.out.address = scratch.address();
+    let widen = |factor: Factor, len: usize, is_packed: bool| -> Result<_> {
+        let like = Matrices { dtype: DType::BF16, ..factor.values };
+        // With contiguous columns, the GEMM reads groups in place wherever they start.
+        let (scratch, columns) = repack::room(queue, like, [1, product.k, len])?;
+        let (out, groups) = (columns.transposed(), KGroupsView::new(product, split));
+        let job = widen_k_groups::Job { factor, len, is_packed, groups, out };
         // SAFETY: the kernel clamps the groups, and the copy has room for all of K.
         unsafe { cast::run(queue, &job.plan(queue.gpu.spec(), settings))? };
-        Ok((Factor { values: job.out, scales: None }, scratch))
+        Ok((Factor { values: out, scales: None }, scratch))
     };
-    let ((a, _a_copy), (b, _b_copy)) = (widen(0)?, widen(1)?);
+    let (a, _a_copy) = widen(product.a, product.m, split.is_packed[0])?;
+    let (b, _b_copy) = widen(product.b, product.n, split.is_packed[1])?;
     let split =
         Split { blocks: Blocks::of(None), scale_blocks: MAX_AXIS, is_packed: [false; 2], ..*split };
     k_grouped_gemm(queue, settings, &Product { a, b, ..*product }, &split)

@@ -1,13 +1,11 @@
 //! Launches an MXFP8 layer whose operands would each be widened to BF16.
 
-use super::{cast, gemm, mixed};
+use super::{cast, gemm, mixed, repack};
 use crate::cuda::queue::Queue;
-use crate::cuda::scratch::Scratch;
 use crate::ops::gemm::Product;
 use crate::ops::matrices::Matrices;
 use crate::ops::operand::Factor;
 use crate::plan::path::KernelPath;
-use crate::plan::repack::target;
 use crate::plan::widen_layer;
 use crate::{DType, Result, Settings};
 
@@ -21,15 +19,12 @@ pub(crate) fn applies(queue: &Queue, settings: Settings, layer: &Product) -> boo
 }
 
 pub(crate) fn run(queue: &Queue, settings: Settings, layer: &Product) -> Result<()> {
-    let room = |factor: Factor, rows| -> Result<_> {
-        let like = Matrices { dtype: DType::BF16, ..factor.values };
-        let (layout, bytes) = target(&like, [1, rows, layer.k]);
-        let scratch = Scratch::new(queue, bytes)?;
-        let values = Matrices { address: scratch.address(), ..layout };
-        Ok((Factor { values, scales: None }, scratch))
+    let room = |factor: Factor, rows| {
+        repack::room(queue, Matrices { dtype: DType::BF16, ..factor.values }, [1, rows, layer.k])
     };
-    let ((a, _a_copy), (b, _b_copy)) = (room(layer.a, layer.m)?, room(layer.b, layer.n)?);
+    let ((_a_copy, a), (_b_copy, b)) = (room(layer.a, layer.m)?, room(layer.b, layer.n)?);
     // SAFETY: the layer describes validated views, and scratch is released in stream order.
-    unsafe { cast::run(queue, &widen_layer::plan(layer, [a.values, b.values], settings)?)? };
+    unsafe { cast::run(queue, &widen_layer::plan(layer, [a, b], settings)?)? };
+    let [a, b] = [a, b].map(|values| Factor { values, scales: None });
     gemm::gemm(queue, settings, &Product { a, b, ..*layer })
 }

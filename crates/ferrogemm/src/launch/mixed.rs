@@ -14,13 +14,13 @@ use crate::ops::operand::{Factor, SCALE_BLOCK, values_per_element};
 use crate::ops::pack_scales::PER_WORD;
 use crate::ops::scales::Scales;
 use crate::ops::sum::Sum;
+use crate::plan;
 use crate::plan::gemm::parameters::Extents;
 use crate::plan::gemm::problem::Resources;
 use crate::plan::mixed::kernel::{MixedTypes, Parameters, STAGE_K, SideFormat, SideView};
 use crate::plan::mixed::{MixedPlan, MixedProblem};
 use crate::plan::path::KernelPath;
 use crate::plan::strided::Strided;
-use crate::plan::{self, repack::target};
 use crate::{DType, Result, Settings};
 
 /// From this many rows and columns on, the faster BF16 kernel repays a pass over each operand.
@@ -58,7 +58,8 @@ pub(crate) fn run(
     } else if factors.iter().all(is_block_fp8) && (settings.batch_invariant || m >= UNPACKS_FROM) {
         call.convert_first(product, groups, Call::unpack_scales)
     } else if factors.iter().all(is_exact_in_bf16)
-        && (has_faster_kernels && groups.is_none())
+        && has_faster_kernels
+        && groups.is_none()
         && widening_pays(product, settings)
     {
         call.convert_first(product, groups, Call::widen)
@@ -142,9 +143,7 @@ impl<'q> Call<'q> {
         let Some(scales) = factor.scales else { return Ok((factor, None)) };
         let batch_stride = factor.values.batch_stride.max(scales.entries.batch_stride);
         let like = Matrices { dtype: DType::BF16, batch_stride, ..factor.values };
-        let (layout, bytes) = target(&like, [batch, rows, k]);
-        let scratch = Scratch::new(self.queue, bytes)?;
-        let out = Matrices { address: scratch.address(), ..layout };
+        let (scratch, out) = super::repack::room(self.queue, like, [batch, rows, k])?;
         let shape = [if batch_stride == 0 { 1 } else { batch }, rows, k];
         let plan = plan::decode::plan(&Decoding { shape, factor, out }, self.settings)?;
         // SAFETY: as above.

@@ -6,6 +6,18 @@ use crate::ops::matrices::Matrices;
 use crate::plan::repack::{plan, target};
 use crate::{Result, Settings};
 
+/// Scratch memory in the layout of [`repack`]'s copies, for a stack of `like`'s type.
+pub(super) fn room(
+    queue: &Queue,
+    like: Matrices,
+    shape: [usize; 3],
+) -> Result<(Scratch<'_>, Matrices)> {
+    let (layout, bytes) = target(&like, shape);
+    let scratch = Scratch::new(queue, bytes)?;
+    let address = scratch.address();
+    Ok((scratch, Matrices { address, ..layout }))
+}
+
 /// Copies a validated view of 1- or 2-byte elements into scratch memory.
 ///
 /// The copy has a column stride of one and a row stride that is a multiple of 16 bytes, even along
@@ -16,9 +28,7 @@ pub(crate) fn repack(
     source: Matrices,
     shape: [usize; 3],
 ) -> Result<(Scratch<'_>, Matrices)> {
-    let (layout, bytes) = target(&source, shape);
-    let scratch = Scratch::new(queue, bytes)?;
-    let target = Matrices { address: scratch.address(), ..layout };
+    let (scratch, target) = room(queue, source, shape)?;
     if !shape.contains(&0) {
         // SAFETY: the source is a validated view, and scratch is released in stream order.
         unsafe { super::cast::run(queue, &plan(&source, &target, shape, settings)?)? };

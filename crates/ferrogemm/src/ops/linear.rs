@@ -4,6 +4,7 @@ use super::check;
 use super::gemm::Product;
 use super::matrices::Matrices;
 use super::operand::{Factor, Operand, Role};
+use super::pack_scales::PER_WORD;
 use crate::cpu::gemm::zeros;
 use crate::cuda::scratch::Scratch;
 use crate::{
@@ -73,8 +74,8 @@ impl<'a> Linear<'a> {
         let (mut scale_type, mut scale_strides, mut room) = (DType::F32, [1, m], blocks);
         if block == Block::Mx {
             quantize = quantize.scale_rule(ScaleRule::Ceil);
-            // Kernels fetch these four at a time.
-            room = blocks.next_multiple_of(4);
+            // Kernels fetch these a word at a time.
+            room = blocks.next_multiple_of(PER_WORD);
             (scale_type, scale_strides) = (DType::E8M0, [room, 1]);
         }
         let row_bytes = k.next_multiple_of(ROW_ALIGNMENT);

@@ -3,15 +3,13 @@
 use super::cast::{CastPlan, has_vectors};
 use super::device::DeviceSpec;
 use super::k_group_table::{BLOCKS_PER_SM, KGroupsView, WARPS};
-use super::repack::target;
 use super::scale_view::ScaleView;
 use super::source::Source;
 use super::strided::Strided;
 use crate::cuda::driver::Launch;
 use crate::jit::{KernelSpec, kernel_struct};
-use crate::ops::gemm::Product;
-use crate::ops::k_grouped::Split;
 use crate::ops::matrices::Matrices;
+use crate::ops::operand::Factor;
 use crate::ops::scales::MX_BLOCK;
 use crate::{DType, Settings};
 
@@ -68,20 +66,24 @@ impl KernelSpec for WidenKGroupsKernel {
 
 /// One operand's way into BF16.
 pub(crate) struct Job {
-    kernel: WidenKGroupsKernel,
-    parameters: Parameters,
-    /// The copy, which starts at address zero. Its columns are contiguous, since the GEMM reads
-    /// such groups in place wherever they start.
+    /// It must have scales.
+    pub factor: Factor,
+    /// M or N.
+    pub len: usize,
+    pub is_packed: bool,
+    pub groups: KGroupsView,
+    /// Its columns are contiguous and aligned.
     pub out: Matrices,
-    pub bytes: usize,
 }
 
 impl Job {
-    /// For `a` (0) or `b` (1), which must have scales.
-    pub fn new(product: &Product, split: &Split, side: usize) -> Self {
-        let (factor, len) = [(product.a, product.m), (product.b, product.n)][side];
-        let (values, is_packed) = (factor.values, split.is_packed[side]);
-        let scales = factor.scales.expect("only quantized operands are widened");
+    pub fn plan(
+        &self,
+        device: &DeviceSpec,
+        settings: Settings,
+    ) -> CastPlan<WidenKGroupsKernel, Parameters> {
+        let &Self { factor: Factor { values, scales }, len, is_packed, groups, out } = self;
+        let scales = scales.expect("only quantized operands are widened");
         let kernel = WidenKGroupsKernel {
             values: values.dtype,
             scales: scales.dtype(),
@@ -90,27 +92,15 @@ impl Job {
         let parameters = Parameters {
             values: values.into(),
             scales: scales.into(),
-            out: Strided::default(),
-            groups: KGroupsView::new(product, split),
+            out: out.into(),
+            groups,
             len: len as u32,
             is_packed: is_packed.into(),
             scales_per_entry: scales.per_entry() as u32,
         };
-        let (out, bytes) = target(&Matrices { dtype: DType::BF16, ..values }, [1, product.k, len]);
-        Self { kernel, parameters, out: out.transposed(), bytes }
-    }
-
-    pub fn plan(
-        &self,
-        device: &DeviceSpec,
-        settings: Settings,
-    ) -> CastPlan<WidenKGroupsKernel, Parameters> {
-        let parameters = Parameters { out: self.out.into(), ..self.parameters };
-        let KGroupsView { k, count, .. } = parameters.groups;
-        let most_tiles = (k.div_ceil(MX_BLOCK as u32) + count)
-            .saturating_mul(parameters.len.div_ceil(TILE_ROWS as u32));
+        let most_tiles = (groups.k.div_ceil(MX_BLOCK as u32) + groups.count)
+            .saturating_mul(len.div_ceil(TILE_ROWS) as u32);
         let blocks = most_tiles.div_ceil(WARPS).min(device.sm_count * BLOCKS_PER_SM);
-        let launch = Launch::new(blocks, 32 * WARPS, settings);
-        CastPlan { kernel: self.kernel, launch, parameters }
+        CastPlan { kernel, launch: Launch::new(blocks, 32 * WARPS, settings), parameters }
     }
 }
