@@ -75,15 +75,20 @@ def standardized(
 
 def spread_partial_halves(state: dict[str, Any], model: Any, load_config: Any) -> None:
     """Readies the scales of gates and ups that files keep apart for being joined."""
+    partial = {
+        f"{name}_scale_inv": rows
+        for name, tensor in model.named_parameters()
+        if name.endswith("gate_up_proj") and (rows := tensor.shape[1] // 2) % BLOCK
+    }
+    if not partial:
+        return
     names = [name for name in state if name.endswith("_scale_inv")]
-    halves: dict[str, dict[str, str | None]] = defaultdict(dict)
+    sources: dict[str, dict[str, str | None]] = defaultdict(dict)
     for name, place in places(names, model, load_config.weight_mapping or []).items():
-        if place.target.endswith("gate_up_proj_scale_inv"):
-            halves[place.target.removesuffix("_scale_inv")][name] = place.conversion
-    for target, sources in halves.items():
-        rows = model.get_parameter(target).shape[1] // 2
-        if len(set(sources.values())) > 1 and rows % BLOCK:
-            state.update({name: joinable(state[name][...], rows) for name in sources})
+        sources[place.target][name] = place.conversion
+    for target, rows in partial.items():
+        if len(set(sources[target].values())) > 1:
+            state.update({name: joinable(state[name][...], rows) for name in sources[target]})
 
 
 def joinable(scales: torch.Tensor, rows: int) -> torch.Tensor:
