@@ -1,29 +1,36 @@
-//! A product to time, laid out in pools of device memory.
+//! A product to time.
 
 use std::fmt;
 use std::str::FromStr;
 
-use ferrogemm::internals::GemmPlan;
+use ferrogemm::DType::{BF16, E4M3, F32, U8};
+use ferrogemm::internals::{MixedProblem, MixedTypes};
 use ferrogemm::{
-    DType, Device, DeviceSpec, Gemm, GroupedGemm, Operand, Result, RowGroups, Settings, Stream,
-    Tensor, TensorMut,
+    DType, DeviceSpec, Gemm, GroupedGemm, Result, RowGroups, Settings, Stream, TensorMut,
 };
+
+use crate::operand::{Format, MXFP4, MXFP8, Pools, TOKEN_FP8, WIDE, view};
+use crate::plan::{Models, Plan};
 
 /// Copies of a case's tensors take turns, so that no call finds its inputs in L2.
 const ROTATED_BYTES: usize = 150 << 20;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kind {
-    /// 1x128 by 128x128 scales, BF16 output.
-    Fp8,
-    /// 1x128 scales on both sides, added to an FP32 output.
-    Wgrad,
-    Bf16,
-}
+/// A name, the formats of `a` and `b`, and the output's type. An FP32 output is added to.
+type Kind = (&'static str, [Format; 2], DType);
+
+const KINDS: [Kind; 7] = [
+    ("fp8", [TOKEN_FP8, Format(E4M3, Some((F32, 128, 128)))], BF16),
+    ("wgrad", [TOKEN_FP8; 2], F32),
+    ("bf16", [WIDE; 2], BF16),
+    ("mxfp4", [WIDE, MXFP4], BF16),
+    ("nvfp4", [WIDE, Format(U8, Some((E4M3, 1, 16)))], BF16),
+    ("fp8_fp4", [TOKEN_FP8, MXFP4], BF16),
+    ("mxfp8", [MXFP8; 2], BF16),
+];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Case {
-    pub kind: Kind,
+    kind: Kind,
     /// Zero for a dense product. Otherwise each group has within 30% of `m` rows.
     pub groups: usize,
     pub m: usize,
@@ -31,28 +38,11 @@ pub struct Case {
     pub k: usize,
 }
 
-/// Where each pool starts. Planning needs only their alignment.
-#[derive(Clone, Copy)]
-pub struct Pools {
-    pub fp8: u64,
-    pub bf16: u64,
-    pub scales: u64,
-    pub out: u64,
-    pub offsets: u64,
-}
-
-impl Pools {
-    pub const IMAGINARY: Self =
-        Self { fp8: 1 << 40, bf16: 2 << 40, scales: 3 << 40, out: 4 << 40, offsets: 5 << 40 };
-}
-
 impl Case {
-    fn types(&self) -> (DType, DType) {
-        match self.kind {
-            Kind::Fp8 => (DType::E4M3, DType::BF16),
-            Kind::Wgrad => (DType::E4M3, DType::F32),
-            Kind::Bf16 => (DType::BF16, DType::BF16),
-        }
+    /// Whether the decoding kernel computes it.
+    pub fn is_mixed(&self) -> bool {
+        let [_, Format(_, scales)] = self.kind.1;
+        scales.is_some_and(|(dtype, ..)| dtype != F32)
     }
 
     /// Where each group starts, and the last one ends.
@@ -72,14 +62,9 @@ impl Case {
 
     /// Bytes of one copy's values, scales and output.
     pub fn bytes(&self) -> [usize; 3] {
-        let ((input, output), (rows, matrices)) = (self.types(), self.extent());
-        let lines = rows.next_multiple_of(4) + matrices * self.n.next_multiple_of(4);
-        [
-            lines * self.k * input.size(),
-            lines * self.k.div_ceil(128) * 4,
-            rows * self.n * output.size(),
-        ]
-        .map(|bytes| bytes.next_multiple_of(1024))
+        let ((_, [a, b], output), (rows, matrices)) = (self.kind, self.extent());
+        let (a, b) = (a.bytes(1, rows, self.k), b.bytes(matrices, self.n, self.k));
+        [a[0] + b[0], a[1] + b[1], (rows * self.n * output.size()).next_multiple_of(1024)]
     }
 
     pub fn copies(&self) -> usize {
@@ -90,65 +75,57 @@ impl Case {
     /// Before the result runs, the pools must hold [`Case::copies`] times [`Case::bytes`], and
     /// [`Case::offsets`].
     unsafe fn product(&self, pools: Pools, copy: usize) -> Result<(Product, TensorMut<'static>)> {
-        let Self { kind, groups, n, k, .. } = *self;
-        let ((input, output), (m, matrices)) = (self.types(), self.extent());
-        let [values, scales, out] =
-            self.bytes().map(|bytes| (bytes * (copy % self.copies())) as u64);
-        let values = values + if kind == Kind::Bf16 { pools.bf16 } else { pools.fp8 };
-        let (scales, k_blocks, padded_m) =
-            (scales + pools.scales, k.div_ceil(128), m.next_multiple_of(4));
-        // SAFETY: passed on from the caller.
-        let view = |address, dtype, shape: &[usize], strides: &[usize]| unsafe {
-            Tensor::from_raw_parts(address, dtype, Device::Cuda(0), shape, strides)
-        };
-        let stack = |address, dtype, [rows, cols]: [usize; 2], [down, across]: [usize; 2]| {
-            let skipped = usize::from(groups == 0);
-            view(
-                address,
-                dtype,
-                &[matrices, rows, cols][skipped..],
-                &[rows * cols, down, across][skipped..],
-            )
-        };
-        let a = view(values, input, &[m, k], &[k, 1])?;
-        let b = stack(values + (m * k * input.size()) as u64, input, [n, k], [k, 1])?;
-        let a_scales = view(scales, DType::F32, &[m, k_blocks], &[1, padded_m])?;
-        let b_scales = scales + (padded_m * k_blocks * 4) as u64;
-        let scaled = |b_scales| (Operand::scaled(a, a_scales), Operand::scaled(b, b_scales));
-        let (a, b) = match kind {
-            Kind::Fp8 => {
-                scaled(stack(b_scales, DType::F32, [n.div_ceil(128), k_blocks], [k_blocks, 1])?)
-            }
-            Kind::Wgrad => scaled(stack(b_scales, DType::F32, [n, k_blocks], [1, n])?),
-            Kind::Bf16 => (a.into(), b.into()),
-        };
-        let product = match (groups, kind) {
-            (0, Kind::Wgrad) => Product::Dense(Gemm::new(a, b.t()).accumulate()),
-            (0, _) => Product::Dense(Gemm::new(a, b.t())),
-            _ => {
-                let offsets =
-                    RowGroups::Offsets(view(pools.offsets, DType::I32, &[groups + 1], &[1])?);
-                Product::Grouped(GroupedGemm::new(a, b.t(), offsets).expected_rows(self.m))
-            }
-        };
-        // SAFETY: the output pool is only ever written.
-        Ok((product, unsafe {
-            TensorMut::assume_writable(view(out + pools.out, output, &[m, n], &[n, 1])?)
-        }))
+        let Self { kind: (_, [a, b], output), groups, n, k, .. } = *self;
+        let (m, _) = self.extent();
+        let [values, scales, out] = self.bytes().map(|bytes| bytes * (copy % self.copies()));
+        let [a_values, a_scales] = a.bytes(1, m, k);
+        let matrices = (groups > 0).then_some(groups);
+        // SAFETY: passed on from the caller. The output pool is only ever written.
+        unsafe {
+            let a = a.operand(pools, [values, scales], None, [m, k])?;
+            let b = b.operand(pools, [values + a_values, scales + a_scales], matrices, [n, k])?.t();
+            let product = match (groups, output) {
+                (0, F32) => Product::Dense(Gemm::new(a, b).accumulate()),
+                (0, _) => Product::Dense(Gemm::new(a, b)),
+                _ => {
+                    let offsets = view(pools.offsets, DType::I32, &[groups + 1], &[1])?;
+                    let gemm = GroupedGemm::new(a, b, RowGroups::Offsets(offsets));
+                    Product::Grouped(gemm.expected_rows(self.m))
+                }
+            };
+            let out = view(pools.out + out as u64, output, &[m, n], &[n, 1])?;
+            Ok((product, TensorMut::assume_writable(out)))
+        }
+    }
+
+    fn mixed_problem(&self) -> MixedProblem {
+        let ((_, formats, output), is_grouped) = (self.kind, self.groups > 0);
+        let [tokens, weights] = formats.map(|format| format.of_kernel(self.k));
+        let types = MixedTypes { weights, tokens, output, addend: None, bias: None, is_grouped };
+        let [batch, m, n, k] = [self.groups.max(1), self.m, self.n, self.k].map(|size| size as u32);
+        MixedProblem { types, batch, m, n, k }
     }
 
     /// The planner's candidates, its favourite first.
-    pub fn candidates(&self, device: &DeviceSpec) -> Result<Vec<GemmPlan>> {
-        // SAFETY: the product never runs.
-        let mut plans = match unsafe { self.product(Pools::IMAGINARY, 0)? } {
-            (Product::Dense(gemm), out) => {
-                gemm.candidates(device, Settings::default(), &out.as_tensor())?
-            }
-            (Product::Grouped(gemm), out) => {
-                gemm.candidates(device, Settings::default(), &out.as_tensor())?
-            }
+    pub fn candidates(&self, device: &DeviceSpec) -> Result<Vec<Plan>> {
+        let settings = Settings::default();
+        let mut plans: Vec<Plan> = if self.is_mixed() {
+            self.mixed_problem()
+                .candidates(device, &settings)?
+                .into_iter()
+                .map(Plan::Mixed)
+                .collect()
+        } else {
+            // SAFETY: the product never runs.
+            let (product, out) = unsafe { self.product(Pools::IMAGINARY, 0)? };
+            let plans = match product {
+                Product::Dense(gemm) => gemm.candidates(device, settings, &out.as_tensor())?,
+                Product::Grouped(gemm) => gemm.candidates(device, settings, &out.as_tensor())?,
+            };
+            plans.into_iter().map(|plan| Plan::Gemm(plan.into())).collect()
         };
-        plans.sort_by(|first, second| first.microseconds.total_cmp(&second.microseconds));
+        let estimate = |plan: &Plan| plan.microseconds_under(&Models::FITTED);
+        plans.sort_by(|first, second| estimate(first).total_cmp(&estimate(second)));
         Ok(plans)
     }
 
@@ -172,14 +149,13 @@ impl FromStr for Case {
     type Err = String;
 
     fn from_str(line: &str) -> std::result::Result<Self, String> {
-        let refusal = || format!("expected `fp8|wgrad|bf16 M N K [GROUPS]`, got {line:?}");
-        let mut words = line.split_whitespace();
-        let kind = match words.next() {
-            Some("fp8") => Kind::Fp8,
-            Some("wgrad") => Kind::Wgrad,
-            Some("bf16") => Kind::Bf16,
-            _ => return Err(refusal()),
+        let refusal = || {
+            let kinds = KINDS.map(|(name, ..)| name).join("|");
+            format!("expected `{kinds} M N K [GROUPS]`, got {line:?}")
         };
+        let mut words = line.split_whitespace();
+        let first = words.next();
+        let kind = KINDS.into_iter().find(|&(name, ..)| Some(name) == first).ok_or_else(refusal)?;
         let mut size = || {
             words
                 .next()
@@ -193,14 +169,7 @@ impl FromStr for Case {
 
 impl fmt::Display for Case {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            formatter,
-            "{} {} {} {} {}",
-            format!("{:?}", self.kind).to_lowercase(),
-            self.m,
-            self.n,
-            self.k,
-            self.groups
-        )
+        let Self { kind: (name, ..), groups, m, n, k } = self;
+        write!(formatter, "{name} {m} {n} {k} {groups}")
     }
 }

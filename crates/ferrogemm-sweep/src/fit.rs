@@ -4,12 +4,11 @@ use std::collections::HashMap;
 use std::error::Error;
 
 use ferrogemm::DeviceSpec;
-use ferrogemm::internals::{CostModel, GemmPlan};
-
 use rayon::prelude::*;
 
 use crate::case::Case;
 use crate::measure::noise;
+use crate::plan::{Models, Plan};
 
 const STEPS: usize = 30_000;
 /// Plans that are this much slower than a case's best count for little.
@@ -23,7 +22,7 @@ const GROUPED_WEIGHT: f32 = 2.5;
 const INERTIA: f32 = 0.02;
 
 /// One case's plans, with their measured microseconds.
-type Timings = Vec<(GemmPlan, f32)>;
+type Timings = Vec<(Plan, f32)>;
 
 /// Reads the lines that `time` printed. Tilings that the planner no longer offers are passed over.
 fn read(
@@ -45,18 +44,18 @@ fn read(
     for (case, times) in cases {
         let plans = case.candidates(device)?.into_iter();
         let timings: Timings =
-            plans.filter_map(|plan| Some((plan, *times.get(&plan.tiling.to_string())?))).collect();
+            plans.filter_map(|plan| times.get(&plan.tiling()).map(|&time| (plan, time))).collect();
         measured.extend((!timings.is_empty()).then_some((case, timings)));
     }
     Ok(measured)
 }
 
-fn fastest(timings: &Timings) -> &(GemmPlan, f32) {
+fn fastest(timings: &Timings) -> &(Plan, f32) {
     timings.iter().min_by(|first, second| first.1.total_cmp(&second.1)).expect("a case has timings")
 }
 
 /// The time lost to wrong choices, plus a pull towards right estimates that keeps the model honest.
-fn loss(model: &CostModel, timings: &Timings) -> f32 {
+fn loss(model: &Models, timings: &Timings) -> f32 {
     let best = fastest(timings).1;
     let estimates: Vec<f32> =
         timings.iter().map(|(plan, _)| plan.microseconds_under(model)).collect();
@@ -74,17 +73,17 @@ fn loss(model: &CostModel, timings: &Timings) -> f32 {
     regret / odds + 0.5 * error / weights
 }
 
-fn distance(mut model: CostModel) -> f32 {
-    let mut present = CostModel::FITTED;
-    let pairs = model.coefficients().into_iter().zip(present.coefficients());
+fn distance(mut model: Models, is_mixed: bool) -> f32 {
+    let mut present = Models::FITTED;
+    let pairs = model.coefficients(is_mixed).into_iter().zip(present.coefficients(is_mixed));
     pairs.map(|((_, new), (_, old))| (*new / *old).ln().powi(2)).sum()
 }
 
 /// Anneals from the current coefficients, and returns the best model that it met with its loss.
-fn search(seed: usize, loss: &impl Fn(&CostModel) -> f32) -> (CostModel, f32) {
-    let start = (CostModel::FITTED, loss(&CostModel::FITTED));
+fn search(seed: usize, is_mixed: bool, loss: &impl Fn(&Models) -> f32) -> (Models, f32) {
+    let start = (Models::FITTED, loss(&Models::FITTED));
     let (mut current, mut best) = (start, start);
-    let count = current.0.coefficients().len();
+    let count = current.0.coefficients(is_mixed).len();
     // Each coefficient's step grows when it succeeds and shrinks when it fails.
     let mut spreads = vec![0.2_f32; count];
     let mut draws = (seed << 32..).map(noise);
@@ -93,7 +92,7 @@ fn search(seed: usize, loss: &impl Fn(&CostModel) -> f32) -> (CostModel, f32) {
         let moved = [step % count, (draw().abs() * 1e4) as usize % count];
         let mut trial = current.0;
         for index in moved {
-            *trial.coefficients()[index].1 *= (spreads[index] * draw()).exp();
+            *trial.coefficients(is_mixed)[index].1 *= (spreads[index] * draw()).exp();
         }
         let trial_loss = loss(&trial);
         let tolerance = 1e-3 * (1.0 - step as f32 / STEPS as f32).powi(2) * draw().abs();
@@ -118,19 +117,24 @@ pub fn fit(
     device: &DeviceSpec,
 ) -> Result<(), Box<dyn Error>> {
     let cases = read(lines, device)?;
-    let total = |model: &CostModel| {
+    let is_mixed = cases.iter().any(|(case, _)| case.is_mixed());
+    if cases.iter().any(|(case, _)| case.is_mixed() != is_mixed) {
+        return Err("expected the times of one planner, got those of both".into());
+    }
+    let total = |model: &Models| {
         let weight = |case: &Case| if case.groups > 0 { GROUPED_WEIGHT } else { 1.0 };
         cases.iter().map(|(case, timings)| weight(case) * loss(model, timings)).sum::<f32>()
-            + INERTIA * distance(*model)
+            + INERTIA * distance(*model, is_mixed)
     };
-    let searches =
-        (0..rayon::current_num_threads()).into_par_iter().map(|seed| search(seed, &total));
+    let searches = (0..rayon::current_num_threads())
+        .into_par_iter()
+        .map(|seed| search(seed, is_mixed, &total));
     let (mut model, _) =
         searches.min_by(|first, second| first.1.total_cmp(&second.1)).expect("there is a thread");
 
     let mut regret = 0.0;
     for (case, timings) in &cases {
-        let estimate = |timing: &&(GemmPlan, f32)| timing.0.microseconds_under(&model);
+        let estimate = |timing: &&(Plan, f32)| timing.0.microseconds_under(&model);
         let chosen = timings
             .iter()
             .min_by(|first, second| estimate(first).total_cmp(&estimate(second)))
@@ -139,14 +143,14 @@ pub fn fit(
         regret += (chosen.1 / best.1).ln();
         println!(
             "{case}: {} {:.1} (estimate {:.1}), best {} {:.1}",
-            chosen.0.tiling,
+            chosen.0.tiling(),
             chosen.1,
             estimate(&chosen),
-            best.0.tiling,
+            best.0.tiling(),
             best.1
         );
     }
     println!("choices take {:.3} of the best time", (regret / cases.len() as f32).exp());
-    model.coefficients().iter().for_each(|(name, value)| println!("{name}: {value:.3e},"));
+    model.coefficients(is_mixed).iter().for_each(|(name, value)| println!("{name}: {value:.3e},"));
     Ok(())
 }

@@ -3,13 +3,16 @@
 mod case;
 mod fit;
 mod measure;
+mod operand;
+mod plan;
 
+use std::collections::HashMap;
 use std::error::Error;
 use std::io::stdin;
 
 use case::Case;
-use ferrogemm::internals::{BuildOptions, GemmPlan, KernelSpec, compile};
 use ferrogemm::{DeviceSpec, Gpu};
+use plan::Plan;
 use rayon::prelude::*;
 
 const USAGE: &str = "usage:
@@ -17,7 +20,7 @@ const USAGE: &str = "usage:
   ferrogemm-sweep compile MOST < cases   compile those plans for an H100, and list any that spill
   ferrogemm-sweep fit GPU < times        fit the cost model to times taken on the named GPU";
 
-type Work = Vec<(Case, Vec<GemmPlan>)>;
+type Work = Vec<(Case, Vec<Plan>)>;
 
 fn read_cases(device: &DeviceSpec, most: usize) -> Result<Work, Box<dyn Error>> {
     let mut work = Vec::new();
@@ -31,15 +34,9 @@ fn read_cases(device: &DeviceSpec, most: usize) -> Result<Work, Box<dyn Error>> 
 }
 
 fn list_spills(work: &Work, device: &DeviceSpec) -> ferrogemm::Result<()> {
-    let kernels: std::collections::HashSet<_> =
-        work.iter().flat_map(|(_, plans)| plans).map(|plan| plan.kernel).collect();
-    kernels.par_iter().try_for_each(|kernel| {
-        let report = compile(kernel, device.capability, BuildOptions::default())?.report();
-        if let Some(report) = report.filter(|report| !report.is_clean()) {
-            println!("{}: {report:?}", kernel.name());
-        }
-        Ok(())
-    })
+    let plans = work.iter().flat_map(|(_, plans)| plans);
+    let distinct: HashMap<_, _> = plans.map(|plan| (plan.source(), plan)).collect();
+    distinct.par_iter().try_for_each(|(_, plan)| plan.list_spills(device))
 }
 
 fn main() -> Result<(), Box<dyn Error>> {

@@ -1,10 +1,12 @@
 //! Times candidates on the GPU.
 
-use ferrogemm::internals::{GemmPlan, Graph, Tiling};
-use ferrogemm::{E4M3, Element, Gpu, Result, Settings, Stream, bf16};
+use ferrogemm::internals::Graph;
+use ferrogemm::{E4M3, Element, Gpu, Result, Stream, bf16};
 use rayon::prelude::*;
 
-use crate::case::{Case, Kind, Pools};
+use crate::case::Case;
+use crate::operand::Pools;
+use crate::plan::{Models, Plan};
 
 const GRAPH_MICROSECONDS: f32 = 500.0;
 const ROUNDS: usize = 3;
@@ -36,20 +38,13 @@ fn pool<T: Element>(gpu: &Gpu, bytes: usize, value: impl Fn(f32) -> T) -> Result
     Ok(address)
 }
 
-/// The median time of one call for each tiling. They take turns, so that all meet the same clocks.
-fn time(
-    stream: &Stream,
-    pools: Pools,
-    case: &Case,
-    estimate: f32,
-    tilings: &[Tiling],
-) -> Result<Vec<f32>> {
+/// The median time of one call for each plan. They take turns, so that all meet the same clocks.
+fn time(stream: &Stream, pools: Pools, case: &Case, plans: &[Plan]) -> Result<Vec<f32>> {
+    let estimate = plans[0].microseconds_under(&Models::FITTED);
     let calls = ((GRAPH_MICROSECONDS / estimate).ceil() as usize).max(case.copies());
     let mut graphs = Vec::new();
-    for &tiling in tilings {
-        let mut settings = Settings::default();
-        settings.tiling = Some(tiling);
-        let stream = stream.clone().with_settings(settings);
+    for plan in plans {
+        let stream = stream.clone().with_settings(plan.settings());
         let graph = Graph::capture(&stream, || {
             // SAFETY: the pools were sized for every case.
             (0..calls).try_for_each(|call| unsafe { case.run(&stream, pools, call) })
@@ -74,22 +69,20 @@ fn time(
 }
 
 /// Prints a line for each plan: the case, the tiling and its time in microseconds.
-pub fn measure(gpu: &Gpu, work: &[(Case, Vec<GemmPlan>)]) -> Result<()> {
+pub fn measure(gpu: &Gpu, work: &[(Case, Vec<Plan>)]) -> Result<()> {
     let start = std::time::Instant::now();
-    work.par_iter()
-        .flat_map(|(_, plans)| plans)
-        .try_for_each(|plan| gpu.function(&plan.kernel).map(drop))?;
+    work.par_iter().flat_map(|(_, plans)| plans).try_for_each(|plan| plan.load(gpu))?;
     eprintln!("{} kernels ready after {:.1?}", gpu.loaded_kernels(), start.elapsed());
 
-    let most = |part: usize, wanted: &dyn Fn(Kind) -> bool| {
-        let cases = work.iter().map(|(case, _)| case).filter(|case| wanted(case.kind));
-        cases.map(|case| case.bytes()[part] * case.copies()).max().unwrap_or(0)
+    let most = |part: usize| {
+        work.iter().map(|(case, _)| case.bytes()[part] * case.copies()).max().unwrap_or(0)
     };
     let pools = Pools {
-        fp8: pool(gpu, most(0, &|kind| kind != Kind::Bf16), |x| E4M3::from_f32(x * 160.0))?,
-        bf16: pool(gpu, most(0, &|kind| kind == Kind::Bf16), bf16::from_f32)?,
-        scales: pool(gpu, most(1, &|_| true), |x| 0.006 + 0.0005 * x)?,
-        out: pool(gpu, most(2, &|_| true), |x| x)?,
+        codes: pool(gpu, most(0), |x| E4M3::from_f32(x * 160.0))?,
+        bf16: pool(gpu, most(0), bf16::from_f32)?,
+        scales: pool(gpu, most(1), |x| 0.006 + 0.0005 * x)?,
+        scale_codes: pool(gpu, most(1), |x| (120.0 + x) as u8)?,
+        out: pool(gpu, most(2), |x| x)?,
         offsets: pool(gpu, 4 << 20, |_| 0)?,
     };
     let stream = gpu.new_stream()?;
@@ -97,10 +90,8 @@ pub fn measure(gpu: &Gpu, work: &[(Case, Vec<GemmPlan>)]) -> Result<()> {
         let offsets: Vec<u8> = case.offsets().into_iter().flat_map(i32::to_le_bytes).collect();
         // SAFETY: a case has fewer than 2^20 groups.
         unsafe { gpu.driver().copy_to_device(pools.offsets, &offsets, Default::default())? };
-        let tilings: Vec<_> = plans.iter().map(|plan| plan.tiling).collect();
-        let times = time(&stream, pools, case, plans[0].microseconds, &tilings)?;
-        for (tiling, microseconds) in tilings.iter().zip(&times) {
-            println!("{case}\t{tiling}\t{microseconds:.2}");
+        for (plan, microseconds) in plans.iter().zip(time(&stream, pools, case, plans)?) {
+            println!("{case}\t{}\t{microseconds:.2}", plan.tiling());
         }
     }
     eprintln!("finished after {:.1?}", start.elapsed());

@@ -4,6 +4,7 @@ use crate::cuda::driver::RawStream;
 use crate::cuda::queue::Queue;
 use crate::cuda::scratch::ScratchAllocator;
 use crate::plan::gemm::tiling::Tiling;
+use crate::plan::mixed::tiling::MixedTiling;
 use crate::{Device, Gpu, Result};
 
 /// Choices that apply to every operation on a [`Stream`].
@@ -28,6 +29,9 @@ pub struct Settings {
     /// Overrides the planner, for tests and tuning.
     #[doc(hidden)]
     pub tiling: Option<Tiling>,
+    /// The same for the kernel that decodes MX and NVFP4 operands.
+    #[doc(hidden)]
+    pub mixed_tiling: Option<MixedTiling>,
 }
 
 impl Default for Settings {
@@ -39,6 +43,7 @@ impl Default for Settings {
             compile_only: false,
             portable: false,
             tiling: None,
+            mixed_tiling: None,
         }
     }
 }

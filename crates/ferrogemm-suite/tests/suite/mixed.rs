@@ -1,9 +1,13 @@
 //! Products of MX, NVFP4 and mixed operands.
 
+use std::collections::HashSet;
 use std::env;
 
 use ferrogemm::DType::{self, BF16, E4M3, E8M0, F16, F32, I32, U8};
-use ferrogemm::internals::{KernelSpec, MixedProblem, MixedTypes, SideFormat};
+use ferrogemm::internals::{
+    KernelSpec, MixedCostModel, MixedKernel, MixedPlan, MixedProblem, MixedTiling, MixedTypes,
+    SideFormat,
+};
 use ferrogemm::{DeviceSpec, Gemm, GroupedGemm, RowGroups, Settings, Stream};
 use ferrogemm_suite::oracle::Expected;
 use ferrogemm_suite::{Array, Coded, Data, Format, Kind, Layout, Placed, Rng, Target, Test, tests};
@@ -11,8 +15,9 @@ use ferrogemm_suite::{Array, Coded, Data, Format, Kind, Layout, Placed, Rng, Tar
 use crate::kernels::assert_compiles_cleanly;
 
 pub fn tests() -> Vec<Test> {
-    tests![Kind::ALL => every_pair_of_formats, divided_k, odd_views_and_sizes, converted_operands,
+    tests![Kind::ALL => every_pair_of_formats, odd_views_and_sizes, converted_operands,
         extreme_scales, groups, rows_do_not_depend_on_m, random_products;
+        Kind::KERNELS => every_tiling;
         &[Kind::Cpu] => every_card_has_a_plan, kernels_compile_cleanly]
 }
 
@@ -45,6 +50,7 @@ struct Case {
     terms: usize,
     portable: bool,
     sm_limit: Option<u32>,
+    tiling: Option<MixedTiling>,
 }
 
 impl Case {
@@ -59,6 +65,7 @@ impl Case {
             terms: 0,
             portable: false,
             sm_limit: None,
+            tiling: None,
         }
     }
 
@@ -75,6 +82,7 @@ impl Case {
     fn check(target: &Target, case: &Self) {
         let mut settings = target.stream.settings();
         (settings.portable, settings.sm_limit) = (case.portable, case.sm_limit);
+        settings.mixed_tiling = case.tiling;
         let (expected, found) =
             case.run(&target.stream.clone().with_settings(settings), &case.generate());
         expected.check(&found, Data::Exact);
@@ -115,14 +123,35 @@ fn every_pair_of_formats(target: &Target) {
     target.each(cases, Case::check);
 }
 
-fn divided_k(target: &Target) {
-    let weights_only = |shape| Case::new([Format::BF16, Format::MXFP4], shape);
-    let cases = [
-        weights_only([16, 100, 2200]),
-        Case { terms: 2, output: BF16, sm_limit: Some(3), ..weights_only([30, 120, 1000]) },
-        // Without clusters, slices of K become a batch.
-        Case { portable: true, terms: 1, ..Case::new([PACKED_FP8, Format::NVFP4], [7, 130, 1536]) },
+/// By default, a set in which each size of a tile and each division of K occurs.
+fn every_tiling(target: &Target) {
+    let formats = [
+        [Format::BF16, Format::MXFP4],
+        [PACKED_FP8, Format::NVFP4],
+        [Format::TOKEN_FP8, Format::MXFP8],
     ];
+    let device = target.gpu.as_ref().unwrap().spec();
+    let mut seen = HashSet::new();
+    let mut cases = Vec::new();
+    for (turn, m) in [16, 3, 30, 20].into_iter().enumerate() {
+        // Several laps of the ring for few warps, and a ragged end.
+        let (formats, shape) = (formats[turn % formats.len()], [m, 61, 4200]);
+        let problem = problem(formats, false, shape.map(|size| size as u32));
+        let mut plans = problem.candidates(device, &target.stream.settings()).unwrap();
+        Rng::with_seed(0).shuffle(&mut plans);
+        for tiling in plans.iter().map(|plan| plan.kernel.tiling) {
+            let MixedTiling { rows, cols, warps, k_splits, stages } = tiling;
+            let traits = [[0, rows, stages], [1, cols, 0], [2, warps, 0], [3, k_splits, 0]];
+            let is_new = traits.map(|each| seen.insert(each)).contains(&true);
+            if is_new || sweeps_widely(target) {
+                cases.push(Case {
+                    tiling: Some(tiling),
+                    terms: turn % 3,
+                    ..Case::new(formats, shape)
+                });
+            }
+        }
+    }
     target.each(cases, Case::check);
 }
 
@@ -289,13 +318,19 @@ fn problem(formats: [Format; 2], is_grouped: bool, [m, n, k]: [u32; 3]) -> Mixed
     MixedProblem { types, batch: if is_grouped { 32 } else { 1 }, m, n, k }
 }
 
+fn kernel_on(device: &DeviceSpec, problem: &MixedProblem, settings: &Settings) -> MixedKernel {
+    let plans = problem.candidates(device, settings).unwrap().into_iter();
+    let price = |plan: &MixedPlan| plan.microseconds_under(&MixedCostModel::FITTED);
+    plans.min_by(|first, second| price(first).total_cmp(&price(second))).unwrap().kernel
+}
+
 fn every_card_has_a_plan(_: &Target) {
     for name in ["h100", "a100", "l4", "b200", "rtx5090"] {
         let device = DeviceSpec::named(name).unwrap();
         for formats in FORMATS.into_iter().flat_map(|a| FORMATS[2..].iter().map(move |&b| [a, b])) {
             for shape in [[1, 1, 2], [16, 4096, 4096], [100, 576, 7168], [8192, 28672, 4096]] {
                 let kernel =
-                    problem(formats, false, shape).kernel(&device, &Settings::default()).unwrap();
+                    kernel_on(&device, &problem(formats, false, shape), &Settings::default());
                 assert!(kernel.shared_bytes() <= device.shared_bytes_per_block, "{kernel:?}");
             }
         }
@@ -311,6 +346,6 @@ fn kernels_compile_cleanly(target: &Target) {
     ];
     let device = DeviceSpec::named("h100").unwrap();
     target.each(problems, |_, problem| {
-        assert_compiles_cleanly(&problem.kernel(&device, &Settings::default()).unwrap());
+        assert_compiles_cleanly(&kernel_on(&device, problem, &Settings::default()));
     });
 }

@@ -5,22 +5,14 @@
 #pragma once
 #include "mixed/layout.cuh"
 
-// Scales are multiplied into the values where 16 bits hold every such product. The others multiply
-// the FP32 sum of each block, or of each stage.
-template <class K, class S> struct ScaleUse {
-    using Scale = typename S::Scale;
-    static constexpr bool IN_VALUES = is_same<Scale, e4m3> || (is_same<Scale, e8m0> && is_same<typename K::Compute, bf16>);
-    static constexpr bool PER_BLOCK = is_present<Scale> && !IN_VALUES && S::k_per_scale == BLOCK_K;
-    static constexpr bool PER_STAGE = is_present<Scale> && !IN_VALUES && S::k_per_scale == STAGE_K;
-};
-
-// One warp's OCTETS times eight rows of one stage.
-template <class K, class S, u32 OCTETS> struct StageDecoder : ScaleUse<K, S> {
-    using Layout = SideLayout<K, S>;
-    using Use = ScaleUse<K, S>;
+// One side's part of one stage.
+template <class K, class S> struct StageDecoder {
+    static constexpr u32 OCTETS = S::rows / OCTET;
+    using Layout = SideLayout<S>;
     using Values = typename S::Values;
     using Scale = typename S::Scale;
     using Compute = typename K::Compute;
+    static constexpr bool PER_BLOCK = S::scales_blocks, PER_STAGE = S::scales_stages;
     static constexpr bool TO_BF16 = is_same<Compute, bf16>, IS_NV = is_same<Scale, e4m3>;
     static constexpr bool IS_MXFP4_TO_BF16 = is_fp4<Values> && is_same<Scale, e8m0> && TO_BF16;
     // What `read` divides by. It keeps NVFP4's largest scale finite.
@@ -28,22 +20,27 @@ template <class K, class S, u32 OCTETS> struct StageDecoder : ScaleUse<K, S> {
     // FP4 decodes most cheaply to pairs of values i and i + 4, so the other side follows that order.
     static constexpr bool INTERLEAVES = is_fp4<typename K::Weights::Values> || is_fp4<typename K::Tokens::Values>;
 
-    u32 values, scales, shared_byte;
+    // Where in a part this lane reads its first values and scales.
+    struct Lane {
+        u32 values = kept(is_fp4<Values> ? Layout::offset(lane_index() % OCTET, lane_index() / OCTET * Layout::BLOCK_BYTES)
+                                         : Layout::offset(lane_row(), lane_index() % 4 * Layout::BLOCK_BYTES / 4));
+        u32 scales = S::scales_values ? kept(Layout::SCALES + lane_row() * Layout::SCALE_ROW_BYTES) : 0;
+    };
+
+    Lane lane;
+    u32 part, shared_byte;
     u32 fp4_codes[OCTETS][STAGE_BLOCKS];
     // Where scales go into the values: this lane's for each block, in one word.
     u32 scale_codes[OCTETS];
 
-    DEVICE StageDecoder(Layout layout, u32 first_row, u32 slot, u32 step, u32 k_first)
-        : values(layout.values(slot) + first_row * Layout::ROW_BYTES), scales(layout.scales(step) + first_row * VECTOR_BYTES),
-          shared_byte((k_first + step) % 4) {
+    DEVICE StageDecoder(Lane lane, u32 part, u32 stage) : lane(lane), part(part), shared_byte(stage % WORD_BYTES) {
         UNROLL for (u32 octet = 0; octet < OCTETS; ++octet) {
-            if constexpr (is_fp4<Values>)
-                load_matrices(fp4_codes[octet], octet_of_values(octet) + Layout::offset(lane_index() % OCTET, lane_index() / OCTET * Layout::BLOCK_BYTES));
-            const u32 address = scales + (octet * OCTET + lane_row()) * VECTOR_BYTES;
+            if constexpr (is_fp4<Values>) load_matrices(fp4_codes[octet], octet_of_values(octet) + lane.values);
+            const u32 address = part + lane.scales + octet * OCTET * Layout::SCALE_ROW_BYTES;
             if constexpr (IS_NV) {
                 const float2 words = load_shared_f32x2(address);
                 scale_codes[octet] = __byte_perm(__float_as_uint(words.x), __float_as_uint(words.y), lane_index() & 2 ? 0x7531 : 0x6420);
-            } else if constexpr (Use::IN_VALUES) {
+            } else if constexpr (S::scales_values) {
                 scale_codes[octet] = __float_as_uint(load_shared_f32(address));
                 if (Layout::SHARES_WORDS) scale_codes[octet] = __byte_perm(scale_codes[octet], 0, shared_byte * 0x1111);
             }
@@ -63,22 +60,22 @@ template <class K, class S, u32 OCTETS> struct StageDecoder : ScaleUse<K, S> {
             constexpr u32 TWICE_TWO_TO_126 = 0x7e807e80;
             if (TO_BF16 && !IS_NV && !SMALL_SCALES) multiply_pairs<bf16>(pairs, TWICE_TWO_TO_126);
         } else {
-            const u32 address = octet_of_values(octet) + Layout::offset(lane_row(), block * Layout::BLOCK_BYTES + lane_index() % 4 * Layout::BLOCK_BYTES / 4);
+            const u32 address = octet_of_values(octet) + (lane.values ^ block * Layout::BLOCK_BYTES);
             if constexpr (sizeof(Values) == 2) read_wide(pairs, address);
             else read_fp8(pairs, address);
         }
-        if constexpr (Use::IN_VALUES) multiply_pairs<Compute>(pairs, twice(factors<SMALL_SCALES>(octet, block / 2), block % 2));
+        if constexpr (S::scales_values) multiply_pairs<Compute>(pairs, twice(factors<SMALL_SCALES>(octet, block / 2), block % 2));
     }
 
-    // The scale of a sum, for any of the warp's rows.
+    // The scale of a sum, for any row.
     DEVICE f32 scale(u32 row, u32 block) const {
-        const u32 address = scales + row * VECTOR_BYTES + (Layout::SHARES_WORDS ? shared_byte : block * sizeof(Scale));
+        const u32 address = part + Layout::SCALES + row * Layout::SCALE_ROW_BYTES + (Layout::SHARES_WORDS ? shared_byte : block * sizeof(Scale));
         if constexpr (is_same<Scale, e8m0>) return to_f32(e8m0{load_shared_byte(address)});
         else return load_shared_f32(address);
     }
 
 private:
-    DEVICE u32 octet_of_values(u32 octet) const { return values + octet * OCTET * Layout::ROW_BYTES; }
+    DEVICE u32 octet_of_values(u32 octet) const { return part + octet * OCTET * Layout::ROW_BYTES; }
 
     static DEVICE void read_wide(u32 (&pairs)[4], u32 address) {
         const int4 vector = load_shared_i32x4(address);

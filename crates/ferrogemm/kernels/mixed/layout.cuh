@@ -8,35 +8,27 @@
 
 // A stage is four blocks along K, and a block is what two matrix instructions take.
 constexpr u32 STAGE_K = 128, BLOCK_K = 32, STAGE_BLOCKS = STAGE_K / BLOCK_K;
-constexpr u32 VECTOR_BYTES = 16, VECTOR_WORDS = 4;
+constexpr u32 VECTOR_BYTES = 16, WORD_BYTES = 4;
 // Rows that a warp reads at a time: one for each four lanes.
 constexpr u32 OCTET = 8;
+// A piece is the sums of 16 rows by 8 columns.
+constexpr u32 PIECE_BYTES = WARP_SIZE * sizeof(float4);
 
-template <class K, class S> struct SideLayout {
+// Passed through a shuffle, a lane's offset stays in a register. Else the assembler derives it anew in every stage.
+DEVICE u32 kept(u32 value) { return __shfl_sync(ALL_LANES, value, lane_index()); }
+
+// One side's part of a stage: its values, and then its scales in whole words.
+template <class S> struct SideLayout {
     using Values = typename S::Values;
     using Scale = typename S::Scale;
-    static constexpr u32 ROW_BYTES = STAGE_K * sizeof(Values) / VALUES_PER_ELEMENT<Values>;
-    static constexpr u32 BLOCK_BYTES = ROW_BYTES / STAGE_BLOCKS, STAGE_BYTES = S::rows * ROW_BYTES;
-
-    // Scales arrive as one vector for each row, which serves several stages. Fetching them for each
-    // stage would move half as many sectors as the FP4 values do.
-    static constexpr u32 SCALE_WORDS = ceil_div<u32>(STAGE_K / S::k_per_scale * sizeof(Scale), 4);
-    static constexpr u32 STAGES_PER_VECTOR = VECTOR_WORDS / SCALE_WORDS;
-    static constexpr u32 SCALE_SLOTS = ceil_div(K::stages - 1, STAGES_PER_VECTOR) + 1;
-    static constexpr u32 SCALE_SLOT_BYTES = is_present<Scale> ? S::rows * VECTOR_BYTES : 0;
+    static constexpr u32 ROW_BYTES = STAGE_K * sizeof(Values) / VALUES_PER_ELEMENT<Values>, BLOCK_BYTES = ROW_BYTES / STAGE_BLOCKS;
+    static constexpr u32 SCALE_WORDS = is_present<Scale> ? ceil_div<u32>(STAGE_K / S::k_per_scale * sizeof(Scale), WORD_BYTES) : 0;
+    static constexpr u32 SCALE_ROW_BYTES = SCALE_WORDS * WORD_BYTES;
     // Such a word holds the scales of four stages, and each of those gets a copy.
     static constexpr bool SHARES_WORDS = sizeof(Scale) == 1 && S::k_per_scale == STAGE_K;
-
-    static constexpr u32 BYTES = K::stages * STAGE_BYTES + SCALE_SLOTS * SCALE_SLOT_BYTES;
-
-    u32 base;
-
-    DEVICE u32 values(u32 slot) const { return base + slot * STAGE_BYTES; }
-
-    // Where the words of the tile's `step`th stage start in the first row.
-    DEVICE u32 scales(u32 step) const {
-        return values(K::stages) + step / STAGES_PER_VECTOR % SCALE_SLOTS * SCALE_SLOT_BYTES + step % STAGES_PER_VECTOR * SCALE_WORDS * 4;
-    }
+    static constexpr u32 SCALES = S::rows * ROW_BYTES;
+    // Parts start at the first bank.
+    static constexpr u32 BYTES = round_up(SCALES + S::rows * SCALE_ROW_BYTES, WARP_SIZE * WORD_BYTES);
 
     // Blocks change places from row to row, so that the lanes of one access meet no bank twice.
     static DEVICE u32 offset(u32 row, u32 byte) {
@@ -45,15 +37,11 @@ template <class K, class S> struct SideLayout {
     }
 };
 
+// Each warp has a ring of stages to itself.
 template <class K> struct MixedLayout {
-    using Weights = SideLayout<K, typename K::Weights>;
-    using Tokens = SideLayout<K, typename K::Tokens>;
-    static constexpr u32 INBOX = Weights::BYTES + Tokens::BYTES;
-    static constexpr u32 BARRIER = INBOX + K::inbox_bytes;
-    static_assert(BARRIER + Barrier::BYTES == K::shared_bytes);
-
-    u32 base;
-
-    DEVICE Weights weights() const { return {base}; }
-    DEVICE Tokens tokens() const { return {base + Weights::BYTES}; }
+    static constexpr u32 WARPS = K::threads / WARP_SIZE;
+    static constexpr u32 TOKENS = SideLayout<typename K::Weights>::BYTES, STAGE_BYTES = TOKENS + SideLayout<typename K::Tokens>::BYTES;
+    static constexpr u32 RING_BYTES = K::stages * STAGE_BYTES;
+    static constexpr u32 INBOX = WARPS * RING_BYTES, BARRIER = INBOX + K::inbox_bytes;
+    static_assert(BARRIER + Barrier::BYTES == K::used_bytes);
 };

@@ -1,12 +1,12 @@
-// The products of one stage, in the registers of one warp: 32 rows of weights by all of the tile's tokens.
+// The products of one stage, in the registers of one warp.
 #pragma once
 #include "mixed/decoder.cuh"
 
 template <class K> struct WarpSums {
-    static constexpr u32 ROWS = 32, ROW_OCTETS = ROWS / OCTET, SLABS = ROWS / WARP_ROWS, COL_OCTETS = K::tile_cols / OCTET;
-    using Weights = StageDecoder<K, typename K::Weights, ROW_OCTETS>;
-    using Tokens = StageDecoder<K, typename K::Tokens, COL_OCTETS>;
-    // All of the warp's rows, by eight columns.
+    static constexpr u32 ROW_OCTETS = K::tile_rows / OCTET, SLABS = K::tile_rows / WARP_ROWS, COL_OCTETS = K::tile_cols / OCTET;
+    using Weights = StageDecoder<K, typename K::Weights>;
+    using Tokens = StageDecoder<K, typename K::Tokens>;
+    // All of the tile's rows, by eight columns.
     using Strip = f32[SLABS][4];
 
     Strip values[COL_OCTETS] = {};
@@ -19,28 +19,24 @@ template <class K> struct WarpSums {
 
 private:
     static constexpr bool SCALES_BLOCKS = Weights::PER_BLOCK || Tokens::PER_BLOCK, SCALES_STAGES = Weights::PER_STAGE || Tokens::PER_STAGE;
-    // A wide tile has registers for a stage's decoded weights, but not for a second set of sums.
-    static constexpr bool STRIP_BY_STRIP = SCALES_STAGES && COL_OCTETS > 4;
 
     template <bool SMALL_SCALES> DEVICE void add_blocks(const Weights& weights, const Tokens& tokens) {
-        u32 rows[STAGE_BLOCKS][ROW_OCTETS][4];
-        f32 block_scales[STAGE_BLOCKS][ROW_OCTETS], stage_scales[ROW_OCTETS];
+        f32 block_scales[ROW_OCTETS], stage_scales[ROW_OCTETS];
         Strip of_stage[COL_OCTETS] = {};
         read_row_scales<Weights::PER_STAGE>(stage_scales, weights, 0);
-        UNROLL for (u32 turn = 0; turn < STAGE_BLOCKS * COL_OCTETS; ++turn) {
-            const u32 block = STRIP_BY_STRIP ? turn % STAGE_BLOCKS : turn / COL_OCTETS;
-            const u32 strip = STRIP_BY_STRIP ? turn / STAGE_BLOCKS : turn % COL_OCTETS;
-            if (strip == 0) {
-                UNROLL for (u32 octet = 0; octet < ROW_OCTETS; ++octet) weights.template read<SMALL_SCALES>(rows[block][octet], octet, block);
-                read_row_scales<Weights::PER_BLOCK>(block_scales[block], weights, block);
+        UNROLL for (u32 block = 0; block < STAGE_BLOCKS; ++block) {
+            u32 rows[ROW_OCTETS][4];
+            UNROLL for (u32 octet = 0; octet < ROW_OCTETS; ++octet) weights.template read<SMALL_SCALES>(rows[octet], octet, block);
+            read_row_scales<Weights::PER_BLOCK>(block_scales, weights, block);
+            UNROLL for (u32 strip = 0; strip < COL_OCTETS; ++strip) {
+                u32 cols[4];
+                tokens.read(cols, strip, block);
+                Strip of_block = {};
+                Strip& sums = SCALES_STAGES ? of_stage[strip] : values[strip];
+                multiply(SCALES_BLOCKS ? of_block : sums, rows, cols);
+                if (SCALES_BLOCKS) add_scaled<Tokens::PER_BLOCK>(sums, of_block, block_scales, tokens, strip, block);
+                if (SCALES_STAGES && block == STAGE_BLOCKS - 1) add_scaled<Tokens::PER_STAGE>(values[strip], sums, stage_scales, tokens, strip, 0);
             }
-            u32 cols[4];
-            tokens.read(cols, strip, block);
-            Strip of_block = {};
-            Strip& sums = SCALES_STAGES ? of_stage[strip] : values[strip];
-            multiply(SCALES_BLOCKS ? of_block : sums, rows[block], cols);
-            if (SCALES_BLOCKS) add_scaled<Tokens::PER_BLOCK>(sums, of_block, block_scales[block], tokens, strip, block);
-            if (SCALES_STAGES && block == STAGE_BLOCKS - 1) add_scaled<Tokens::PER_STAGE>(values[strip], sums, stage_scales, tokens, strip, 0);
         }
     }
 

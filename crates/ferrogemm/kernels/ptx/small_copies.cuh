@@ -9,9 +9,8 @@ DEVICE void copy_whole_vector_async(u32 address, u64 global_address) {
     asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(address), "l"(global_address) : "memory");
 }
 
-// Fills an aligned word with the first `live_bytes` of the source and then zeros.
-DEVICE void copy_part_of_word_async(u32 address, u64 global_address, u32 live_bytes) {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(address), "l"(global_address), "r"(live_bytes) : "memory");
+DEVICE void store_shared(u32 address, float4 value) {
+    asm volatile("st.shared.v4.f32 [%0], {%1, %2, %3, %4};" ::"r"(address), "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w) : "memory");
 }
 
 DEVICE u8 load_shared_byte(u32 address) {

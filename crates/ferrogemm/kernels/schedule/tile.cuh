@@ -32,7 +32,11 @@ template <class K> struct ClusterTile {
         u32 band = index / (band_height * across), in_band = index - band * band_height * across;
         u32 height = smaller(band_height, down - band * band_height);
         u32 right = in_band / height;
-        i32 row = (band * band_height + in_band - right * height) * ROWS, col = right * COLS;
+        return part_at(region, (band * band_height + in_band - right * height) * ROWS, right * COLS);
+    }
+
+    // The same for the cluster tile with this corner.
+    static DEVICE Tile part_at(Tile region, i32 row, i32 col) {
         if constexpr (K::shares_b) row += cluster_rank() * K::tile_rows;
         if constexpr (K::shares_a) col += cluster_rank() * K::tile_cols;
 

@@ -12,7 +12,7 @@ use crate::{DType, Result, Settings};
 /// Whether [`run`] serves a layer whose `a` is still to be quantized to MXFP8.
 pub(crate) fn applies(queue: &Queue, settings: Settings, layer: &Product) -> bool {
     // Blackwell multiplies such operands as they are.
-    KernelPath::of(queue.gpu.spec(), &settings) == KernelPath::Hopper
+    KernelPath::of(queue.gpu.spec(), &settings) != KernelPath::Blackwell
         && mixed::widening_pays(layer, settings)
         && layer.b.scales.is_some_and(|scales| scales.dtype() == DType::E8M0)
         && widen_layer::suits(layer)

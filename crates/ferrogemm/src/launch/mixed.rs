@@ -11,15 +11,12 @@ use crate::ops::gemm::Product;
 use crate::ops::grouped::Groups;
 use crate::ops::matrices::Matrices;
 use crate::ops::operand::{Factor, SCALE_BLOCK, values_per_element};
-use crate::ops::pack_scales::PER_WORD;
 use crate::ops::scales::Scales;
-use crate::ops::sum::Sum;
 use crate::plan;
 use crate::plan::gemm::parameters::Extents;
 use crate::plan::gemm::problem::Resources;
 use crate::plan::mixed::kernel::{MixedTypes, Parameters, STAGE_K, SideFormat, SideView};
 use crate::plan::mixed::{MixedPlan, MixedProblem};
-use crate::plan::path::KernelPath;
 use crate::plan::strided::Strided;
 use crate::{DType, Result, Settings};
 
@@ -49,7 +46,6 @@ pub(crate) fn run(
         Some(scales) => scales.dtype() == DType::E8M0,
         None => factor.values.dtype == DType::BF16,
     };
-    let has_faster_kernels = resources.path != KernelPath::Portable;
 
     // The route sets the order of the sums, so an invariant call takes one route for every M.
     let call = Call { queue, settings };
@@ -58,38 +54,18 @@ pub(crate) fn run(
     } else if factors.iter().all(is_block_fp8) && (settings.batch_invariant || m >= UNPACKS_FROM) {
         call.convert_first(product, groups, Call::unpack_scales)
     } else if factors.iter().all(is_exact_in_bf16)
-        && has_faster_kernels
         && groups.is_none()
         && widening_pays(product, settings)
     {
         call.convert_first(product, groups, Call::widen)
-    } else if groups.is_none()
-        && let Some(slices) = slices_of_k(product, &resources)
-    {
-        call.sum_slices(&resources, product, slices)
     } else {
         call.decode_in_kernel(&resources, product, groups, [batch, m])
     }
 }
 
-/// Whether a dense product had better go to the BF16 kernel, where there is a faster one.
+/// Whether a dense product had better go to the BF16 kernel.
 pub(super) fn widening_pays(product: &Product, settings: Settings) -> bool {
     !settings.batch_invariant && product.k > 0 && product.m.min(product.n) >= WIDENS_FROM
-}
-
-/// Into how many equal products to cut K, where there are neither clusters nor enough tiles.
-fn slices_of_k(product: &Product, resources: &Resources) -> Option<usize> {
-    let may_slice = resources.path == KernelPath::Portable
-        && resources.may_split_k
-        && product.batch == 1
-        && (product.c.is_none() || product.bias.is_none());
-    let tiles = product.n.div_ceil(128).saturating_mul(product.m.div_ceil(64));
-    // A slice starts at a word of scales.
-    let fits = |&slices: &usize| {
-        product.k.is_multiple_of(slices * PER_WORD * SCALE_BLOCK)
-            && tiles <= 3 * resources.sms as usize / slices
-    };
-    (2..=8).rev().find(fits).filter(|_| may_slice)
 }
 
 /// An operand, and the scratch memory of any copy that it now refers to.
@@ -162,36 +138,6 @@ impl<'q> Call<'q> {
         Ok((Factor { values, ..factor }, Some(scratch)))
     }
 
-    /// Multiplies slices of K as a batch, and adds up the results in a second launch.
-    fn sum_slices(self, resources: &Resources, product: &Product, slices: usize) -> Result<()> {
-        let (&Product { m, n, .. }, k) = (product, product.k / slices);
-        let sliced = |Factor { values, scales }| {
-            let step = |stack: Matrices, per_entry: usize| Matrices {
-                batch_stride: k / per_entry * stack.col_stride,
-                ..stack
-            };
-            let scales = scales.map(|scales: Scales| {
-                let per_entry = scales.k_per_scale * scales.per_entry();
-                Scales { entries: step(scales.entries, per_entry), ..scales }
-            });
-            Factor { values: step(values, values_per_element(values.dtype)), scales }
-        };
-        let scratch = Scratch::new(self.queue, slices * m * n * size_of::<f32>())?;
-        let (address, dtype) = (scratch.address(), DType::F32);
-        let terms = Matrices { address, dtype, batch_stride: m * n, row_stride: n, col_stride: 1 };
-        let parts = Product::plain([slices, m, n, k], sliced(product.a), sliced(product.b), terms);
-        self.decode_in_kernel(
-            resources,
-            &Product { alpha: product.alpha, ..parts },
-            None,
-            [slices, m],
-        )?;
-        let (c, out) = (product.c.or(product.bias), product.out);
-        let sum = Sum { shape: [1, m, n], terms, term_stride: m * n, count: slices, c, out };
-        // SAFETY: as above.
-        unsafe { cast::run(self.queue, &plan::sum::plan(&sum, self.settings)?) }
-    }
-
     /// Plans for `typical` matrices and rows.
     fn decode_in_kernel(
         self,
@@ -212,7 +158,8 @@ impl<'q> Call<'q> {
         let [typical_batch, typical_m] = typical.map(|size| size as u32);
         let problem =
             MixedProblem { types, batch: typical_batch, m: typical_m, n: n as u32, k: k as u32 };
-        let MixedPlan { kernel, blocks, .. } = MixedPlan::choose(&problem, resources)?;
+        let MixedPlan { kernel, blocks, .. } =
+            MixedPlan::choose(&problem, resources, settings.mixed_tiling)?;
         let function = queue.gpu.function(&kernel)?;
 
         let (tokens, _tokens_copy) = self.align(product.a, [batch, m, k])?;
@@ -228,7 +175,7 @@ impl<'q> Call<'q> {
                 rows: n as i32,
                 cols: m as i32,
                 k_stages: problem.k.div_ceil(STAGE_K) as i32,
-                band_height: BAND_ROWS.min(problem.n).div_ceil(kernel.threads()),
+                band_height: BAND_ROWS.min(problem.n).div_ceil(kernel.tiling.rows),
             },
             alpha: product.alpha,
             out: swapped.out.into(),
@@ -237,7 +184,7 @@ impl<'q> Call<'q> {
             groups: groups.as_ref().map(|(view, _)| *view).unwrap_or_default(),
         };
         let launch = Launch {
-            cluster: kernel.k_splits,
+            cluster: kernel.tiling.k_splits,
             shared_bytes: kernel.shared_bytes(),
             ..Launch::new(blocks, kernel.threads(), settings)
         };

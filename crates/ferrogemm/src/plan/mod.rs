@@ -5,6 +5,7 @@ pub(crate) mod cast;
 pub(crate) mod decode;
 pub(crate) mod dequantize;
 pub(crate) mod device;
+mod fitted;
 pub(crate) mod gemm;
 pub(crate) mod indexer;
 pub(crate) mod k_group_table;

@@ -3,30 +3,9 @@
 use super::epilogue::Epilogue;
 use super::tiling::Cluster;
 use super::workload::Workload;
+use crate::plan::fitted::{CLOCKS_PER_MICROSECOND, cost_model, soft_max};
 
-const CLOCKS_PER_MICROSECOND: f32 = 1750.0;
-
-macro_rules! cost_model {
-    ($($(#[$doc:meta])* $name:ident: $value:expr,)*) => {
-        /// The coefficients of the estimate, in clocks unless they say otherwise.
-        #[derive(Clone, Copy, Debug)]
-        pub struct CostModel {
-            $($(#[$doc])* $name: f32,)*
-        }
-
-        impl CostModel {
-            /// As `ferrogemm-sweep fit` found them.
-            pub const FITTED: Self = Self { $($name: $value,)* };
-
-            /// Every coefficient with its name.
-            pub fn coefficients(&mut self) -> Vec<(&'static str, &mut f32)> {
-                vec![$((stringify!($name), &mut self.$name),)*]
-            }
-        }
-    };
-}
-
-cost_model! {
+cost_model! { CostModel {
     /// From one kernel's end to the next one's first product.
     launch: 1220.0,
     /// Extra for a block that cannot start up beside its predecessor.
@@ -98,18 +77,7 @@ cost_model! {
     /// How little the looser limits matter, within a stage and within a launch.
     stage_sharpness: 4.4,
     launch_sharpness: 9.28,
-}
-
-/// A maximum that is somewhat larger when other terms come close.
-fn soft_max<const N: usize>(terms: [f32; N], sharpness: f32) -> f32 {
-    let largest = terms.into_iter().fold(f32::MIN_POSITIVE, f32::max);
-    largest
-        * terms
-            .iter()
-            .map(|term| (term / largest).powf(sharpness))
-            .sum::<f32>()
-            .powf(sharpness.recip())
-}
+}}
 
 impl CostModel {
     /// The estimated time of one call among back-to-back ones.

@@ -1,19 +1,19 @@
 //! A kernel of `mixed/gemm.cuh`: what changes its code, its sizes and its source.
 
+use super::tiling::{MOST_COLS, MixedTiling};
 use crate::DType;
 use crate::jit::{KernelSpec, kernel_struct};
 use crate::ops::operand::{Factor, SCALE_BLOCK, values_per_element};
 use crate::plan::gemm::parameters::{Extents, RowGroupsView};
-use crate::plan::gemm::problem::Schedule;
+use crate::plan::gemm::problem::{Resources, Schedule};
 use crate::plan::scale_view::ScaleView;
 use crate::plan::source::Source;
 use crate::plan::strided::Strided;
 
 /// Values along K in one pipeline stage.
 pub(crate) const STAGE_K: u32 = 128;
-/// A warp has as many rows of weights as lanes.
-pub(super) const WARP_SIZE: u32 = 32;
-const SCALE_VECTOR_BYTES: u32 = 16;
+const WARP_SIZE: u32 = 32;
+const PIECE_BYTES: u32 = 16 * 8 * size_of::<f32>() as u32;
 const BARRIER_BYTES: u32 = 8;
 
 kernel_struct! {
@@ -52,6 +52,15 @@ impl SideView {
     }
 }
 
+/// What an operand's scales multiply: its values, or the FP32 sums of each 32 or 128 along K.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum ScaleUse {
+    None,
+    InValues,
+    PerBlock,
+    PerStage,
+}
+
 /// What a kernel must know of one operand.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct SideFormat {
@@ -86,13 +95,21 @@ impl SideFormat {
         STAGE_K * self.values.size() as u32 / values_per_element(self.values) as u32
     }
 
-    /// The shared memory of one row.
-    fn bytes(&self, stages: u32) -> u32 {
-        let scale_slots = self.scales.map_or(0, |scales| {
-            let stage_bytes = (STAGE_K / self.k_per_scale * scales.size() as u32).max(4);
-            (stages - 1).div_ceil(SCALE_VECTOR_BYTES / stage_bytes) + 1
-        });
-        stages * self.stage_bytes() + scale_slots * SCALE_VECTOR_BYTES
+    /// The shared memory of one stage.
+    fn bytes(&self, rows: u32) -> u32 {
+        let scale_bytes =
+            |scales: DType| (STAGE_K / self.k_per_scale * scales.size() as u32).max(4);
+        (rows * (self.stage_bytes() + self.scales.map_or(0, scale_bytes))).next_multiple_of(128)
+    }
+
+    /// Scales are multiplied into the values where `compute` holds every such product.
+    pub(super) fn scale_use(&self, compute: DType) -> ScaleUse {
+        match (self.scales, compute) {
+            (None, _) => ScaleUse::None,
+            (Some(DType::E4M3), _) | (Some(DType::E8M0), DType::BF16) => ScaleUse::InValues,
+            _ if self.k_per_scale == STAGE_K => ScaleUse::PerStage,
+            _ => ScaleUse::PerBlock,
+        }
     }
 
     fn name(&self) -> String {
@@ -133,32 +150,78 @@ impl MixedTypes {
 pub struct MixedKernel {
     /// What it multiplies.
     pub types: MixedTypes,
-    /// Each takes 32 rows of the weights.
-    pub warps: u32,
-    /// The tokens of a tile.
-    pub cols: u32,
-    /// The blocks of a cluster, which divide K.
-    pub k_splits: u32,
-    /// The depth of the pipeline.
-    pub stages: u32,
-    /// How many blocks must fit a multiprocessor.
-    pub blocks_per_sm: u32,
+    /// How it divides the work.
+    pub tiling: MixedTiling,
+    /// Whether the tiles of one matrix lie in one column.
+    is_column: bool,
+    pub(super) blocks_per_sm: u32,
+    shared_bytes: u32,
 }
 
 impl MixedKernel {
-    /// Also the rows of a tile.
-    pub(crate) fn threads(&self) -> u32 {
-        self.warps * WARP_SIZE
+    pub(super) fn new(
+        types: MixedTypes,
+        tiling: MixedTiling,
+        is_column: bool,
+        blocks_per_sm: u32,
+        resources: &Resources,
+    ) -> Self {
+        // With room for one more, blocks that start under their predecessors would crowd some
+        // multiprocessors and leave others idle.
+        let too_much_for_more = resources.shared_bytes_for_each(blocks_per_sm + 1) + 1;
+        let shared_bytes = used_bytes(&types, &tiling).max(too_much_for_more);
+        Self { types, tiling, is_column, blocks_per_sm, shared_bytes }
     }
 
-    fn inbox_bytes(&self) -> u32 {
-        const PIECE: u32 = 16 * 8;
-        let pieces = (self.threads() * self.cols / PIECE).next_multiple_of(self.k_splits);
-        if self.k_splits == 1 { 0 } else { pieces * PIECE * size_of::<f32>() as u32 }
+    /// How many blocks have shared memory and registers on one multiprocessor, if any has.
+    pub(super) fn most_blocks(
+        types: MixedTypes,
+        tiling: MixedTiling,
+        resources: &Resources,
+    ) -> Option<u32> {
+        let bytes = used_bytes(&types, &tiling);
+        (1..=most_warps(&types, &tiling) / tiling.warps)
+            .rev()
+            .find(|&blocks| bytes <= resources.shared_bytes_for_each(blocks))
+    }
+
+    pub(crate) fn threads(&self) -> u32 {
+        self.tiling.warps * WARP_SIZE
     }
 
     fn schedule(&self) -> Schedule {
         if self.types.is_grouped { Schedule::RowGroups } else { Schedule::Dense }
+    }
+}
+
+fn inbox_bytes(tiling: &MixedTiling) -> u32 {
+    match tiling.k_splits {
+        1 => 0,
+        blocks => tiling.pieces().next_multiple_of(blocks) * PIECE_BYTES,
+    }
+}
+
+fn used_bytes(types: &MixedTypes, tiling: &MixedTiling) -> u32 {
+    let stage_bytes = types.weights.bytes(tiling.rows) + types.tokens.bytes(tiling.cols);
+    tiling.warps * tiling.stages * stage_bytes + inbox_bytes(tiling) + BARRIER_BYTES
+}
+
+/// Warps for which one multiprocessor has registers: 16 of 128 each, 12 of 168 or 8 of 255. The
+/// bounds are those up to which `ferrogemm-sweep compile` finds no spills.
+fn most_warps(types: &MixedTypes, tiling: &MixedTiling) -> u32 {
+    let sides = [types.weights, types.tokens];
+    let scales_sums = sides.iter().any(|side| {
+        matches!(side.scale_use(types.compute()), ScaleUse::PerBlock | ScaleUse::PerStage)
+    });
+    let pressure = tiling.pieces() * (1 + u32::from(scales_sums))
+        + 2 * u32::from(types.is_grouped)
+        + u32::from(tiling.cols == MOST_COLS)
+        + u32::from(sides.iter().any(|side| !side.has_aligned_scales));
+    match pressure {
+        ..=6 => 16,
+        7..=11 => 12,
+        12..=23 => 8,
+        _ => 0,
     }
 }
 
@@ -167,29 +230,24 @@ impl KernelSpec for MixedKernel {
         let MixedTypes { weights, tokens, output, .. } = self.types;
         let (kind, tokens, weights) =
             (self.schedule().kind_of_kernel(), tokens.name(), weights.name());
-        let split =
-            if self.k_splits > 1 { format!("_split{}", self.k_splits) } else { String::new() };
-        format!(
-            "ferrogemm_mixed_{kind}_{tokens}_{weights}_{output}_{}x{}{split}",
-            self.threads(),
-            self.cols
-        )
+        format!("ferrogemm_mixed_{kind}_{tokens}_{weights}_{output}_{}", self.tiling)
     }
 
     fn shared_bytes(&self) -> u32 {
-        self.threads() * self.types.weights.bytes(self.stages)
-            + self.cols * self.types.tokens.bytes(self.stages)
-            + self.inbox_bytes()
-            + BARRIER_BYTES
+        self.shared_bytes
     }
 
     fn source(&self) -> String {
-        let (types, (schedule_header, schedule)) = (&self.types, self.schedule().header_and_type());
+        let (types, tiling) = (&self.types, &self.tiling);
+        let (schedule_header, schedule) = match self.is_column {
+            true => ("column", "ColumnSchedule"),
+            false => self.schedule().header_and_type(),
+        };
         let mut source = Source::new().declare::<Parameters>();
-        for (name, side, rows) in [
-            ("WeightsSide", types.weights, self.threads()),
-            ("TokensSide", types.tokens, self.cols),
-        ] {
+        for (name, side, rows) in
+            [("WeightsSide", types.weights, tiling.rows), ("TokensSide", types.tokens, tiling.cols)]
+        {
+            let scale_use = side.scale_use(types.compute());
             source = source.config(
                 name,
                 &[("Values", Some(side.values)), ("Scale", side.scales)],
@@ -197,6 +255,9 @@ impl KernelSpec for MixedKernel {
                     ("rows", &rows),
                     ("k_per_scale", &side.k_per_scale),
                     ("has_aligned_scales", &side.has_aligned_scales),
+                    ("scales_values", &(scale_use == ScaleUse::InValues)),
+                    ("scales_blocks", &(scale_use == ScaleUse::PerBlock)),
+                    ("scales_stages", &(scale_use == ScaleUse::PerStage)),
                 ],
                 "",
             );
@@ -218,13 +279,13 @@ impl KernelSpec for MixedKernel {
                 ],
                 &[
                     ("threads", &self.threads()),
-                    ("tile_rows", &self.threads()),
-                    ("tile_cols", &self.cols),
-                    ("cluster_size", &self.k_splits),
-                    ("k_splits", &self.k_splits),
-                    ("stages", &self.stages),
-                    ("inbox_bytes", &self.inbox_bytes()),
-                    ("shared_bytes", &self.shared_bytes()),
+                    ("tile_rows", &tiling.rows),
+                    ("tile_cols", &tiling.cols),
+                    ("cluster_size", &tiling.k_splits),
+                    ("k_splits", &tiling.k_splits),
+                    ("stages", &tiling.stages),
+                    ("inbox_bytes", &inbox_bytes(tiling)),
+                    ("used_bytes", &used_bytes(types, tiling)),
                     ("is_swapped", &true),
                     ("shares_a", &false),
                     ("shares_b", &false),

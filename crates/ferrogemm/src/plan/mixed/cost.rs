@@ -1,0 +1,132 @@
+//! Prices a mixed-format product. Issuing instructions bounds it about as tightly as memory does.
+
+use super::kernel::{MixedKernel, ScaleUse, SideFormat};
+use super::tiling::STRIP_COLS;
+use crate::DType;
+use crate::plan::fitted::{CLOCKS_PER_MICROSECOND, cost_model, soft_max};
+
+const SCHEDULERS: f32 = 4.0;
+
+cost_model! { MixedCostModel {
+    /// From one kernel's end to the next one's first product.
+    launch: 2000.0,
+    /// Extra for a cluster, and for each of its blocks.
+    cluster_launch: 900.0,
+    cluster_block: 50.0,
+    /// A scheduler's clocks for one of a warp's stages: in any case, for each instruction that
+    /// decodes, for each 512 bytes copied, and for the products of each piece.
+    stage: 50.0,
+    decoding: 1.1,
+    copy: 4.0,
+    piece: 50.0,
+    /// For each scale of a piece's sums.
+    scaled_piece: 10.0,
+    /// How much longer that takes a warp that has the scheduler to itself.
+    lone_warp: 1.4,
+    /// From freeing a stage to finding it filled.
+    refill: 1500.0,
+    /// A scheduler's clocks for each warp of a tile: in any case, and for each piece.
+    tile: 300.0,
+    stored_piece: 20.0,
+    /// What a block waits between one tile's products and the next's, and more for each piece that
+    /// a warp stores.
+    tile_change: 1200.0,
+    stored_piece_delay: 200.0,
+    /// Extra for that in groups.
+    grouped_tile_change: 500.0,
+    /// For each 128 bytes that one multiprocessor fetches.
+    fetched_line: 2.2,
+    /// Memory time relative to the peak rate, and extra while the warps read short runs of each row.
+    read_slowdown: 1.12,
+    short_runs: 0.1,
+    /// How little the looser limits matter, within a wave and within a launch.
+    wave_sharpness: 4.0,
+    launch_sharpness: 5.0,
+}}
+
+/// What a launch has to do.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Workload {
+    /// Tiles, or shares of one, on the busiest multiprocessor.
+    pub busiest_turns: u32,
+    /// Stages for each warp in a turn.
+    pub steps: u32,
+    /// The tokens that a tile has to fetch.
+    pub live_cols: u32,
+    /// To read the weights once at the peak rate.
+    pub read_microseconds: f32,
+}
+
+impl MixedCostModel {
+    /// The estimated time of one call among back-to-back ones.
+    pub(super) fn microseconds(&self, kernel: &MixedKernel, work: &Workload) -> f32 {
+        let MixedKernel { types, tiling, blocks_per_sm, .. } = *kernel;
+        let (waves, rest) =
+            (work.busiest_turns / blocks_per_sm, work.busiest_turns % blocks_per_sm);
+        let busiest_sm = waves as f32 * self.wave(kernel, work, blocks_per_sm)
+            + if rest > 0 { self.wave(kernel, work, rest) } else { 0.0 };
+
+        let stages = work.busiest_turns as f32 * (work.steps * tiling.warps) as f32;
+        let stage_bytes =
+            tiling.rows * types.weights.stage_bytes() + work.live_cols * types.tokens.stage_bytes();
+        let fetches = stages * stage_bytes as f32 / 128.0 * self.fetched_line;
+        let lines_of_run = (tiling.warps * types.weights.stage_bytes()) as f32 / 128.0;
+        let memory = CLOCKS_PER_MICROSECOND
+            * work.read_microseconds
+            * (self.read_slowdown + self.short_runs / lines_of_run);
+        let cluster = match tiling.k_splits {
+            1 => 0.0,
+            blocks => self.cluster_launch + self.cluster_block * blocks as f32,
+        };
+        (self.launch + cluster + soft_max([busiest_sm, fetches, memory], self.launch_sharpness))
+            / CLOCKS_PER_MICROSECOND
+    }
+
+    /// One turn each for `blocks` blocks that share a multiprocessor.
+    fn wave(&self, kernel: &MixedKernel, work: &Workload, blocks: u32) -> f32 {
+        let (tiling, stage, steps) = (&kernel.tiling, self.stage(kernel), work.steps as f32);
+        let sharers = ((blocks * tiling.warps) as f32 / SCHEDULERS).ceil();
+        let issuing = steps * stage + self.tile + self.stored_piece * tiling.pieces() as f32;
+        let step = (stage * self.lone_warp).max(self.refill / (tiling.stages - 1) as f32);
+        let waiting = self.tile_change
+            + self.stored_piece_delay * tiling.pieces().div_ceil(tiling.warps) as f32
+            + if kernel.types.is_grouped { self.grouped_tile_change } else { 0.0 };
+        let limits = [sharers * issuing + waiting / blocks as f32, steps * step + waiting];
+        soft_max(limits, self.wave_sharpness)
+    }
+
+    fn stage(&self, kernel: &MixedKernel) -> f32 {
+        let MixedKernel { types, tiling, .. } = kernel;
+        let side = |format: SideFormat, rows: u32| {
+            let instructions = decoding_instructions(format, types.compute());
+            let bytes = rows * format.stage_bytes();
+            self.decoding * (rows / STRIP_COLS * instructions) as f32
+                + self.copy * bytes as f32 / 512.0
+        };
+        let scalings = |format: SideFormat| match format.scale_use(types.compute()) {
+            ScaleUse::PerBlock => 4.0,
+            ScaleUse::PerStage => 1.0,
+            ScaleUse::None | ScaleUse::InValues => 0.0,
+        };
+        let piece =
+            self.piece + self.scaled_piece * (scalings(types.weights) + scalings(types.tokens));
+        self.stage
+            + side(types.weights, tiling.rows)
+            + side(types.tokens, tiling.cols)
+            + piece * tiling.pieces() as f32
+    }
+}
+
+/// About what `mixed/decoder.cuh` takes for eight rows of a stage.
+fn decoding_instructions(format: SideFormat, compute: DType) -> u32 {
+    let values = match format.values {
+        DType::U8 => 45,
+        DType::E4M3 | DType::E5M2 if compute == DType::BF16 => 68,
+        _ => 20,
+    };
+    values
+        + match format.scale_use(compute) {
+            ScaleUse::InValues | ScaleUse::PerBlock => 20,
+            ScaleUse::None | ScaleUse::PerStage => 0,
+        }
+}
