@@ -71,8 +71,9 @@ pub mod internals {
     pub use crate::plan::label_runs::LabelRunsKernel;
     pub use crate::plan::microscale::MicroscaleKernel;
     pub use crate::plan::mixed::cost::MixedCostModel;
-    pub use crate::plan::mixed::kernel::{MixedKernel, MixedTypes, SideFormat};
+    pub use crate::plan::mixed::kernel::MixedKernel;
     pub use crate::plan::mixed::tiling::MixedTiling;
+    pub use crate::plan::mixed::types::{MixedTypes, SideFormat};
     pub use crate::plan::mixed::{MixedPlan, MixedProblem};
     pub use crate::plan::moe::StepKernel;
     pub use crate::plan::pack_scales::PackScalesKernel;

@@ -125,30 +125,28 @@ fn every_pair_of_formats(target: &Target) {
 
 /// By default, a set in which each size of a tile and each division of K occurs.
 fn every_tiling(target: &Target) {
-    let formats = [
-        [Format::BF16, Format::MXFP4],
-        [PACKED_FP8, Format::NVFP4],
-        [Format::TOKEN_FP8, Format::MXFP8],
+    let weights_only = [Format::BF16, Format::MXFP4];
+    // Several laps of the ring for few warps, and ragged ends.
+    let products = [
+        (weights_only, [16, 61, 4200]),
+        ([PACKED_FP8, Format::NVFP4], [3, 61, 4200]),
+        ([Format::TOKEN_FP8, Format::MXFP8], [30, 61, 2200]),
+        ([Format::TOKEN_FP8, Format::MXFP4], [20, 140, 1100]),
+        (weights_only, [140, 270, 1100]),
     ];
     let device = target.gpu.as_ref().unwrap().spec();
-    let mut seen = HashSet::new();
-    let mut cases = Vec::new();
-    for (turn, m) in [16, 3, 30, 20].into_iter().enumerate() {
-        // Several laps of the ring for few warps, and a ragged end.
-        let (formats, shape) = (formats[turn % formats.len()], [m, 61, 4200]);
+    let (mut seen, mut cases) = (HashSet::new(), Vec::new());
+    for (turn, (formats, shape)) in products.into_iter().enumerate() {
         let problem = problem(formats, false, shape.map(|size| size as u32));
         let mut plans = problem.candidates(device, &target.stream.settings()).unwrap();
         Rng::with_seed(0).shuffle(&mut plans);
         for tiling in plans.iter().map(|plan| plan.kernel.tiling) {
-            let MixedTiling { rows, cols, warps, k_splits, stages } = tiling;
+            let MixedTiling { is_wide, rows, cols, warps, k_splits, stages } = tiling;
             let traits = [[0, rows, stages], [1, cols, 0], [2, warps, 0], [3, k_splits, 0]];
-            let is_new = traits.map(|each| seen.insert(each)).contains(&true);
+            let is_new = traits.map(|each| seen.insert((is_wide, each))).contains(&true);
             if is_new || sweeps_widely(target) {
-                cases.push(Case {
-                    tiling: Some(tiling),
-                    terms: turn % 3,
-                    ..Case::new(formats, shape)
-                });
+                let case = Case::new(formats, shape);
+                cases.push(Case { tiling: Some(tiling), terms: turn % 3, ..case });
             }
         }
     }

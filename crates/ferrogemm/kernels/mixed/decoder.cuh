@@ -74,6 +74,11 @@ template <class K, class S> struct StageDecoder {
         else return load_shared_f32(address);
     }
 
+    // Those of this lane's rows. A side without scales to apply here has ones, which cost nothing.
+    template <bool APPLIES> DEVICE void read_row_scales(f32 (&scales)[OCTETS], u32 block) const {
+        UNROLL for (u32 octet = 0; octet < OCTETS; ++octet) scales[octet] = APPLIES ? scale(octet * OCTET + lane_row(), block) : 1.0f;
+    }
+
 private:
     DEVICE u32 octet_of_values(u32 octet) const { return part + octet * OCTET * Layout::ROW_BYTES; }
 

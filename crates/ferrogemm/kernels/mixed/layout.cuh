@@ -1,5 +1,5 @@
-// The shared memory of a mixed-format GEMM. `S` describes one side: the weights, which lie along the
-// tile's rows, or the tokens, which lie along its columns.
+// The stages of the mixed-format GEMMs. `S` describes one warp's rows of one side: the weights, which
+// lie along the tile's rows, or the tokens, which lie along its columns.
 #pragma once
 #include "common/scale_view.cuh"
 #include "epilogue/fragment.cuh"
@@ -11,8 +11,6 @@ constexpr u32 STAGE_K = 128, BLOCK_K = 32, STAGE_BLOCKS = STAGE_K / BLOCK_K;
 constexpr u32 VECTOR_BYTES = 16, WORD_BYTES = 4;
 // Rows that a warp reads at a time: one for each four lanes.
 constexpr u32 OCTET = 8;
-// A piece is the sums of 16 rows by 8 columns.
-constexpr u32 PIECE_BYTES = WARP_SIZE * sizeof(float4);
 
 // Passed through a shuffle, a lane's offset stays in a register. Else the assembler derives it anew in every stage.
 DEVICE u32 kept(u32 value) { return __shfl_sync(ALL_LANES, value, lane_index()); }
@@ -37,11 +35,25 @@ template <class S> struct SideLayout {
     }
 };
 
-// Each warp has a ring of stages to itself.
-template <class K> struct MixedLayout {
+// Each warp has a ring of stages to itself, and loads what it decodes.
+template <class K> struct WarpRing {
     static constexpr u32 WARPS = K::threads / WARP_SIZE;
-    static constexpr u32 TOKENS = SideLayout<typename K::Weights>::BYTES, STAGE_BYTES = TOKENS + SideLayout<typename K::Tokens>::BYTES;
-    static constexpr u32 RING_BYTES = K::stages * STAGE_BYTES;
-    static constexpr u32 INBOX = WARPS * RING_BYTES, BARRIER = INBOX + K::inbox_bytes;
-    static_assert(BARRIER + Barrier::BYTES == K::used_bytes);
+    static constexpr u32 TOKENS = SideLayout<typename K::Weights>::BYTES, SLOT_BYTES = TOKENS + SideLayout<typename K::Tokens>::BYTES;
+    static constexpr u32 BYTES = K::stages * SLOT_BYTES;
+
+    u32 first, slot = first;
+
+    DEVICE u32 weights() const { return slot; }
+    DEVICE u32 tokens() const { return slot + TOKENS; }
+
+    // For what went into this slot a lap ago.
+    DEVICE void wait() const {
+        wait_for_copies<K::stages - 1>();
+        __syncwarp();
+    }
+
+    DEVICE void commit_and_advance() {
+        commit_copies();
+        slot = slot == first + BYTES - SLOT_BYTES ? first : slot + SLOT_BYTES;
+    }
 };

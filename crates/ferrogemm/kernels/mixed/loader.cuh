@@ -17,7 +17,7 @@ template <class S, u32 STEP> struct SideLoader {
     u32 scale_bytes[larger(WORD_TURNS, 1u)][WORD_BYTES];
 
     DEVICE SideLoader(const SideView& view, i32 origin, i32 live_rows, i32 batch, u32 stage)
-        : view(view), origin(origin), live_rows(live_rows), batch(batch), stage(stage) {
+        : view(view), origin(origin), live_rows(smaller<i32>(live_rows, S::rows)), batch(batch), stage(stage) {
         source = byte_address(view.values, batch, origin + lane_index() / LANES, 0) + byte_in_row();
         lane_offset = kept(Layout::offset(lane_index() / LANES, lane_index() % LANES * VECTOR_BYTES));
         row_step_bytes = ROW_STEP * view.values.row_bytes;
@@ -35,12 +35,12 @@ template <class S, u32 STEP> struct SideLoader {
             if (i32(row) >= live_rows) continue;
             UNROLL for (u32 byte = 0; byte < Layout::ROW_BYTES; byte += FETCHED_BYTES)
                 if (first + byte < view.row_bytes) prefetch_to_l2(byte_address(view.values, batch, origin + row, 0) + first + byte);
-            if (threadIdx.x < WARP_SIZE) prefetch_to_l2(row_of_scales(view.scales, batch, origin + row) + scale_offset(view.scales, stage * STAGE_K / S::k_per_scale));
+            if (threadIdx.x / WARP_SIZE % STEP == 0) prefetch_to_l2(row_of_scales(view.scales, batch, origin + row) + scale_offset(view.scales, stage * STAGE_K / S::k_per_scale));
         }
     }
 
     // No copy can take unaligned scales, so they pass through registers. This comes well before
-    // they are stored, which would otherwise wait for them.
+    // `load`, which would otherwise wait for them.
     DEVICE void read_unaligned_scales() {
         if constexpr (!S::has_aligned_scales)
             for_each_scale_word([&](u32 turn, u64 from, u32 live) {
@@ -49,21 +49,8 @@ template <class S, u32 STEP> struct SideLoader {
             });
     }
 
-    // Unless the stage lies wholly within K, zeros follow its last value.
-    template <bool IS_WHOLE> DEVICE void load_values(u32 part) const {
-        const u32 first_row = lane_index() / LANES, target = part + lane_offset;
-        u64 from = source;
-        if constexpr (IS_WHOLE) {
-            UNROLL for (u32 down = 0; down < S::rows; down += ROW_STEP, from += row_step_bytes)
-                if (i32(down) < live_rows - i32(first_row)) copy_whole_vector_async(target + down * Layout::ROW_BYTES, from);
-        } else {
-            const u32 live_bytes = smaller(view.row_bytes - smaller(byte_in_row(), view.row_bytes), VECTOR_BYTES);
-            NO_UNROLL for (i32 down = 0; down < live_rows - i32(first_row); down += ROW_STEP, from += row_step_bytes)
-                copy_vector_async(target + down * Layout::ROW_BYTES, from, live_bytes);
-        }
-    }
-
-    DEVICE void load_scales_and_advance(u32 part) {
+    DEVICE void load(u32 part) {
+        load_values(part);
         if constexpr (is_present<Scale>)
             for_each_scale_word([&](u32 turn, u64 from, u32 live) {
                 const u32 target = part + Layout::SCALES + (turn * WARP_SIZE + lane_index()) * WORD_BYTES, *bytes = scale_bytes[turn];
@@ -76,6 +63,20 @@ template <class S, u32 STEP> struct SideLoader {
 
 private:
     DEVICE u32 byte_in_row() const { return stage * Layout::ROW_BYTES + lane_index() % LANES * VECTOR_BYTES; }
+
+    // Zeros follow the end of K.
+    DEVICE void load_values(u32 part) const {
+        const u32 first_row = lane_index() / LANES, target = part + lane_offset;
+        u64 from = source;
+        if (stage < view.row_bytes / Layout::ROW_BYTES) {
+            UNROLL for (u32 down = 0; down < S::rows; down += ROW_STEP, from += row_step_bytes)
+                if (i32(down) < live_rows - i32(first_row)) copy_whole_vector_async(target + down * Layout::ROW_BYTES, from);
+        } else {
+            const u32 live_bytes = smaller(view.row_bytes - smaller(byte_in_row(), view.row_bytes), VECTOR_BYTES);
+            NO_UNROLL for (i32 down = 0; down < live_rows - i32(first_row); down += ROW_STEP, from += row_step_bytes)
+                copy_vector_async(target + down * Layout::ROW_BYTES, from, live_bytes);
+        }
+    }
 
     // Visits this lane's words, with the address and the number of their scales.
     DEVICE void for_each_scale_word(auto visit) const {

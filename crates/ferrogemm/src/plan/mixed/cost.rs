@@ -1,7 +1,8 @@
 //! Prices a mixed-format product. Issuing instructions bounds it about as tightly as memory does.
 
-use super::kernel::{MixedKernel, ScaleUse, SideFormat};
+use super::kernel::MixedKernel;
 use super::tiling::STRIP_COLS;
+use super::types::{ScaleUse, SideFormat};
 use crate::DType;
 use crate::plan::fitted::{CLOCKS_PER_MICROSECOND, cost_model, soft_max};
 
@@ -13,16 +14,22 @@ cost_model! { MixedCostModel {
     /// Extra for a cluster, and for each of its blocks.
     cluster_launch: 900.0,
     cluster_block: 50.0,
+    /// For each piece of a wide tile that a block of a cluster adds up.
+    exchanged_piece: 10.0,
     /// A scheduler's clocks for one of a warp's stages: in any case, for each instruction that
     /// decodes, for each 512 bytes copied, and for the products of each piece.
     stage: 50.0,
     decoding: 1.1,
     copy: 4.0,
     piece: 50.0,
+    /// The first and the last of those in a wide tile.
+    wide_stage: 250.0,
+    wide_piece: 36.0,
     /// For each scale of a piece's sums.
     scaled_piece: 10.0,
     /// How much longer that takes a warp that has the scheduler to itself.
     lone_warp: 1.4,
+    lone_wide_warp: 1.3,
     /// From freeing a stage to finding it filled.
     refill: 1500.0,
     /// A scheduler's clocks for each warp of a tile: in any case, and for each piece.
@@ -32,6 +39,9 @@ cost_model! { MixedCostModel {
     /// a warp stores.
     tile_change: 1200.0,
     stored_piece_delay: 200.0,
+    /// The same two for a wide tile.
+    wide_tile_change: 2000.0,
+    wide_piece_delay: 100.0,
     /// Extra for that in groups.
     grouped_tile_change: 500.0,
     /// For each 128 bytes that one multiprocessor fetches.
@@ -52,7 +62,7 @@ pub(super) struct Workload {
     /// Stages for each warp in a turn.
     pub steps: u32,
     /// The tokens that a tile has to fetch.
-    pub live_cols: u32,
+    pub live_cols: f32,
     /// To read the weights once at the peak rate.
     pub read_microseconds: f32,
 }
@@ -66,16 +76,22 @@ impl MixedCostModel {
         let busiest_sm = waves as f32 * self.wave(kernel, work, blocks_per_sm)
             + if rest > 0 { self.wave(kernel, work, rest) } else { 0.0 };
 
-        let stages = work.busiest_turns as f32 * (work.steps * tiling.warps) as f32;
-        let stage_bytes =
-            tiling.rows * types.weights.stage_bytes() + work.live_cols * types.tokens.stage_bytes();
-        let fetches = stages * stage_bytes as f32 / 128.0 * self.fetched_line;
-        let lines_of_run = (tiling.warps * types.weights.stage_bytes()) as f32 / 128.0;
+        let stages = work.busiest_turns as f32 * work.steps as f32;
+        let stage_bytes = (tiling.rows * types.weights.stage_bytes()) as f32
+            + work.live_cols * types.tokens.stage_bytes() as f32;
+        let together = (tiling.k_shares() / tiling.k_splits) as f32;
+        let fetches = stages * together * stage_bytes / 128.0 * self.fetched_line;
+        let lines_of_run = together * types.weights.stage_bytes() as f32 / 128.0;
         let memory = CLOCKS_PER_MICROSECOND
             * work.read_microseconds
             * (self.read_slowdown + self.short_runs / lines_of_run);
         let cluster = match tiling.k_splits {
             1 => 0.0,
+            blocks if tiling.is_wide => {
+                self.cluster_launch
+                    + self.exchanged_piece * tiling.warps as f32 * tiling.pieces_of_warp() as f32
+                        / blocks as f32
+            }
             blocks => self.cluster_launch + self.cluster_block * blocks as f32,
         };
         (self.launch + cluster + soft_max([busiest_sm, fetches, memory], self.launch_sharpness))
@@ -86,47 +102,51 @@ impl MixedCostModel {
     fn wave(&self, kernel: &MixedKernel, work: &Workload, blocks: u32) -> f32 {
         let (tiling, stage, steps) = (&kernel.tiling, self.stage(kernel), work.steps as f32);
         let sharers = ((blocks * tiling.warps) as f32 / SCHEDULERS).ceil();
-        let issuing = steps * stage + self.tile + self.stored_piece * tiling.pieces() as f32;
-        let step = (stage * self.lone_warp).max(self.refill / (tiling.stages - 1) as f32);
-        let waiting = self.tile_change
-            + self.stored_piece_delay * tiling.pieces().div_ceil(tiling.warps) as f32
-            + if kernel.types.is_grouped { self.grouped_tile_change } else { 0.0 };
+        let pieces = tiling.pieces_of_warp();
+        let issuing = steps * stage + self.tile + self.stored_piece * pieces as f32;
+        let (lone_warp, change) = match tiling.is_wide {
+            true => {
+                (self.lone_wide_warp, self.wide_tile_change + self.wide_piece_delay * pieces as f32)
+            }
+            false => (
+                self.lone_warp,
+                self.tile_change + self.stored_piece_delay * pieces.div_ceil(tiling.warps) as f32,
+            ),
+        };
+        let step = (stage * lone_warp).max(self.refill / (tiling.stages - 1) as f32);
+        let waiting = change + if kernel.types.is_grouped { self.grouped_tile_change } else { 0.0 };
         let limits = [sharers * issuing + waiting / blocks as f32, steps * step + waiting];
         soft_max(limits, self.wave_sharpness)
     }
 
     fn stage(&self, kernel: &MixedKernel) -> f32 {
         let MixedKernel { types, tiling, .. } = kernel;
-        let side = |format: SideFormat, rows: u32| {
-            let instructions = decoding_instructions(format, types.compute());
-            let bytes = rows * format.stage_bytes();
-            self.decoding * (rows / STRIP_COLS * instructions) as f32
-                + self.copy * bytes as f32 / 512.0
+        let (mut stage, mut piece) = match tiling.is_wide {
+            true => (self.wide_stage, self.wide_piece),
+            false => (self.stage, self.piece),
         };
-        let scalings = |format: SideFormat| match format.scale_use(types.compute()) {
-            ScaleUse::PerBlock => 4.0,
-            ScaleUse::PerStage => 1.0,
-            ScaleUse::None | ScaleUse::InValues => 0.0,
-        };
-        let piece =
-            self.piece + self.scaled_piece * (scalings(types.weights) + scalings(types.tokens));
-        self.stage
-            + side(types.weights, tiling.rows)
-            + side(types.tokens, tiling.cols)
-            + piece * tiling.pieces() as f32
+        for (index, format) in [types.weights, types.tokens].into_iter().enumerate() {
+            let (rows, scale_use) =
+                (tiling.loaded_by_warp()[index], types.scale_uses(tiling)[index]);
+            let instructions = decoding_instructions(format, scale_use, types.compute(tiling));
+            stage += self.decoding * (rows / STRIP_COLS * instructions) as f32
+                + self.copy * (rows * format.stage_bytes()) as f32 / 512.0;
+            piece += match scale_use {
+                ScaleUse::PerBlock => 4.0 * self.scaled_piece,
+                ScaleUse::PerStage => self.scaled_piece,
+                ScaleUse::None | ScaleUse::InValues => 0.0,
+            };
+        }
+        stage + piece * tiling.pieces_of_warp() as f32
     }
 }
 
 /// About what `mixed/decoder.cuh` takes for eight rows of a stage.
-fn decoding_instructions(format: SideFormat, compute: DType) -> u32 {
+fn decoding_instructions(format: SideFormat, scale_use: ScaleUse, compute: DType) -> u32 {
     let values = match format.values {
         DType::U8 => 45,
         DType::E4M3 | DType::E5M2 if compute == DType::BF16 => 68,
         _ => 20,
     };
-    values
-        + match format.scale_use(compute) {
-            ScaleUse::InValues | ScaleUse::PerBlock => 20,
-            ScaleUse::None | ScaleUse::PerStage => 0,
-        }
+    values + if matches!(scale_use, ScaleUse::InValues | ScaleUse::PerBlock) { 20 } else { 0 }
 }

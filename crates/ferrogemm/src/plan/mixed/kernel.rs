@@ -1,20 +1,18 @@
-//! A kernel of `mixed/gemm.cuh`: what changes its code, its sizes and its source.
+//! A kernel of `mixed/narrow.cuh` or `mixed/wide.cuh`: what changes its code, and its source.
 
-use super::tiling::{MOST_COLS, MixedTiling};
-use crate::DType;
+use super::footprint::used_bytes;
+use super::tiling::MixedTiling;
+use super::types::{MixedTypes, ScaleUse};
 use crate::jit::{KernelSpec, kernel_struct};
-use crate::ops::operand::{Factor, SCALE_BLOCK, values_per_element};
+use crate::ops::operand::{Factor, values_per_element};
 use crate::plan::gemm::parameters::{Extents, RowGroupsView};
 use crate::plan::gemm::problem::{Resources, Schedule};
 use crate::plan::scale_view::ScaleView;
 use crate::plan::source::Source;
 use crate::plan::strided::Strided;
+use crate::plan::wgmma::Wgmma;
 
-/// Values along K in one pipeline stage.
-pub(crate) const STAGE_K: u32 = 128;
 const WARP_SIZE: u32 = 32;
-const PIECE_BYTES: u32 = 16 * 8 * size_of::<f32>() as u32;
-const BARRIER_BYTES: u32 = 8;
 
 kernel_struct! {
     pub(crate) struct SideView {
@@ -52,100 +50,7 @@ impl SideView {
     }
 }
 
-/// What an operand's scales multiply: its values, or the FP32 sums of each 32 or 128 along K.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum ScaleUse {
-    None,
-    InValues,
-    PerBlock,
-    PerStage,
-}
-
-/// What a kernel must know of one operand.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct SideFormat {
-    /// BF16, FP16, E4M3, E5M2, or U8 for pairs of FP4.
-    pub values: DType,
-    /// FP32, E8M0 or E4M3.
-    pub scales: Option<DType>,
-    /// 16, 32 or 128.
-    pub k_per_scale: u32,
-    /// Whether scales can be fetched as aligned words.
-    pub has_aligned_scales: bool,
-}
-
-impl SideFormat {
-    pub(crate) fn of(factor: &Factor) -> Self {
-        let is_aligned = |ScaleView { entries, .. }: ScaleView| {
-            let steps = [entries.address, entries.batch_bytes, entries.row_bytes];
-            entries.col_bytes == 1 && steps.iter().all(|step| step.is_multiple_of(4))
-        };
-        Self {
-            values: factor.values.dtype,
-            scales: factor.scales.map(|scales| scales.dtype()),
-            k_per_scale: factor.scales.map_or(SCALE_BLOCK, |scales| scales.k_per_scale) as u32,
-            has_aligned_scales: factor
-                .scales
-                .is_none_or(|scales| scales.dtype() == DType::F32 || is_aligned(scales.into())),
-        }
-    }
-
-    /// The size of one row's values in a stage.
-    pub(super) fn stage_bytes(&self) -> u32 {
-        STAGE_K * self.values.size() as u32 / values_per_element(self.values) as u32
-    }
-
-    /// The shared memory of one stage.
-    fn bytes(&self, rows: u32) -> u32 {
-        let scale_bytes =
-            |scales: DType| (STAGE_K / self.k_per_scale * scales.size() as u32).max(4);
-        (rows * (self.stage_bytes() + self.scales.map_or(0, scale_bytes))).next_multiple_of(128)
-    }
-
-    /// Scales are multiplied into the values where `compute` holds every such product.
-    pub(super) fn scale_use(&self, compute: DType) -> ScaleUse {
-        match (self.scales, compute) {
-            (None, _) => ScaleUse::None,
-            (Some(DType::E4M3), _) | (Some(DType::E8M0), DType::BF16) => ScaleUse::InValues,
-            _ if self.k_per_scale == STAGE_K => ScaleUse::PerStage,
-            _ => ScaleUse::PerBlock,
-        }
-    }
-
-    fn name(&self) -> String {
-        let values = if self.values == DType::U8 { "e2m1" } else { self.values.name() };
-        match self.scales {
-            Some(scales) => format!("{values}_{scales}x{}", self.k_per_scale),
-            None => values.into(),
-        }
-    }
-}
-
-/// What a product's kernel depends on, apart from the planner's choices.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct MixedTypes {
-    /// The caller's `b`.
-    pub weights: SideFormat,
-    /// The caller's `a`.
-    pub tokens: SideFormat,
-    /// The type of the result.
-    pub output: DType,
-    /// That of `c`.
-    pub addend: Option<DType>,
-    /// That of the bias.
-    pub bias: Option<DType>,
-    /// Whether the tokens come in groups.
-    pub is_grouped: bool,
-}
-
-impl MixedTypes {
-    /// What the tensor cores multiply. FP8 is cheaper to widen to FP16.
-    pub(super) fn compute(&self) -> DType {
-        if self.tokens.values == DType::BF16 { DType::BF16 } else { DType::F16 }
-    }
-}
-
-/// A kernel of `mixed/gemm.cuh`.
+/// A kernel that decodes its operands in registers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct MixedKernel {
     /// What it multiplies.
@@ -173,55 +78,12 @@ impl MixedKernel {
         Self { types, tiling, is_column, blocks_per_sm, shared_bytes }
     }
 
-    /// How many blocks have shared memory and registers on one multiprocessor, if any has.
-    pub(super) fn most_blocks(
-        types: MixedTypes,
-        tiling: MixedTiling,
-        resources: &Resources,
-    ) -> Option<u32> {
-        let bytes = used_bytes(&types, &tiling);
-        (1..=most_warps(&types, &tiling) / tiling.warps)
-            .rev()
-            .find(|&blocks| bytes <= resources.shared_bytes_for_each(blocks))
-    }
-
     pub(crate) fn threads(&self) -> u32 {
         self.tiling.warps * WARP_SIZE
     }
 
     fn schedule(&self) -> Schedule {
         if self.types.is_grouped { Schedule::RowGroups } else { Schedule::Dense }
-    }
-}
-
-fn inbox_bytes(tiling: &MixedTiling) -> u32 {
-    match tiling.k_splits {
-        1 => 0,
-        blocks => tiling.pieces().next_multiple_of(blocks) * PIECE_BYTES,
-    }
-}
-
-fn used_bytes(types: &MixedTypes, tiling: &MixedTiling) -> u32 {
-    let stage_bytes = types.weights.bytes(tiling.rows) + types.tokens.bytes(tiling.cols);
-    tiling.warps * tiling.stages * stage_bytes + inbox_bytes(tiling) + BARRIER_BYTES
-}
-
-/// Warps for which one multiprocessor has registers: 16 of 128 each, 12 of 168 or 8 of 255. The
-/// bounds are those up to which `ferrogemm-sweep compile` finds no spills.
-fn most_warps(types: &MixedTypes, tiling: &MixedTiling) -> u32 {
-    let sides = [types.weights, types.tokens];
-    let scales_sums = sides.iter().any(|side| {
-        matches!(side.scale_use(types.compute()), ScaleUse::PerBlock | ScaleUse::PerStage)
-    });
-    let pressure = tiling.pieces() * (1 + u32::from(scales_sums))
-        + 2 * u32::from(types.is_grouped)
-        + u32::from(tiling.cols == MOST_COLS)
-        + u32::from(sides.iter().any(|side| !side.has_aligned_scales));
-    match pressure {
-        ..=6 => 16,
-        7..=11 => 12,
-        12..=23 => 8,
-        _ => 0,
     }
 }
 
@@ -244,10 +106,10 @@ impl KernelSpec for MixedKernel {
             false => self.schedule().header_and_type(),
         };
         let mut source = Source::new().declare::<Parameters>();
-        for (name, side, rows) in
-            [("WeightsSide", types.weights, tiling.rows), ("TokensSide", types.tokens, tiling.cols)]
-        {
-            let scale_use = side.scale_use(types.compute());
+        let sides = [("WeightsSide", types.weights), ("TokensSide", types.tokens)];
+        for (index, (name, side)) in sides.into_iter().enumerate() {
+            let (rows, scale_use) =
+                (tiling.loaded_by_warp()[index], types.scale_uses(tiling)[index]);
             source = source.config(
                 name,
                 &[("Values", Some(side.values)), ("Scale", side.scales)],
@@ -262,17 +124,27 @@ impl KernelSpec for MixedKernel {
                 "",
             );
         }
-        let members = format!(
+        let mut members = format!(
             "    using Weights = WeightsSide;\n    using Tokens = TokensSide;\n    \
              template <class K> using Schedule = {schedule}<K>;\n"
         );
+        if tiling.is_wide {
+            let (input, cols) = (types.compute(tiling), tiling.cols);
+            let mma =
+                Wgmma { input, cols, a_in_registers: true, a_is_k_major: true, b_is_k_major: true };
+            members += &mma.member_function("mma");
+        }
+        let (header, body) = match tiling.is_wide {
+            true => ("mixed/wide", "WideGemm<Kernel>().run"),
+            false => ("mixed/narrow", "NarrowGemm<Kernel>().run"),
+        };
         source
             .include(&format!("schedule/{schedule_header}"))
-            .include("mixed/gemm")
+            .include(header)
             .config(
                 "Kernel",
                 &[
-                    ("Compute", Some(types.compute())),
+                    ("Compute", Some(types.compute(tiling))),
                     ("Output", Some(types.output)),
                     ("Addend", types.addend),
                     ("Bias", types.bias),
@@ -284,7 +156,6 @@ impl KernelSpec for MixedKernel {
                     ("cluster_size", &tiling.k_splits),
                     ("k_splits", &tiling.k_splits),
                     ("stages", &tiling.stages),
-                    ("inbox_bytes", &inbox_bytes(tiling)),
                     ("used_bytes", &used_bytes(types, tiling)),
                     ("is_swapped", &true),
                     ("shares_a", &false),
@@ -292,6 +163,6 @@ impl KernelSpec for MixedKernel {
                 ],
                 &members,
             )
-            .finish(&self.name(), self.threads(), self.blocks_per_sm, "mixed_gemm<Kernel>")
+            .finish(&self.name(), self.threads(), self.blocks_per_sm, body)
     }
 }

@@ -1,12 +1,15 @@
 //! Plans the GEMM that decodes its operands in registers: lists its tilings, and takes the cheapest.
 
 pub(crate) mod cost;
+mod footprint;
 pub(crate) mod kernel;
 pub(crate) mod tiling;
+pub(crate) mod types;
 
 use cost::{MixedCostModel, Workload};
-use kernel::{MixedKernel, MixedTypes, STAGE_K};
-use tiling::{MOST_COLS, MixedTiling, STRIP_COLS};
+use kernel::MixedKernel;
+use tiling::{MOST_NARROW_COLS, MixedTiling, STRIP_COLS};
+use types::{MixedTypes, STAGE_K, ScaleUse};
 
 use super::gemm::problem::Resources;
 use super::path::KernelPath;
@@ -37,12 +40,23 @@ impl MixedProblem {
         Ok(MixedPlan::candidates(self, &Resources::new(device, settings)?).collect())
     }
 
-    /// The width of the fewest tiles that hold the tokens.
-    fn cols(&self) -> u32 {
-        // Groups differ, and one that outgrows a tile reads its weights twice.
-        let longest = self.m.saturating_add(if self.types.is_grouped { self.m / 2 + 2 } else { 0 });
-        let tiles = longest.div_ceil(MOST_COLS);
-        longest.div_ceil(tiles).next_multiple_of(STRIP_COLS)
+    /// What the longest groups are likely to reach. One that outgrows a tile reads its weights twice.
+    fn most_tokens(&self) -> u32 {
+        self.m.saturating_add(if self.types.is_grouped { self.m / 2 + 2 } else { 0 })
+    }
+
+    /// The width of the fewest narrow tiles that hold the tokens.
+    fn narrow_cols(&self) -> u32 {
+        let tiles = self.most_tokens().div_ceil(MOST_NARROW_COLS);
+        self.most_tokens().div_ceil(tiles).next_multiple_of(STRIP_COLS)
+    }
+
+    /// The mean number of tiles side by side, for groups within 30% of the typical one.
+    fn mean_across(&self, cols: u32) -> f32 {
+        let shares: &[f32] =
+            if self.types.is_grouped { &[0.75, 0.85, 0.95, 1.05, 1.15, 1.25] } else { &[1.0] };
+        let tiles = shares.iter().map(|share| (share * self.m as f32 / cols as f32).ceil());
+        tiles.sum::<f32>() / shares.len() as f32
     }
 }
 
@@ -88,16 +102,21 @@ impl MixedPlan {
 
     fn candidates(problem: &MixedProblem, resources: &Resources) -> impl Iterator<Item = Self> {
         let is_allowed = |tiling: &MixedTiling| match resources.may_split_k {
-            true => tiling.warps * tiling.k_splits <= problem.k.div_ceil(STAGE_K).max(1),
-            false => (tiling.warps, tiling.k_splits) == (INVARIANT_WARPS, 1),
+            true => tiling.k_shares() <= problem.k.div_ceil(STAGE_K).max(1),
+            false => (tiling.is_wide, tiling.warps, tiling.k_splits) == (false, INVARIANT_WARPS, 1),
         };
-        MixedTiling::all(problem.cols())
+        MixedTiling::narrow(problem.narrow_cols())
+            .chain(MixedTiling::wide().filter(|tiling| tiling.cols / 2 < problem.most_tokens()))
             .filter(is_allowed)
             .filter_map(|tiling| Self::new(problem, tiling, resources))
     }
 
     fn new(problem: &MixedProblem, tiling: MixedTiling, resources: &Resources) -> Option<Self> {
         let (MixedProblem { types, batch, m, n, k }, k_splits) = (*problem, tiling.k_splits);
+        let scales_blocks = types.scale_uses(&tiling).contains(&ScaleUse::PerBlock);
+        if tiling.is_wide && (resources.path != KernelPath::Hopper || scales_blocks) {
+            return None;
+        }
         let across = m.div_ceil(tiling.cols);
         let tiles = n.div_ceil(tiling.rows).checked_mul(across)?.checked_mul(batch)?;
         let turns = (tiles < 1 << 28).then(|| tiles * k_splits)?;
@@ -105,7 +124,7 @@ impl MixedPlan {
         // Groups may turn out to have many more tiles than expected.
         let needed = if types.is_grouped { u32::MAX } else { turns };
         let room = |blocks_per_sm| resident_blocks(resources.sms, blocks_per_sm, k_splits);
-        let most = resources.blocks_per_sm(MixedKernel::most_blocks(types, tiling, resources)?);
+        let most = resources.blocks_per_sm(footprint::most_blocks(&types, &tiling, resources)?);
         let blocks_per_sm = (1..most).find(|&blocks| room(blocks) >= needed).unwrap_or(most);
         let room = room(blocks_per_sm);
         // A block's inbox for partial sums serves one tile.
@@ -120,10 +139,16 @@ impl MixedPlan {
         let kernel = MixedKernel::new(types, tiling, is_column, blocks_per_sm, resources);
         let k_stages = k.div_ceil(STAGE_K);
         let stage_bytes = batch as f32 * n as f32 * types.weights.stage_bytes() as f32;
+        let mean_across = problem.mean_across(tiling.cols);
+        let mean_turns = (tiles / across) as f32 * mean_across;
         let workload = Workload {
-            busiest_turns: if k_splits > 1 { blocks_per_sm } else { turns.div_ceil(resources.sms) },
-            steps: k_stages.div_ceil(k_splits * tiling.warps),
-            live_cols: m.div_ceil(across),
+            busiest_turns: if k_splits > 1 {
+                blocks_per_sm
+            } else {
+                (mean_turns / resources.sms as f32).ceil() as u32
+            },
+            steps: k_stages.div_ceil(tiling.k_shares()),
+            live_cols: m as f32 / mean_across,
             read_microseconds: k_stages as f32 * stage_bytes
                 / (resources.memory_gb_per_s as f32 * 1e3),
         };

@@ -5,45 +5,76 @@ use std::fmt;
 /// Rows and columns of one matrix instruction.
 pub(super) const SLAB_ROWS: u32 = 16;
 pub(super) const STRIP_COLS: u32 = 8;
-pub(super) const MOST_COLS: u32 = 32;
+pub(super) const MOST_NARROW_COLS: u32 = 32;
 
 /// The planner's free choices. The rest of a plan follows from them and the problem.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct MixedTiling {
-    /// The weights of a tile, in steps of 16.
+    /// Whether the warps divide the rows, as in `mixed/wide.cuh`. In `mixed/narrow.cuh` they divide K.
+    pub is_wide: bool,
+    /// The weights of a tile.
     pub rows: u32,
-    /// Its tokens, in steps of 8.
+    /// Its tokens.
     pub cols: u32,
-    /// The warps of a block, which divide K.
+    /// The warps of a block.
     pub warps: u32,
-    /// The blocks of a cluster, which divide K too.
+    /// The blocks of a cluster, which divide K.
     pub k_splits: u32,
     /// The depth of each warp's pipeline.
     pub stages: u32,
 }
 
 impl MixedTiling {
-    /// Every tiling of this width.
-    pub(super) fn all(cols: u32) -> impl Iterator<Item = Self> {
+    /// Every narrow tiling of this width.
+    pub(super) fn narrow(cols: u32) -> impl Iterator<Item = Self> {
         let divisions =
             [(1, 1), (2, 1), (4, 1), (8, 1), (16, 1), (4, 2), (8, 2), (4, 4), (8, 4), (4, 8)];
         divisions.into_iter().flat_map(move |(warps, k_splits)| {
             [16, 32, 48, 64].into_iter().flat_map(move |rows| {
-                [2, 3].map(|stages| Self { rows, cols, warps, k_splits, stages })
+                [2, 3].map(|stages| Self { is_wide: false, rows, cols, warps, k_splits, stages })
             })
         })
     }
 
-    /// The 16 by 8 pieces of a tile.
-    pub(super) fn pieces(&self) -> u32 {
-        self.rows / SLAB_ROWS * (self.cols / STRIP_COLS)
+    /// Every wide tiling.
+    pub(super) fn wide() -> impl Iterator<Item = Self> {
+        let shapes = [
+            (128, 32, 4),
+            (128, 64, 4),
+            (128, 96, 4),
+            (128, 64, 8),
+            (128, 128, 8),
+            (256, 64, 8),
+            (256, 128, 8),
+        ];
+        shapes.into_iter().flat_map(|(rows, cols, warps)| {
+            [1, 2, 3, 4, 8].into_iter().flat_map(move |k_splits| {
+                [2, 3].map(|stages| Self { is_wide: true, rows, cols, warps, k_splits, stages })
+            })
+        })
+    }
+
+    /// The weights and the tokens that each warp loads.
+    pub(super) fn loaded_by_warp(&self) -> [u32; 2] {
+        [self.rows, self.cols].map(|size| if self.is_wide { size / self.warps } else { size })
+    }
+
+    /// The 16 by 8 pieces of the tile that each warp has sums of.
+    pub(super) fn pieces_of_warp(&self) -> u32 {
+        self.loaded_by_warp()[0] / SLAB_ROWS * (self.cols / STRIP_COLS)
+    }
+
+    /// Into how many shares K is cut.
+    pub(super) fn k_shares(&self) -> u32 {
+        if self.is_wide { self.k_splits } else { self.k_splits * self.warps }
     }
 }
 
 impl fmt::Display for MixedTiling {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { rows, cols, warps, k_splits, stages } = self;
-        write!(formatter, "{rows}x{cols}_warps{warps}_stages{stages}")?;
+        let Self { is_wide, rows, cols, warps, k_splits, stages } = self;
+        formatter.write_str(if *is_wide { "wide" } else { "narrow" })?;
+        write!(formatter, "_{rows}x{cols}_warps{warps}_stages{stages}")?;
         if *k_splits > 1 { write!(formatter, "_split{k_splits}") } else { Ok(()) }
     }
 }

@@ -2,7 +2,7 @@
 #pragma once
 #include "mixed/decoder.cuh"
 
-template <class K> struct WarpSums {
+template <class K> struct NarrowSums {
     static constexpr u32 ROW_OCTETS = K::tile_rows / OCTET, SLABS = K::tile_rows / WARP_ROWS, COL_OCTETS = K::tile_cols / OCTET;
     using Weights = StageDecoder<K, typename K::Weights>;
     using Tokens = StageDecoder<K, typename K::Tokens>;
@@ -23,11 +23,11 @@ private:
     template <bool SMALL_SCALES> DEVICE void add_blocks(const Weights& weights, const Tokens& tokens) {
         f32 block_scales[ROW_OCTETS], stage_scales[ROW_OCTETS];
         Strip of_stage[COL_OCTETS] = {};
-        read_row_scales<Weights::PER_STAGE>(stage_scales, weights, 0);
+        weights.template read_row_scales<Weights::PER_STAGE>(stage_scales, 0);
         UNROLL for (u32 block = 0; block < STAGE_BLOCKS; ++block) {
             u32 rows[ROW_OCTETS][4];
             UNROLL for (u32 octet = 0; octet < ROW_OCTETS; ++octet) weights.template read<SMALL_SCALES>(rows[octet], octet, block);
-            read_row_scales<Weights::PER_BLOCK>(block_scales, weights, block);
+            weights.template read_row_scales<Weights::PER_BLOCK>(block_scales, block);
             UNROLL for (u32 strip = 0; strip < COL_OCTETS; ++strip) {
                 u32 cols[4];
                 tokens.read(cols, strip, block);
@@ -47,11 +47,6 @@ private:
                 warp_mma<typename K::Compute>(sums[slab], {upper[0], lower[0], upper[1], lower[1]}, cols[at], cols[at + 1]);
             }
         }
-    }
-
-    // A side without scales to apply here has ones, which cost nothing.
-    template <bool APPLIES> static DEVICE void read_row_scales(f32 (&scales)[ROW_OCTETS], const Weights& weights, u32 block) {
-        UNROLL for (u32 octet = 0; octet < ROW_OCTETS; ++octet) scales[octet] = APPLIES ? weights.scale(octet * OCTET + lane_row(), block) : 1.0f;
     }
 
     template <bool SCALES_COLS>

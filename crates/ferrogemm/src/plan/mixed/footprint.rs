@@ -1,0 +1,58 @@
+//! The shared memory and the registers that a mixed-format kernel needs.
+
+use super::tiling::{MOST_NARROW_COLS, MixedTiling, SLAB_ROWS, STRIP_COLS};
+use super::types::{MixedTypes, STAGE_K, ScaleUse};
+use crate::plan::gemm::problem::Resources;
+
+const PIECE_BYTES: u32 = SLAB_ROWS * STRIP_COLS * size_of::<f32>() as u32;
+const BARRIER_BYTES: u32 = 8;
+/// Stages of decoded tokens in a wide kernel.
+const TOKEN_SLOTS: u32 = 3;
+
+/// The shared memory of a block.
+pub(super) fn used_bytes(types: &MixedTypes, tiling: &MixedTiling) -> u32 {
+    let [rows, cols] = tiling.loaded_by_warp();
+    let rings =
+        tiling.warps * tiling.stages * (types.weights.bytes(rows) + types.tokens.bytes(cols));
+    let pieces = tiling.rows / SLAB_ROWS * (tiling.cols / STRIP_COLS);
+    let inbox = match tiling.k_splits {
+        1 => 0,
+        blocks => pieces.next_multiple_of(blocks) * PIECE_BYTES,
+    };
+    if tiling.is_wide {
+        let decoded = TOKEN_SLOTS * tiling.cols * (2 * STAGE_K + size_of::<f32>() as u32);
+        (decoded + rings).max(inbox) + (1 + 2 * TOKEN_SLOTS) * BARRIER_BYTES
+    } else {
+        rings + inbox + BARRIER_BYTES
+    }
+}
+
+/// How many blocks fit one multiprocessor, if any does.
+pub(super) fn most_blocks(
+    types: &MixedTypes,
+    tiling: &MixedTiling,
+    resources: &Resources,
+) -> Option<u32> {
+    let bytes = used_bytes(types, tiling);
+    (1..=most_warps(types, tiling) / tiling.warps)
+        .rev()
+        .find(|&blocks| bytes <= resources.shared_bytes_for_each(blocks))
+}
+
+/// Warps for which one multiprocessor has registers: 16 of 128 each, 12 of 168 or 8 of 255. The
+/// bounds are those up to which `ferrogemm-sweep compile` finds no spills.
+fn most_warps(types: &MixedTypes, tiling: &MixedTiling) -> u32 {
+    let uses = types.scale_uses(tiling);
+    let scales_sums = uses.contains(&ScaleUse::PerBlock) || uses.contains(&ScaleUse::PerStage);
+    let is_unaligned = !(types.weights.has_aligned_scales && types.tokens.has_aligned_scales);
+    let pressure = tiling.pieces_of_warp() * (1 + u32::from(scales_sums))
+        + 2 * u32::from(types.is_grouped)
+        + u32::from(tiling.cols >= MOST_NARROW_COLS)
+        + u32::from(is_unaligned);
+    match (tiling.is_wide, pressure) {
+        (false, ..=6) => 16,
+        (_, ..=11) => 12,
+        (false, ..=23) | (true, ..=36) => 8,
+        _ => 0,
+    }
+}
