@@ -5,8 +5,7 @@ use std::env;
 
 use ferrogemm::DType::{self, BF16, E4M3, E8M0, F16, F32, I32, U8};
 use ferrogemm::internals::{
-    KernelSpec, MixedCostModel, MixedKernel, MixedPlan, MixedProblem, MixedTiling, MixedTypes,
-    SideFormat,
+    KernelSpec, MixedPlan, MixedProblem, MixedTiling, MixedTypes, SideFormat,
 };
 use ferrogemm::{DeviceSpec, Gemm, GroupedGemm, RowGroups, Settings, Stream};
 use ferrogemm_suite::oracle::Expected;
@@ -37,6 +36,8 @@ const FORMATS: [Format; 12] = [
     Format::new(E4M3, F32, [32, 32]),
     Format::new(E4M3, E8M0, [128, 128]),
 ];
+const WIDE: MixedTiling =
+    MixedTiling { is_wide: true, rows: 128, cols: 32, warps: 4, k_splits: 1, stages: 2 };
 
 #[derive(Clone, Copy, Debug)]
 struct Case {
@@ -69,6 +70,22 @@ impl Case {
         }
     }
 
+    /// Whether the target has the forced tiling for these formats.
+    fn can_run_on(&self, target: &Target) -> bool {
+        let problem = problem(self.formats, false, self.shape.map(|size| size as u32));
+        target.gpu.as_ref().is_some_and(|gpu| {
+            let plans = problem.candidates(gpu.spec(), &target.stream.settings()).unwrap();
+            plans.iter().any(|plan| Some(plan.kernel.tiling) == self.tiling)
+        })
+    }
+
+    fn stream(&self, target: &Target) -> Stream {
+        let mut settings = target.stream.settings();
+        (settings.portable, settings.sm_limit) = (self.portable, self.sm_limit);
+        settings.mixed_tiling = self.tiling;
+        target.stream.clone().with_settings(settings)
+    }
+
     fn stack(&self, rows: usize, cols: usize) -> Vec<usize> {
         self.batch.into_iter().chain([rows, cols]).collect()
     }
@@ -80,11 +97,7 @@ impl Case {
     }
 
     fn check(target: &Target, case: &Self) {
-        let mut settings = target.stream.settings();
-        (settings.portable, settings.sm_limit) = (case.portable, case.sm_limit);
-        settings.mixed_tiling = case.tiling;
-        let (expected, found) =
-            case.run(&target.stream.clone().with_settings(settings), &case.generate());
+        let (expected, found) = case.run(&case.stream(target), &case.generate());
         expected.check(&found, Data::Exact);
     }
 
@@ -116,9 +129,12 @@ fn every_pair_of_formats(target: &Target) {
     let few = [[0, 5], [0, 6], [0, 3], [1, 9], [2, 5], [3, 10], [4, 3], [6, 6], [7, 8], [0, 11]];
     let all = (0..FORMATS.len()).flat_map(|a| (2..FORMATS.len()).map(move |b| [a, b]));
     let pairs = if sweeps_widely(target) { all.collect() } else { few.to_vec() };
-    let cases = pairs.into_iter().map(|pair| Case {
-        sm_limit: Some(1),
-        ..Case::new(pair.map(|index| FORMATS[index]), [5 + pair[1] % 2 * 8, 41, 1352])
+    let cases = pairs.into_iter().flat_map(|pair| {
+        let formats = pair.map(|index| FORMATS[index]);
+        let narrow =
+            Case { sm_limit: Some(1), ..Case::new(formats, [5 + pair[1] % 2 * 8, 41, 1352]) };
+        let wide = Case { tiling: Some(WIDE), ..Case::new(formats, [21, 41, 712]) };
+        [narrow].into_iter().chain(wide.can_run_on(target).then_some(wide))
     });
     target.each(cases, Case::check);
 }
@@ -187,23 +203,26 @@ fn converted_operands(target: &Target) {
 
 /// The smallest scale under large tokens, the largest under small ones, and NaN in one column only.
 fn extreme_scales(target: &Target) {
-    let formats = [[Format::BF16, Format::MXFP4], [Format::MXFP8, Format::MXFP4]];
-    target.each(formats, |target, &formats| {
+    let narrow =
+        [Format::BF16, Format::MXFP8].map(|a| Case::new([a, Format::MXFP4], [21, 70, 384]));
+    let wide = narrow.map(|case| Case { tiling: Some(WIDE), ..case });
+    let cases = narrow.into_iter().chain(wide.into_iter().filter(|case| case.can_run_on(target)));
+    target.each(cases, |target, case| {
+        let stream = case.stream(target);
         for (of_tokens, of_weights) in [(120, -127), (-120, 124)] {
-            let case = Case::new(formats, [9, 70, 384]);
             let [mut a, mut b] = case.generate();
             let scaled = a.scales.as_mut().unwrap_or(&mut a.values);
             scaled.values.iter_mut().for_each(|value| *value *= 2_f64.powi(of_tokens));
             b.scales.as_mut().unwrap().values.fill(2_f64.powi(of_weights));
             let mut operands = [a, b];
-            let (expected, clean) = case.run(&target.stream, &operands);
+            let (expected, clean) = case.run(&stream, &operands);
             expected.check(&clean, Data::Exact);
 
             operands[1].scales.as_mut().unwrap().values[3 * 12 + 5] = f64::NAN;
             let spoilt = Array::from_fn(F32, &clean.shape, |at| {
                 if at % 70 == 3 { f64::NAN } else { clean.values[at] }
             });
-            case.run(&target.stream, &operands).1.assert_equals(&spoilt);
+            case.run(&stream, &operands).1.assert_equals(&spoilt);
         }
     });
 }
@@ -216,6 +235,8 @@ fn groups(target: &Target) {
         ("ends", [Format::TOKEN_FP8, PACKED_FP4], 4),
         ("counts", [Format::BF16, Format::NVFP4], 12),
         ("ends", [PACKED_FP8; 2], 40),
+        ("labels", [Format::TOKEN_FP8, PACKED_FP4], 100),
+        ("counts", [Format::BF16, Format::MXFP4], 100),
     ];
     target.each(cases, |target, &(form, formats, expected_rows)| {
         let (stream, rng, [m, n, k]) = (&target.stream, &mut Rng::with_seed(0), [160, 140, 288]);
@@ -316,34 +337,44 @@ fn problem(formats: [Format; 2], is_grouped: bool, [m, n, k]: [u32; 3]) -> Mixed
     MixedProblem { types, batch: if is_grouped { 32 } else { 1 }, m, n, k }
 }
 
-fn kernel_on(device: &DeviceSpec, problem: &MixedProblem, settings: &Settings) -> MixedKernel {
-    let plans = problem.candidates(device, settings).unwrap().into_iter();
-    let price = |plan: &MixedPlan| plan.microseconds_under(&MixedCostModel::FITTED);
-    plans.min_by(|first, second| price(first).total_cmp(&price(second))).unwrap().kernel
-}
-
 fn every_card_has_a_plan(_: &Target) {
+    let mut invariant = Settings::default();
+    invariant.batch_invariant = true;
     for name in ["h100", "a100", "l4", "b200", "rtx5090"] {
         let device = DeviceSpec::named(name).unwrap();
+        let fits = |plan: &MixedPlan| plan.kernel.shared_bytes() <= device.shared_bytes_per_block;
         for formats in FORMATS.into_iter().flat_map(|a| FORMATS[2..].iter().map(move |&b| [a, b])) {
             for shape in [[1, 1, 2], [16, 4096, 4096], [100, 576, 7168], [8192, 28672, 4096]] {
-                let kernel =
-                    kernel_on(&device, &problem(formats, false, shape), &Settings::default());
-                assert!(kernel.shared_bytes() <= device.shared_bytes_per_block, "{kernel:?}");
+                for (is_grouped, settings) in [(false, Settings::default()), (true, invariant)] {
+                    let problem = problem(formats, is_grouped, shape);
+                    let plans = problem.candidates(&device, &settings).unwrap();
+                    assert!(!plans.is_empty() && plans.iter().all(fits), "{name}: {problem:?}");
+                }
             }
         }
     }
 }
 
-/// The kernels that are shortest of registers.
+/// The largest tiles, which are shortest of registers, and the smallest, on which NVRTC can hang.
 fn kernels_compile_cleanly(target: &Target) {
     let problems = [
         problem([Format::BF16, Format::MXFP4], false, [16, 6144, 4096]),
         problem([Format::TOKEN_FP8, Format::MXFP4], true, [8, 4096, 4096]),
         problem([Format::TOKEN_FP8, Format::MXFP4], false, [500, 4096, 4096]),
+        problem([Format::BF16, Format::NVFP4], true, [200, 4096, 4096]),
     ];
     let device = DeviceSpec::named("h100").unwrap();
-    target.each(problems, |_, problem| {
-        assert_compiles_cleanly(&kernel_on(&device, problem, &Settings::default()));
+    let kernels = |problem: MixedProblem| {
+        let plans = problem.candidates(&device, &Settings::default()).unwrap();
+        plans.into_iter().map(|plan| plan.kernel)
+    };
+    let largest = problems.into_iter().flat_map(|problem| {
+        [false, true].map(|is_wide| {
+            let of_kind = kernels(problem).filter(|kernel| kernel.tiling.is_wide == is_wide);
+            of_kind.max_by_key(|kernel| kernel.tiling.rows * kernel.tiling.cols)
+        })
     });
+    let smallest = kernels(problem([Format::BF16, Format::NVFP4], false, [4, 2112, 7168]))
+        .filter(|kernel| (kernel.tiling.rows, kernel.tiling.k_splits) == (16, 2));
+    target.each(largest.flatten().chain(smallest), |_, kernel| assert_compiles_cleanly(kernel));
 }

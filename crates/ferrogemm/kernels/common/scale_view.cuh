@@ -13,5 +13,9 @@ template <class Scale> DEVICE f32 read_scale(const ScaleView& view, u32 batch, u
 }
 
 template <class Scale> DEVICE f32 read_tensor_scale(const ScaleView& view, u32 batch) {
-    return is_same<Scale, e4m3> && view.of_tensor.address != 0 ? element<f32>(view.of_tensor, batch, 0, 0) : 1.0f;
+    f32 scale = 1.0f;
+    // With a constant `batch`, a plain read takes a pointer straight from the parameters. That can hang NVRTC.
+    if (is_same<Scale, e4m3> && view.of_tensor.address != 0)
+        asm volatile("ld.global.f32 %0, [%1];" : "=f"(scale) : "l"(byte_address(view.of_tensor, batch, 0, 0)) : "memory");
+    return scale;
 }
