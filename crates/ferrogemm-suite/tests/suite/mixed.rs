@@ -37,7 +37,7 @@ const FORMATS: [Format; 12] = [
     Format::new(E4M3, E8M0, [128, 128]),
 ];
 const WIDE: MixedTiling =
-    MixedTiling { is_wide: true, rows: 128, cols: 32, warps: 4, k_splits: 1, stages: 2 };
+    MixedTiling { is_wide: true, rows: 128, cols: 32, warps: 4, k_splits: 1, stages: 3 };
 
 #[derive(Clone, Copy, Debug)]
 struct Case {

@@ -5,9 +5,9 @@
 #pragma once
 #include "mixed/layout.cuh"
 
-// One side's part of one stage.
-template <class K, class S> struct StageDecoder {
-    static constexpr u32 OCTETS = S::rows / OCTET;
+// Some rows of one side's part of a stage.
+template <class K, class S, u32 ROWS = S::rows> struct StageDecoder {
+    static constexpr u32 OCTETS = ROWS / OCTET;
     using Layout = SideLayout<S>;
     using Values = typename S::Values;
     using Scale = typename S::Scale;
@@ -22,18 +22,19 @@ template <class K, class S> struct StageDecoder {
 
     // Where in a part this lane reads its first values and scales.
     struct Lane {
-        u32 values = kept(is_fp4<Values> ? Layout::offset(lane_index() % OCTET, lane_index() / OCTET * Layout::BLOCK_BYTES)
-                                         : Layout::offset(lane_row(), lane_index() % 4 * Layout::BLOCK_BYTES / 4));
-        u32 scales = S::scales_values ? kept(Layout::SCALES + lane_row() * Layout::SCALE_ROW_BYTES) : 0;
+        u32 first_row = 0;
+        u32 values = kept(is_fp4<Values> ? Layout::offset(first_row + lane_index() % OCTET, lane_index() / OCTET * Layout::BLOCK_BYTES)
+                                         : Layout::offset(first_row + lane_row(), lane_index() % 4 * Layout::BLOCK_BYTES / 4));
+        u32 scales = S::scales_values ? kept(Layout::SCALES + (first_row + lane_row()) * Layout::SCALE_ROW_BYTES) : 0;
     };
 
     Lane lane;
-    u32 part, shared_byte;
+    u32 part, stage;
     u32 fp4_codes[OCTETS][STAGE_BLOCKS];
     // Where scales go into the values: this lane's for each block, in one word.
     u32 scale_codes[OCTETS];
 
-    DEVICE StageDecoder(Lane lane, u32 part, u32 stage) : lane(lane), part(part), shared_byte(stage % WORD_BYTES) {
+    DEVICE StageDecoder(Lane lane, u32 part, u32 stage) : lane(lane), part(part), stage(stage) {
         UNROLL for (u32 octet = 0; octet < OCTETS; ++octet) {
             if constexpr (is_fp4<Values>) load_matrices(fp4_codes[octet], octet_of_values(octet) + lane.values);
             const u32 address = part + lane.scales + octet * OCTET * Layout::SCALE_ROW_BYTES;
@@ -42,7 +43,7 @@ template <class K, class S> struct StageDecoder {
                 scale_codes[octet] = __byte_perm(__float_as_uint(words.x), __float_as_uint(words.y), lane_index() & 2 ? 0x7531 : 0x6420);
             } else if constexpr (S::scales_values) {
                 scale_codes[octet] = __float_as_uint(load_shared_f32(address));
-                if (Layout::SHARES_WORDS) scale_codes[octet] = __byte_perm(scale_codes[octet], 0, shared_byte * 0x1111);
+                if (Layout::SHARES_WORDS) scale_codes[octet] = __byte_perm(scale_codes[octet], 0, stage % WORD_BYTES * 0x1111);
             }
         }
     }
@@ -67,9 +68,11 @@ template <class K, class S> struct StageDecoder {
         if constexpr (S::scales_values) multiply_pairs<Compute>(pairs, twice(factors<SMALL_SCALES>(octet, block / 2), block % 2));
     }
 
-    // The scale of a sum, for any row.
-    DEVICE f32 scale(u32 row, u32 block) const {
-        const u32 address = part + Layout::SCALES + row * Layout::SCALE_ROW_BYTES + (Layout::SHARES_WORDS ? shared_byte : block * sizeof(Scale));
+    DEVICE f32 scale(u32 row, u32 block) const { return scale_in(part, stage, lane.first_row + row, block); }
+
+    // The scale of a sum, for any row of any part.
+    static DEVICE f32 scale_in(u32 part, u32 stage, u32 row, u32 block) {
+        const u32 address = part + Layout::SCALES + row * Layout::SCALE_ROW_BYTES + (Layout::SHARES_WORDS ? stage % WORD_BYTES : block * sizeof(Scale));
         if constexpr (is_same<Scale, e8m0>) return to_f32(e8m0{load_shared_byte(address)});
         else return load_shared_f32(address);
     }

@@ -1,5 +1,5 @@
-// The stages of the mixed-format GEMMs. `S` describes one warp's rows of one side: the weights, which
-// lie along the tile's rows, or the tokens, which lie along its columns.
+// The stages of the mixed-format GEMMs. `S` describes what one warp loads of one side: the weights,
+// which lie along the tile's rows, or the tokens, which lie along its columns.
 #pragma once
 #include "common/scale_view.cuh"
 #include "epilogue/fragment.cuh"
@@ -35,25 +35,6 @@ template <class S> struct SideLayout {
     }
 };
 
-// Each warp has a ring of stages to itself, and loads what it decodes.
-template <class K> struct WarpRing {
-    static constexpr u32 WARPS = K::threads / WARP_SIZE;
-    static constexpr u32 TOKENS = SideLayout<typename K::Weights>::BYTES, SLOT_BYTES = TOKENS + SideLayout<typename K::Tokens>::BYTES;
-    static constexpr u32 BYTES = K::stages * SLOT_BYTES;
-
-    u32 first, slot = first;
-
-    DEVICE u32 weights() const { return slot; }
-    DEVICE u32 tokens() const { return slot + TOKENS; }
-
-    // For what went into this slot a lap ago.
-    DEVICE void wait() const {
-        wait_for_copies<K::stages - 1>();
-        __syncwarp();
-    }
-
-    DEVICE void commit_and_advance() {
-        commit_copies();
-        slot = slot == first + BYTES - SLOT_BYTES ? first : slot + SLOT_BYTES;
-    }
-};
+// What one warp loads of a stage: its part of the weights, and then that of the tokens.
+template <class K> constexpr u32 TOKENS_IN_SLOT = SideLayout<typename K::Weights>::BYTES;
+template <class K> constexpr u32 SLOT_BYTES = TOKENS_IN_SLOT<K> + SideLayout<typename K::Tokens>::BYTES;

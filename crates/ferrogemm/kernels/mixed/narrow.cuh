@@ -9,13 +9,13 @@
 
 template <class K> struct NarrowGemm {
     using Schedule = typename K::template Schedule<K>;
-    using Stages = WarpRing<K>;
     using Sums = NarrowSums<K>;
     using Store = MixedStore<K>;
-    static constexpr u32 WARPS = Stages::WARPS, INBOX = WARPS * Stages::BYTES, BARRIER = INBOX + Store::INBOX_BYTES;
-    static_assert(BARRIER + Barrier::BYTES == K::used_bytes && Store::PIECES * PIECE_BYTES <= Stages::BYTES);
+    // Each warp has a ring of slots to itself.
+    static constexpr u32 RING_BYTES = K::stages * SLOT_BYTES<K>, INBOX = K::warps * RING_BYTES, BARRIER = INBOX + Store::INBOX_BYTES;
+    static_assert(BARRIER + Barrier::BYTES == K::used_bytes && Store::PIECES * PIECE_BYTES <= RING_BYTES);
 
-    u32 shared = dynamic_shared_base(), warp = warp_index();
+    u32 shared = dynamic_shared_base(), warp = warp_index(), ring = shared + warp * RING_BYTES;
 
     DEVICE void run(const Parameters& parameters) const {
         if constexpr (K::k_splits > 1) {
@@ -30,8 +30,8 @@ template <class K> struct NarrowGemm {
 private:
     DEVICE void multiply(const Parameters& parameters, const Tile& tile) const {
         const i32 first = tile.k_first + warp, end = tile.k_first + tile.k_count;
-        SideLoader<typename K::Weights, WARPS> weights(parameters.weights, tile.row, tile.rows, tile.a_batch, first);
-        SideLoader<typename K::Tokens, WARPS> tokens(parameters.tokens, tile.col, tile.cols, tile.b_batch, first);
+        SideLoader<typename K::Weights, K::warps> weights(parameters.weights, tile.row, tile.rows, tile.a_batch, first);
+        SideLoader<typename K::Tokens, K::warps> tokens(parameters.tokens, tile.col, tile.cols, tile.b_batch, first);
         const typename Sums::Weights::Lane in_weights;
         const typename Sums::Tokens::Lane in_tokens;
         if constexpr (!Schedule::HAS_RAGGED_ROWS) {
@@ -41,20 +41,23 @@ private:
         const Store store{parameters, tile, shared + INBOX, {shared + BARRIER}};
 
         // A slot is filled again as soon as it has been multiplied. The first lap only fills.
-        constexpr i32 LAP = K::stages * WARPS;
-        Stages stages{shared + warp * Stages::BYTES};
+        constexpr i32 LAP = K::stages * K::warps;
+        u32 slot = ring;
         Sums sums;
-        NO_UNROLL for (i32 stage = first - LAP; stage < end; stage += WARPS, stages.commit_and_advance()) {
+        NO_UNROLL for (i32 stage = first - LAP; stage < end; stage += K::warps) {
             const bool refills = stage + LAP < end;
             if (refills) weights.read_unaligned_scales(), tokens.read_unaligned_scales();
             // Any earlier, and the next kernel's prefetches would compete with this one's loads.
             else allow_next_kernel();
             if (stage >= first) {
-                stages.wait();
-                sums.add_stage({in_weights, stages.weights(), u32(stage)}, {in_tokens, stages.tokens(), u32(stage)});
+                wait_for_copies<K::stages - 1>();
+                __syncwarp();
+                sums.add_stage({in_weights, slot, u32(stage)}, {in_tokens, slot + TOKENS_IN_SLOT<K>, u32(stage)});
                 __syncwarp();
             }
-            if (refills) weights.load(stages.weights()), tokens.load(stages.tokens());
+            if (refills) weights.load(slot), tokens.load(slot + TOKENS_IN_SLOT<K>);
+            commit_copies();
+            slot = slot == ring + RING_BYTES - SLOT_BYTES<K> ? ring : slot + SLOT_BYTES<K>;
         }
         add_up_warps(sums, store);
     }
@@ -63,11 +66,11 @@ private:
     DEVICE void add_up_warps(const Sums& sums, const Store& store) const {
         UNROLL for (u32 piece = 0; piece < Store::PIECES; ++piece) {
             const f32* sum = sums.values[piece % Sums::COL_OCTETS][piece / Sums::COL_OCTETS];
-            store_shared(in_piece(shared + warp * Stages::BYTES, piece), float4{sum[0], sum[1], sum[2], sum[3]});
+            store_shared(in_piece(ring, piece), float4{sum[0], sum[1], sum[2], sum[3]});
         }
         __syncthreads();
-        NO_UNROLL for (u32 piece = warp; piece < Store::PIECES; piece += WARPS)
-            store.hand_in(piece, add_up<WARPS>(in_piece(shared, piece), Stages::BYTES));
+        NO_UNROLL for (u32 piece = warp; piece < Store::PIECES; piece += K::warps)
+            store.hand_in(piece, add_up<K::warps>(in_piece(shared, piece), RING_BYTES));
         store.finish(warp);
         // The next tile's stages take the place of the sums.
         if constexpr (K::k_splits == 1) __syncthreads();

@@ -50,7 +50,7 @@ template <class K> struct MixedStore {
     DEVICE void finish(u32 warp) const {
         if constexpr (K::k_splits > 1) {
             delivered.wait_for_cluster(0);
-            NO_UNROLL for (u32 piece = warp * K::k_splits + cluster_rank(); piece < PIECES; piece += WarpRing<K>::WARPS * K::k_splits)
+            NO_UNROLL for (u32 piece = warp * K::k_splits + cluster_rank(); piece < PIECES; piece += K::warps * K::k_splits)
                 store(piece, add_up<K::k_splits>(in_inbox(piece, 0), PIECE_BYTES));
         }
     }

@@ -1,7 +1,7 @@
 //! Prices a mixed-format product. Issuing instructions bounds it about as tightly as memory does.
 
 use super::kernel::MixedKernel;
-use super::tiling::STRIP_COLS;
+use super::tiling::{FEEDERS, STRIP_COLS};
 use super::types::{ScaleUse, SideFormat};
 use crate::DType;
 use crate::plan::fitted::{CLOCKS_PER_MICROSECOND, cost_model, soft_max};
@@ -10,48 +10,52 @@ const SCHEDULERS: f32 = 4.0;
 
 cost_model! { MixedCostModel {
     /// From one kernel's end to the next one's first product.
-    launch: 2000.0,
+    launch: 1400.0,
+    /// Extra for a block that has a multiprocessor to itself, and so starts after its predecessor.
+    exclusive_launch: 300.0,
     /// Extra for a cluster, and for each of its blocks.
-    cluster_launch: 900.0,
-    cluster_block: 50.0,
+    cluster_launch: 496.0,
+    cluster_block: 28.0,
     /// For each piece of a wide tile that a block of a cluster adds up.
-    exchanged_piece: 10.0,
+    exchanged_piece: 18.3,
     /// A scheduler's clocks for one of a warp's stages: in any case, for each instruction that
     /// decodes, for each 512 bytes copied, and for the products of each piece.
-    stage: 50.0,
-    decoding: 1.1,
-    copy: 4.0,
-    piece: 50.0,
+    stage: 26.1,
+    decoding: 1.28,
+    copy: 10.2,
+    piece: 29.2,
     /// The first and the last of those in a wide tile.
-    wide_stage: 250.0,
-    wide_piece: 36.0,
+    wide_stage: 100.0,
+    wide_piece: 24.0,
+    /// The share of a feeding warp's work that delays the others.
+    feeding: 0.7,
     /// For each scale of a piece's sums.
-    scaled_piece: 10.0,
+    scaled_piece: 6.88,
     /// How much longer that takes a warp that has the scheduler to itself.
-    lone_warp: 1.4,
-    lone_wide_warp: 1.3,
+    lone_warp: 1.19,
+    lone_wide_warp: 1.4,
     /// From freeing a stage to finding it filled.
-    refill: 1500.0,
+    refill: 633.0,
     /// A scheduler's clocks for each warp of a tile: in any case, and for each piece.
-    tile: 300.0,
-    stored_piece: 20.0,
+    tile: 191.0,
+    stored_piece: 123.0,
     /// What a block waits between one tile's products and the next's, and more for each piece that
     /// a warp stores.
-    tile_change: 1200.0,
-    stored_piece_delay: 200.0,
+    tile_change: 620.0,
+    stored_piece_delay: 78.0,
     /// The same two for a wide tile.
-    wide_tile_change: 2000.0,
-    wide_piece_delay: 100.0,
+    wide_tile_change: 1200.0,
+    wide_piece_delay: 69.0,
     /// Extra for that in groups.
-    grouped_tile_change: 500.0,
+    grouped_tile_change: 402.0,
     /// For each 128 bytes that one multiprocessor fetches.
-    fetched_line: 2.2,
+    fetched_line: 2.14,
     /// Memory time relative to the peak rate, and extra while the warps read short runs of each row.
-    read_slowdown: 1.12,
-    short_runs: 0.1,
+    read_slowdown: 1.05,
+    short_runs: 0.267,
     /// How little the looser limits matter, within a wave and within a launch.
-    wave_sharpness: 4.0,
-    launch_sharpness: 5.0,
+    wave_sharpness: 2.47,
+    launch_sharpness: 3.68,
 }}
 
 /// What a launch has to do.
@@ -94,7 +98,10 @@ impl MixedCostModel {
             }
             blocks => self.cluster_launch + self.cluster_block * blocks as f32,
         };
-        (self.launch + cluster + soft_max([busiest_sm, fetches, memory], self.launch_sharpness))
+        (self.launch
+            + if blocks_per_sm == 1 { self.exclusive_launch } else { 0.0 }
+            + cluster
+            + soft_max([busiest_sm, fetches, memory], self.launch_sharpness))
             / CLOCKS_PER_MICROSECOND
     }
 
@@ -125,12 +132,16 @@ impl MixedCostModel {
             true => (self.wide_stage, self.wide_piece),
             false => (self.stage, self.piece),
         };
+        // A scheduler's feeder serves each of its warps that multiply.
+        let share =
+            if tiling.is_wide { self.feeding * FEEDERS as f32 / tiling.warps as f32 } else { 1.0 };
+        let loaded = tiling.loaded_by_warp().map(|rows| share * rows as f32);
+        let decoded = [tiling.rows_of_warp() as f32, loaded[1]];
         for (index, format) in [types.weights, types.tokens].into_iter().enumerate() {
-            let (rows, scale_use) =
-                (tiling.loaded_by_warp()[index], types.scale_uses(tiling)[index]);
+            let scale_use = types.scale_uses(tiling)[index];
             let instructions = decoding_instructions(format, scale_use, types.compute(tiling));
-            stage += self.decoding * (rows / STRIP_COLS * instructions) as f32
-                + self.copy * (rows * format.stage_bytes()) as f32 / 512.0;
+            stage += self.decoding * decoded[index] / STRIP_COLS as f32 * instructions as f32
+                + self.copy * loaded[index] * format.stage_bytes() as f32 / 512.0;
             piece += match scale_use {
                 ScaleUse::PerBlock => 4.0 * self.scaled_piece,
                 ScaleUse::PerStage => self.scaled_piece,

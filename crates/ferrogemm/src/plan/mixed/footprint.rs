@@ -1,29 +1,30 @@
 //! The shared memory and the registers that a mixed-format kernel needs.
 
-use super::tiling::{MOST_NARROW_COLS, MixedTiling, SLAB_ROWS, STRIP_COLS};
+use super::tiling::{FEEDERS, MOST_NARROW_COLS, MixedTiling, SLAB_ROWS, STRIP_COLS};
 use super::types::{MixedTypes, STAGE_K, ScaleUse};
 use crate::plan::gemm::problem::Resources;
 
 const PIECE_BYTES: u32 = SLAB_ROWS * STRIP_COLS * size_of::<f32>() as u32;
 const BARRIER_BYTES: u32 = 8;
 /// Stages of decoded tokens in a wide kernel.
-const TOKEN_SLOTS: u32 = 3;
+const DECODED_SLOTS: u32 = 2;
+/// What a feeding warp keeps of its registers.
+pub(super) const FEEDER_REGISTERS: u32 = 88;
 
 /// The shared memory of a block.
 pub(super) fn used_bytes(types: &MixedTypes, tiling: &MixedTiling) -> u32 {
     let [rows, cols] = tiling.loaded_by_warp();
-    let rings =
-        tiling.warps * tiling.stages * (types.weights.bytes(rows) + types.tokens.bytes(cols));
+    let ring = tiling.stages * (types.weights.bytes(rows) + types.tokens.bytes(cols));
     let pieces = tiling.rows / SLAB_ROWS * (tiling.cols / STRIP_COLS);
     let inbox = match tiling.k_splits {
         1 => 0,
         blocks => pieces.next_multiple_of(blocks) * PIECE_BYTES,
     };
     if tiling.is_wide {
-        let decoded = TOKEN_SLOTS * tiling.cols * (2 * STAGE_K + size_of::<f32>() as u32);
-        (decoded + rings).max(inbox) + (1 + 2 * TOKEN_SLOTS) * BARRIER_BYTES
+        let decoded = DECODED_SLOTS * tiling.cols * STAGE_K * size_of::<u16>() as u32;
+        (decoded + FEEDERS * ring).max(inbox) + (1 + 2 * tiling.stages) * BARRIER_BYTES
     } else {
-        rings + inbox + BARRIER_BYTES
+        tiling.warps * ring + inbox + BARRIER_BYTES
     }
 }
 
@@ -34,7 +35,7 @@ pub(super) fn most_blocks(
     resources: &Resources,
 ) -> Option<u32> {
     let bytes = used_bytes(types, tiling);
-    (1..=most_warps(types, tiling) / tiling.warps)
+    (1..=most_warps(types, tiling) / tiling.all_warps())
         .rev()
         .find(|&blocks| bytes <= resources.shared_bytes_for_each(blocks))
 }
@@ -50,9 +51,17 @@ fn most_warps(types: &MixedTypes, tiling: &MixedTiling) -> u32 {
         + u32::from(tiling.cols >= MOST_NARROW_COLS)
         + u32::from(is_unaligned);
     match (tiling.is_wide, pressure) {
-        (false, ..=6) => 16,
-        (_, ..=11) => 12,
-        (false, ..=23) | (true, ..=36) => 8,
+        (false, ..=6) | (true, ..=20) => 16,
+        (false, ..=11) | (true, ..=36) => 12,
+        (false, ..=23) => 8,
         _ => 0,
     }
+}
+
+/// The registers of the warps that multiply a wide tile, if they need any of the feeders'.
+pub(super) fn math_registers(tiling: &MixedTiling, blocks_per_sm: u32) -> Option<u32> {
+    const PER_LANE_OF_SM: u32 = 2048;
+    let at_launch = PER_LANE_OF_SM / (blocks_per_sm * tiling.all_warps()) / 8 * 8;
+    let spared = (at_launch - FEEDER_REGISTERS) * FEEDERS / tiling.warps;
+    (at_launch < 256).then_some(at_launch + spared / 8 * 8)
 }

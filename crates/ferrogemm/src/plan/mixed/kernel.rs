@@ -1,6 +1,6 @@
 //! A kernel of `mixed/narrow.cuh` or `mixed/wide.cuh`: what changes its code, and its source.
 
-use super::footprint::used_bytes;
+use super::footprint::{FEEDER_REGISTERS, math_registers, used_bytes};
 use super::tiling::MixedTiling;
 use super::types::{MixedTypes, ScaleUse};
 use crate::jit::{KernelSpec, kernel_struct};
@@ -79,7 +79,7 @@ impl MixedKernel {
     }
 
     pub(crate) fn threads(&self) -> u32 {
-        self.tiling.warps * WARP_SIZE
+        self.tiling.all_warps() * WARP_SIZE
     }
 
     fn schedule(&self) -> Schedule {
@@ -132,6 +132,10 @@ impl KernelSpec for MixedKernel {
             let (input, cols) = (types.compute(tiling), tiling.cols);
             let mma =
                 Wgmma { input, cols, a_in_registers: true, a_is_k_major: true, b_is_k_major: true };
+            let math = math_registers(tiling, self.blocks_per_sm).unwrap_or(0);
+            members += &format!(
+                "    static constexpr u32 math_registers = {math}, feeder_registers = {FEEDER_REGISTERS};\n"
+            );
             members += &mma.member_function("mma");
         }
         let (header, body) = match tiling.is_wide {
@@ -150,7 +154,7 @@ impl KernelSpec for MixedKernel {
                     ("Bias", types.bias),
                 ],
                 &[
-                    ("threads", &self.threads()),
+                    ("warps", &tiling.warps),
                     ("tile_rows", &tiling.rows),
                     ("tile_cols", &tiling.cols),
                     ("cluster_size", &tiling.k_splits),

@@ -158,6 +158,9 @@ impl MixedPlan {
 
 /// A cluster must lie within one group of about 16 multiprocessors, and a GPU's groups are uneven.
 fn resident_blocks(sms: u32, blocks_per_sm: u32, cluster_size: u32) -> u32 {
-    let usable = if cluster_size <= 2 { sms } else { sms * 10 / 11 };
+    let usable = match cluster_size {
+        ..=2 => sms,
+        _ => sms * (16 - 16 % cluster_size) * 10 / (16 * 11),
+    };
     usable / cluster_size * cluster_size * blocks_per_sm
 }

@@ -6,6 +6,8 @@ use std::fmt;
 pub(super) const SLAB_ROWS: u32 = 16;
 pub(super) const STRIP_COLS: u32 = 8;
 pub(super) const MOST_NARROW_COLS: u32 = 32;
+/// The warps that load a wide tile.
+pub(super) const FEEDERS: u32 = 4;
 
 /// The planner's free choices. The rest of a plan follows from them and the problem.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -16,11 +18,11 @@ pub struct MixedTiling {
     pub rows: u32,
     /// Its tokens.
     pub cols: u32,
-    /// The warps of a block.
+    /// The warps that multiply.
     pub warps: u32,
     /// The blocks of a cluster, which divide K.
     pub k_splits: u32,
-    /// The depth of each warp's pipeline.
+    /// The depth of the pipeline.
     pub stages: u32,
 }
 
@@ -42,26 +44,39 @@ impl MixedTiling {
             (128, 32, 4),
             (128, 64, 4),
             (128, 96, 4),
-            (128, 64, 8),
+            (128, 128, 4),
+            (128, 96, 8),
             (128, 128, 8),
+            (256, 32, 8),
             (256, 64, 8),
+            (256, 96, 8),
             (256, 128, 8),
         ];
         shapes.into_iter().flat_map(|(rows, cols, warps)| {
             [1, 2, 3, 4, 8].into_iter().flat_map(move |k_splits| {
-                [2, 3].map(|stages| Self { is_wide: true, rows, cols, warps, k_splits, stages })
+                [3, 4].map(|stages| Self { is_wide: true, rows, cols, warps, k_splits, stages })
             })
         })
     }
 
-    /// The weights and the tokens that each warp loads.
+    /// The weights and the tokens that one warp loads.
     pub(super) fn loaded_by_warp(&self) -> [u32; 2] {
-        [self.rows, self.cols].map(|size| if self.is_wide { size / self.warps } else { size })
+        [self.rows, self.cols].map(|size| if self.is_wide { size / FEEDERS } else { size })
     }
 
-    /// The 16 by 8 pieces of the tile that each warp has sums of.
+    /// The warps of a block.
+    pub(super) fn all_warps(&self) -> u32 {
+        if self.is_wide { self.warps + FEEDERS } else { self.warps }
+    }
+
+    /// The weights that one warp multiplies.
+    pub(super) fn rows_of_warp(&self) -> u32 {
+        if self.is_wide { self.rows / self.warps } else { self.rows }
+    }
+
+    /// The 16 by 8 pieces of the tile that such a warp has sums of.
     pub(super) fn pieces_of_warp(&self) -> u32 {
-        self.loaded_by_warp()[0] / SLAB_ROWS * (self.cols / STRIP_COLS)
+        self.rows_of_warp() / SLAB_ROWS * (self.cols / STRIP_COLS)
     }
 
     /// Into how many shares K is cut.
