@@ -63,7 +63,7 @@ fn takes_microscaled_weights(target: &Target) {
     });
 }
 
-/// Hopper prepares both of its operands in one kernel.
+/// Cards without MX arithmetic prepare both of its operands in one kernel.
 fn a_wide_mxfp8_layer_has_the_bits_of_its_steps(target: &Target) {
     let (stream, rng, [m, n, k]) = (&target.stream, &mut Rng::with_seed(0), [515, 520, 40]);
     let mut x = Array::random(BF16, &[m, k], Data::Gaussian, rng);

@@ -16,7 +16,7 @@ use crate::kernels::assert_compiles_cleanly;
 pub fn tests() -> Vec<Test> {
     tests![Kind::ALL => every_pair_of_formats, odd_views_and_sizes, converted_operands,
         extreme_scales, groups, rows_do_not_depend_on_m, random_products;
-        Kind::KERNELS => every_tiling;
+        Kind::KERNELS => every_tiling, wide_edges;
         &[Kind::Cpu] => every_card_has_a_plan, kernels_compile_cleanly]
 }
 
@@ -169,6 +169,17 @@ fn every_tiling(target: &Target) {
     target.each(cases, Case::check);
 }
 
+fn wide_edges(target: &Target) {
+    let wide = |formats, shape| Case { tiling: Some(WIDE), ..Case::new(formats, shape) };
+    let odd = [[Layout::ODD_OFFSET, Layout::COLUMNS]; 2];
+    let cases = [
+        Case { terms: 2, ..wide([Format::BF16, Format::MXFP4], [20, 9, 0]) },
+        Case { sm_limit: Some(1), ..wide([PACKED_FP8, Format::MXFP4], [70, 270, 520]) },
+        Case { batch: Some(2), layouts: odd, ..wide([Format::NVFP4; 2], [33, 130, 166]) },
+    ];
+    target.each(cases.into_iter().filter(|case| case.can_run_on(target)), Case::check);
+}
+
 fn odd_views_and_sizes(target: &Target) {
     let odd = [[Layout::ODD_OFFSET, Layout::COLUMNS], [Layout::COLUMNS, Layout::ROWS]];
     let case = |shape| Case {
@@ -229,17 +240,21 @@ fn extreme_scales(target: &Target) {
 
 fn groups(target: &Target) {
     const UNTOUCHED: f64 = 7.0;
+    const MANY: usize = 100;
     let spans = [0..5, 8..8, 8..45, 48..49];
     let cases = [
         ("labels", [Format::TOKEN_FP8, PACKED_FP4], 4),
         ("ends", [Format::TOKEN_FP8, PACKED_FP4], 4),
         ("counts", [Format::BF16, Format::NVFP4], 12),
         ("ends", [PACKED_FP8; 2], 40),
-        ("labels", [Format::TOKEN_FP8, PACKED_FP4], 100),
-        ("counts", [Format::BF16, Format::MXFP4], 100),
+        ("labels", [Format::TOKEN_FP8, PACKED_FP4], MANY),
+        ("counts", [Format::BF16, Format::MXFP4], MANY),
     ];
     target.each(cases, |target, &(form, formats, expected_rows)| {
-        let (stream, rng, [m, n, k]) = (&target.stream, &mut Rng::with_seed(0), [160, 140, 288]);
+        let (rng, [m, n, k]) = (&mut Rng::with_seed(0), [160, 140, 288]);
+        let case = Case { tiling: Some(WIDE), ..Case::new(formats, [expected_rows, n, k]) };
+        let is_wide = expected_rows == MANY && case.can_run_on(target);
+        let stream = &if is_wide { case.stream(target) } else { target.stream.clone() };
         let is_stacked = form == "counts";
         let shape = |cols| [spans.len(), m, cols][usize::from(!is_stacked)..].to_vec();
         let rows_of =
@@ -296,10 +311,10 @@ fn groups(target: &Target) {
 }
 
 fn rows_do_not_depend_on_m(target: &Target) {
-    let mut settings = target.stream.settings();
-    settings.batch_invariant = true;
-    let stream = target.stream.clone().with_settings(settings);
-    let first_rows = [5, 13].map(|m| {
+    let first_rows = [(5, None), (13, Some(1)), (130, None)].map(|(m, sm_limit)| {
+        let mut settings = target.stream.settings();
+        (settings.batch_invariant, settings.sm_limit) = (true, sm_limit);
+        let stream = target.stream.clone().with_settings(settings);
         let case = Case::new([Format::BF16, Format::MXFP4], [m, 41, 1352]);
         let b = Coded::random(Format::MXFP4, &[41, 1352], &mut Rng::with_seed(0));
         let values = Array::random(BF16, &[m, 1352], Data::Gaussian, &mut Rng::with_seed(0));
@@ -308,7 +323,7 @@ fn rows_do_not_depend_on_m(target: &Target) {
         expected.check(&found, Data::Gaussian);
         found.row(0, 0).to_vec()
     });
-    assert_eq!(first_rows[0], first_rows[1]);
+    assert!(first_rows.iter().all(|row| *row == first_rows[0]));
 }
 
 fn random_products(target: &Target) {

@@ -1,4 +1,5 @@
-// Turns one side's codes into the 16-bit operands of the tensor cores, in registers and exactly.
+// Turns one side's codes into the 16-bit operands of the tensor cores, in registers. That is exact,
+// unless a scale takes a value out of BF16's range.
 //
 // Of each block, a lane takes eight neighbouring values of one row. That is not the order of K that
 // the instruction names, but both sides share it.

@@ -35,6 +35,7 @@ template <class S, u32 STEP> struct SideLoader {
             if (i32(row) >= live_rows) continue;
             UNROLL for (u32 byte = 0; byte < Layout::ROW_BYTES; byte += FETCHED_BYTES)
                 if (first + byte < view.row_bytes) prefetch_to_l2(byte_address(view.values, batch, origin + row, 0) + first + byte);
+            // Warps that take turns along K share their sectors of scales.
             if (threadIdx.x / WARP_SIZE % STEP == 0) prefetch_to_l2(row_of_scales(view.scales, batch, origin + row) + scale_offset(view.scales, stage * STAGE_K / S::k_per_scale));
         }
     }

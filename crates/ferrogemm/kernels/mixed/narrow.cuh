@@ -34,10 +34,8 @@ private:
         SideLoader<typename K::Tokens, K::warps> tokens(parameters.tokens, tile.col, tile.cols, tile.b_batch, first);
         const typename Sums::Weights::Lane in_weights;
         const typename Sums::Tokens::Lane in_tokens;
-        if constexpr (!Schedule::HAS_RAGGED_ROWS) {
-            if (first < end) weights.prefetch();
-            wait_for_previous_kernel();
-        }
+        if (!Schedule::HAS_RAGGED_ROWS && first < end) weights.prefetch();
+        wait_for_previous_kernel();
         const Store store{parameters, tile, shared + INBOX, {shared + BARRIER}};
 
         // A slot is filled again as soon as it has been multiplied. The first lap only fills.

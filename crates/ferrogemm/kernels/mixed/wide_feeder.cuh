@@ -25,10 +25,8 @@ template <class K> DEVICE void feed_tile(const Parameters& parameters, const Til
     SideLoader<typename K::Weights, 1> weights(parameters.weights, tile.row + row, tile.rows - row, tile.a_batch, first);
     SideLoader<typename K::Tokens, 1> tokens(parameters.tokens, tile.col + col, tile.cols - col, tile.b_batch, first);
     const typename StageDecoder<K, typename K::Tokens>::Lane in_tokens;
-    if constexpr (!K::template Schedule<K>::HAS_RAGGED_ROWS) {
-        if (first < end) weights.prefetch();
-        wait_for_previous_kernel();
-    }
+    if (!K::template Schedule<K>::HAS_RAGGED_ROWS && first < end) weights.prefetch();
+    wait_for_previous_kernel();
 
     // At this distance behind the loads, one wait frees both a stage and a slot of decoded tokens.
     constexpr i32 LAG = K::stages - DECODED_SLOTS;

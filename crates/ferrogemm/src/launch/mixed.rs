@@ -50,7 +50,7 @@ pub(crate) fn run(
 
     // The route sets the order of the sums, so an invariant call takes one route for every M.
     let call = Call { queue, settings };
-    if product.k == 0 {
+    if product.k == 0 || settings.mixed_tiling.is_some() {
         call.decode_in_kernel(&resources, product, groups, [batch, m])
     } else if factors.iter().all(is_block_fp8) && (settings.batch_invariant || m >= UNPACKS_FROM) {
         call.convert_first(product, groups, Call::unpack_scales)

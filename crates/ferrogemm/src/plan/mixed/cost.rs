@@ -10,52 +10,54 @@ const SCHEDULERS: f32 = 4.0;
 
 cost_model! { MixedCostModel {
     /// From one kernel's end to the next one's first product.
-    launch: 1400.0,
+    launch: 1790.0,
     /// Extra for a block that has a multiprocessor to itself, and so starts after its predecessor.
-    exclusive_launch: 300.0,
+    exclusive_launch: 107.0,
     /// Extra for a cluster, and for each of its blocks.
-    cluster_launch: 496.0,
-    cluster_block: 28.0,
+    cluster_launch: 593.0,
+    cluster_block: 17.6,
     /// For each piece of a wide tile that a block of a cluster adds up.
-    exchanged_piece: 18.3,
+    exchanged_piece: 20.2,
     /// A scheduler's clocks for one of a warp's stages: in any case, for each instruction that
     /// decodes, for each 512 bytes copied, and for the products of each piece.
-    stage: 26.1,
-    decoding: 1.28,
-    copy: 10.2,
-    piece: 29.2,
+    stage: 22.7,
+    decoding: 1.3,
+    copy: 14.1,
+    piece: 28.8,
     /// The first and the last of those in a wide tile.
-    wide_stage: 100.0,
-    wide_piece: 24.0,
-    /// The share of a feeding warp's work that delays the others.
-    feeding: 0.7,
+    wide_stage: 93.0,
+    wide_piece: 18.1,
+    /// The weight of a feeding warp's work, relative to the others'.
+    feeding: 1.41,
     /// For each scale of a piece's sums.
-    scaled_piece: 6.88,
-    /// How much longer that takes a warp that has the scheduler to itself.
-    lone_warp: 1.19,
-    lone_wide_warp: 1.4,
+    scaled_piece: 6.6,
+    /// The time of a warp that has the scheduler to itself, relative to those.
+    lone_warp: 1.15,
+    lone_wide_warp: 0.726,
     /// From freeing a stage to finding it filled.
-    refill: 633.0,
+    refill: 865.0,
     /// A scheduler's clocks for each warp of a tile: in any case, and for each piece.
-    tile: 191.0,
-    stored_piece: 123.0,
+    tile: 109.0,
+    stored_piece: 126.0,
     /// What a block waits between one tile's products and the next's, and more for each piece that
     /// a warp stores.
-    tile_change: 620.0,
-    stored_piece_delay: 78.0,
+    tile_change: 302.0,
+    stored_piece_delay: 37.5,
     /// The same two for a wide tile.
-    wide_tile_change: 1200.0,
-    wide_piece_delay: 69.0,
+    wide_tile_change: 1450.0,
+    wide_piece_delay: 19.9,
     /// Extra for that in groups.
-    grouped_tile_change: 402.0,
+    grouped_tile_change: 920.0,
     /// For each 128 bytes that one multiprocessor fetches.
-    fetched_line: 2.14,
+    fetched_line: 1.35,
     /// Memory time relative to the peak rate, and extra while the warps read short runs of each row.
-    read_slowdown: 1.05,
-    short_runs: 0.267,
+    read_slowdown: 0.977,
+    short_runs: 0.304,
+    /// Extra for each warp of a block. Small blocks fall out of step, and so read more evenly.
+    reads_in_step: 0.0211,
     /// How little the looser limits matter, within a wave and within a launch.
-    wave_sharpness: 2.47,
-    launch_sharpness: 3.68,
+    wave_sharpness: 2.57,
+    launch_sharpness: 4.32,
 }}
 
 /// What a launch has to do.
@@ -88,7 +90,7 @@ impl MixedCostModel {
         let lines_of_run = together * types.weights.stage_bytes() as f32 / 128.0;
         let memory = CLOCKS_PER_MICROSECOND
             * work.read_microseconds
-            * (self.read_slowdown + self.short_runs / lines_of_run);
+            * (self.read_slowdown + self.short_runs / lines_of_run + self.reads_in_step * together);
         let cluster = match tiling.k_splits {
             1 => 0.0,
             blocks if tiling.is_wide => {

@@ -41,7 +41,7 @@ pub(super) fn most_blocks(
 }
 
 /// Warps for which one multiprocessor has registers: 16 of 128 each, 12 of 168 or 8 of 255. The
-/// bounds are those up to which `ferrogemm-sweep compile` finds no spills.
+/// bounds come from `ferrogemm-sweep compile`. Within them, few kernels spill.
 fn most_warps(types: &MixedTypes, tiling: &MixedTiling) -> u32 {
     let uses = types.scale_uses(tiling);
     let scales_sums = uses.contains(&ScaleUse::PerBlock) || uses.contains(&ScaleUse::PerStage);
@@ -49,7 +49,8 @@ fn most_warps(types: &MixedTypes, tiling: &MixedTiling) -> u32 {
     let pressure = tiling.pieces_of_warp() * (1 + u32::from(scales_sums))
         + 2 * u32::from(types.is_grouped)
         + u32::from(tiling.cols >= MOST_NARROW_COLS)
-        + u32::from(is_unaligned);
+        + u32::from(is_unaligned)
+        + 4 * u32::from(!tiling.k_splits.is_power_of_two());
     match (tiling.is_wide, pressure) {
         (false, ..=6) | (true, ..=20) => 16,
         (false, ..=11) | (true, ..=36) => 12,
@@ -58,10 +59,10 @@ fn most_warps(types: &MixedTypes, tiling: &MixedTiling) -> u32 {
     }
 }
 
-/// The registers of the warps that multiply a wide tile, if they need any of the feeders'.
-pub(super) fn math_registers(tiling: &MixedTiling, blocks_per_sm: u32) -> Option<u32> {
+/// The registers of the warps that multiply a wide tile, or zero if they need none of the feeders'.
+pub(super) fn math_registers(tiling: &MixedTiling, blocks_per_sm: u32) -> u32 {
     const PER_LANE_OF_SM: u32 = 2048;
     let at_launch = PER_LANE_OF_SM / (blocks_per_sm * tiling.all_warps()) / 8 * 8;
     let spared = (at_launch - FEEDER_REGISTERS) * FEEDERS / tiling.warps;
-    (at_launch < 256).then_some(at_launch + spared / 8 * 8)
+    if at_launch < 256 { at_launch + spared / 8 * 8 } else { 0 }
 }

@@ -132,7 +132,7 @@ impl KernelSpec for MixedKernel {
             let (input, cols) = (types.compute(tiling), tiling.cols);
             let mma =
                 Wgmma { input, cols, a_in_registers: true, a_is_k_major: true, b_is_k_major: true };
-            let math = math_registers(tiling, self.blocks_per_sm).unwrap_or(0);
+            let math = math_registers(tiling, self.blocks_per_sm);
             members += &format!(
                 "    static constexpr u32 math_registers = {math}, feeder_registers = {FEEDER_REGISTERS};\n"
             );

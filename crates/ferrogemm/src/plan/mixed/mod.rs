@@ -42,7 +42,7 @@ impl MixedProblem {
 
     /// What the longest groups are likely to reach. One that outgrows a tile reads its weights twice.
     fn most_tokens(&self) -> u32 {
-        self.m.saturating_add(if self.types.is_grouped { self.m / 2 + 2 } else { 0 })
+        self.m.max(1).saturating_add(if self.types.is_grouped { self.m / 2 + 2 } else { 0 })
     }
 
     /// The width of the fewest narrow tiles that hold the tokens.
@@ -78,9 +78,9 @@ impl MixedPlan {
     ) -> Result<Self> {
         thread_local!(static PLANS: Memo<(MixedProblem, Resources), MixedPlan> = Memo::default());
         if let Some(tiling) = forced {
-            return Self::new(problem, tiling, resources).ok_or_else(|| {
-                Error::invalid("tiling", "one that can compute the problem", tiling)
-            });
+            return Self::candidates(problem, resources)
+                .find(|plan| plan.kernel.tiling == tiling)
+                .ok_or_else(|| Error::invalid("tiling", "one that the planner offers", tiling));
         }
         Memo::get_or_make(&PLANS, (*problem, *resources), || {
             let priced = Self::candidates(problem, resources)
@@ -117,7 +117,7 @@ impl MixedPlan {
         if tiling.is_wide && (resources.path != KernelPath::Hopper || scales_blocks) {
             return None;
         }
-        let across = m.div_ceil(tiling.cols);
+        let across = m.div_ceil(tiling.cols).max(1);
         let tiles = n.div_ceil(tiling.rows).checked_mul(across)?.checked_mul(batch)?;
         let turns = (tiles < 1 << 28).then(|| tiles * k_splits)?;
 

@@ -53,8 +53,13 @@ impl MixedTiling {
             (256, 128, 8),
         ];
         shapes.into_iter().flat_map(|(rows, cols, warps)| {
-            [1, 2, 3, 4, 8].into_iter().flat_map(move |k_splits| {
-                [3, 4].map(|stages| Self { is_wide: true, rows, cols, warps, k_splits, stages })
+            [1, 2, 3, 4, 8].map(|k_splits| Self {
+                is_wide: true,
+                rows,
+                cols,
+                warps,
+                k_splits,
+                stages: 3,
             })
         })
     }

@@ -58,7 +58,7 @@ impl SideFormat {
         (rows * (self.stage_bytes() + self.scales.map_or(0, scale_bytes))).next_multiple_of(128)
     }
 
-    /// Scales are multiplied into the values where `compute` holds every such product.
+    /// Scales are multiplied into the values where `compute` has their range and precision.
     fn scale_use(&self, compute: DType) -> ScaleUse {
         match (self.scales, compute) {
             (None, _) => ScaleUse::None,
