@@ -5,7 +5,7 @@ use std::env;
 
 use ferrogemm::DType::{self, BF16, E4M3, E8M0, F16, F32, I32, U8};
 use ferrogemm::internals::{
-    KernelSpec, MixedPlan, MixedProblem, MixedTiling, MixedTypes, SideFormat,
+    KernelPath, KernelSpec, MixedPlan, MixedProblem, MixedTiling, MixedTypes, SideFormat,
 };
 use ferrogemm::{DeviceSpec, Gemm, GroupedGemm, RowGroups, Settings, Stream};
 use ferrogemm_suite::oracle::Expected;
@@ -170,6 +170,9 @@ fn every_tiling(target: &Target) {
 }
 
 fn wide_edges(target: &Target) {
+    if target.path() != Some(KernelPath::Hopper) {
+        return;
+    }
     let wide = |formats, shape| Case { tiling: Some(WIDE), ..Case::new(formats, shape) };
     let odd = [[Layout::ODD_OFFSET, Layout::COLUMNS]; 2];
     let cases = [
@@ -177,7 +180,7 @@ fn wide_edges(target: &Target) {
         Case { sm_limit: Some(1), ..wide([PACKED_FP8, Format::MXFP4], [70, 270, 520]) },
         Case { batch: Some(2), layouts: odd, ..wide([Format::NVFP4; 2], [33, 130, 166]) },
     ];
-    target.each(cases.into_iter().filter(|case| case.can_run_on(target)), Case::check);
+    target.each(cases, Case::check);
 }
 
 fn odd_views_and_sizes(target: &Target) {
