@@ -39,7 +39,7 @@ pub struct Case {
 }
 
 impl Case {
-    /// Whether the decoding kernel computes it.
+    /// Whether a decoding kernel computes it.
     pub fn is_mixed(&self) -> bool {
         let [_, Format(_, scales)] = self.kind.1;
         scales.is_some_and(|(dtype, ..)| dtype != F32)

@@ -45,6 +45,8 @@ private:
             UNROLL for (u32 slab = 0; slab < SLABS; ++slab) {
                 const u32 *upper = rows[slab * 2] + at, *lower = rows[slab * 2 + 1] + at;
                 warp_mma<typename K::Compute>(sums[slab], {upper[0], lower[0], upper[1], lower[1]}, cols[at], cols[at + 1]);
+                // Or NVRTC may carry the results out of a loop as one struct, and then never finish.
+                UNROLL for (u32 i = 0; i < 4; ++i) asm("" : "+f"(sums[slab][i]));
             }
         }
     }

@@ -30,8 +30,6 @@ template <class T> DEVICE void warp_mma(f32* sums, const u32 (&a)[4], u32 b_firs
             warp_mma<f16>(sums, {decode(a[0]), decode(a[1]), decode(a[2]), decode(a[3])}, decode(b_first), decode(b_second));
         }
     }
-    // Or NVRTC may carry the results out of a loop as one struct, and then never finish.
-    UNROLL for (u32 i = 0; i < 4; ++i) asm("" : "+f"(sums[i]));
 }
 
 // As `load_matrices`, but a lane gets two neighbours of a column.
