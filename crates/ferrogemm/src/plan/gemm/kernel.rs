@@ -1,13 +1,12 @@
 //! One Hopper GEMM kernel: how it spends shared memory and registers.
 
 use super::epilogue::{Epilogue, common_power_of_two, output_bytes_per_warp};
-use super::problem::{LINE_BYTES, Problem, Resources, Schedule};
+use super::problem::{BARRIER_BYTES, LINE_BYTES, Problem, Resources, Schedule};
 use super::tiling::{Cluster, SLAB_ROWS, Tiling};
 use crate::DType;
 
 const MAX_STAGES: u32 = 24;
 const TILE_QUEUE_BYTES: u32 = 256;
-const BARRIER_BYTES: u32 = 8;
 
 /// Everything that changes a GEMM kernel's code. Sizes and strides are not among it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

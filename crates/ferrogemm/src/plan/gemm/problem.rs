@@ -7,6 +7,9 @@ use crate::{DType, DeviceSpec, Error, Result, Settings};
 
 /// Bytes along K in one pipeline stage.
 pub(crate) const LINE_BYTES: u32 = 128;
+pub(crate) const BARRIER_BYTES: u32 = 8;
+/// A launch has fewer tiles than this.
+pub(crate) const TILE_LIMIT: u32 = 1 << 28;
 /// Shared memory that the system keeps for each resident block.
 const RESERVED_BYTES: u32 = 1024;
 
@@ -113,7 +116,7 @@ impl Problem {
     pub fn cluster_tiles(&self, tiling: &Tiling) -> Option<u32> {
         let ((a, b), (rows, cols)) = (self.sides(tiling.is_swapped), tiling.cluster_extent());
         let per_matrix = a.len.div_ceil(rows).checked_mul(b.len.div_ceil(cols))?;
-        per_matrix.checked_mul(self.batch).filter(|&tiles| tiles < 1 << 28)
+        per_matrix.checked_mul(self.batch).filter(|&tiles| tiles < TILE_LIMIT)
     }
 
     /// The cluster tiles and the blocks of a launch, unless the resources rule it out.

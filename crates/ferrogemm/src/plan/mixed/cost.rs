@@ -85,7 +85,7 @@ impl MixedCostModel {
         let stages = work.busiest_turns as f32 * work.steps as f32;
         let stage_bytes = (tiling.rows * types.weights.stage_bytes()) as f32
             + work.live_cols * types.tokens.stage_bytes() as f32;
-        let together = (tiling.k_shares() / tiling.k_splits) as f32;
+        let together = tiling.warps_along_k() as f32;
         let fetches = stages * together * stage_bytes / 128.0 * self.fetched_line;
         let lines_of_run = together * types.weights.stage_bytes() as f32 / 128.0;
         let memory = CLOCKS_PER_MICROSECOND

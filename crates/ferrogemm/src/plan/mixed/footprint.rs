@@ -2,10 +2,9 @@
 
 use super::tiling::{FEEDERS, MOST_NARROW_COLS, MixedTiling, SLAB_ROWS, STRIP_COLS};
 use super::types::{MixedTypes, STAGE_K, ScaleUse};
-use crate::plan::gemm::problem::Resources;
+use crate::plan::gemm::problem::{BARRIER_BYTES, Resources};
 
 const PIECE_BYTES: u32 = SLAB_ROWS * STRIP_COLS * size_of::<f32>() as u32;
-const BARRIER_BYTES: u32 = 8;
 /// Stages of decoded tokens in a wide kernel.
 const DECODED_SLOTS: u32 = 2;
 /// What a feeding warp keeps of its registers.

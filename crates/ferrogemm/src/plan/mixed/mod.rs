@@ -11,7 +11,7 @@ use kernel::MixedKernel;
 use tiling::{MOST_NARROW_COLS, MixedTiling, STRIP_COLS};
 use types::{MixedTypes, STAGE_K, ScaleUse};
 
-use super::gemm::problem::Resources;
+use super::gemm::problem::{Resources, TILE_LIMIT};
 use super::path::KernelPath;
 use crate::memo::Memo;
 use crate::{DeviceSpec, Error, Result, Settings};
@@ -119,7 +119,7 @@ impl MixedPlan {
         }
         let across = m.div_ceil(tiling.cols).max(1);
         let tiles = n.div_ceil(tiling.rows).checked_mul(across)?.checked_mul(batch)?;
-        let turns = (tiles < 1 << 28).then(|| tiles * k_splits)?;
+        let turns = (tiles < TILE_LIMIT).then(|| tiles * k_splits)?;
 
         // Groups may turn out to have many more tiles than expected.
         let needed = if types.is_grouped { u32::MAX } else { turns };

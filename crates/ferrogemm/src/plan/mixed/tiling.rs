@@ -84,9 +84,14 @@ impl MixedTiling {
         self.rows_of_warp() / SLAB_ROWS * (self.cols / STRIP_COLS)
     }
 
+    /// The warps of a block that take different stages.
+    pub(super) fn warps_along_k(&self) -> u32 {
+        if self.is_wide { 1 } else { self.warps }
+    }
+
     /// Into how many shares K is cut.
     pub(super) fn k_shares(&self) -> u32 {
-        if self.is_wide { self.k_splits } else { self.k_splits * self.warps }
+        self.k_splits * self.warps_along_k()
     }
 }
 

@@ -4,7 +4,7 @@ use crate::DType;
 use crate::jit::KernelSpec;
 use crate::plan::gemm::epilogue::{Epilogue, common_power_of_two};
 use crate::plan::gemm::parameters::Parameters;
-use crate::plan::gemm::problem::{LINE_BYTES, Problem, Resources, Schedule, Side};
+use crate::plan::gemm::problem::{BARRIER_BYTES, LINE_BYTES, Problem, Resources, Schedule, Side};
 use crate::plan::gemm::tiling::{Cluster, Tiling};
 use crate::plan::k_group_table::KGroup;
 use crate::plan::source::{Constants, Source};
@@ -13,7 +13,6 @@ use crate::plan::tcgen05::{TENSOR_COLUMNS, TENSOR_LANES, TensorMma, allocated_co
 const RESULT_WARPS: u32 = 8;
 const MAX_STAGES: u32 = 16;
 const TILE_QUEUE_BYTES: u32 = 256;
-const BARRIER_BYTES: u32 = 8;
 /// What a word of scales for each of 128 rows takes of shared and of tensor memory.
 const SQUARE_BYTES: u32 = 4 * TENSOR_LANES;
 const SQUARE_COLUMNS: u32 = 4;
