@@ -14,7 +14,7 @@ use ferrogemm_suite::{Array, Coded, Data, Format, Kind, Layout, Placed, Rng, Tar
 use crate::kernels::assert_compiles_cleanly;
 
 pub fn tests() -> Vec<Test> {
-    tests![Kind::ALL => every_pair_of_formats, odd_views_and_sizes, converted_operands,
+    tests![Kind::ALL => every_pair_of_formats, divided_k, odd_views_and_sizes, converted_operands,
         extreme_scales, groups, rows_do_not_depend_on_m, random_products;
         Kind::KERNELS => every_tiling, wide_edges;
         &[Kind::Cpu] => every_card_has_a_plan, kernels_compile_cleanly]
@@ -136,6 +136,17 @@ fn every_pair_of_formats(target: &Target) {
         let wide = Case { tiling: Some(WIDE), ..Case::new(formats, [21, 41, 712]) };
         [narrow].into_iter().chain(wide.can_run_on(target).then_some(wide))
     });
+    target.each(cases, Case::check);
+}
+
+fn divided_k(target: &Target) {
+    let weights_only = |shape| Case::new([Format::BF16, Format::MXFP4], shape);
+    let cases = [
+        weights_only([16, 100, 2200]),
+        Case { terms: 2, output: BF16, sm_limit: Some(3), ..weights_only([30, 120, 1000]) },
+        // Without clusters, only the warps divide it.
+        Case { portable: true, terms: 1, ..Case::new([PACKED_FP8, Format::NVFP4], [7, 130, 1536]) },
+    ];
     target.each(cases, Case::check);
 }
 
