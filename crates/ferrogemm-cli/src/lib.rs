@@ -10,7 +10,6 @@ mod precompile;
 mod quantize;
 mod run;
 mod selftest;
-mod trace;
 mod tune;
 
 use std::ffi::OsString;
@@ -44,7 +43,7 @@ enum Command {
     Tune(tune::Arguments),
     /// Check, solve, run and compare kernels in FlashInfer-Bench's format
     #[command(subcommand)]
-    Trace(trace::Action),
+    Trace(ferrogemm_trace::Action),
     /// Show or empty the cache of compiled kernels
     #[command(subcommand)]
     Cache(cache::Action),
@@ -76,7 +75,7 @@ pub fn main(
         Command::Run(arguments) => run::run(&arguments, site_folder),
         Command::Selftest(arguments) => selftest::run(&arguments, out),
         Command::Tune(arguments) => tune::run(&arguments, out),
-        Command::Trace(action) => trace::run(action, python, out),
+        Command::Trace(action) => ferrogemm_trace::run(action, python, out),
         Command::Cache(action) => cache::run(action, out),
     };
     match result.and_then(|()| Ok(out.flush()?)) {

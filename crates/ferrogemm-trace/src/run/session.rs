@@ -11,9 +11,9 @@ use super::Arguments;
 use super::judge::Judge;
 use super::worker::{Stop, Worker};
 use crate::Result;
-use crate::trace::blob;
-use crate::trace::findings::printable;
-use crate::trace::schema::{
+use crate::blob;
+use crate::findings::printable;
+use crate::schema::{
     Correctness, Definition, Environment, Input, Performance, Solution, Status, Tensor, Workload,
 };
 

@@ -6,8 +6,8 @@ use std::io::{self, Write};
 use std::path::Path;
 use std::rc::Rc;
 
-use super::count;
 use crate::Result;
+use crate::count;
 
 /// Any more are only counted.
 const MOST_LISTED: usize = 1000;

@@ -3,8 +3,8 @@
 use serde_json::{Value, json};
 
 use super::Workload;
-use crate::trace::document::float_json;
-use crate::trace::field::Field;
+use crate::document::float_json;
+use crate::field::Field;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Status {

@@ -3,7 +3,7 @@
 //! A program takes only numbers from its definition, never text.
 
 use super::signature::{Axes, Parameter, SCALAR, bind};
-use crate::trace::schema::{Definition, Tensor};
+use crate::schema::{Definition, Tensor};
 
 type Solved = Result<Program, String>;
 

@@ -6,12 +6,12 @@ use std::path::PathBuf;
 
 use serde_json::{Value, json};
 
-use super::document::float_json;
-use super::findings::printable;
-use super::folder::Folder;
-use super::schema::{Performance, Trace, Workload};
-use super::{count, require_known, selects};
 use crate::Result;
+use crate::document::float_json;
+use crate::findings::printable;
+use crate::folder::Folder;
+use crate::schema::{Performance, Trace, Workload};
+use crate::{count, require_known, selects};
 
 #[derive(clap::Args)]
 pub struct Arguments {

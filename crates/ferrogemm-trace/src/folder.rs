@@ -4,12 +4,12 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use super::blob::{self, BlobError};
-use super::field::{Field, read_document};
-use super::files::{self, Fragment, about, path_step};
-use super::findings::{Findings, Place};
-use super::schema::{Definition, Input, Solution, Trace, Workload};
 use crate::Result;
+use crate::blob::{self, BlobError};
+use crate::field::{Field, read_document};
+use crate::files::{self, Fragment, about, path_step};
+use crate::findings::{Findings, Place};
+use crate::schema::{Definition, Input, Solution, Trace, Workload};
 
 const LARGEST_TENSOR_BYTES: u64 = 1 << 40;
 /// Axes, and the axes of all tensors together, that a definition or a workload may name.
@@ -194,7 +194,7 @@ impl Folder {
                 absent.extend(first_absent);
             }
             if let Some((place, message)) = absent.first() {
-                let all = super::count(absent.len(), "workload");
+                let all = crate::count(absent.len(), "workload");
                 self.findings.warn(place, format!("{message}. In all, {all} cannot run"));
             }
         }

@@ -5,8 +5,8 @@ use std::io::{self, Read, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use super::document::{Node, SyntaxError, parse_json};
-use super::findings::{Findings, Place, printable};
+use crate::document::{Node, SyntaxError, parse_json};
+use crate::findings::{Findings, Place, printable};
 
 /// For a JSON file, and for one line of a JSONL file. A trace's log may take 5 MiB before escaping.
 pub const LARGEST_DOCUMENT: u64 = 32 << 20;

@@ -5,7 +5,7 @@ use std::path::{Component, Path, PathBuf};
 
 use serde_json::{Value, json};
 
-use crate::trace::field::Field;
+use crate::field::Field;
 
 #[derive(PartialEq)]
 pub struct Solution {

@@ -2,9 +2,9 @@
 
 use std::collections::{HashMap, HashSet};
 
-use crate::trace::document::Value;
-use crate::trace::field::Field;
-use crate::trace::findings::Place;
+use crate::document::Value;
+use crate::field::Field;
+use crate::findings::Place;
 
 #[derive(Clone, Copy)]
 pub struct DType {

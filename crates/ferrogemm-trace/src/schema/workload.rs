@@ -3,9 +3,9 @@
 use serde_json::{Value, json};
 
 use super::{Definition, Tensor};
-use crate::trace::document::{self, float_json};
-use crate::trace::field::{Field, Number};
-use crate::trace::findings::Place;
+use crate::document::{self, float_json};
+use crate::field::{Field, Number};
+use crate::findings::Place;
 
 pub enum Input {
     Random,

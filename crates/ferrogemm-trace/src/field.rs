@@ -2,8 +2,8 @@
 
 use std::fmt::Display;
 
-use super::document::{Node, Value};
-use super::findings::{Findings, Place};
+use crate::document::{Node, Value};
+use crate::findings::{Findings, Place};
 
 pub struct Field<'a> {
     pub node: &'a Node,

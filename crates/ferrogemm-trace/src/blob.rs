@@ -6,8 +6,8 @@ use std::path::Path;
 
 use serde_json::{Value, json};
 
-use super::files::{self, LARGEST_DOCUMENT};
-use super::schema::DType;
+use crate::files::{self, LARGEST_DOCUMENT};
+use crate::schema::DType;
 
 pub enum BlobError {
     /// Not downloaded, which is usual in a checkout of a data set.

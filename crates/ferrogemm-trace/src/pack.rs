@@ -4,14 +4,14 @@ use std::collections::HashSet;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
-use super::document::{Node, Value, parse_toml};
-use super::field::{Field, read_document};
-use super::files::{self, LARGEST_DOCUMENT, about};
-use super::findings::{Findings, Place, printable};
-use super::folder::{Folder, solution_file_name, solution_text};
-use super::schema::{Solution, Source, Spec, stays_inside};
-use super::{count, require_known, selects};
 use crate::Result;
+use crate::document::{Node, Value, parse_toml};
+use crate::field::{Field, read_document};
+use crate::files::{self, LARGEST_DOCUMENT, about};
+use crate::findings::{Findings, Place, printable};
+use crate::folder::{Folder, solution_file_name, solution_text};
+use crate::schema::{Solution, Source, Spec, stays_inside};
+use crate::{count, require_known, selects};
 
 const LARGEST_CONFIG: u64 = 1 << 20;
 const SOURCE_EXTENSIONS: [&str; 12] =

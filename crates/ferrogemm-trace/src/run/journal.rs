@@ -9,8 +9,8 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use serde_json::Value;
 
 use crate::Result;
-use crate::trace::files::{Fragment, about, path_step};
-use crate::trace::schema::Definition;
+use crate::files::{Fragment, about, path_step};
+use crate::schema::Definition;
 
 pub struct Journal {
     traces: PathBuf,

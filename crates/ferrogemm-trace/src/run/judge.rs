@@ -2,8 +2,8 @@
 
 use serde_json::{Value, json};
 
-use crate::trace::document::not_finite;
-use crate::trace::schema::{Correctness, Definition, Status};
+use crate::document::not_finite;
+use crate::schema::{Correctness, Definition, Status};
 
 #[derive(clap::Args)]
 pub struct Tolerances {

@@ -6,10 +6,10 @@ use std::process::{Command, Stdio};
 
 use serde_json::{Value, json};
 
-use super::findings::Place;
-use super::folder::Folder;
-use super::{Interpreter, count};
 use crate::Result;
+use crate::findings::Place;
+use crate::folder::Folder;
+use crate::{Interpreter, count};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -54,10 +54,11 @@ fn check_syntax(folder: &Folder, python: &Path) -> io::Result<()> {
     input.write_all(request.to_string().as_bytes())?;
     input.rewind()?;
     // -I keeps the current folder, which may be the one under test, off the module path.
-    let output = (Command::new(python).args(["-I", "-S", "-c", include_str!("python/syntax.py")]))
-        .stdin(input)
-        .stderr(Stdio::null())
-        .output()?;
+    let output =
+        (Command::new(python).args(["-I", "-S", "-c", include_str!("../python/syntax.py")]))
+            .stdin(input)
+            .stderr(Stdio::null())
+            .output()?;
     let problems: Vec<Option<String>> = serde_json::from_slice(&output.stdout)
         .map_err(|_| io::Error::other(format!("no answer, and {}", output.status)))?;
     for ((_, code), problem) in pieces.iter().zip(problems) {

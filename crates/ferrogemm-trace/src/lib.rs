@@ -1,4 +1,8 @@
 //! `ferrogemm trace`: the Definition, Solution, Workload and Trace files of FlashInfer-Bench.
+//!
+//! A command line parses an [`Action`] with clap, and hands it to [`run()`].
+
+#![warn(missing_docs)]
 
 mod blob;
 mod document;
@@ -13,12 +17,15 @@ mod schema;
 mod solve;
 mod validate;
 
+use std::error::Error;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
-use crate::Result;
+type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
+/// A subcommand with its arguments, which only clap can make.
 #[derive(clap::Subcommand)]
+#[non_exhaustive]
 pub enum Action {
     /// Check a folder, and name the file, line and field of each fault. Executes nothing in it
     Validate(validate::Arguments),
@@ -35,7 +42,8 @@ pub enum Action {
     Report(report::Arguments),
 }
 
-/// `own_python` is the interpreter that runs this command, if one does.
+/// Carries out an action, and prints to `out`. A failure to print comes back as its
+/// [`std::io::Error`]. `own_python` is the interpreter that runs this command, if one does.
 pub fn run(action: Action, own_python: Option<&Path>, out: &mut impl Write) -> Result<()> {
     match action {
         Action::Validate(arguments) => validate::run(&arguments, own_python, out),

@@ -13,9 +13,9 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 const PROGRAM: [(&str, &str); 3] = [
-    ("trace_worker.py", include_str!("../python/trace_worker.py")),
-    ("trace_inputs.py", include_str!("../python/trace_inputs.py")),
-    ("trace_measures.py", include_str!("../python/trace_measures.py")),
+    ("trace_worker.py", include_str!("../../python/trace_worker.py")),
+    ("trace_inputs.py", include_str!("../../python/trace_inputs.py")),
+    ("trace_measures.py", include_str!("../../python/trace_measures.py")),
 ];
 const KEPT_LOG_BYTES: u64 = 64 << 10;
 /// How often to see whether the worker lives, since its children may keep the socket open.

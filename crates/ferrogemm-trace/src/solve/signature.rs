@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use crate::trace::schema::Definition;
+use crate::schema::Definition;
 
 pub const SCALAR: &str = "a scalar";
 
