@@ -5,11 +5,11 @@ use std::path::{Path, PathBuf};
 
 use crate::dtype::Dtype;
 use crate::error::{At, quoted};
-use crate::header::Stored;
 use crate::json::{self, Object};
 use crate::scales::{self, Scales};
 use crate::scheme::Scheme;
 use crate::shards::{self, Tensors};
+use crate::stored::Stored;
 use crate::{Error, Result};
 
 pub(crate) const CONFIG_FILE: &str = "config.json";

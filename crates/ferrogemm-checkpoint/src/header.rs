@@ -1,163 +1,121 @@
-//! The header of a safetensors file, and the tensors that it locates.
+//! The header of a safetensors file, for checkpoints and for the stored inputs of traces.
+//!
+//! Reading one judges no tensor: a checkpoint needs them all to be sound, and a trace only one.
 
-use std::cmp::Reverse;
+use std::fmt::{self, Display};
 use std::fs::{self, File};
 use std::io::{self, Read};
-use std::os::unix::fs::FileExt;
 use std::path::Path;
-use std::sync::Arc;
 
-use serde_json::{Value, json};
+use serde_json::Value;
 
-use crate::dtype::Dtype;
-use crate::error::{At, quoted};
 use crate::json::{self, Object};
-use crate::{Error, Result};
 
-/// The format's own limit.
-const MOST_HEADER_BYTES: u64 = 100_000_000;
-const LENGTH_BYTES: u64 = 8;
-const MOST_AXES: usize = 16;
-const METADATA: &str = "__metadata__";
+pub(crate) const LENGTH_BYTES: u64 = 8;
+pub(crate) const METADATA: &str = "__metadata__";
 
-/// One tensor of one file.
-#[derive(Clone, Debug)]
-pub(crate) struct Stored {
-    pub path: Arc<Path>,
-    pub name: String,
-    pub dtype: Dtype,
-    /// The product of the axes that are not zero, times the type's size, fits an `isize`.
-    pub shape: Vec<usize>,
-    /// From the start of the file.
-    pub offset: u64,
+pub struct Header {
+    fields: Object,
+    pub(crate) data_start: u64,
+    pub(crate) file_bytes: u64,
 }
 
-impl Stored {
-    pub fn len(&self) -> usize {
-        self.shape.iter().product()
-    }
-
-    pub fn bytes(&self) -> usize {
-        self.len() * self.dtype.size
-    }
-
-    pub fn error(&self, problem: impl std::fmt::Display) -> Error {
-        Error::new(&self.path, problem).about(&self.name)
-    }
-
-    /// Fills `bytes` from `start` bytes into the tensor.
-    pub fn read_into(&self, start: usize, bytes: &mut [u8]) -> Result<()> {
-        let position = self.offset + start as u64;
-        let read = File::open(&self.path).and_then(|file| file.read_exact_at(bytes, position));
-        read.map_err(|error| match error.kind() {
-            io::ErrorKind::UnexpectedEof => self.error("the file was truncated while it was open"),
-            _ => self.error(error),
-        })
-    }
-
-    /// The bytes of `count` elements, from `first` on.
-    pub fn read(&self, first: usize, count: usize) -> Result<Vec<u8>> {
-        let (mut bytes, length) = (Vec::new(), count * self.dtype.size);
-        bytes.try_reserve_exact(length).map_err(|error| self.error(error))?;
-        bytes.resize(length, 0);
-        self.read_into(first * self.dtype.size, &mut bytes).map(|()| bytes)
-    }
+/// What a header says of one tensor. Absent fields are null.
+pub struct Record<'a> {
+    pub dtype: &'a Value,
+    pub shape: &'a Value,
+    pub(crate) data_offsets: &'a Value,
 }
 
-/// A file's tensors, in the order of their data, which must fill the rest of the file.
-pub(crate) fn read(path: &Path) -> Result<Vec<Stored>> {
-    let (header, data_start, file_bytes) = read_fields(path)?;
-    let shared: Arc<Path> = path.into();
-    let mut tensors = Vec::new();
-    for (name, fields) in header.into_iter().filter(|(name, _)| name != METADATA) {
-        let (dtype, shape, start) = describe(&fields).at(path).map_err(|e| e.about(&name))?;
-        let offset = data_start.saturating_add(start);
-        tensors.push(Stored { path: shared.clone(), name, dtype, shape, offset });
-    }
-    tensors.sort_by_key(|tensor| (tensor.offset, tensor.bytes()));
-    let mut end = data_start;
-    for tensor in &tensors {
-        if tensor.offset != end {
-            return Err(tensor.error("its data does not start where the previous tensor's ends"));
+#[derive(Debug)]
+pub enum HeaderError {
+    Io(io::Error),
+    NotRegularFile,
+    LfsPointer,
+    TooLong { most_bytes: u64 },
+    Truncated,
+    Malformed(String),
+}
+
+impl Header {
+    /// A header of more than `most_bytes` is refused unread.
+    pub fn read(path: &Path, most_bytes: u64) -> Result<Self, HeaderError> {
+        let metadata = fs::metadata(path)?;
+        // Opening a pipe would wait for a writer.
+        if !metadata.is_file() {
+            return Err(HeaderError::NotRegularFile);
         }
-        end += tensor.bytes() as u64;
-        if end > file_bytes {
-            let sizes = format!("it has {file_bytes} bytes, and this tensor ends at byte {end}");
-            return Err(tensor.error(format!("the file is truncated: {sizes}")));
+        let (mut file, file_bytes) = (File::open(path)?, metadata.len());
+        let rest = file_bytes.checked_sub(LENGTH_BYTES).ok_or(HeaderError::Truncated)?;
+        let mut prefix = [0; LENGTH_BYTES as usize];
+        file.read_exact(&mut prefix)?;
+        let length = u64::from_le_bytes(prefix);
+        if &prefix == b"version " {
+            return Err(HeaderError::LfsPointer);
+        } else if length > most_bytes {
+            return Err(HeaderError::TooLong { most_bytes });
+        } else if length > rest {
+            return Err(HeaderError::Truncated);
+        }
+        let fields = io::read_to_string(file.take(length))
+            .map_err(|error| error.to_string())
+            .and_then(|text| json::parse(&text))
+            .map_err(HeaderError::Malformed)?;
+        Ok(Self { fields, data_start: LENGTH_BYTES + length, file_bytes })
+    }
+
+    pub fn record(&self, name: &str) -> Option<Record<'_>> {
+        self.fields.get(name).map(Record::new)
+    }
+
+    pub(crate) fn records(&self) -> impl Iterator<Item = (&str, Record<'_>)> {
+        let tensors = self.fields.iter().filter(|(name, _)| *name != METADATA);
+        tensors.map(|(name, fields)| (name.as_str(), Record::new(fields)))
+    }
+
+    /// Where in the file a tensor starts, if it has this many bytes and the file holds them all.
+    pub fn locate(&self, record: &Record, bytes: u64) -> Option<u64> {
+        let offset = self.data_start.checked_add(record.start_of(bytes)?)?;
+        (offset.checked_add(bytes)? <= self.file_bytes).then_some(offset)
+    }
+}
+
+impl<'a> Record<'a> {
+    fn new(fields: &'a Value) -> Self {
+        Self {
+            dtype: &fields["dtype"],
+            shape: &fields["shape"],
+            data_offsets: &fields["data_offsets"],
         }
     }
-    if end != file_bytes {
-        return Err(Error::new(path, format!("{} bytes follow the last tensor", file_bytes - end)));
+
+    /// How far past the header the tensor starts, if it has this many bytes.
+    pub(crate) fn start_of(&self, bytes: u64) -> Option<u64> {
+        let (start, end) = (self.data_offsets[0].as_u64()?, self.data_offsets[1].as_u64()?);
+        (end.checked_sub(start)? == bytes).then_some(start)
     }
-    Ok(tensors)
 }
 
-/// The header, where it ends, and where the file does.
-fn read_fields(path: &Path) -> Result<(Object, u64, u64)> {
-    let metadata = fs::metadata(path).at(path)?;
-    let refuse = |problem: &str| Err(Error::new(path, problem));
-    // Opening a pipe would wait for a writer.
-    if !metadata.is_file() {
-        return refuse("not a regular file");
+impl From<io::Error> for HeaderError {
+    fn from(error: io::Error) -> Self {
+        Self::Io(error)
     }
-    let (mut file, mut prefix) = (File::open(path).at(path)?, [0; LENGTH_BYTES as usize]);
-    let truncated = "the file is truncated before its list of tensors ends";
-    if metadata.len() < LENGTH_BYTES {
-        return refuse(truncated);
-    }
-    file.read_exact(&mut prefix).at(path)?;
-    let length = u64::from_le_bytes(prefix);
-    if &prefix == b"version " {
-        return refuse("a Git LFS pointer stands in for this file. Run `git lfs pull`");
-    } else if length > MOST_HEADER_BYTES {
-        return refuse("not a safetensors file: its header would exceed 100 MB");
-    } else if LENGTH_BYTES + length > metadata.len() {
-        return refuse(truncated);
-    }
-    let fields = io::read_to_string(file.take(length))
-        .map_err(|error| error.to_string())
-        .and_then(|text| json::parse(&text))
-        .map_err(|problem| Error::new(path, format!("a bad safetensors header: {problem}")))?;
-    Ok((fields, LENGTH_BYTES + length, metadata.len()))
 }
 
-fn describe(fields: &Value) -> std::result::Result<(Dtype, Vec<usize>, u64), String> {
-    let numbers = |name: &str| {
-        let list = fields[name].as_array().filter(|list| list.len() <= MOST_AXES);
-        list.and_then(|list| list.iter().map(Value::as_u64).collect::<Option<Vec<_>>>())
-            .ok_or_else(|| format!("{name}: expected a list of up to {MOST_AXES} whole numbers"))
-    };
-    let name = fields["dtype"].as_str().ok_or("dtype: expected a string")?;
-    let dtype = Dtype::named(name).ok_or_else(|| format!("unsupported type {}", quoted(name)))?;
-    let (shape, offsets) = (numbers("shape")?, numbers("data_offsets")?);
-    let room = (shape.iter())
-        .try_fold(dtype.size as u64, |bytes, &size| bytes.checked_mul(size.max(1)))
-        .filter(|&bytes| isize::try_from(bytes).is_ok())
-        .ok_or_else(|| format!("shape {shape:?} is too large"))?;
-    let bytes = if shape.contains(&0) { 0 } else { room };
-    match offsets[..] {
-        [start, end] if end.checked_sub(start) == Some(bytes) => {
-            Ok((dtype, shape.into_iter().map(|size| size as usize).collect(), start))
+impl Display for HeaderError {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Io(error) => error.fmt(f),
+            Self::NotRegularFile => f.write_str("not a regular file"),
+            Self::LfsPointer => {
+                f.write_str("a Git LFS pointer stands in for this file. Run `git lfs pull`")
+            }
+            Self::TooLong { most_bytes } => {
+                let megabytes = most_bytes / 1_000_000;
+                write!(f, "not a safetensors file: its header would exceed {megabytes} MB")
+            }
+            Self::Truncated => f.write_str("the file is truncated before its list of tensors ends"),
+            Self::Malformed(problem) => write!(f, "a bad safetensors header: {problem}"),
         }
-        _ => Err(format!("{name} {shape:?} takes {bytes} bytes, but data_offsets is {offsets:?}")),
     }
-}
-
-/// Gives the tensors of a new file their offsets, and returns the bytes that come before them.
-pub(crate) fn lay_out(mut tensors: Vec<&mut Stored>) -> Vec<u8> {
-    // With the widest types first, every tensor is aligned.
-    tensors.sort_by_key(|tensor| Reverse(tensor.dtype.size));
-    let (mut header, mut end) = (json!({METADATA: {"format": "pt"}}), 0);
-    for tensor in &mut tensors {
-        tensor.offset = end;
-        end += tensor.bytes() as u64;
-        header[&tensor.name] = json!({
-            "dtype": tensor.dtype.name, "shape": tensor.shape, "data_offsets": [tensor.offset, end]
-        });
-    }
-    let mut text = header.to_string().into_bytes();
-    text.resize(text.len().next_multiple_of(LENGTH_BYTES as usize), b' ');
-    let length = text.len() as u64;
-    tensors.into_iter().for_each(|tensor| tensor.offset += LENGTH_BYTES + length);
-    [&length.to_le_bytes()[..], &text].concat()
 }

@@ -9,7 +9,8 @@ mod checkpoint;
 mod convert;
 mod dtype;
 mod error;
-mod header;
+#[doc(hidden)]
+pub mod header;
 #[doc(hidden)]
 pub mod json;
 mod pattern;
@@ -17,6 +18,7 @@ mod role;
 mod scales;
 mod scheme;
 mod shards;
+mod stored;
 
 pub use checkpoint::{Checkpoint, Entry};
 pub use convert::{Conversion, Summary};

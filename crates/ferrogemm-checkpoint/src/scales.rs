@@ -1,7 +1,7 @@
 //! From a weight's scales as a file has them to the blocks that a GEMM takes.
 
 use crate::Result;
-use crate::header::Stored;
+use crate::stored::Stored;
 
 pub(crate) const BLOCK: usize = 128;
 const SMALL_BLOCK: usize = 32;

@@ -5,7 +5,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use crate::error::{At, quoted};
-use crate::header::{self, Stored};
+use crate::stored::{self, Stored};
 use crate::{Error, Result, json};
 
 pub(crate) const SINGLE_FILE: &str = "model.safetensors";
@@ -33,7 +33,7 @@ pub(crate) fn of_folder(folder: &Path) -> Result<Tensors> {
 pub(crate) fn of_files(files: &[PathBuf]) -> Result<Tensors> {
     let mut tensors = Tensors::new();
     for file in files {
-        for tensor in header::read(file)? {
+        for tensor in stored::read(file)? {
             if let Some(other) = tensors.insert(tensor.name.clone(), tensor) {
                 return Err(other.error(format!("it is in {} too", file.display())));
             }
@@ -64,7 +64,7 @@ fn of_index(folder: &Path) -> Result<Tensors> {
             let problem = format!("its shard {} is missing", quoted(file));
             return Err(Error::new(path, problem).about(name));
         }
-        for tensor in header::read(&shard)? {
+        for tensor in stored::read(&shard)? {
             // The index settles which of two copies counts.
             if names.remove(&*tensor.name) || !map.contains_key(&tensor.name) {
                 tensors.insert(tensor.name.clone(), tensor);

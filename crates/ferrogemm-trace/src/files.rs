@@ -11,6 +11,7 @@ use crate::findings::{Findings, Place, printable};
 /// For a JSON file, and for one line of a JSONL file. A trace's log may take 5 MiB before escaping.
 pub const LARGEST_DOCUMENT: u64 = 32 << 20;
 const LARGEST_JSONL_FILE: u64 = 1 << 30;
+pub const NOT_PLAIN: &str = "is not a plain file";
 
 /// Says which file an error is about.
 pub fn about(path: &Path) -> impl Fn(io::Error) -> String {
@@ -45,10 +46,10 @@ pub fn find(folder: &Path, extensions: &[&str], findings: &Findings) -> Vec<Path
 }
 
 /// Refuses pipes and devices, which might never end. Also returns the file's size.
-pub fn open(path: &Path) -> io::Result<(File, u64)> {
+fn open(path: &Path) -> io::Result<(File, u64)> {
     let metadata = fs::metadata(path)?;
     if !metadata.is_file() {
-        return Err(io::Error::other("is not a plain file"));
+        return Err(io::Error::other(NOT_PLAIN));
     }
     Ok((File::open(path)?, metadata.len()))
 }

@@ -20,7 +20,7 @@ use crate::checkpoint::CONFIG_FILE;
 use crate::error::At;
 use crate::json::{self, Object};
 use crate::scales::BLOCK;
-use crate::{Checkpoint, Entry, Error, Pattern, Result, header, scheme, shards};
+use crate::{Checkpoint, Entry, Error, Pattern, Result, scheme, shards, stored};
 
 /// The result has dynamic activations, so an FP8 layer's scales for static ones go.
 const ACTIVATION_SCALES: [&str; 3] = [".activation_scale", ".input_scale", ".input_scale_ub"];
@@ -143,7 +143,7 @@ impl<'a> Conversion<'a> {
         let tensors = (transfers.iter_mut())
             .flat_map(|transfer| [&mut transfer.values].into_iter().chain(&mut transfer.scales));
         let mut file = File::create(&path).at(&path)?;
-        file.write_all(&header::lay_out(tensors.collect())).at(&path)?;
+        file.write_all(&stored::lay_out(tensors.collect())).at(&path)?;
         transfers.iter().try_for_each(|transfer| transfer.run(&file, advance))?;
         Ok(transfers)
     }

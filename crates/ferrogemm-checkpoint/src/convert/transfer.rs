@@ -8,8 +8,8 @@ use std::sync::Arc;
 use ferrogemm::{Block, E4M3, Quantize, Stream, Tensor, TensorMut};
 
 use crate::dtype::Dtype;
-use crate::header::Stored;
 use crate::scales::{self, BLOCK};
+use crate::stored::Stored;
 use crate::{Entry, Result};
 
 const PIECE_ELEMENTS: usize = 1 << 22;

@@ -1,5 +1,6 @@
 //! `ferrogemm trace`, but for running solutions, which needs torch and is tested from Python.
 
+mod blobs;
 mod pack;
 mod validate;
 
