@@ -3,9 +3,9 @@
 use ferrogemm::{bf16, f16};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Dtype {
+pub struct Dtype {
     pub name: &'static str,
-    pub torch_name: &'static str,
+    pub(crate) torch_name: &'static str,
     pub size: usize,
 }
 
@@ -14,14 +14,16 @@ const fn dtype(name: &'static str, torch_name: &'static str, size: usize) -> Dty
 }
 
 impl Dtype {
-    pub const BF16: Self = dtype("BF16", "bfloat16", 2);
-    pub const E4M3: Self = dtype("F8_E4M3", "float8_e4m3fn", 1);
-    pub const E8M0: Self = dtype("F8_E8M0", "float8_e8m0fnu", 1);
-    pub const F16: Self = dtype("F16", "float16", 2);
-    pub const F32: Self = dtype("F32", "float32", 4);
-    pub const U8: Self = dtype("U8", "uint8", 1);
+    pub(crate) const BF16: Self = dtype("BF16", "bfloat16", 2);
+    pub(crate) const E4M3: Self = dtype("F8_E4M3", "float8_e4m3fn", 1);
+    pub(crate) const E8M0: Self = dtype("F8_E8M0", "float8_e8m0fnu", 1);
+    pub(crate) const F16: Self = dtype("F16", "float16", 2);
+    pub(crate) const F32: Self = dtype("F32", "float32", 4);
+    /// torch counts pairs along the last axis, where a header's shape counts values.
+    pub const FP4_PAIR: Self = dtype("F4", "float4_e2m1fn_x2", 1);
+    pub(crate) const U8: Self = dtype("U8", "uint8", 1);
 
-    const ALL: [Self; 16] = [
+    const IN_CHECKPOINTS: [Self; 16] = [
         Self::BF16,
         Self::E4M3,
         Self::E8M0,
@@ -40,20 +42,27 @@ impl Dtype {
         dtype("U64", "uint64", 8),
     ];
 
-    pub fn named(name: &str) -> Option<Self> {
-        Self::ALL.into_iter().find(|dtype| dtype.name == name)
+    const ONLY_IN_TRACES: [Self; 2] = [dtype("F8_E5M2", "float8_e5m2", 1), Self::FP4_PAIR];
+
+    pub fn from_torch_name(name: &str) -> Option<Self> {
+        let mut all = Self::IN_CHECKPOINTS.into_iter().chain(Self::ONLY_IN_TRACES);
+        all.find(|dtype| dtype.torch_name == name)
     }
 
-    pub fn is_wide_float(self) -> bool {
+    pub(crate) fn in_checkpoints(name: &str) -> Option<Self> {
+        Self::IN_CHECKPOINTS.into_iter().find(|dtype| dtype.name == name)
+    }
+
+    pub(crate) fn is_wide_float(self) -> bool {
         matches!(self, Self::BF16 | Self::F16 | Self::F32)
     }
 
-    pub fn can_scale(self) -> bool {
+    pub(crate) fn can_scale(self) -> bool {
         self.is_wide_float() || matches!(self, Self::E8M0 | Self::U8)
     }
 
     /// The numbers in `bytes`, for a type that can scale. Single bytes are powers of two.
-    pub fn decode(self, bytes: &[u8]) -> Vec<f32> {
+    pub(crate) fn decode(self, bytes: &[u8]) -> Vec<f32> {
         fn each<const SIZE: usize>(bytes: &[u8], number: impl Fn([u8; SIZE]) -> f32) -> Vec<f32> {
             bytes.as_chunks().0.iter().map(|&element| number(element)).collect()
         }

@@ -7,7 +7,8 @@
 
 mod checkpoint;
 mod convert;
-mod dtype;
+#[doc(hidden)]
+pub mod dtype;
 mod error;
 #[doc(hidden)]
 pub mod header;

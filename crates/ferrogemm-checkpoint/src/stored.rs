@@ -98,7 +98,8 @@ fn describe(record: &Record) -> std::result::Result<(Dtype, Vec<usize>, u64), St
             .ok_or_else(|| format!("{name}: expected a list of up to {MOST_AXES} whole numbers"))
     };
     let name = record.dtype.as_str().ok_or("dtype: expected a string")?;
-    let dtype = Dtype::named(name).ok_or_else(|| format!("unsupported type {}", quoted(name)))?;
+    let dtype =
+        Dtype::in_checkpoints(name).ok_or_else(|| format!("unsupported type {}", quoted(name)))?;
     let shape = numbers("shape", record.shape)?;
     let offsets = numbers("data_offsets", record.data_offsets)?;
     let room = (shape.iter())

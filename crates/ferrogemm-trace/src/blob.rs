@@ -4,6 +4,7 @@ use std::fmt;
 use std::io::ErrorKind;
 use std::path::Path;
 
+use ferrogemm_checkpoint::dtype::Dtype;
 use ferrogemm_checkpoint::header::{Header, HeaderError};
 use serde_json::json;
 
@@ -51,10 +52,10 @@ pub fn locate(path: &Path, key: &str, dtype: DType, shape: &[u64]) -> Result<u64
     let record = header.record(key).ok_or(BlobError::Unsound(format!("has no tensor `{key}`")))?;
 
     let mut stored_shape = shape.to_vec();
-    if let ("F4", Some(pairs)) = (dtype.safetensors_name, stored_shape.last_mut()) {
+    if let (Dtype::FP4_PAIR, Some(pairs)) = (dtype.stored, stored_shape.last_mut()) {
         *pairs = pairs.saturating_mul(2);
     }
-    let expected = [json!(dtype.safetensors_name), json!(stored_shape)];
+    let expected = [json!(dtype.stored.name), json!(stored_shape)];
     let found = [record.dtype, record.shape];
     if found != expected.each_ref() {
         return Err(BlobError::Unsound(format!(
@@ -62,6 +63,5 @@ pub fn locate(path: &Path, key: &str, dtype: DType, shape: &[u64]) -> Result<u64
             found[0], found[1], expected[0], expected[1]
         )));
     }
-    let bytes = shape.iter().fold(dtype.bytes, |bytes, &size| bytes.saturating_mul(size));
-    header.locate(&record, bytes).ok_or_else(not_safetensors)
+    header.locate(&record, dtype.bytes(shape)).ok_or_else(not_safetensors)
 }

@@ -163,7 +163,7 @@ impl Folder {
         missing.is_empty().then_some(())?;
         for tensor in definition.tensors() {
             let shape = workload.shape(definition, tensor);
-            let bytes = shape.iter().fold(tensor.dtype.bytes, |n, &size| n.saturating_mul(size));
+            let bytes = tensor.dtype.bytes(&shape);
             if bytes > LARGEST_TENSOR_BYTES {
                 return findings.fault(&axes, format!("`{}` would exceed 1 TiB", tensor.name));
             }

@@ -2,6 +2,8 @@
 
 use std::collections::{HashMap, HashSet};
 
+use ferrogemm_checkpoint::dtype::Dtype;
+
 use crate::document::Value;
 use crate::field::Field;
 use crate::findings::Place;
@@ -9,24 +11,38 @@ use crate::findings::Place;
 #[derive(Clone, Copy)]
 pub struct DType {
     pub name: &'static str,
-    pub safetensors_name: &'static str,
-    pub bytes: u64,
+    pub stored: Dtype,
 }
 
-const DTYPES: [(&str, &str, u64); 11] = [
-    ("float32", "F32", 4),
-    ("float16", "F16", 2),
-    ("bfloat16", "BF16", 2),
-    ("float8_e4m3fn", "F8_E4M3", 1),
-    ("float8_e5m2", "F8_E5M2", 1),
-    // An element is a pair of values, as in torch.
-    ("float4_e2m1", "F4", 1),
-    ("int64", "I64", 8),
-    ("int32", "I32", 4),
-    ("int16", "I16", 2),
-    ("int8", "I8", 1),
-    ("bool", "BOOL", 1),
+/// As torch names them, but for `float4_e2m1`, whose element is a pair of values.
+const DTYPES: [&str; 11] = [
+    "float32",
+    "float16",
+    "bfloat16",
+    "float8_e4m3fn",
+    "float8_e5m2",
+    "float4_e2m1",
+    "int64",
+    "int32",
+    "int16",
+    "int8",
+    "bool",
 ];
+
+impl DType {
+    fn named(name: &'static str) -> Option<Self> {
+        let stored = match name {
+            "float4_e2m1" => Dtype::FP4_PAIR,
+            _ => Dtype::from_torch_name(name)?,
+        };
+        Some(Self { name, stored })
+    }
+
+    /// The size of a tensor of this shape, or `u64::MAX` if that is less.
+    pub fn bytes(self, shape: &[u64]) -> u64 {
+        shape.iter().fold(self.stored.size as u64, |bytes, &size| bytes.saturating_mul(size))
+    }
+}
 
 pub struct Tensor {
     pub name: String,
@@ -131,8 +147,6 @@ fn read_tensor(name: &str, tensor: &Field, axes: Option<&HashSet<&str>>) -> Opti
         Value::Null => Some(None),
         _ => shape.items(read_axis_name).map(Some),
     });
-    let dtype = tensor.required("dtype", |dtype| dtype.one_of(&DTYPES.map(|row| row.0)))?;
-    let (dtype, safetensors_name, bytes) = DTYPES.into_iter().find(|row| row.0 == dtype)?;
-    let dtype = DType { name: dtype, safetensors_name, bytes };
+    let dtype = tensor.required("dtype", |dtype| DType::named(dtype.one_of(&DTYPES)?))?;
     Some(Tensor { name: name.into(), shape: shape?, dtype })
 }
