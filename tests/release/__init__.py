@@ -1,0 +1,1 @@
+"""What programs and files made with a release may rely on. See README.md."""
