@@ -27,7 +27,7 @@ struct Sequence {
 
 DEVICE i32 clamped_offset(const OffsetsView& offsets, u32 index, i32 tokens) {
     u64 address = offsets.address + index * offsets.entry_bytes;
-    return clamp<i64>(offsets.is_wide ? *global_pointer<i64>(address) : *global_pointer<i32>(address), 0, tokens);
+    return clamp<i64>(offsets.is_i64 ? *global_pointer<i64>(address) : *global_pointer<i32>(address), 0, tokens);
 }
 
 // The host does not know the lengths. For each head, sequence i owns the units from

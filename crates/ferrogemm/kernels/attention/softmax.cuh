@@ -1,7 +1,7 @@
 // The running softmax of a warp's 16 rows, on the accumulators of either kind of MMA.
 #pragma once
 #include "attention/schedule.cuh"
-#include "epilogue/fragment.cuh"
+#include "common/fragment.cuh"
 #include "ptx/convert.cuh"
 
 // One MMA takes this much of the axis that it sums over.

@@ -1,7 +1,7 @@
 // The arithmetic of MX and NVFP4 scales. It gives the same bits as `cpu/microscale.rs`.
 #pragma once
 #include "common/block_scale.cuh"
-#include "common/narrow.cuh"
+#include "common/low_precision.cuh"
 
 constexpr f32 E2M1_MAX = 6.0f;
 constexpr u32 F32_INFINITE = 0x7f800000, F32_NAN = 0x7fc00000;

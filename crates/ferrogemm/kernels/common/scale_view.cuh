@@ -1,6 +1,6 @@
 // Scales of any format. The struct `ScaleView` is generated from Rust.
 #pragma once
-#include "common/narrow.cuh"
+#include "common/low_precision.cuh"
 
 // Where the scales of one row of values start.
 DEVICE u64 row_of_scales(const ScaleView& view, u32 batch, u32 row) { return byte_address(view.entries, batch, row >> view.row_shift, 0); }

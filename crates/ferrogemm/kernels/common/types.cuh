@@ -21,6 +21,8 @@ using f32 = float;
 struct e4m3 { u8 bits; };
 struct e5m2 { u8 bits; };
 struct e8m0 { u8 bits; };
+// Two FP4 values, the first in the low half.
+struct e2m1x2 { u8 bits; };
 struct bf16 { u16 bits; };
 struct f16 { u16 bits; };
 

@@ -3,7 +3,7 @@
 #include "indexer/stages.cuh"
 #include "ptx/dependent_launch.cuh"
 #include "ptx/tma.cuh"
-#include "sm80/boxes.cuh"
+#include "common/boxes.cuh"
 
 // One matrix of keys. Plain asynchronous copies fetch the scales, since they take any stride.
 template <class K> struct MatrixLoader {

@@ -1,7 +1,7 @@
 // Indexer logits: persistent blocks whose warps each have one role.
 #pragma once
 #include "indexer/plain_loaders.cuh"
-#include "sm100/indexer.cuh"
+#include "indexer/sm100.cuh"
 
 // Writes -inf outside each row's range. All blocks' spare warps take pieces of rows in turn.
 template <class K> DEVICE void fill_outside(const Parameters& parameters, u32 filler, u32 fillers) {
@@ -58,11 +58,11 @@ template <class K> DEVICE void indexer_logits(const Parameters& parameters) {
     if (HAS_ISSUER && warp == ISSUER) {
         if constexpr (HAS_ISSUER) issue_products(slots, stages, first_column);
     } else if (warp >= LOADER) {
-        if constexpr (K::math_registers > 0) lower_register_limit<K::loader_registers>();
+        if constexpr (K::consumer_registers > 0) lower_register_limit<K::producer_registers>();
         if (warp == LOADER) load_tiles(parameters, costs, slots, stages);
         else if (parameters.fills) fill_outside<K>(parameters, (warp - LOADER - 1) * gridDim.x + blockIdx.x, FILLERS * gridDim.x);
     } else {
-        if constexpr (K::math_registers > 0) raise_register_limit<K::math_registers>();
+        if constexpr (K::consumer_registers > 0) raise_register_limit<K::consumer_registers>();
         u32 warpgroup = warp / WARPGROUP_WARPS;
         if constexpr (HAS_ISSUER) score_tiles(parameters, slots, stages, warpgroup, TensorScores<K>(shared, first_column, warpgroup));
         else score_tiles(parameters, slots, stages, warpgroup, Absent{});

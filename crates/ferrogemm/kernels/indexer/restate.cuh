@@ -2,7 +2,7 @@
 // That is exact for every block whose scale is at least 2^-14 of its row's largest.
 #pragma once
 #include "common/block_scale.cuh"
-#include "common/narrow.cuh"
+#include "common/low_precision.cuh"
 #include "indexer/keys.cuh"
 #include "ptx/dependent_launch.cuh"
 
@@ -30,7 +30,7 @@ template <class Config> struct Restater {
         const f32 factor = to_f32(e8m0{u8(127 + HEADROOM + clamp<i32>(exponent - top.bits, -32, 0))});
         const GlobalMatrix<Byte, true> row{target, 0, 1, codes.rows, Config::HEAD_SIZE};
         UNROLL for (u32 half = 0; half < 2; ++half) {
-            const auto value = [&](u32 index) { return value_of<u8>(words, half * 16 + index) * factor; };
+            const auto value = [&](u32 index) { return value_of<e2m1x2>(words, half * 16 + index) * factor; };
             row.store(0, block * BLOCK + half * 16, Chunk<e4m3, 16>::rounded(value));
         }
         return to_f32(e8m0{u8(top.bits)}) * (1.0f / (1 << HEADROOM));

@@ -4,7 +4,7 @@
 #include "indexer/stages.cuh"
 #include "ptx/convert.cuh"
 #include "ptx/tma.cuh"
-#include "sm80/fragments.cuh"
+#include "common/mma_fragments.cuh"
 
 // `max` runs at half rate, but in a pipe of its own, and measures faster than `x + |x|` beside the FMAs.
 DEVICE f32 rectify(f32 product) {

@@ -3,7 +3,7 @@
 #include "indexer/schedule.cuh"
 #include "ptx/shared.cuh"
 #include "ptx/wgmma.cuh"
-#include "sm90/ring.cuh"
+#include "common/ring.cuh"
 
 template <class K> struct SharedLayout {
     static constexpr u32 MATH_WARPS = K::warpgroups * WARPGROUP_WARPS;

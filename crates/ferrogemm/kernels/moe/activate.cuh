@@ -1,4 +1,4 @@
-// SwiGLU and block quantization as a pass of their own, with the arithmetic of `epilogue/gated.cuh`.
+// SwiGLU and block quantization as a pass of their own, with the arithmetic of `gemm/epilogue/gated.cuh`.
 #pragma once
 #include "common/block_scale.cuh"
 #include "common/swiglu.cuh"

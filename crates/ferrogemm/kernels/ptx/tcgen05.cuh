@@ -30,7 +30,7 @@ template <u32 BLOCKS> DEVICE void arrive_after_products(Barrier barrier) {
                      ::"r"(barrier.address), "h"(u16(0b11)) : "memory");
 }
 
-// Starts to load `COLUMNS` columns of 16 lanes, in the order of `epilogue/fragment.cuh`.
+// Starts to load `COLUMNS` columns of 16 lanes, in the order of `common/fragment.cuh`.
 template <u32 COLUMNS> DEVICE void load_accumulators(f32* to, u32 address) {
     constexpr u32 TAKEN = COLUMNS >= 32 ? 32 : 8;
     if constexpr (TAKEN == 32)
@@ -86,11 +86,11 @@ DEVICE u32 shape_with_scale_bytes(u32 shape, u32 of_a, u32 of_b) { return shape 
                  "tcgen05.mma.cta_group::%5.kind::" kind " [%0], %1, %2, %3, " scales "p; }"                  \
                  ::"r"(sums), "l"(a), "l"(b), "r"(shape), "r"(u32(accumulate)), "n"(BLOCKS), "r"(a_scales), "r"(b_scales) : "memory")
 
-// 32 bytes of K. `Element` is `u8` for pairs of FP4, and stands for any type of its size otherwise.
+// 32 bytes of K. Any `Element` but `e2m1x2` stands for all types of its size.
 template <u32 BLOCKS, class Element, bool IS_SCALED = false>
 DEVICE void tensor_mma(u32 sums, u64 a, u64 b, u32 shape, bool accumulate, u32 a_scales = 0, u32 b_scales = 0) {
     if constexpr (sizeof(Element) == 2) TENSOR_MMA("f16", "");
     else if constexpr (!IS_SCALED) TENSOR_MMA("f8f6f4", "");
-    else if constexpr (is_same<Element, u8>) TENSOR_MMA("mxf4.block_scale", "[%6], [%7], ");
+    else if constexpr (is_same<Element, e2m1x2>) TENSOR_MMA("mxf4.block_scale", "[%6], [%7], ");
     else TENSOR_MMA("mxf8f6f4.block_scale", "[%6], [%7], ");
 }

@@ -5,16 +5,16 @@ use std::slice;
 
 use half::slice::HalfFloatSliceExt;
 
-use crate::ops::matrices::Matrices;
+use crate::tensor::Matrices;
 use crate::{DType, E4M3, E5M2, E8M0, bf16, f16};
 
 /// The `index`th piece of an axis of `size` that is cut every `step`.
-pub(super) fn piece(index: usize, step: usize, size: usize) -> Range<usize> {
+pub(crate) fn piece(index: usize, step: usize, size: usize) -> Range<usize> {
     index * step..size.min((index + 1) * step)
 }
 
 /// `range` in pieces of at most `step`.
-pub(super) fn pieces(range: Range<usize>, step: usize) -> impl Iterator<Item = Range<usize>> {
+pub(crate) fn pieces(range: Range<usize>, step: usize) -> impl Iterator<Item = Range<usize>> {
     range.clone().step_by(step).map(move |start| start..range.end.min(start + step))
 }
 
@@ -22,7 +22,7 @@ pub(super) fn pieces(range: Range<usize>, step: usize) -> impl Iterator<Item = R
 ///
 /// # Safety
 /// Those elements must be readable host memory of a floating-point type.
-pub(super) unsafe fn read(source: &Matrices, [batch, row, col]: [usize; 3], line: &mut [f32]) {
+pub(crate) unsafe fn read(source: &Matrices, [batch, row, col]: [usize; 3], line: &mut [f32]) {
     let (address, stride) = (source.address_of(batch, row, col), source.col_stride);
     // SAFETY: passed on from the caller.
     unsafe {
@@ -38,13 +38,15 @@ pub(super) unsafe fn read(source: &Matrices, [batch, row, col]: [usize; 3], line
             }
             DType::F16 => gather(address, stride, line, f16::to_f32),
             DType::F32 => gather(address, stride, line, |value: f32| value),
-            DType::U8 | DType::I32 | DType::I64 => unreachable!("validation admits only floats"),
+            DType::U8 | DType::E2M1x2 | DType::I32 | DType::I64 => {
+                unreachable!("validation admits only floats")
+            }
         }
     }
 }
 
 /// One element, as [`read`] gives it and on the same terms.
-pub(super) unsafe fn read_one(source: &Matrices, at: [usize; 3]) -> f32 {
+pub(crate) unsafe fn read_one(source: &Matrices, at: [usize; 3]) -> f32 {
     let mut line = [0.0];
     // SAFETY: passed on from the caller.
     unsafe { read(source, at, &mut line) };
@@ -55,7 +57,7 @@ pub(super) unsafe fn read_one(source: &Matrices, at: [usize; 3]) -> f32 {
 ///
 /// # Safety
 /// Those elements must be host memory of a floating-point type that only this thread uses.
-pub(super) unsafe fn write(target: &Matrices, [batch, row, col]: [usize; 3], line: &[f32]) {
+pub(crate) unsafe fn write(target: &Matrices, [batch, row, col]: [usize; 3], line: &[f32]) {
     let (address, stride) = (target.address_of(batch, row, col), target.col_stride);
     // SAFETY: passed on from the caller.
     unsafe {
@@ -69,7 +71,7 @@ pub(super) unsafe fn write(target: &Matrices, [batch, row, col]: [usize; 3], lin
             }
             DType::F16 => scatter(address, stride, line, f16::from_f32),
             DType::F32 => scatter(address, stride, line, |value| value),
-            DType::E8M0 | DType::U8 | DType::I32 | DType::I64 => {
+            DType::E8M0 | DType::U8 | DType::E2M1x2 | DType::I32 | DType::I64 => {
                 unreachable!("validation admits only floats")
             }
         }
@@ -79,20 +81,25 @@ pub(super) unsafe fn write(target: &Matrices, [batch, row, col]: [usize; 3], lin
 // The compiler gives these loops a vectorised version for a stride of one. They are `while` loops
 // because iterators are several times slower in unoptimised builds.
 
-unsafe fn gather<T: Copy>(address: u64, stride: usize, line: &mut [f32], widen: impl Fn(T) -> f32) {
+unsafe fn gather<T: Copy>(
+    address: u64,
+    stride: usize,
+    line: &mut [f32],
+    to_f32: impl Fn(T) -> f32,
+) {
     let mut index = 0;
     while index < line.len() {
         // SAFETY: the caller of `read` vouches for the element.
-        line[index] = widen(unsafe { *(address as *const T).add(index * stride) });
+        line[index] = to_f32(unsafe { *(address as *const T).add(index * stride) });
         index += 1;
     }
 }
 
-unsafe fn scatter<T: Copy>(address: u64, stride: usize, line: &[f32], narrow: impl Fn(f32) -> T) {
+unsafe fn scatter<T: Copy>(address: u64, stride: usize, line: &[f32], round: impl Fn(f32) -> T) {
     let mut index = 0;
     while index < line.len() {
         // SAFETY: the caller of `write` vouches for the element.
-        unsafe { *(address as *mut T).add(index * stride) = narrow(line[index]) };
+        unsafe { *(address as *mut T).add(index * stride) = round(line[index]) };
         index += 1;
     }
 }

@@ -4,7 +4,7 @@ use gemm_common::Parallelism;
 
 /// Adds `a @ b.T` to the first `n` columns of `sums`, whose rows are `pitch` apart, on this thread.
 /// Each factor comes with its strides along its rows and along K.
-pub(super) fn add_product(
+pub(crate) fn add_product(
     [m, n, k]: [usize; 3],
     (a, [a_row, a_k]): (&[f32], [usize; 2]),
     (b, [b_row, b_k]): (&[f32], [usize; 2]),

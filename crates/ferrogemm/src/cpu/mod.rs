@@ -1,18 +1,16 @@
-//! The operations on host memory.
+//! What the operations share on the host.
 
-pub(crate) mod attention;
-pub(crate) mod decode;
-pub(crate) mod gemm;
-pub(crate) mod grouped;
-pub(crate) mod indexer;
-pub(crate) mod k_grouped;
-mod lines;
-mod matmul;
-pub(crate) mod microscale;
-pub(crate) mod moe;
-pub(crate) mod pack_scales;
-pub(crate) mod prenorm;
-pub(crate) mod quantize;
-pub(crate) mod route;
-pub(crate) mod sum;
-mod threads;
+pub(crate) mod factor;
+pub(crate) mod lines;
+pub(crate) mod matmul;
+pub(crate) mod threads;
+
+use crate::{Error, Result};
+
+pub(crate) fn zeros(len: usize) -> Result<Vec<f32>> {
+    let mut values = Vec::new();
+    let bytes = len.saturating_mul(size_of::<f32>());
+    values.try_reserve_exact(len).map_err(|_| Error::OutOfMemory { bytes })?;
+    values.resize(len, 0.0);
+    Ok(values)
+}

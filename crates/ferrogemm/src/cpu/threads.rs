@@ -18,7 +18,7 @@ fn cores() -> usize {
 }
 
 /// How many threads the effort of converting `elements` deserves.
-pub(super) fn worthwhile(elements: usize) -> usize {
+pub(crate) fn worthwhile(elements: usize) -> usize {
     (elements / WORK_PER_THREAD).clamp(1, cores())
 }
 
@@ -44,7 +44,7 @@ fn helpers() -> Option<&'static ThreadPool> {
 }
 
 /// Runs `task` for each index within `counts`, on one thread for each of the `workspaces`.
-pub(super) fn for_each<W: Send>(
+pub(crate) fn for_each<W: Send>(
     counts: [usize; 3],
     workspaces: impl IntoIterator<Item = W>,
     task: impl Fn(&mut W, [usize; 3]) + Sync,

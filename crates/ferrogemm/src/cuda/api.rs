@@ -1,13 +1,12 @@
-//! The CUDA driver library, loaded at run time.
+//! The initialised CUDA driver, and its status codes as errors.
 
 use std::ffi::{CStr, c_int};
 use std::ptr;
 use std::sync::OnceLock;
 
-use libloading::Library;
-
-use super::sys::{self, Api};
-use crate::symbols::loader_message;
+use super::sys;
+use super::sys::Api;
+use crate::dylib::{driver_version, libcuda};
 use crate::{Error, Result};
 
 const OLDEST_VERSION: (u32, u32) = (12, 3);
@@ -23,32 +22,6 @@ macro_rules! call {
 }
 
 pub(super) use call;
-
-fn library() -> Result<&'static Library> {
-    static LIBRARY: OnceLock<Result<Library>> = OnceLock::new();
-    let load = || {
-        // SAFETY: the driver's initialisers ask nothing of the caller.
-        unsafe { Library::new("libcuda.so.1") }.map_err(|error| {
-            Error::Unavailable(format!(
-                "the NVIDIA driver was not found ({}). Install version 545 or later; in a \
-                 container, also pass the GPU through, as `docker run --gpus all` does",
-                loader_message(&error)
-            ))
-        })
-    };
-    LIBRARY.get_or_init(load).as_ref().map_err(Error::clone)
-}
-
-/// The newest CUDA release that the installed driver supports. Asking does not initialise CUDA.
-pub fn driver_version() -> Result<(u32, u32)> {
-    type Query = unsafe extern "C" fn(*mut c_int) -> c_int;
-    let (library, mut version) = (library()?, 0);
-    // SAFETY: the type is the function's, and the pointer is to a live integer.
-    match unsafe { library.get::<Query>("cuDriverGetVersion").map(|query| query(&mut version)) } {
-        Ok(0) => Ok((version as u32 / 1000, version as u32 % 1000 / 10)),
-        _ => Err(Error::Unavailable("libcuda.so.1 is not a working NVIDIA driver".into())),
-    }
-}
 
 impl Api {
     /// The initialised driver. [`Error::Unavailable`] means that there is no usable GPU.
@@ -68,7 +41,7 @@ impl Api {
             return Err(too_old("is older than CUDA 12.3"));
         }
         // SAFETY: the table follows cuda.h, and the library is never unloaded.
-        let api = unsafe { Self::resolve(library()?) }
+        let api = unsafe { Self::resolve(libcuda()?) }
             .map_err(|symbol| too_old(&format!("lacks {symbol}")))?;
         // SAFETY: no arguments but flags.
         match unsafe { call!(api, cuInit(0)) } {

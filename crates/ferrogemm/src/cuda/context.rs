@@ -5,7 +5,8 @@ use std::ptr;
 
 use super::api::call;
 use super::driver::{Driver, Function, Launch, RawStream};
-use super::sys::{self, Api, Handle, LaunchAttribute, LaunchConfig};
+use super::sys;
+use super::sys::{Api, Handle, LaunchAttribute, LaunchConfig};
 use super::tensor_map::{Swizzle, TensorMap, TensorMapSpec};
 use crate::jit::Artifact;
 use crate::memo::Memo;
@@ -108,8 +109,8 @@ impl Context {
         })
     }
 
-    /// Enqueues a transfer, unless it is empty, and waits for the stream.
-    fn transfer(
+    /// Enqueues a transfer, unless it is empty, and waits for the stream, which must be live.
+    unsafe fn transfer(
         &self,
         bytes: usize,
         stream: RawStream,
@@ -118,7 +119,8 @@ impl Context {
         if bytes > 0 {
             self.enter(enqueue)?;
         }
-        self.synchronize(stream)
+        // SAFETY: passed on from the caller.
+        unsafe { self.synchronize(stream) }
     }
 }
 
@@ -172,9 +174,9 @@ impl Driver for Context {
         })
     }
 
-    fn allocate_async(&self, bytes: usize, stream: RawStream) -> Result<u64> {
+    unsafe fn allocate_async(&self, bytes: usize, stream: RawStream) -> Result<u64> {
         let mut address = 0;
-        // SAFETY: the pointer is to a live integer.
+        // SAFETY: the pointer is to a live integer, and the caller vouches for the stream.
         self.enter(|api| unsafe { call!(api, cuMemAllocAsync(&mut address, bytes, stream.0)) })
             .map_err(|error| name_exhaustion(error, bytes))?;
         Ok(address)
@@ -187,23 +189,29 @@ impl Driver for Context {
 
     unsafe fn copy_to_device(&self, address: u64, bytes: &[u8], stream: RawStream) -> Result<()> {
         // SAFETY: the caller vouches for the device side, and the slice outlives the wait.
-        self.transfer(bytes.len(), stream, |api| unsafe {
-            call!(api, cuMemcpyHtoDAsync_v2(address, bytes.as_ptr(), bytes.len(), stream.0))
-        })
+        unsafe {
+            self.transfer(bytes.len(), stream, |api| {
+                call!(api, cuMemcpyHtoDAsync_v2(address, bytes.as_ptr(), bytes.len(), stream.0))
+            })
+        }
     }
 
     unsafe fn copy_to_host(&self, bytes: &mut [u8], address: u64, stream: RawStream) -> Result<()> {
         // SAFETY: the caller vouches for the device side, and the slice outlives the wait.
-        self.transfer(bytes.len(), stream, |api| unsafe {
-            call!(api, cuMemcpyDtoHAsync_v2(bytes.as_mut_ptr(), address, bytes.len(), stream.0))
-        })
+        unsafe {
+            self.transfer(bytes.len(), stream, |api| {
+                call!(api, cuMemcpyDtoHAsync_v2(bytes.as_mut_ptr(), address, bytes.len(), stream.0))
+            })
+        }
     }
 
     unsafe fn fill_with_zeros(&self, address: u64, bytes: usize, stream: RawStream) -> Result<()> {
         // SAFETY: passed on from the caller.
-        self.transfer(bytes, stream, |api| unsafe {
-            call!(api, cuMemsetD8Async(address, 0, bytes, stream.0))
-        })
+        unsafe {
+            self.transfer(bytes, stream, |api| {
+                call!(api, cuMemsetD8Async(address, 0, bytes, stream.0))
+            })
+        }
     }
 
     fn create_stream(&self) -> Result<RawStream> {
@@ -220,8 +228,8 @@ impl Driver for Context {
         self.enter(|api| unsafe { call!(api, cuStreamDestroy_v2(stream.0)) })
     }
 
-    fn synchronize(&self, stream: RawStream) -> Result<()> {
-        // SAFETY: a queue's stream is live.
+    unsafe fn synchronize(&self, stream: RawStream) -> Result<()> {
+        // SAFETY: passed on from the caller.
         self.enter(|api| unsafe { call!(api, cuStreamSynchronize(stream.0)) })
     }
 
@@ -243,7 +251,7 @@ impl Driver for Context {
         thread_local! {
             static ENCODED: Memo<(Handle, TensorMapSpec), TensorMap> = Memo::default();
         }
-        Memo::get_or_make(&ENCODED, (self.handle, *spec), || self.encode(spec))
+        Memo::get_or_try(&ENCODED, (self.handle, *spec), || self.encode(spec))
     }
 
     unsafe fn launch(

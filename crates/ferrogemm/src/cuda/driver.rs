@@ -38,6 +38,8 @@ impl Launch {
 
 /// One device's primary context, real or simulated. Any thread may call any method, and finds
 /// its own current context unchanged afterwards.
+///
+/// Every method that takes a [`RawStream`] is unsafe: it must be a live stream of this driver.
 pub trait Driver: Send + Sync {
     /// Allocates at least one byte, aligned to 256.
     fn allocate(&self, bytes: usize) -> Result<u64>;
@@ -49,7 +51,10 @@ pub trait Driver: Send + Sync {
     unsafe fn free(&self, address: u64) -> Result<()>;
 
     /// Allocates in stream order, which a graph can capture.
-    fn allocate_async(&self, bytes: usize, stream: RawStream) -> Result<u64>;
+    ///
+    /// # Safety
+    /// `stream` must be live.
+    unsafe fn allocate_async(&self, bytes: usize, stream: RawStream) -> Result<u64>;
 
     /// # Safety
     /// `address` must come from [`Driver::allocate_async`], and no later work may use it.
@@ -84,7 +89,10 @@ pub trait Driver: Send + Sync {
     unsafe fn destroy_stream(&self, stream: RawStream) -> Result<()>;
 
     /// Waits for the stream's work.
-    fn synchronize(&self, stream: RawStream) -> Result<()>;
+    ///
+    /// # Safety
+    /// `stream` must be live.
+    unsafe fn synchronize(&self, stream: RawStream) -> Result<()>;
 
     /// Loads the artifact's one kernel and allows it `shared_bytes` of dynamic shared memory.
     fn load(&self, artifact: &Artifact, shared_bytes: u32) -> Result<Function>;

@@ -140,6 +140,11 @@ impl Gpu {
         &*self.0.driver
     }
 
+    /// Whether kernels are only listed, so that no memory is ever touched.
+    pub(crate) fn is_recording(&self) -> bool {
+        self.0.recorder.is_some()
+    }
+
     pub(super) fn context(&self) -> Result<Context> {
         self.0.context.ok_or_else(|| Error::Unsupported(format!("{self:?} is not a real GPU")))
     }

@@ -6,7 +6,8 @@ use std::time::Duration;
 use super::api::call;
 use super::context::Context;
 use super::queue::Queue;
-use super::sys::{self, Api, Handle};
+use super::sys;
+use super::sys::{Api, Handle};
 use crate::{Error, Result, Stream};
 
 /// A driver object that is destroyed on drop.

@@ -1,6 +1,6 @@
 //! Everything that talks to a GPU.
 
-pub(crate) mod api;
+mod api;
 pub(crate) mod buffer;
 mod context;
 #[cfg(feature = "cudarc")]
@@ -13,5 +13,7 @@ mod notice;
 pub(crate) mod queue;
 pub(crate) mod recorder;
 pub(crate) mod scratch;
+pub(crate) mod stream;
 mod sys;
 pub(crate) mod tensor_map;
+pub(crate) mod timer;

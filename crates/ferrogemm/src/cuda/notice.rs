@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 use std::sync::Once;
 
-use crate::plan::path::KernelPath;
+use crate::device::KernelPath;
 use crate::{DeviceSpec, Settings};
 
 /// The capabilities on which the test suite has passed. `docs/gpus.md` lists them too.

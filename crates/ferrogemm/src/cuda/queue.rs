@@ -12,7 +12,7 @@ use crate::{Gpu, Result};
 const PARAMETER_BYTES: usize = 1024;
 
 #[derive(Clone, Debug)]
-pub(crate) struct Queue {
+pub struct Queue {
     pub gpu: Gpu,
     pub raw: RawStream,
     pub allocator: Option<&'static dyn ScratchAllocator>,
@@ -48,7 +48,8 @@ impl Queue {
     }
 
     pub fn synchronize(&self) -> Result<()> {
-        self.gpu.driver().synchronize(self.raw)
+        // SAFETY: a queue's stream is live.
+        unsafe { self.gpu.driver().synchronize(self.raw) }
     }
 
     /// # Safety

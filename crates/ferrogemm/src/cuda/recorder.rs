@@ -63,7 +63,7 @@ impl Driver for Recorder {
         Ok(())
     }
 
-    fn allocate_async(&self, _: usize, _: RawStream) -> Result<u64> {
+    unsafe fn allocate_async(&self, _: usize, _: RawStream) -> Result<u64> {
         Ok(SCRATCH_ADDRESS)
     }
 
@@ -87,7 +87,7 @@ impl Driver for Recorder {
         Ok(())
     }
 
-    fn synchronize(&self, _: RawStream) -> Result<()> {
+    unsafe fn synchronize(&self, _: RawStream) -> Result<()> {
         Ok(())
     }
 

@@ -34,7 +34,8 @@ impl<'q> Scratch<'q> {
         let bytes = bytes.max(1);
         let address = match queue.allocator {
             Some(allocator) => allocator.allocate(bytes, queue.gpu.device(), queue.raw)?,
-            None => queue.gpu.driver().allocate_async(bytes, queue.raw)?,
+            // SAFETY: a queue's stream is live.
+            None => unsafe { queue.gpu.driver().allocate_async(bytes, queue.raw)? },
         };
         Ok(Self { queue, address })
     }
@@ -54,5 +55,24 @@ impl Drop for Scratch<'_> {
         if let Err(error) = freed {
             log::warn!("could not free scratch memory: {error}");
         }
+    }
+}
+
+/// The scratch memory of one call, which is released together. It takes nothing from the heap.
+pub(crate) struct Scratches<'q, const MOST: usize> {
+    queue: &'q Queue,
+    held: [Option<Scratch<'q>>; MOST],
+}
+
+impl<'q, const MOST: usize> Scratches<'q, MOST> {
+    pub fn new(queue: &'q Queue) -> Self {
+        Self { queue, held: [const { None }; MOST] }
+    }
+
+    /// The address of `bytes` more bytes.
+    pub fn allocate(&mut self, bytes: usize) -> Result<u64> {
+        let slot = self.held.iter_mut().find(|slot| slot.is_none());
+        let slot = slot.expect("each caller counts its allocations");
+        Ok(slot.insert(Scratch::new(self.queue, bytes)?).address())
     }
 }

@@ -4,7 +4,7 @@ use std::ffi::{c_char, c_int, c_uint, c_void};
 
 use super::tensor_map::{Swizzle, TensorMap};
 use crate::DType;
-use crate::symbols::symbol_table;
+use crate::dylib::symbol_table;
 
 /// A context, module, function, stream, event or graph.
 pub type Handle = usize;
@@ -34,7 +34,7 @@ pub const PADDED_FP4_TYPE: c_uint = 14;
 
 pub fn tensor_map_type(dtype: DType) -> c_uint {
     match dtype {
-        DType::E4M3 | DType::E5M2 | DType::E8M0 | DType::U8 => 0,
+        DType::E4M3 | DType::E5M2 | DType::E8M0 | DType::U8 | DType::E2M1x2 => 0,
         DType::I32 => 3,
         DType::I64 => 5,
         DType::F16 => 6,

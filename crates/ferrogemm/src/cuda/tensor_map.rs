@@ -1,6 +1,7 @@
-//! Descriptions of tensors for the copy engine (TMA).
+//! Descriptions of tensors for TMA.
 
 use crate::DType;
+use crate::jit::KernelField;
 
 /// An encoded `CUtensorMap`.
 #[derive(Clone, Copy, Debug)]
@@ -10,6 +11,14 @@ pub struct TensorMap(pub [u8; 128]);
 impl Default for TensorMap {
     fn default() -> Self {
         Self([0; 128])
+    }
+}
+
+impl KernelField for TensorMap {
+    const CPP_NAME: &'static str = "TensorMap";
+
+    fn write(&self, bytes: &mut [u8]) {
+        bytes[..self.0.len()].copy_from_slice(&self.0);
     }
 }
 

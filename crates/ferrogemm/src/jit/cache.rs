@@ -8,9 +8,9 @@ use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
 use std::time::SystemTime;
 
-use super::Artifact;
-use super::entry::{self, Key};
+use super::entry::Key;
 use super::environment::{cache_folder, path_from};
+use super::{Artifact, entry};
 
 const FOLDER_BYTES: u64 = 512 << 20;
 const ENTRY_BYTES: u64 = 64 << 20;

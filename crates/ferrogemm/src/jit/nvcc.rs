@@ -10,7 +10,7 @@ use super::compile::DEVICE_BY_DEFAULT;
 use super::environment::{Topic, nvcc_path};
 use super::nvrtc::Request;
 use super::search::{check_version, toolkits};
-use crate::cuda::api::driver_version;
+use crate::dylib::driver_version;
 use crate::{Error, Result};
 
 const SOURCE_FILE: &str = "kernel.cu";

@@ -8,7 +8,7 @@ use libloading::Library;
 
 use super::Artifact;
 use super::environment::Topic;
-use crate::symbols::{loader_message, symbol_table};
+use crate::dylib::{loader_message, symbol_table};
 use crate::{Error, Result};
 
 type RawProgram = *mut c_void;

@@ -1,7 +1,5 @@
 //! Parameter structs that are defined once, in Rust, and printed for the kernel.
 
-use crate::cuda::tensor_map::TensorMap;
-
 /// A value that can be, or be part of, a kernel's parameter.
 pub trait KernelField {
     /// The type's name in kernel source.
@@ -27,14 +25,6 @@ macro_rules! scalar_fields {
 }
 
 scalar_fields!(i32, u32, i64, u64, f32);
-
-impl KernelField for TensorMap {
-    const CPP_NAME: &'static str = "TensorMap";
-
-    fn write(&self, bytes: &mut [u8]) {
-        bytes[..self.0.len()].copy_from_slice(&self.0);
-    }
-}
 
 /// Defines a `repr(C)` struct whose C++ twin asserts the same size and alignment.
 macro_rules! kernel_struct {

@@ -7,7 +7,7 @@ use std::sync::{Mutex, OnceLock, PoisonError};
 
 use super::environment::path_from;
 use super::nvrtc::Nvrtc;
-use crate::cuda::api::driver_version;
+use crate::dylib::driver_version;
 use crate::{Error, Result};
 
 const OLDEST_VERSION: (u32, u32) = (12, 3);

@@ -1,22 +1,35 @@
-//! One module per operation. Each checks its views once, for every back end.
+//! One folder for each operation. CONTRIBUTING.md walks through adding one.
 
-pub(crate) mod attention;
-pub(crate) mod check;
-pub(crate) mod dequantize;
-pub(crate) mod einsum;
-pub(crate) mod gapped;
-pub(crate) mod gemm;
-pub(crate) mod grouped;
-pub(crate) mod indexer;
-pub(crate) mod k_grouped;
-pub(crate) mod linear;
-pub(crate) mod matrices;
-pub(crate) mod microscale;
-pub(crate) mod moe;
-pub(crate) mod operand;
-pub(crate) mod pack_scales;
-pub(crate) mod prenorm;
-pub(crate) mod quantize;
-pub(crate) mod route;
-pub(crate) mod scales;
-pub(crate) mod sum;
+use crate::sample::Sample;
+
+/// Declares each folder, exports its public names from the crate, and lists its samples.
+macro_rules! operations {
+    ($($folder:ident { $($public:ident),* })*) => {
+        $(pub(crate) mod $folder;)*
+
+        pub(crate) mod public {
+            $($(pub use super::$folder::$public;)*)*
+        }
+
+        /// The sample calls of every operation.
+        pub fn samples() -> impl Iterator<Item = &'static Sample> {
+            [$($folder::sample::SAMPLES),*].into_iter().flatten()
+        }
+    };
+}
+
+operations! {
+    gemm { Gemm, GroupedGemm, RowGroups, KGroupedGemm, KGroups }
+    linear { Linear }
+    einsum { Einsum }
+    gapped { GappedGemm }
+    prenorm { PrenormGemm }
+    sum {}
+    quantize { Quantize, Block, ScaleRule, TensorScale }
+    dequantize { Dequantize }
+    pack_scales {}
+    indexer { IndexerKeys, IndexerLogits, IndexerTopK }
+    route { Route }
+    moe { Moe }
+    attention { Attention, Causal }
+}

@@ -1,12 +1,15 @@
 //! Borrowed, strided views of host or device memory.
 
+pub(crate) mod check;
 mod layout;
+mod matrices;
 mod overlap;
 
 use std::fmt;
 use std::marker::PhantomData;
 
 pub(crate) use layout::Layout;
+pub(crate) use matrices::Matrices;
 
 use crate::{DType, Element, Error, Result};
 
@@ -50,6 +53,8 @@ pub struct Tensor<'a> {
     /// Bytes from `address` that `as_strided` may reach: more than the view's own span only
     /// where the whole range is known to be borrowed.
     capacity: usize,
+    /// The caller's name for the argument, where that is not the operation's own.
+    name: Option<&'static str>,
     borrow: PhantomData<&'a [u8]>,
 }
 
@@ -85,7 +90,7 @@ impl<'a> Tensor<'a> {
             let expected = format!("a non-null address aligned for {dtype}");
             return Err(Error::invalid("address", expected, format!("{address:#x}")));
         }
-        Ok(Self { address, dtype, device, layout, capacity: 0, borrow: PhantomData })
+        Ok(Self { address, dtype, device, layout, capacity: 0, name: None, borrow: PhantomData })
     }
 
     /// A row-major view of all `len` elements at `address`.
@@ -105,7 +110,7 @@ impl<'a> Tensor<'a> {
             return Err(Error::invalid("shape", expected, format!("{shape:?}")));
         }
         let capacity = len * dtype.size();
-        Ok(Self { address, dtype, device, layout, capacity, borrow: PhantomData })
+        Ok(Self { address, dtype, device, layout, capacity, name: None, borrow: PhantomData })
     }
 
     /// Another view of the same slice or buffer, starting `offset` elements after this one.
@@ -151,6 +156,22 @@ impl<'a> Tensor<'a> {
     /// Where the memory lives.
     pub fn device(&self) -> Device {
         self.device
+    }
+
+    /// Makes errors call this view `name`, for interfaces whose arguments have other names.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn named(self, name: &'static str) -> Self {
+        Self { name: Some(name), ..self }
+    }
+
+    pub(crate) fn name_or(&self, usual: &'static str) -> &'static str {
+        self.name.unwrap_or(usual)
+    }
+
+    /// Reads raw bytes as a type of one byte. Other views stay as they are.
+    pub(crate) fn bytes_as(self, dtype: DType) -> Self {
+        if self.dtype == DType::U8 && dtype.size() == 1 { Self { dtype, ..self } } else { self }
     }
 
     pub(crate) fn address(&self) -> u64 {

@@ -3,7 +3,7 @@
 use std::f32::consts::{LN_2, LOG2_E};
 
 use super::Causal;
-use crate::ops::matrices::Matrices;
+use crate::tensor::Matrices;
 use crate::{DType, Tensor};
 
 /// A matrix for each head of each batch. As in [`Matrices`], an axis of length one has stride zero.
@@ -62,7 +62,7 @@ impl Offsets {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Job {
+pub(crate) struct AttentionJob {
     pub query: Heads,
     pub key: Heads,
     pub value: Heads,
@@ -76,9 +76,9 @@ pub(crate) struct Job {
     pub lse_base2: bool,
 }
 
-impl Job {
+impl AttentionJob {
     /// How many heads of queries share one of keys.
-    pub fn group(&self) -> usize {
+    pub fn gqa_group_size(&self) -> usize {
         self.query.shape[1] / self.key.shape[1]
     }
 
@@ -100,7 +100,7 @@ impl Job {
         if rows > 1 || self.offsets.is_some() || self.causal == Some(Causal::TopLeft) {
             return self;
         }
-        let group = self.group();
+        let group = self.gqa_group_size();
         let fold = |view: Heads| {
             let [batch_stride, head_stride, _] = view.strides;
             let group_stride = if heads > group { group * head_stride } else { 0 };

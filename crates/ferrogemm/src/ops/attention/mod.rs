@@ -1,11 +1,23 @@
 //! Fused attention: the forward pass, without the matrix of scores.
 
-pub(crate) mod job;
+mod cpu;
+mod gpu;
+mod job;
+mod kernel;
+mod parameters;
+mod plan;
+pub(crate) mod sample;
 
-use job::{Heads, Job, Offsets};
+use job::{AttentionJob, Heads, Offsets};
 
-use super::check;
-use crate::{DType, Device, Error, Result, Stream, Tensor, TensorMut, cpu, launch};
+use crate::cuda::queue::Queue;
+use crate::op::{Job, Operation, Output};
+use crate::tensor::check;
+use crate::{DType, Device, Error, Result, Settings, Stream, Tensor, TensorMut};
+
+pub(crate) mod internals {
+    pub use super::kernel::{AttentionKernel, AttentionTiling};
+}
 
 /// Which corner of the matrix of scores a causal mask's diagonal passes through. The two agree
 /// when there are as many queries as keys.
@@ -45,7 +57,6 @@ pub struct Attention<'a> {
     causal: Option<Causal>,
     offsets: Option<[Tensor<'a>; 2]>,
     lse_base2: bool,
-    tiling: Option<usize>,
 }
 
 impl<'a> Attention<'a> {
@@ -53,8 +64,7 @@ impl<'a> Attention<'a> {
     /// lack the leading axes. The head size is 64 or 128. `key` and `value` may have a batch of
     /// one, and fewer heads, each of which then serves an equal run of the query's.
     pub fn new(query: Tensor<'a>, key: Tensor<'a>, value: Tensor<'a>) -> Self {
-        let (scale, causal, offsets, tiling) = (None, None, None, None);
-        Self { query, key, value, scale, causal, offsets, lse_base2: false, tiling }
+        Self { query, key, value, scale: None, causal: None, offsets: None, lse_base2: false }
     }
 
     /// Multiplies the scores. By default it is one over the square root of the head size.
@@ -80,15 +90,9 @@ impl<'a> Attention<'a> {
         Self { lse_base2, ..self }
     }
 
-    /// Overrides the planner with an index into `AttentionTiling::all`, for tests and tuning.
-    #[doc(hidden)]
-    pub fn tiling(self, tiling: usize) -> Self {
-        Self { tiling: Some(tiling), ..self }
-    }
-
     /// Writes `out`, which has the shape and type of the query.
     pub fn run(&self, stream: &Stream, out: TensorMut<'_>) -> Result<()> {
-        self.execute(stream, &out.as_tensor(), None)
+        self.dispatch(stream, [out])
     }
 
     /// Also writes the log-sum-exp of each query's scaled scores. `lse` is FP32, in the shape of
@@ -99,26 +103,15 @@ impl<'a> Attention<'a> {
         out: TensorMut<'_>,
         lse: TensorMut<'_>,
     ) -> Result<()> {
-        self.execute(stream, &out.as_tensor(), Some(&lse.as_tensor()))
+        self.dispatch(stream, [out, lse])
     }
 
-    fn execute(&self, stream: &Stream, out: &Tensor<'_>, lse: Option<&Tensor<'_>>) -> Result<()> {
-        let job = self.validate(out, lse, stream.device())?;
-        if out.layout().is_empty() || job.offsets.is_some_and(|[offsets, _]| offsets.sequences == 0)
-        {
-            return Ok(());
-        }
-        let job = job.with_groups_as_rows();
-        // SAFETY: the job describes borrowed views on the stream's device.
-        unsafe {
-            match stream.queue() {
-                Some(queue) => launch::attention::run(queue, stream.settings(), &job, self.tiling),
-                None => cpu::attention::run(&job),
-            }
-        }
-    }
-
-    fn validate(&self, out: &Tensor<'_>, lse: Option<&Tensor<'_>>, device: Device) -> Result<Job> {
+    fn job(
+        &self,
+        out: &Tensor<'_>,
+        lse: Option<&Tensor<'_>>,
+        device: Device,
+    ) -> Result<AttentionJob> {
         let Self { query, key, value, .. } = self;
         check::input("query", query, device, &[DType::F16, DType::BF16])?;
         check::input("key", key, device, &[query.dtype()])?;
@@ -176,7 +169,58 @@ impl<'a> Attention<'a> {
         }
         let [query, key, value, out] = [query, key, value, out].map(heads_of);
         let (lse, causal, lse_base2) = (lse.map(heads_of), self.causal, self.lse_base2);
-        Ok(Job { query, key, value, out, lse, head_size, scale, causal, offsets, lse_base2 })
+        Ok(AttentionJob {
+            query,
+            key,
+            value,
+            out,
+            lse,
+            head_size,
+            scale,
+            causal,
+            offsets,
+            lse_base2,
+        })
+    }
+}
+
+impl Operation<1> for Attention<'_> {
+    fn outputs(&self) -> Result<[Output; 1]> {
+        Ok([Output::new(self.query.dtype(), self.query.shape())])
+    }
+
+    fn validate(&self, [out]: [&Tensor<'_>; 1], device: Device) -> Result<impl Job> {
+        self.job(out, None, device)
+    }
+}
+
+/// With the log-sum-exp.
+impl Operation<2> for Attention<'_> {
+    fn outputs(&self) -> Result<[Output; 2]> {
+        let [out] = Operation::<1>::outputs(self)?;
+        let lse = Output::new(DType::F32, &out.shape[..out.shape.len().saturating_sub(1)]);
+        Ok([out, lse])
+    }
+
+    fn validate(&self, [out, lse]: [&Tensor<'_>; 2], device: Device) -> Result<impl Job> {
+        self.job(out, Some(lse), device)
+    }
+}
+
+impl Job for AttentionJob {
+    fn is_empty(&self) -> bool {
+        self.out.shape.contains(&0)
+            || self.offsets.is_some_and(|[offsets, _]| offsets.sequences == 0)
+    }
+
+    unsafe fn cpu(&self, _: Settings) -> Result<()> {
+        // SAFETY: passed on from the caller.
+        unsafe { cpu::run(&self.with_groups_as_rows()) }
+    }
+
+    unsafe fn gpu(&self, queue: &Queue, settings: Settings) -> Result<()> {
+        // SAFETY: passed on from the caller.
+        unsafe { gpu::run(queue, settings, &self.with_groups_as_rows()) }
     }
 }
 

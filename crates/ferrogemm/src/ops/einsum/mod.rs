@@ -1,29 +1,24 @@
 //! Products whose axes are named by an expression.
 
 mod expression;
+mod job;
+pub(crate) mod sample;
 
 use expression::{Axes, Expression};
+use job::Contraction;
 
-use super::check;
-use super::gemm::{Addend, Product};
-use super::matrices::Matrices;
-use super::operand::{Factor, Operand, Role, SCALE_BLOCK};
-use super::scales::{Formats, scales_per_entry};
-use super::sum::{Partials, Sum};
-use crate::{Device, Error, Result, Stream, Tensor, TensorMut};
-
-/// Partial sums over a batch are revisited in every round, so they should stay in a GPU's L2.
-const PARTIAL_ELEMENTS: usize = 1 << 22;
-/// Enough products at a time to fill a GPU, even if each is a single tile.
-const MOST_PARTIALS: usize = 256;
-/// In batch-invariant mode, where their number must not depend on M.
-const INVARIANT_PARTIALS: usize = 8;
+use crate::format::{Accepted, Factor, Misfit, Role, SCALE_BLOCK, scales_per_entry};
+use crate::op::{Job, Operation, Output};
+use crate::ops::gemm::{Addend, Product, check_disjoint_from_operands, usual_output_type};
+use crate::tensor::{Matrices, check};
+use crate::{Device, Error, Operand, Result, Stream, Tensor, TensorMut};
 
 /// `out = einsum(expr, a, b) + c`, summed in FP32 and rounded once.
 ///
 /// The expression is a product of two matrices with at most one more axis, which both operands
 /// have, and which the output keeps (`bhr,hdr->bhd`) or sums over (`bmk,bnk->mn`). Types, strides
 /// and scales are as for [`Gemm`](crate::Gemm); scales have their axes in their values' order.
+/// A stated format's block is that of the two matrix axes, in their own order.
 /// Of two summed axes, the one that comes last in `a` is the K that scales are blocked along.
 ///
 /// ```
@@ -91,18 +86,16 @@ impl<'a> Einsum<'a> {
 
     /// Computes into `out`, in BF16, FP16 or FP32.
     pub fn run(&self, stream: &Stream, out: TensorMut<'_>) -> Result<()> {
-        let product = self.validate(&out.as_tensor(), stream.device())?;
-        let keeps_batch = self.expression.out.rank() == self.expression.a.rank();
-        // SAFETY: the product describes borrowed views on the stream's device.
-        unsafe {
-            match keeps_batch || product.batch == 1 {
-                true => product.run(stream),
-                false => sum_over_batch(&product, stream),
-            }
-        }
+        self.dispatch(stream, [out])
+    }
+}
+
+impl Operation<1> for Einsum<'_> {
+    fn outputs(&self) -> Result<[Output; 1]> {
+        Ok([Output::new(usual_output_type(&self.a), self.output_shape())])
     }
 
-    fn validate(&self, out: &Tensor<'_>, device: Device) -> Result<Product> {
+    fn validate(&self, [out]: [&Tensor<'_>; 1], device: Device) -> Result<impl Job> {
         let a = factor(&self.a, self.expression.a, Role::A, device)?;
         if self.b.scales.is_none() {
             check::input("b", &self.b.values, device, &[a.values.dtype])?;
@@ -111,12 +104,14 @@ impl<'a> Einsum<'a> {
         check::output("out", out, device, check::FLOATS)?;
         check::shape("out", out, self.output_shape())?;
         let c = self.addend.validate(out)?;
-        check::disjoint_from_operands(out, &self.a, &self.b)?;
+        check_disjoint_from_operands(out, &self.a, &self.b)?;
         let stack = |tensor: &Tensor<'_>| {
             as_stack(tensor, self.expression.out).map(|stack| Matrices::of(&stack))
         };
         let c = c.map(stack).transpose()?;
-        Ok(Product { c, ..Product::plain(self.sizes, a, b, stack(out)?) })
+        let product = Product { c, ..Product::plain(self.sizes, a, b, stack(out)?) };
+        let keeps_batch = self.expression.out.rank() == self.expression.a.rank();
+        Ok(Contraction { product, sums_batch: !keeps_batch && product.batch != 1 })
     }
 }
 
@@ -131,16 +126,19 @@ fn as_stack<'t>(tensor: &Tensor<'t>, axes: Axes) -> Result<Tensor<'t>> {
 
 /// Checks an operand, and describes its faults in the caller's order of axes.
 fn factor(operand: &Operand<'_>, axes: Axes, role: Role, device: Device) -> Result<Factor> {
-    check::input(role.values, &operand.values, device, Formats::All.values())?;
-    let stack = Operand { values: as_stack(&operand.values, axes)?, ..*operand };
+    check::input(role.values, &operand.values, device, Accepted::All.values())?;
+    // A format follows the tensor's own order of the two matrix axes.
+    let own_role = Role { k_is_last: axes.matrix[0] < axes.matrix[1], ..role };
+    let format = operand.format.map(|format| own_role.orient_format(format));
+    let stack = Operand { values: as_stack(&operand.values, axes)?, format, ..*operand };
     let Some(own) = operand.scales.filter(|_| stack.values.dtype().size() == 1) else {
-        return Factor::of_any_format(&stack, role, device);
+        return Factor::new(&stack, role, device, Accepted::All);
     };
-    check::input(role.scales, &own, device, Formats::All.scales(stack.values.dtype()))?;
+    check::input(role.scales, &own, device, Accepted::All.scales(stack.element()))?;
     let misshapen = || -> Error {
         let [batch, rows, k] = axes.gather(operand.values.shape(), 1);
         let entries = (k * operand.values_per_element())
-            .div_ceil(operand.usual_block() * scales_per_entry(own.dtype()));
+            .div_ceil(operand.usual_block(own_role) * scales_per_entry(own.dtype()));
         let describe = |rows| axes.scatter([batch, rows, entries]);
         let expected = format!(
             "shape {:?}, {:?} or a scalar",
@@ -155,41 +153,10 @@ fn factor(operand: &Operand<'_>, axes: Axes, role: Role, device: Device) -> Resu
         _ => return Err(misshapen()),
     };
     let stack = Operand { scales: Some(scales), ..stack };
-    Factor::of_any_format(&stack, role, device).map_err(|error| match &error {
-        Error::InvalidArgument { argument, found, .. }
-            if *argument == role.scales && found.starts_with("shape") =>
-        {
-            misshapen()
+    Factor::of_shape(&stack, stack.values.shape(), role, device, Accepted::All).map_err(|misfit| {
+        match misfit {
+            Misfit::ScaleShape(_) if format.is_none() => misshapen(),
+            other => other.into(),
         }
-        _ => error,
     })
-}
-
-/// Deals the batch, round by round, to a few FP32 partial sums, and then adds those up. The
-/// shape alone fixes the order, so results repeat.
-///
-/// # Safety
-/// As for [`Product::run`], with one output matrix for the whole batch.
-unsafe fn sum_over_batch(product: &Product, stream: &Stream) -> Result<()> {
-    let &Product { batch, m, n, k, c, out, .. } = product;
-    if m == 0 || n == 0 {
-        return Ok(());
-    }
-    let rounds = batch.div_ceil(match stream.settings().batch_invariant {
-        true => INVARIANT_PARTIALS,
-        false => (PARTIAL_ELEMENTS / (m * n)).clamp(1, MOST_PARTIALS),
-    });
-    let count = batch.div_ceil(rounds.max(1));
-    let partials = Partials::new(stream, [count, m, n])?;
-    for first in (0..batch).step_by(count.max(1)) {
-        let len = count.min(batch - first);
-        let entries = |factor: Factor| factor.entries(first, len);
-        let out = partials.matrices.window([0; 3], [len, m, n]);
-        let round = Product::plain([len, m, n, k], entries(product.a), entries(product.b), out);
-        // SAFETY: the round reads part of the operands, and earlier rounds wrote what it adds to.
-        unsafe { Product { c: (first > 0).then_some(out), ..round }.run(stream)? };
-    }
-    let sum = Sum { shape: [1, m, n], terms: partials.matrices, term_stride: m * n, count, c, out };
-    // SAFETY: the first round wrote every term.
-    unsafe { sum.run(stream) }
 }

@@ -1,10 +1,9 @@
 //! The keys that an indexer scores, and the checks of all its inputs.
 
-use super::scoring::{Ranges, Scoring, Store};
-use crate::ops::check;
-use crate::ops::matrices::Matrices;
-use crate::ops::scales::MX_BLOCK;
-use crate::{DType, Device, Error, Operand, Result, Tensor};
+use super::job::{Ranges, Scoring, Store};
+use crate::format::{MX_BLOCK, Role};
+use crate::tensor::{Matrices, check};
+use crate::{DType, Device, Error, Format, Operand, Result, Tensor};
 
 const MAX_HEADS: usize = 128;
 const HEAD_SIZES: [usize; 3] = [32, 64, 128];
@@ -60,6 +59,17 @@ impl<'a> IndexerKeys<'a> {
         Self { sequence_ids: Some(ids), ..self }
     }
 
+    /// The most keys that a query can see. It means nothing for shapes that are refused.
+    pub(super) fn capacity(&self) -> usize {
+        let size = |tensor: &Tensor<'_>, axis| tensor.shape().get(axis).copied().unwrap_or(0);
+        match &self.form {
+            Form::Ranged { values, .. } => size(values, 0),
+            Form::Paged { cache, block_table, .. } => {
+                size(cache, 1).saturating_mul(size(block_table, 1))
+            }
+        }
+    }
+
     /// Checks the inputs, and that `out` shares no memory with them.
     pub(super) fn validate(
         &self,
@@ -73,11 +83,15 @@ impl<'a> IndexerKeys<'a> {
             check::disjoint("out", out, &[(name, Some(tensor))])
         };
         let q = &queries.values;
-        let (value_type, scale_type) = match queries.scales {
-            Some(_) => (DType::U8, DType::I32),
-            None => (DType::E4M3, DType::F32),
+        let (value_types, scale_type): (&[_], _) = match queries.scales {
+            Some(_) => (&[DType::U8, DType::E2M1x2], DType::I32),
+            None => (&[DType::E4M3], DType::F32),
         };
-        input("q", q, &[value_type])?;
+        if let Some(format) = queries.format.filter(|&format| format != Format::MXFP4) {
+            return Err(Error::Unsupported(format!("q: the indexer takes no {format}")));
+        }
+        queries.check_stated_types(Role { values: "q", scales: "q's scales", k_is_last: true })?;
+        input("q", q, value_types)?;
         queries.refuse_tensor_scale()?;
         let [sequences, steps, heads, key_bytes] = match self.form {
             Form::Ranged { .. } => {
@@ -102,7 +116,7 @@ impl<'a> IndexerKeys<'a> {
 
         let (store, ranges) = match &self.form {
             Form::Ranged { values, scales, starts, ends } => {
-                input("values", values, &[value_type])?;
+                input("values", values, value_types)?;
                 let [keys, _] = check::sizes("values", values, "[N, D]")?;
                 check::shape("values", values, &[keys, key_bytes])?;
                 input("scales", scales, &[scale_type])?;
@@ -116,11 +130,14 @@ impl<'a> IndexerKeys<'a> {
                     input(name, bounds, &[DType::I32])?;
                     check::shape(name, bounds, &[steps])?;
                 }
-                let store = Store::Matrix { values: Matrices::of(values), scales };
+                let store = Store::Matrix {
+                    values: Matrices { dtype: queries.element(), ..Matrices::of(values) },
+                    scales,
+                };
                 (store, Ranges::new(Some(Matrices::of(starts)), Matrices::of(ends), None, keys))
             }
             Form::Paged { cache, block_table, lengths } => {
-                input("cache", cache, &[DType::U8, DType::E4M3])?;
+                input("cache", cache, &[DType::U8, DType::E4M3, DType::E2M1x2])?;
                 let [count, size] = check_pages(cache, key_bytes)?;
                 input("block_table", block_table, &[DType::I32])?;
                 let [_, listed] = check::sizes("block_table", block_table, "[B, pages]")?;
@@ -152,7 +169,11 @@ impl<'a> IndexerKeys<'a> {
             input("sequence_ids", ids, &[DType::I32])?;
             if steps != 1 || matches!(self.form, Form::Ranged { .. }) {
                 let found = format!("q of shape {:?}", q.shape());
-                return Err(Error::invalid("sequence_ids", "paged keys and a next_n of 1", found));
+                return Err(Error::invalid(
+                    ids.name_or("sequence_ids"),
+                    "paged keys and a next_n of 1",
+                    found,
+                ));
             }
             check::shape("sequence_ids", ids, &[sequences])?;
         }
@@ -161,7 +182,7 @@ impl<'a> IndexerKeys<'a> {
             steps,
             heads,
             head_size,
-            q: Matrices::of(q),
+            q: Matrices { dtype: queries.element(), ..Matrices::of(q) },
             q_sequence_stride: if sequences > 1 { q.strides()[0] } else { 0 },
             q_scales: queries.scales.as_ref().map(Matrices::of),
             weights: Matrices::of(weights),
@@ -188,7 +209,11 @@ fn check_pages(cache: &Tensor<'_>, value_bytes: usize) -> Result<[usize; 2]> {
         && (count == 1 || strides[0].is_multiple_of(SCALE_BYTES));
     if count > 0 && !(is_whole && is_aligned) {
         let found = format!("strides {strides:?} at address {:#x}", cache.address());
-        return Err(Error::invalid("cache", "contiguous pages, each aligned to 4 bytes", found));
+        return Err(Error::invalid(
+            cache.name_or("cache"),
+            "contiguous pages, each aligned to 4 bytes",
+            found,
+        ));
     }
     Ok([count, size])
 }

@@ -1,21 +1,28 @@
 //! A whole FP8 mixture-of-experts layer.
 
-pub(crate) mod steps;
-pub(crate) mod workspace;
+mod cpu;
+mod gpu;
+mod kernel;
+pub(crate) mod sample;
+mod steps;
+mod workspace;
 
-use super::check;
-use super::matrices::Matrices;
-use super::operand::{Factor, Operand, Role};
-use crate::plan::gemm::GemmPlan;
-use crate::plan::gemm::parameters::Gating;
-use crate::plan::gemm::problem::Resources;
-use crate::plan::moe::gated;
-use crate::{
-    DType, Device, DeviceSpec, Error, Result, Settings, Stream, Tensor, TensorMut, cpu, launch,
-};
+use workspace::Workspace;
+
+use crate::cuda::queue::Queue;
+use crate::format::{Accepted, Factor, Role};
+use crate::op::{Job, Operation, Output};
+use crate::ops::gemm::{Gating, GemmJob, Planned};
+use crate::tensor::{Matrices, check};
+use crate::{DType, Device, Error, Operand, Result, Settings, Stream, Tensor, TensorMut};
+
+pub(crate) mod internals {
+    pub use super::sample::MoeLayer;
+    pub use super::steps::{MoeBuffers, MoeStep};
+}
 
 /// A token's slots fit the lanes of one warp.
-pub(crate) const MAX_TOP_K: usize = 32;
+const MAX_TOP_K: usize = 32;
 /// The sort keeps two counters for each in shared memory.
 pub(crate) const MAX_LOCAL_EXPERTS: usize = 4096;
 /// Columns that kernels may step past the end of a row still count in 32 bits.
@@ -28,7 +35,7 @@ const DOWN: Role = Role { values: "down", scales: "down's scales", k_is_last: tr
 /// `out[t] = sum over slots s of weights[t, s] * expert[ids[t, s]](tokens[t])`, where an expert
 /// computes `down @ (silu(gate @ x) * (up @ x))` in block FP8.
 ///
-/// Tokens and activations are quantized as [`Block::PerToken`](crate::Block::PerToken) says. Each
+/// Tokens and activations are quantized as [`Format::FP8_TOKEN`](crate::Format::FP8_TOKEN) says. Each
 /// expert's result is rounded to BF16, and the sum runs in slot order in FP32. A slot whose id
 /// names no local expert, such as -1, adds nothing. Routing is read on the device, so a captured
 /// graph follows its changes.
@@ -64,7 +71,6 @@ pub struct Moe<'a> {
     total_experts: Option<usize>,
     up_first: bool,
     limit: Option<f32>,
-    fuses_activation: Option<bool>,
 }
 
 impl<'a> Moe<'a> {
@@ -91,7 +97,6 @@ impl<'a> Moe<'a> {
             total_experts: None,
             up_first: false,
             limit: None,
-            fuses_activation: None,
         }
     }
 
@@ -116,49 +121,20 @@ impl<'a> Moe<'a> {
         Self { limit: Some(limit), ..self }
     }
 
-    /// Overrides the planner's choice to activate in the first GEMM's epilogue, for tests and tuning.
-    #[doc(hidden)]
-    pub fn fuse_activation(self, fuses: bool) -> Self {
-        Self { fuses_activation: Some(fuses), ..self }
-    }
-
     /// Computes into `out`, which is `[T, H]` in BF16, FP16 or FP32.
     pub fn run(&self, stream: &Stream, out: TensorMut<'_>) -> Result<()> {
-        let layer = self.validate(&out.as_tensor(), stream.device())?;
-        if layer.tokens == 0 || layer.hidden == 0 {
-            return Ok(());
-        }
-        // SAFETY: the layer describes borrowed views on the stream's device.
-        unsafe {
-            match stream.queue() {
-                Some(queue) => launch::moe::run(queue, stream.settings(), &layer),
-                None => cpu::moe::run(&layer, stream.settings()),
-            }
-        }
+        self.dispatch(stream, [out])
     }
 
-    /// Every plan for a first product that activates. No memory is touched.
-    #[doc(hidden)]
-    pub fn fused_candidates(
-        &self,
-        device: &DeviceSpec,
-        settings: Settings,
-        out: &Tensor<'_>,
-    ) -> Result<Vec<GemmPlan>> {
-        let layer = self.validate(out, out.device())?;
-        let resources = Resources::new(device, &settings)?;
-        let problem = gated(&launch::moe::gate_up_problem(&layer, resources.path));
-        Ok(GemmPlan::candidates(&problem, &resources).collect())
-    }
-
-    fn validate(&self, out: &Tensor<'_>, device: Device) -> Result<Layer> {
+    fn layer(&self, out: &Tensor<'_>, device: Device) -> Result<Layer> {
         let (x, gate_up, down) = (&self.tokens.values, &self.gate_up.values, &self.down.values);
         let [tokens, hidden] = check::sizes("tokens", x, "[T, H]")?;
         let x_factor = if x.dtype() == DType::F32 && self.tokens.scales.is_none() {
             check::input("tokens", x, device, check::FLOATS)?;
-            Factor { values: Matrices::of(x), scales: None }
+            self.tokens.check_stated_types(TOKENS)?;
+            Factor::plain(Matrices::of(x))
         } else {
-            Factor::new(&self.tokens, TOKENS, device)?
+            Factor::new(&self.tokens, TOKENS, device, Accepted::BlockFp8)?
         };
 
         check::input("ids", &self.ids, device, &[DType::I32, DType::I64])?;
@@ -182,8 +158,8 @@ impl<'a> Moe<'a> {
         };
         check::input("down", down, device, &[DType::E4M3])?;
         check::shape("down", down, &[experts, hidden, intermediate])?;
-        let gate_up_factor = Factor::new(&self.gate_up, GATE_UP, device)?;
-        let down_factor = Factor::new(&self.down, DOWN, device)?;
+        let gate_up_factor = Factor::new(&self.gate_up, GATE_UP, device, Accepted::BlockFp8)?;
+        let down_factor = Factor::new(&self.down, DOWN, device, Accepted::BlockFp8)?;
 
         if self.first_expert > check::MAX_AXIS {
             let expected = format!("at most {}", check::MAX_AXIS);
@@ -237,7 +213,6 @@ impl<'a> Moe<'a> {
                 has_limit: self.limit.is_some().into(),
                 limit: self.limit.unwrap_or(f32::INFINITY),
             },
-            fuses_activation: self.fuses_activation,
         })
     }
 
@@ -252,6 +227,26 @@ impl<'a> Moe<'a> {
             (DOWN.values, Some(&self.down.values)),
             (DOWN.scales, self.down.scales.as_ref()),
         ]
+    }
+}
+
+impl Operation<1> for Moe<'_> {
+    fn outputs(&self) -> Result<[Output; 1]> {
+        let tokens = &self.tokens.values;
+        let is_float = check::FLOATS.contains(&tokens.dtype());
+        Ok([Output::new(if is_float { tokens.dtype() } else { DType::BF16 }, tokens.shape())])
+    }
+
+    fn validate(&self, [out]: [&Tensor<'_>; 1], device: Device) -> Result<impl Job> {
+        self.layer(out, device)
+    }
+}
+
+/// The plans of a first product that activates.
+impl Planned for Moe<'_> {
+    fn job(&self, out: &Tensor<'_>, device: Device) -> Result<GemmJob> {
+        let layer = self.layer(out, device)?;
+        Ok(Workspace::at(0, &layer, true).0.gate_up_job(&layer, true))
     }
 }
 
@@ -273,11 +268,26 @@ pub(crate) struct Layer {
     pub down: Factor,
     pub out: Matrices,
     pub gating: Gating,
-    pub fuses_activation: Option<bool>,
 }
 
 impl Layer {
     pub fn slots(&self) -> usize {
         self.tokens * self.top_k
+    }
+}
+
+impl Job for Layer {
+    fn is_empty(&self) -> bool {
+        self.tokens == 0 || self.hidden == 0
+    }
+
+    unsafe fn cpu(&self, settings: Settings) -> Result<()> {
+        // SAFETY: passed on from the caller.
+        unsafe { cpu::run(self, settings) }
+    }
+
+    unsafe fn gpu(&self, queue: &Queue, settings: Settings) -> Result<()> {
+        // SAFETY: passed on from the caller.
+        unsafe { gpu::run(queue, settings, self) }
     }
 }

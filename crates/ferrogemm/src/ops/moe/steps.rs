@@ -4,12 +4,11 @@
 use std::array::from_fn;
 
 use super::workspace::{Placement, QuantizedRows, ROW_PADDING, Workspace};
-use super::{Layer, Moe};
-use crate::ops::check;
-use crate::ops::matrices::Matrices;
-use crate::ops::operand::SCALE_BLOCK;
-use crate::plan::cast::has_vectors;
-use crate::{DType, Device, Error, Result, Stream, Tensor, TensorMut, cpu, launch};
+use super::{Layer, Moe, cpu, gpu};
+use crate::format::SCALE_BLOCK;
+use crate::kernel::has_vectors;
+use crate::tensor::{Matrices, check};
+use crate::{DType, Device, Error, Result, Stream, Tensor, TensorMut};
 
 /// What one kernel does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -48,7 +47,7 @@ impl Moe<'_> {
         out: TensorMut<'_>,
     ) -> Result<()> {
         let out = out.as_tensor();
-        let layer = self.validate(&out, stream.device())?;
+        let layer = self.layer(&out, stream.device())?;
         let tensors: [_; 8] = from_fn(|index| buffers.tensors[index].as_tensor());
         for (index, tensor) in tensors.iter().enumerate() {
             check::disjoint("buffers", tensor, &self.inputs())?;
@@ -60,10 +59,8 @@ impl Moe<'_> {
         // SAFETY: both describe borrowed views on the stream's device.
         unsafe {
             match stream.queue() {
-                Some(queue) => {
-                    launch::moe::step(queue, stream.settings(), &layer, &workspace, step)?
-                }
-                None => cpu::moe::step(&layer, &workspace, step),
+                Some(queue) => gpu::step(queue, stream.settings(), &layer, &workspace, step)?,
+                None => cpu::step(&layer, &workspace, step),
             }
         }
         Ok(())

@@ -1,13 +1,12 @@
 //! The buffers between the steps of a layer, and the two products on them.
 
 use super::Layer;
-use crate::DType;
-use crate::ops::gemm::Product;
-use crate::ops::grouped::{Form, Groups};
-use crate::ops::matrices::Matrices;
-use crate::ops::operand::{Factor, SCALE_BLOCK, Scales};
+use crate::format::{Factor, SCALE_BLOCK, Scales};
+use crate::ops::gemm::{GatedOutput, GemmJob, Grouping, Groups, Product, RowForm};
+use crate::tensor::Matrices;
+use crate::{DType, Format};
 
-/// Elements that every row is padded to, for vector stores and the copy engine.
+/// Elements that every row is padded to, for vector stores and TMA.
 pub(crate) const ROW_PADDING: usize = 16;
 const BUFFER_ALIGNMENT: usize = 256;
 
@@ -62,7 +61,7 @@ impl Arena {
     fn matrix(&mut self, dtype: DType, cols: usize) -> Matrices {
         let row_stride = cols.next_multiple_of(ROW_PADDING);
         let address = self.bytes(self.rows * row_stride * dtype.size());
-        Matrices { address, dtype, batch_stride: 0, row_stride, col_stride: 1 }
+        Matrices::rows(address, dtype, row_stride)
     }
 
     /// Scales lie by column, since a GEMM fetches those of a tile's rows together.
@@ -93,36 +92,39 @@ impl Workspace {
         (workspace, (arena.next.max(reused.next) - address) as usize)
     }
 
-    pub fn groups(&self, layer: &Layer) -> Groups {
-        let (address, dtype) = (self.offsets, DType::I32);
-        Groups {
-            form: Form::Offsets,
-            entries: Matrices { address, dtype, batch_stride: 0, row_stride: 0, col_stride: 1 },
+    /// A fused one activates and quantizes in its epilogue.
+    pub fn gate_up_job(&self, layer: &Layer, is_fused: bool) -> GemmJob {
+        let out = if is_fused { self.activated.values } else { self.projected };
+        let shape = [2 * layer.intermediate, layer.hidden];
+        let gated =
+            is_fused.then_some(GatedOutput { gating: layer.gating, scales: self.activated.scales });
+        GemmJob { gated, ..self.job(layer, (self.gathered, layer.gate_up), shape, out, false) }
+    }
+
+    /// The kernels since the sort have all waited for it before they let the next one start.
+    pub fn down_job(&self, layer: &Layer) -> GemmJob {
+        let shape = [layer.hidden, layer.intermediate];
+        self.job(layer, (self.activated, layer.down), shape, self.results, true)
+    }
+
+    fn job(
+        &self,
+        layer: &Layer,
+        (a, b): (QuantizedRows, Factor),
+        [n, k]: [usize; 2],
+        out: Matrices,
+        is_settled: bool,
+    ) -> GemmJob {
+        let a = Factor { values: a.values, scales: Some(Scales::of(a.scales, Format::FP8_TOKEN)) };
+        let groups = Groups {
+            form: RowForm::Offsets,
+            entries: Matrices::rows(self.offsets, DType::I32, 0),
             alignment: 1,
             zeros_alignment: 1,
             expected_total: layer.expected_rows,
-            is_settled: false,
-        }
+            is_settled,
+        };
+        let product = Product::plain([layer.experts, layer.slots(), n, k], a, b, out);
+        GemmJob { grouping: Grouping::Rows(groups), ..product.job() }
     }
-
-    pub fn gate_up_product(&self, layer: &Layer, is_fused: bool) -> Product {
-        let out = if is_fused { self.activated.values } else { self.projected };
-        product(layer, self.gathered, layer.gate_up, [2 * layer.intermediate, layer.hidden], out)
-    }
-
-    pub fn down_product(&self, layer: &Layer) -> Product {
-        product(layer, self.activated, layer.down, [layer.hidden, layer.intermediate], self.results)
-    }
-}
-
-fn product(
-    layer: &Layer,
-    a: QuantizedRows,
-    b: Factor,
-    [n, k]: [usize; 2],
-    out: Matrices,
-) -> Product {
-    let scales = Some(Scales::block_fp8(a.scales, 1));
-    let a = Factor { values: a.values, scales };
-    Product::plain([layer.experts, layer.slots(), n, k], a, b, out)
 }

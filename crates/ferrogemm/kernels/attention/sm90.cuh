@@ -1,0 +1,178 @@
+// Attention on Hopper: persistent blocks in which one warp loads and each warpgroup takes 64 rows.
+//
+// A step starts the scores of one tile of keys and the weighted values of the tile before, then
+// takes the softmax of the first while the second runs. Warpgroups start their steps in turn, so
+// one's softmax also hides behind the others' products. Steps carry on from one tile of queries
+// into the next, and so the tensor cores never drain.
+#pragma once
+#include "attention/sm90_stages.cuh"
+
+template <class K> struct AttentionWarp {
+    using Stages = AttentionStages<K>;
+    using Rows = Softmax<K>;
+    static constexpr u32 WARPGROUPS = K::tile_rows / MMA_ROWS, WARPGROUP_THREADS = WARPGROUP_WARPS * WARP_SIZE;
+    static constexpr u32 SCORE_STEPS = K::head_size / MMA_DEPTH, VALUE_STEPS = K::tile_keys / MMA_DEPTH;
+
+    const Work& work;
+    Stages stages;
+    u32 warp;
+
+    QueryTile tile;
+    i32 key;
+    Rows softmax;
+    f32 scores[Rows::SCORES], totals[Rows::TOTALS], shrinkage[2];
+    u32 weights[VALUE_STEPS][4];
+
+    DEVICE AttentionWarp(const Work& work, Stages stages, u32 warp) : work(work), stages(stages), warp(warp) {}
+
+    DEVICE u32 warpgroup() const { return warp / WARPGROUP_WARPS; }
+
+    DEVICE void wait_for_turn() const {
+        if constexpr (WARPGROUPS > 1) asm volatile("bar.sync %0, %1;" ::"r"(1 + warpgroup()), "n"(2 * WARPGROUP_THREADS) : "memory");
+    }
+
+    DEVICE void pass_turn() const {
+        u32 next = warpgroup() == WARPGROUPS - 1 ? 0 : warpgroup() + 1;
+        if constexpr (WARPGROUPS > 1) asm volatile("bar.arrive %0, %1;" ::"r"(1 + next), "n"(2 * WARPGROUP_THREADS) : "memory");
+    }
+
+    // False after the last.
+    DEVICE bool begin_tile() {
+        stages.queries.wait_until_filled();
+        tile = stages.tile(stages.queries.slot);
+        key = 0;
+        softmax = {};
+        return tile.rows != 0;
+    }
+
+    // This and `start_values` return the stage to release after their wait.
+    DEVICE auto start_scores() {
+        MmaOperand<true> left(stages.query_address(stages.queries.slot) + warpgroup() * MMA_ROWS * LINE_BYTES);
+        MmaOperand<true> right(stages.operand_address());
+        auto stage = stages.operands;
+        stages.operands.advance();
+        stage.wait_until_filled();
+        wait_for_turn();
+        mma_begin();
+        UNROLL for (u32 step = 0; step < SCORE_STEPS; ++step) {
+            u32 panel = step / MMAS_PER_LINE, part = step % MMAS_PER_LINE;
+            u64 keys = right.descriptor(panel * K::tile_keys, part);
+            K::score(scores, left.descriptor(panel * K::tile_rows, part), keys, step > 0);
+        }
+        mma_commit();
+        return stage;
+    }
+
+    DEVICE auto start_values() {
+        MmaOperand<false, K::tile_keys> values(stages.operand_address());
+        auto stage = stages.operands;
+        stages.operands.advance();
+        stage.wait_until_filled();
+        mma_begin();
+        UNROLL for (u32 step = 0; step < VALUE_STEPS; ++step) K::add_values(totals, weights[step], values.descriptor(0, step), true);
+        mma_commit();
+        return stage;
+    }
+
+    template <u32 PENDING> DEVICE void weigh_scores(auto stage) {
+        mma_wait<PENDING>();
+        pin(scores);
+        stage.release();
+        Rows::mask(scores, tile, warp * WARP_ROWS, key);
+        softmax.raise_maximum(scores, work.log2_scale, shrinkage);
+        softmax.weigh(scores, work.log2_scale);
+        pin(scores);
+        key += K::tile_keys;
+    }
+
+    DEVICE void finish_values(auto stage) {
+        mma_wait<0>();
+        pin(totals);
+        stage.release();
+    }
+
+    DEVICE void pack_weights() {
+        UNROLL for (u32 step = 0; step < VALUE_STEPS; ++step) {
+            Rows::pack(scores, step, weights[step]);
+            UNROLL for (u32 i = 0; i < 4; ++i) asm volatile("" : "+r"(weights[step][i])::"memory");
+        }
+    }
+
+    DEVICE void step() {
+        auto keys = start_scores();
+        auto values = start_values();
+        pass_turn();
+        weigh_scores<1>(keys);
+        // This passes at once. Its loop keeps the assembler from moving the next wait above the softmax.
+        values.wait_until_filled();
+        finish_values(values);
+        pack_weights();
+    }
+
+    DEVICE void clear_totals() {
+        UNROLL for (u32 i = 0; i < Rows::TOTALS; ++i) totals[i] = 0.0f;
+        pin(totals);
+    }
+
+    // For the tile before the current one.
+    DEVICE void store(const Rows& finished) {
+        auto slot = stages.queries;
+        slot.slot ^= 1;
+        store_results<K>(work, stages.tile(slot.slot), warp * WARP_ROWS, finished, totals, stages.query_address(slot.slot));
+        slot.release();
+        // Without this the compiler takes the whole loop for divergent, and uses no uniform registers.
+        __syncwarp();
+    }
+
+    DEVICE void run() {
+        static_assert(Stages::QUERY_SLOTS == 2);
+        if (!begin_tile()) return;
+        if (warpgroup() == WARPGROUPS - 1) pass_turn();
+        auto keys = start_scores();
+        pass_turn();
+        weigh_scores<0>(keys);
+        pack_weights();
+        Rows finished;
+        while (true) {
+            clear_totals();
+            NO_UNROLL while (key < Stages::key_end(tile)) {
+                step();
+                Rows::shrink(totals, shrinkage);
+                pin(totals);
+            }
+            finished = softmax;
+            stages.queries.advance();
+            if (!begin_tile()) break;
+            step();
+            store(finished);
+        }
+        finish_values(start_values());
+        store(finished);
+        // No barrier is left half full.
+        if (warpgroup() == 0) wait_for_turn();
+    }
+};
+
+template <class K> DEVICE void hopper_attention(const Parameters& parameters) {
+    using Stages = AttentionStages<K>;
+    Stages stages{dynamic_shared_base()};
+    u32 warp = warp_index();
+    if (warp == 0 && elect_one()) {
+        stages.init();
+        publish_barriers();
+    } else if (warp == Stages::MATH_WARPS && elect_one()) {
+        prefetch_map(&parameters.query_map);
+        prefetch_map(&parameters.key_map);
+        prefetch_map(&parameters.value_map);
+    }
+    __syncthreads();
+    if (warp >= Stages::MATH_WARPS) {
+        if constexpr (K::consumer_registers > 0) lower_register_limit<K::producer_registers>();
+        if (warp > Stages::MATH_WARPS) return;
+        AttentionLoader<K>{parameters, stages}.run();
+    } else {
+        if constexpr (K::consumer_registers > 0) raise_register_limit<K::consumer_registers>();
+        wait_for_previous_kernel();
+        AttentionWarp<K>(parameters.work, stages, warp).run();
+    }
+}

@@ -1,0 +1,80 @@
+// FP8, FP4 and E8M0 codes to and from wider floats.
+#pragma once
+#include "common/chunk.cuh"
+#include "ptx/pairs.cuh"
+
+template <class T> constexpr bool is_fp4 = is_same<T, e2m1x2>;
+template <class T> constexpr u32 VALUES_PER_ELEMENT = is_fp4<T> ? 2 : 1;
+
+// Stands for every type of one byte where only bits are moved.
+using Byte = e4m3;
+template <class T, u32 COUNT> using Codes = Chunk<Byte, COUNT / VALUES_PER_ELEMENT<T>>;
+
+// Half of a pair of FP16 values.
+DEVICE f32 half_to_f32(u32 pair, u32 half) { return to_f32(f16{u16(pair >> half * 16)}); }
+
+DEVICE f32 to_f32(e4m3 value) { return half_to_f32(unpack_e4m3_pair(value.bits), 0); }
+
+DEVICE f32 to_f32(e8m0 scale) {
+    // Code 0 is a subnormal. Code 255 would be infinity, which times zero is the NaN it stands for.
+    const f32 power = fmaxf(__uint_as_float(u32(scale.bits) << 23), 0x1p-127f);
+    return __fmaf_rn(power, 0.0f, power);
+}
+
+// Moves `codes` up by one FP4 code and puts that of `value` below. A code is a concave function of
+// the magnitude, so it is the least of its three lines. From 2^23 on, each sum rounds to an integer.
+DEVICE u32 push_e2m1(u32 codes, f32 value) {
+    constexpr f32 ANCHOR = 1 << 23;
+    const f32 magnitude = fabsf(value);
+    const f32 code = fminf(fminf(__fmaf_rn(magnitude, 2.0f, ANCHOR), __fadd_rn(magnitude, ANCHOR + 2)),
+                           fminf(__fmaf_rn(magnitude, 0.5f, ANCHOR + 4), ANCHOR + 7));
+    return __funnelshift_l(__float_as_uint(value), codes, 1) * 8 + (__float_as_uint(code) - __float_as_uint(ANCHOR));
+}
+
+// Rounds the FP32 values `value(0)` to `value(COUNT - 1)`.
+template <class T, u32 COUNT, class F> DEVICE Codes<T, COUNT> encode(F value) {
+    if constexpr (is_same<T, e4m3>) return Codes<T, COUNT>::rounded(value);
+    Codes<T, COUNT> codes;
+    UNROLL for (u32 step = 0; step < COUNT; ++step) {
+        const u32 index = COUNT - 1 - step;
+        if constexpr (is_fp4<T>) codes.words[index / 8] = push_e2m1(codes.words[index / 8], value(index));
+        else codes.words[index / 4] |= encode_fp8<T>(value(index)) << index % 4 * 8;
+    }
+    return codes;
+}
+
+// Eight FP4 codes as pairs of 16-bit floats, where pair i has values i and i + 4. Bits only move into
+// place, two codes at a time, so the results are 2^-14 of the values in FP16 and 2^-126 in BF16.
+template <class T> DEVICE void spread_fp4(u32 (&pairs)[4], u32 codes) {
+    if constexpr (is_same<T, bf16>) {
+        constexpr u32 SIGNS = 0x88008800, KEPT = 0x81c081c0;
+        const u32 low = select_bits(SIGNS, codes << 8, codes << 2), high = select_bits(SIGNS, codes, codes >> 6);
+        pairs[0] = low << 4 & KEPT, pairs[1] = low & KEPT, pairs[2] = high << 4 & KEPT, pairs[3] = high & KEPT;
+    } else {
+        constexpr u32 SIGNS = 0x80808080, KEPT = 0x8e008e00;
+        const u32 even = select_bits(SIGNS, codes << 4, codes << 1), odd = select_bits(SIGNS, codes, codes >> 3);
+        pairs[0] = even << 8 & KEPT, pairs[1] = odd << 8 & KEPT, pairs[2] = even & KEPT, pairs[3] = odd & KEPT;
+    }
+}
+
+constexpr f32 FP4_IN_F16_DIVISOR = 1 << 14;
+
+// Eight FP8 codes as pairs of FP16, exactly and in the same order.
+template <class T> DEVICE void widen_fp8(u32 (&pairs)[4], const u32* words) {
+    UNROLL for (u32 pair = 0; pair < 4; ++pair) {
+        if constexpr (is_same<T, e4m3>) pairs[pair] = unpack_e4m3_pair(words[pair / 2] >> pair % 2 * 16);
+        else pairs[pair] = __byte_perm(words[pair / 2], 0, pair % 2 == 0 ? 0x1404 : 0x3424);
+    }
+}
+
+// The value of one of some codes. The compiler shares the work among neighbours.
+template <class T> DEVICE f32 value_of(const u32* words, u32 index) {
+    u32 pairs[4];
+    if constexpr (is_fp4<T>) {
+        spread_fp4<f16>(pairs, words[index / 8]);
+        return half_to_f32(pairs[index % 4], index / 4 % 2) * FP4_IN_F16_DIVISOR;
+    } else {
+        widen_fp8<T>(pairs, words + index / 8 * 2);
+        return half_to_f32(pairs[index / 2 % 4], index % 2);
+    }
+}

@@ -1,0 +1,93 @@
+// One warp's copies of one side's codes and scales into its stages.
+#pragma once
+#include "gemm/mixed_input/layout.cuh"
+
+// The warp takes every `STEP`th stage, in order.
+template <class S, u32 STEP> struct SideLoader {
+    using Layout = SideLayout<S>;
+    using Scale = typename S::Scale;
+    static constexpr u32 LANES = Layout::ROW_BYTES / VECTOR_BYTES, ROW_STEP = WARP_SIZE / LANES;
+    static constexpr u32 WORDS = S::rows * Layout::SCALE_WORDS, WORD_TURNS = ceil_div(WORDS, WARP_SIZE);
+
+    const SideView& view;
+    i32 origin, live_rows, batch;
+    u32 stage, lane_offset;
+    // This lane's next vector in its first row, and the way to its next row.
+    u64 source, row_step_bytes;
+    u32 scale_bytes[larger(WORD_TURNS, 1u)][WORD_BYTES];
+
+    DEVICE SideLoader(const SideView& view, i32 origin, i32 live_rows, i32 batch, u32 stage)
+        : view(view), origin(origin), live_rows(smaller<i32>(live_rows, S::rows)), batch(batch), stage(stage) {
+        source = byte_address(view.values, batch, origin + lane_index() / LANES, 0) + byte_in_row();
+        lane_offset = kept(Layout::offset(lane_index() / LANES, lane_index() % LANES * VECTOR_BYTES));
+        row_step_bytes = ROW_STEP * view.values.row_bytes;
+        // Or the compiler derives each row's address anew in every stage.
+        asm("" : "+l"(row_step_bytes));
+    }
+
+    // Starts the first stage on its way to L2. That is safe while the previous kernel still runs,
+    // since L2 is coherent.
+    DEVICE void prefetch() const {
+        constexpr u32 FETCHED_BYTES = 64;
+        const u32 first = stage * Layout::ROW_BYTES;
+        UNROLL for (u32 down = 0; down < S::rows; down += WARP_SIZE) {
+            const u32 row = down + lane_index();
+            if (i32(row) >= live_rows) continue;
+            UNROLL for (u32 byte = 0; byte < Layout::ROW_BYTES; byte += FETCHED_BYTES)
+                if (first + byte < view.row_bytes) prefetch_to_l2(byte_address(view.values, batch, origin + row, 0) + first + byte);
+            // Warps that take turns along K share their sectors of scales.
+            if (threadIdx.x / WARP_SIZE % STEP == 0) prefetch_to_l2(row_of_scales(view.scales, batch, origin + row) + scale_offset(view.scales, stage * STAGE_K / S::k_per_scale));
+        }
+    }
+
+    // No copy can take unaligned scales, so they pass through registers. This comes well before
+    // `load`, which would otherwise wait for them.
+    DEVICE void read_unaligned_scales() {
+        if constexpr (!S::has_aligned_scales)
+            for_each_scale_word([&](u32 turn, u64 from, u32 live) {
+                UNROLL for (u32 byte = 0; byte < WORD_BYTES; ++byte)
+                    scale_bytes[turn][byte] = byte < live ? *global_pointer<u8>(from + byte * view.scales.entries.col_bytes) : 0;
+            });
+    }
+
+    DEVICE void load(u32 part) {
+        load_values(part);
+        if constexpr (is_present<Scale>)
+            for_each_scale_word([&](u32 turn, u64 from, u32 live) {
+                const u32 target = part + Layout::SCALES + (turn * WARP_SIZE + lane_index()) * WORD_BYTES, *bytes = scale_bytes[turn];
+                if constexpr (S::has_aligned_scales) copy_bytes_of_word_async(target, from, live * sizeof(Scale));
+                else store_shared(target, bytes[0] | bytes[1] << 8 | bytes[2] << 16 | bytes[3] << 24);
+            });
+        stage += STEP;
+        source += STEP * Layout::ROW_BYTES;
+    }
+
+private:
+    DEVICE u32 byte_in_row() const { return stage * Layout::ROW_BYTES + lane_index() % LANES * VECTOR_BYTES; }
+
+    // Zeros follow the end of K.
+    DEVICE void load_values(u32 part) const {
+        const u32 first_row = lane_index() / LANES, target = part + lane_offset;
+        u64 from = source;
+        if (stage < view.row_bytes / Layout::ROW_BYTES) {
+            UNROLL for (u32 down = 0; down < S::rows; down += ROW_STEP, from += row_step_bytes)
+                if (i32(down) < live_rows - i32(first_row)) copy_whole_vector_async(target + down * Layout::ROW_BYTES, from);
+        } else {
+            const u32 live_bytes = smaller(view.row_bytes - smaller(byte_in_row(), view.row_bytes), VECTOR_BYTES);
+            NO_UNROLL for (i32 down = 0; down < live_rows - i32(first_row); down += ROW_STEP, from += row_step_bytes)
+                copy_vector_async(target + down * Layout::ROW_BYTES, from, live_bytes);
+        }
+    }
+
+    // Visits this lane's words, with the address and the number of their scales.
+    DEVICE void for_each_scale_word(auto visit) const {
+        constexpr u32 PER_WORD = WORD_BYTES / sizeof(Scale);
+        const u32 first = (Layout::SHARES_WORDS ? stage / PER_WORD : stage * Layout::SCALE_WORDS + lane_index() % Layout::SCALE_WORDS) * PER_WORD;
+        const u32 live_scales = clamp<i32>(view.scale_count - first, 0, PER_WORD);
+        const u64 offset = scale_offset(view.scales, first);
+        UNROLL for (u32 turn = 0; turn < WORD_TURNS; ++turn) {
+            const u32 word = turn * WARP_SIZE + lane_index(), row = word / Layout::SCALE_WORDS;
+            if (word < WORDS) visit(turn, row_of_scales(view.scales, batch, origin + row) + offset, i32(row) < live_rows ? live_scales : 0);
+        }
+    }
+};

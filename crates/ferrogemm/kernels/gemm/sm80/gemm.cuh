@@ -1,0 +1,51 @@
+// The portable GEMM: persistent blocks in which every warp runs the schedule, loads and multiplies.
+// Before Hopper all warps have equally many registers, so a warp that only loads would waste them.
+#pragma once
+#include "ptx/dependent_launch.cuh"
+#include "gemm/sm80/store.cuh"
+
+template <class Schedule> DEVICE MapPair maps_of(const Parameters& parameters, const Tile& tile) {
+    if constexpr (requires { Schedule::group_of(parameters, tile); }) {
+        const auto& group = Schedule::group_of(parameters, tile);
+        return {&group.a_map, &group.b_map};
+    } else {
+        return {&parameters.a_map, &parameters.b_map};
+    }
+}
+
+// A walk over groups of rows holds registers that large tiles cannot spare. They last long enough
+// to start it anew for each.
+template <class K, class Schedule> DEVICE void for_each_tile(const Parameters& parameters, auto visit) {
+    if constexpr (Schedule::HAS_RAGGED_ROWS && K::warp_rows * K::warp_cols >= 64 * 32) {
+        NO_UNROLL for (u32 index = blockIdx.x;; index += gridDim.x) {
+            Tile found{.k_count = parameters.extents.k_stages};
+            u32 passed = 0;
+            Schedule::for_each_batch(parameters, [&](u32 total, auto tile_at) {
+                if (index - passed < total) found = tile_at(index - passed);
+                passed += total;
+            });
+            if (index >= uniform(passed)) break;
+            visit(Tile{uniform(found.row), uniform(found.col), uniform(found.rows), uniform(found.cols), uniform(found.a_batch),
+                       uniform(found.b_batch), uniform(found.out_batch), 0, found.k_count});
+        }
+    } else {
+        Schedule::for_each_tile(parameters, visit);
+    }
+}
+
+template <class K> DEVICE void gemm(const Parameters& parameters) {
+    using Schedule = typename K::template Schedule<K>;
+    u32 shared = dynamic_shared_base(), warp = warp_index();
+    wait_for_previous_kernel();
+    allow_next_kernel();
+    for_each_tile<K, Schedule>(parameters, [&](const Tile& tile) {
+        WarpTile<K> total(warp);
+        if (tile.k_count > 0) {
+            StageLoader<K> loader(parameters, maps_of<Schedule>(parameters, tile), tile);
+            if (total.is_live(tile)) sum_products(typename K::template Sum<K>(total, tile), loader, shared, tile.k_count);
+            else sum_products(NoSum{}, loader, shared, tile.k_count);
+        }
+        store_tile(parameters, tile, total);
+    });
+    if (warp == K::threads / WARP_SIZE - 1) Schedule::fill_padding(parameters);
+}

@@ -1,0 +1,160 @@
+// The two warps that fill the stages: one drives the copy engine, the other fetches scales.
+#pragma once
+#include "common/strided.cuh"
+#include "ptx/dependent_launch.cuh"
+#include "ptx/tma.cuh"
+#include "gemm/sm90/stages.cuh"
+
+// One operand's part of a tile. When a pair shares it, each block loads half of every box for both.
+// A gated operand has one box of gates, and one of ups from `up_distance` lines further on.
+template <class K, u32 EXTENT, bool K_MAJOR, bool SHARED, bool GATED = false> struct OperandBoxes {
+    static constexpr u32 LINE_ELEMENTS = LINE_BYTES / sizeof(typename K::Input);
+    static constexpr u32 BOXES = GATED ? 2 : K_MAJOR ? 1 : EXTENT / LINE_ELEMENTS;
+    static constexpr u32 LINES_PER_BOX = EXTENT / BOXES;
+    static constexpr u32 MAPS_TO_EDGE_MAP = 2;
+
+    const TensorMap* map;
+    i32 origin, batch, up_distance = 0;
+    u64 policy;
+    bool is_dead = false;
+
+    DEVICE OperandBoxes(const TensorMap* map, const OperandHints& hints, i32 origin, i32 batch)
+        : map(map), origin(origin), batch(hints.has_batch ? batch : 0), policy(l2_policy(hints.is_read_once)) {}
+
+    // Takes the shorter box, or none, where that covers the `live` lines. Returns the bytes of a
+    // stage that this spares, in both blocks of a pair.
+    DEVICE u32 trim(const OperandHints& hints, i32 live) {
+        if (BOXES > 1 || !K_MAJOR || hints.box_lines == 0) return 0;
+        auto lines_for = [&](i32 live) { return live > hints.edge_lines ? hints.box_lines : live > 0 ? hints.edge_lines : 0; };
+        const i32 first = lines_for(live), second = SHARED ? lines_for(live - hints.box_lines) : hints.box_lines;
+        const i32 own = SHARED && cluster_rank() == 1 ? second : first;
+        is_dead = own == 0;
+        // A choice between two pointers into the parameters can send NVRTC 13.0 into an endless loop.
+        map += (own < hints.box_lines) * MAPS_TO_EDGE_MAP;
+        return (2 * hints.box_lines - first - second) * LINE_BYTES;
+    }
+
+    DEVICE void for_each(i32 k_stage, auto visit) const {
+        if (is_dead) return;
+        i32 k = k_stage * LINE_ELEMENTS, line = SHARED ? cluster_rank() * (LINES_PER_BOX / 2) : 0;
+        UNROLL for (u32 box = 0; box < BOXES; ++box) {
+            Corner at = K_MAJOR ? Corner{k, origin + line, batch} : Corner{origin + i32(box * LINE_ELEMENTS), k + line, batch};
+            if (GATED && box == 1) at.y += up_distance;
+            visit(at, (box * LINES_PER_BOX + line) * LINE_BYTES);
+        }
+    }
+
+    DEVICE void load(i32 k_stage, u32 address, Barrier filled) const {
+        for_each(k_stage, [&](Corner at, u32 offset) {
+            if constexpr (SHARED) load_box_for_pair(address + offset, map, at, filled, policy);
+            else load_box(address + offset, map, at, filled, policy);
+        });
+    }
+
+    DEVICE void prefetch(const Tile& tile, i32 stages) const {
+        NO_UNROLL for (i32 stage = 0; stage < smaller(stages, tile.k_count); ++stage)
+            for_each(tile.k_first + stage, [&](Corner at, u32) { prefetch_box(map, at, policy); });
+    }
+};
+
+// All tiles use the maps among the parameters, unless the schedule has its own.
+template <class Schedule> struct OperandMaps {
+    DEVICE MapPair of(const Parameters& parameters, const Tile&) { return {&parameters.a_map, &parameters.b_map}; }
+};
+template <class Schedule> requires requires { typename Schedule::OperandMaps; }
+struct OperandMaps<Schedule> : Schedule::OperandMaps {};
+
+template <class K, class Pipeline> DEVICE void load_operands(const Parameters& parameters, TileQueue tiles, Pipeline stages) {
+    // A Blackwell pair keeps half of B in each block, where a Hopper pair sends all of it to both.
+    constexpr bool WHOLE_B = Pipeline::B_PARTS == 1;
+    OperandMaps<typename K::template Schedule<K>> all_maps;
+    bool is_first = true;
+    for (; tiles.wait(); tiles.pop()) {
+        Tile tile = tiles.front();
+        MapPair maps = all_maps.of(parameters, tile);
+        OperandBoxes<K, K::tile_rows, K::a_is_k_major, K::shares_a> a(maps.a, parameters.a, tile.row, tile.a_batch);
+        OperandBoxes<K, K::tile_cols / Pipeline::B_PARTS, K::b_is_k_major, K::shares_b && WHOLE_B, K::is_gated && WHOLE_B>
+            b(maps.b, parameters.b, tile.col, tile.b_batch);
+        if constexpr (K::is_gated) {
+            b.origin = parameters.gating.first_gate + tile.col / 2;
+            b.up_distance = parameters.gating.first_up - parameters.gating.first_gate;
+        }
+        if constexpr (!WHOLE_B) b.origin += cluster_rank() * (K::is_gated ? b.up_distance : K::tile_cols / 2);
+        const u32 stage_bytes = parameters.stage_bytes - a.trim(parameters.a, tile.rows) - b.trim(parameters.b, tile.cols);
+        if (is_first) {
+            // L2 is coherent, so it can be filled while the previous kernel still runs.
+            if (elect_one()) {
+                a.prefetch(tile, parameters.a.prefetch_stages);
+                b.prefetch(tile, parameters.b.prefetch_stages);
+            }
+            wait_for_previous_kernel();
+            is_first = false;
+        }
+        NO_UNROLL for (i32 k = tile.k_first; k < tile.k_first + tile.k_count; ++k, stages.advance()) {
+            stages.wait_until_free();
+            if (elect_one()) {
+                stages.filled().arrive_expecting(stage_bytes);
+                a.load(k, stages.a(), stages.filled());
+                b.load(k, stages.b(), stages.filled());
+            }
+            __syncwarp();
+        }
+    }
+    // Any earlier, and the next kernel's prefetches would compete with this one's loads.
+    allow_next_kernel();
+    // The other block of a pair signals this one's barriers to the end, so this one must stay.
+    if constexpr (Pipeline::SHARERS > 1)
+        NO_UNROLL for (u32 stage = 0; stage < K::stages; ++stage, stages.advance()) stages.wait_until_free();
+}
+
+// One lane's share of an operand's scales: one entry for each `SPAN` rows of the tile. Plain
+// asynchronous copies take any strides, which the copy engine does not.
+template <u32 EXTENT, u32 SPAN> struct ScaleColumn {
+    static constexpr u32 SCALE_BLOCK = 128;
+    static constexpr u32 COPIES = ceil_div(EXTENT / SPAN, WARP_SIZE);
+    static_assert(SPAN == 1 || COPIES == 1);
+
+    const Strided& scales;
+    u64 address;
+    i32 live_from_here;
+
+    DEVICE ScaleColumn(const Strided& scales, i32 origin, i32 live, i32 batch, i32 k_first) : scales(scales) {
+        u32 offset = lane_index() * SPAN, row = origin + offset;
+        address = byte_address(scales, batch, SPAN == 1 ? row : row / SCALE_BLOCK, k_first);
+        live_from_here = live - i32(offset);
+    }
+
+    DEVICE void copy_and_advance(u32 destination) {
+        u64 source = address;
+        UNROLL for (u32 copy = 0; copy < COPIES; ++copy, source += WARP_SIZE * scales.row_bytes)
+            if (i32(copy * WARP_SIZE) < live_from_here) copy_word_async(destination + (copy * WARP_SIZE + lane_index()) * 4, source);
+        address += scales.col_bytes;
+    }
+};
+
+template <class K> DEVICE auto row_scales_of(const Parameters& parameters, const Tile& tile) {
+    return ScaleColumn<K::tile_rows, K::a_scale_span>(parameters.a_scales, tile.row, tile.rows, tile.a_batch, tile.k_first);
+}
+
+template <class K> DEVICE auto col_scales_of(const Parameters& parameters, const Tile& tile) {
+    // A gated tile's second scale, which lane 1 fetches, is that of the ups.
+    const Gating& gating = parameters.gating;
+    i32 col = !K::is_gated ? tile.col : tile.col / 2 + (lane_index() == 0 ? gating.first_gate : gating.first_up - K::b_scale_span);
+    return ScaleColumn<K::tile_cols, K::b_scale_span>(parameters.b_scales, col, tile.cols, tile.b_batch, tile.k_first);
+}
+
+template <class K> DEVICE void load_scales(const Parameters& parameters, TileQueue tiles, Stages<K> stages) {
+    wait_for_previous_kernel();
+    for (; tiles.wait(); tiles.pop()) {
+        Tile tile = tiles.front();
+        auto a = row_scales_of<K>(parameters, tile);
+        auto b = col_scales_of<K>(parameters, tile);
+        NO_UNROLL for (i32 k = 0; k < tile.k_count; ++k, stages.advance()) {
+            stages.wait_until_free();
+            a.copy_and_advance(stages.a_scales());
+            b.copy_and_advance(stages.b_scales());
+            stages.filled().arrive_after_copies();
+        }
+    }
+    wait_for_own_copies();
+}

@@ -1,0 +1,46 @@
+// The shared memory of a GEMM block, and the pipeline of operand stages in it.
+#pragma once
+#include "ptx/wgmma.cuh"
+#include "gemm/sm90/tile_queue.cuh"
+
+template <class K> struct SharedLayout {
+    static constexpr u32 MATH_WARPS = K::warpgroups * WARPGROUP_WARPS;
+    static constexpr u32 A_BYTES = K::tile_rows * LINE_BYTES, B_BYTES = K::tile_cols * LINE_BYTES;
+    static constexpr u32 A_SCALE_BYTES = K::is_scaled ? round_up(K::tile_rows / K::a_scale_span * 4, 16u) : 0;
+    static constexpr u32 B_SCALE_BYTES = K::is_scaled ? round_up(K::tile_cols / K::b_scale_span * 4, 16u) : 0;
+
+    // Swizzled areas come first, since they need 1 KiB alignment.
+    static constexpr u32 EPILOGUE = K::stages * (A_BYTES + B_BYTES);
+    static constexpr u32 SCALES = EPILOGUE + MATH_WARPS * K::epilogue_bytes_per_warp;
+    static constexpr u32 TILE_QUEUE = SCALES + K::stages * (A_SCALE_BYTES + B_SCALE_BYTES);
+    static constexpr u32 STAGE_BARRIERS = TILE_QUEUE + TileQueue::BYTES;
+    static constexpr u32 EPILOGUE_BARRIERS = STAGE_BARRIERS + Ring<K::stages>::BYTES;
+    static_assert(EPILOGUE_BARRIERS + MATH_WARPS * Barrier::BYTES == K::shared_bytes);
+};
+
+// A stage holds one line along K of every row and column of the tile, with their scales.
+template <class K> struct Stages : Ring<K::stages> {
+    using Layout = SharedLayout<K>;
+    // Both blocks of a pair write into each other's stages, so both must free them.
+    static constexpr u32 SHARERS = K::shares_a || K::shares_b ? 2 : 1;
+    static constexpr u32 B_PARTS = 1;
+
+    DEVICE explicit Stages(u32 shared) : Ring<K::stages>{shared + Layout::STAGE_BARRIERS} {}
+
+    DEVICE void init() const {
+        Ring<K::stages>::init(1 + (K::is_scaled ? WARP_SIZE : 0), Layout::MATH_WARPS * SHARERS);
+    }
+
+    DEVICE void release() const { Ring<K::stages>::template release<SHARERS>(); }
+
+    DEVICE u32 a() const { return shared() + this->slot * (Layout::A_BYTES + Layout::B_BYTES); }
+    DEVICE u32 b() const { return a() + Layout::A_BYTES; }
+
+    DEVICE u32 a_scales() const {
+        return shared() + Layout::SCALES + this->slot * (Layout::A_SCALE_BYTES + Layout::B_SCALE_BYTES);
+    }
+
+    DEVICE u32 b_scales() const { return a_scales() + Layout::A_SCALE_BYTES; }
+
+    DEVICE u32 shared() const { return this->barriers - Layout::STAGE_BARRIERS; }
+};

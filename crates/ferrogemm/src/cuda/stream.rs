@@ -1,0 +1,73 @@
+//! Where work goes.
+
+use super::driver::RawStream;
+use super::queue::Queue;
+use super::scratch::ScratchAllocator;
+use crate::{Device, Gpu, Result, Settings};
+
+/// An ordered queue of work on one device.
+///
+/// On a GPU an operation only enqueues its kernels and returns. On the CPU it runs at once.
+#[derive(Clone, Debug)]
+pub struct Stream {
+    queue: Option<Queue>,
+    settings: Settings,
+}
+
+impl Stream {
+    /// Runs operations on the host, on all cores.
+    pub fn cpu() -> Self {
+        Self { queue: None, settings: Settings::default() }
+    }
+
+    /// Enqueues on a `CUstream` that something else owns. Zero is the default stream.
+    ///
+    /// # Safety
+    /// `handle` must be a stream of `gpu`'s primary context that outlives the result and its clones.
+    pub unsafe fn from_raw(gpu: &Gpu, handle: usize) -> Self {
+        Self::on(Queue::borrowed(gpu.clone(), RawStream(handle)))
+    }
+
+    pub(crate) fn on(queue: Queue) -> Self {
+        Self { queue: Some(queue), settings: Settings::default() }
+    }
+
+    /// The same stream under other settings.
+    #[must_use]
+    pub fn with_settings(mut self, settings: Settings) -> Self {
+        if let Some(queue) = &mut self.queue {
+            queue.skips_launches = settings.compile_only;
+        }
+        Self { settings, ..self }
+    }
+
+    /// Takes temporary device memory from a framework's allocator instead of the driver's pool.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn with_allocator(mut self, allocator: &'static dyn ScratchAllocator) -> Self {
+        if let Some(queue) = &mut self.queue {
+            queue.allocator = Some(allocator);
+        }
+        self
+    }
+
+    /// The current settings.
+    pub fn settings(&self) -> Settings {
+        self.settings
+    }
+
+    /// The device that every tensor of an operation must be on.
+    pub fn device(&self) -> Device {
+        self.queue.as_ref().map_or(Device::Cpu, |queue| queue.gpu.device())
+    }
+
+    /// Waits until everything enqueued so far has finished.
+    pub fn synchronize(&self) -> Result<()> {
+        self.queue.as_ref().map_or(Ok(()), Queue::synchronize)
+    }
+
+    /// The GPU side, or `None` on the CPU.
+    pub(crate) fn queue(&self) -> Option<&Queue> {
+        self.queue.as_ref()
+    }
+}

@@ -1,0 +1,50 @@
+//! The share of a GPU that a call may use.
+
+use super::{DeviceSpec, KernelPath};
+use crate::{Error, Result, Settings};
+
+/// Shared memory that the system keeps for each resident block.
+const RESERVED_BYTES: u32 = 1024;
+
+/// All that a planner knows of the device and the settings.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Resources {
+    pub path: KernelPath,
+    pub sms: u32,
+    /// Whether the GPU has further multiprocessors, which must stay free.
+    pub is_limited: bool,
+    pub shared_bytes: u32,
+    pub l2_bytes: u32,
+    pub memory_gb_per_s: u32,
+    /// Every other choice of the planner leaves the order of the sums alone.
+    pub may_split_k: bool,
+}
+
+impl Resources {
+    pub fn new(device: &DeviceSpec, settings: &Settings) -> Result<Self> {
+        device.check_is_supported()?;
+        if settings.sm_limit == Some(0) {
+            return Err(Error::invalid("sm_limit", "at least 1", 0));
+        }
+        Ok(Self {
+            path: KernelPath::of(device, settings),
+            sms: device.sm_count.min(settings.sm_limit.unwrap_or(u32::MAX)),
+            is_limited: settings.sm_limit.is_some_and(|limit| limit < device.sm_count),
+            shared_bytes: device.shared_bytes_per_block,
+            l2_bytes: device.l2_bytes,
+            memory_gb_per_s: device.memory_gb_per_s,
+            may_split_k: !settings.batch_invariant,
+        })
+    }
+
+    /// How many blocks to launch for each multiprocessor, of which `fitting` would fit one. The
+    /// hardware spreads blocks over all that it has, so under a limit each must count as a whole.
+    pub fn blocks_per_sm(&self, fitting: u32) -> u32 {
+        if self.is_limited { 1 } else { fitting }
+    }
+
+    /// The shared memory of each of `blocks` blocks on one multiprocessor.
+    pub fn shared_bytes_for_each(&self, blocks: u32) -> u32 {
+        (self.shared_bytes + RESERVED_BYTES) / blocks - RESERVED_BYTES
+    }
+}

@@ -1,0 +1,96 @@
+//! The contract of an operation, and the one dispatch that runs it on any device.
+
+mod temporary;
+
+pub(crate) use temporary::Temporary;
+
+use crate::cuda::queue::Queue;
+use crate::{DType, Device, Result, Settings, Stream, Tensor, TensorMut};
+
+/// The tensor to make for a result, where the caller brings none.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Output {
+    /// The usual type. An operation may write others too.
+    pub dtype: DType,
+    /// The size of each axis.
+    pub shape: Vec<usize>,
+}
+
+impl Output {
+    pub(crate) fn new(dtype: DType, shape: &[usize]) -> Self {
+        Self { dtype, shape: shape.to_vec() }
+    }
+}
+
+/// A call's inputs and options, which need only this many outputs to be complete.
+pub trait Operation<const OUTPUTS: usize> {
+    /// The outputs for these inputs. It fails if they imply none, but need not check them fully.
+    fn outputs(&self) -> Result<[Output; OUTPUTS]>;
+
+    /// Checks every argument, once for all devices. The job touches only these tensors, and writes
+    /// only the outputs.
+    fn validate(&self, outputs: [&Tensor<'_>; OUTPUTS], device: Device) -> Result<impl Job>;
+
+    /// Validates, then computes on the stream's device.
+    fn dispatch(&self, stream: &Stream, outputs: [TensorMut<'_>; OUTPUTS]) -> Result<()> {
+        let outputs = outputs.each_ref().map(TensorMut::as_tensor);
+        let job = self.validate(outputs.each_ref(), stream.device())?;
+        // SAFETY: the job describes views on that device, which are borrowed for this call.
+        unsafe { job.run(stream.queue(), stream.settings()) }
+    }
+}
+
+/// A validated call, reduced to addresses, strides and sizes.
+///
+/// Whatever follows such addresses is unsafe, on the same terms as [`Job::run`].
+pub trait Job {
+    /// Whether there is nothing to write. Neither back end sees such a job.
+    fn is_empty(&self) -> bool;
+
+    /// Computes on the host.
+    ///
+    /// # Safety
+    /// As for [`Job::run`].
+    unsafe fn cpu(&self, settings: Settings) -> Result<()>;
+
+    /// Plans, compiles if need be, and enqueues.
+    ///
+    /// # Safety
+    /// As for [`Job::run`].
+    unsafe fn gpu(&self, queue: &Queue, settings: Settings) -> Result<()>;
+
+    /// Runs on the queue's GPU, or without one on the host.
+    ///
+    /// # Safety
+    /// The job must describe memory of that device which outlasts the work, with outputs that
+    /// nothing else uses.
+    unsafe fn run(&self, queue: Option<&Queue>, settings: Settings) -> Result<()> {
+        // SAFETY: passed on from the caller.
+        unsafe {
+            match queue {
+                _ if self.is_empty() => Ok(()),
+                Some(queue) => self.gpu(queue, settings),
+                None => self.cpu(settings),
+            }
+        }
+    }
+}
+
+/// One job after the other.
+impl<First: Job, Second: Job> Job for (First, Second) {
+    fn is_empty(&self) -> bool {
+        self.0.is_empty() && self.1.is_empty()
+    }
+
+    unsafe fn cpu(&self, settings: Settings) -> Result<()> {
+        // SAFETY: passed on from the caller.
+        unsafe { self.0.run(None, settings).and_then(|()| self.1.run(None, settings)) }
+    }
+
+    unsafe fn gpu(&self, queue: &Queue, settings: Settings) -> Result<()> {
+        // SAFETY: passed on from the caller.
+        unsafe {
+            self.0.run(Some(queue), settings).and_then(|()| self.1.run(Some(queue), settings))
+        }
+    }
+}

@@ -1,0 +1,285 @@
+//! The one place that chooses a product's route. It is pure, so any GPU can be planned for anywhere.
+
+use super::job::{GemmJob, Grouping, RowForm};
+use super::mixed_input::tiling::MixedTiling;
+use super::mixed_input::{MixedPlan, MixedProblem};
+use super::plan::{MainKernel, Plan};
+use super::planner;
+use super::pre_pass::{Conversion, PrePasses, dequantize_layer, quantize};
+use super::tiled::maps::is_padded;
+use super::tiled::problem::Problem;
+use super::tiled::{Pick, microscales};
+use super::tuning::{self, TunedProduct};
+use crate::device::Resources;
+use crate::format::Factor;
+use crate::kernel::tma;
+use crate::{Device, DeviceSpec, Error, Format, Result, Settings, Tensor};
+
+/// From this many rows and columns on, the faster BF16 kernel repays a pass over each operand.
+const DEQUANTIZES_FROM: usize = 512;
+/// From this many tokens on, the FP8 kernel repays a pass over the scales.
+const UNPACKS_FROM: usize = 33;
+
+/// An operation that is one product. None of these methods touches memory.
+pub trait Planned {
+    /// Checks every argument.
+    fn job(&self, out: &Tensor<'_>, device: Device) -> Result<GemmJob>;
+
+    /// What running it would launch on such a device.
+    fn plan(&self, device: &DeviceSpec, settings: Settings, out: &Tensor<'_>) -> Result<Plan> {
+        non_empty(self, out)?.plan(&Resources::new(device, &settings)?, settings)
+    }
+
+    /// Every plan that is worth pricing: those of the usual route, then those of any other.
+    fn candidates(
+        &self,
+        device: &DeviceSpec,
+        settings: Settings,
+        out: &Tensor<'_>,
+    ) -> Result<Vec<Plan>> {
+        non_empty(self, out)?.candidates(&Resources::new(device, &settings)?, settings)
+    }
+
+    /// The candidates by their estimates, after the one that an untuned call takes.
+    fn ranked(
+        &self,
+        device: &DeviceSpec,
+        settings: Settings,
+        out: &Tensor<'_>,
+    ) -> Result<Vec<Plan>> {
+        let mut plans = self.candidates(device, settings, out)?;
+        let usual_is_tiled = plans.first().map(|plan| plan.tiled().is_some());
+        plans.sort_by(|first, second| first.microseconds().total_cmp(&second.microseconds()));
+        if let Some(usual) =
+            plans.iter().position(|plan| Some(plan.tiled().is_some()) == usual_is_tiled)
+        {
+            plans[..=usual].rotate_right(1);
+        }
+        Ok(plans)
+    }
+
+    /// Its operation and sizes in the tuning file, if that can hold it.
+    fn tuning_entry(
+        &self,
+        device: &DeviceSpec,
+        settings: Settings,
+        out: &Tensor<'_>,
+    ) -> Result<Option<(String, [u32; 3])>> {
+        let (job, resources) =
+            (non_empty(self, out)?.with_a_quantized()?, Resources::new(device, &settings)?);
+        Ok(TunedProduct::of(&job, resources.path).map(|tuned| (tuned.op(), tuned.shape)))
+    }
+}
+
+fn non_empty(operation: &(impl Planned + ?Sized), out: &Tensor<'_>) -> Result<GemmJob> {
+    match operation.job(out, out.device())? {
+        job if job.product.is_empty() => {
+            Err(Error::invalid("out", "at least one element to plan for", "none"))
+        }
+        job => Ok(job),
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Route {
+    /// To the path's tiled GEMM, as the operands are or after an exact conversion.
+    Tiled(Option<Conversion>),
+    /// To a kernel that dequantizes in registers.
+    MixedInput,
+}
+
+/// The usual route for a job whose operands are final, and the other one if there is one.
+fn routes(job: &GemmJob, resources: &Resources, settings: Settings) -> (Route, Option<Route>) {
+    let (product, [_, m, n, _]) = (&job.product, job.typical_sizes());
+    if !product.is_mixed() {
+        return (Route::Tiled(None), None);
+    }
+    let conversion = Conversion::exact_for(job);
+    let converted = conversion.map(|conversion| Route::Tiled(Some(conversion)));
+    // The route sets the order of the sums, so an invariant call takes one route for every M.
+    let conversion_pays = match conversion {
+        Some(Conversion::UnpackScales) => settings.batch_invariant || m >= UNPACKS_FROM,
+        _ => !settings.batch_invariant && m.min(n) >= DEQUANTIZES_FROM,
+    };
+    match (converted, &job.grouping) {
+        (Some(route), Grouping::K(_)) => (route, None),
+        _ if microscales::describe(product, resources.path).is_some() => {
+            (Route::Tiled(None), Some(Route::MixedInput))
+        }
+        (Some(route), _) if conversion_pays => (route, Some(Route::MixedInput)),
+        _ => (Route::MixedInput, converted),
+    }
+}
+
+impl GemmJob {
+    /// The forced plan, or else the tuned one, or else the cheapest of the usual route.
+    pub(crate) fn plan(&self, resources: &Resources, settings: Settings) -> Result<Plan> {
+        let quantized = self.quantizes_a.map(|_| self.with_a_quantized()).transpose()?;
+        let dispatch = Dispatch { call: self, job: quantized.as_ref().unwrap_or(self), resources };
+        let (usual, other) = routes(dispatch.job, resources, settings);
+        let route_of = |name: &str, other: Option<Route>| {
+            let has_name =
+                |route: &Route| (*route == Route::MixedInput) == MixedTiling::is_name(name);
+            other.filter(has_name).unwrap_or(usual)
+        };
+        if let Some(name) = settings.forced {
+            let forced = dispatch.choose(route_of(name, other), Pick::Forced(name))?;
+            return forced
+                .ok_or_else(|| Error::invalid("tiling", "one that can compute the problem", name));
+        }
+        if let Some(name) = tuning::stored(dispatch.job, resources)
+            && let route = route_of(name, other.filter(|_| !settings.batch_invariant))
+            && let Some(tuned) = dispatch.choose(route, Pick::Tuned(name))?
+        {
+            return Ok(tuned);
+        }
+        dispatch.choose(usual, Pick::Cheapest)?.ok_or_else(|| {
+            let [batch, m, n, _] = self.typical_sizes();
+            Error::Unsupported(format!(
+                "{batch} products of {m} by {n} have too many tiles for one launch on this GPU"
+            ))
+        })
+    }
+
+    fn candidates(&self, resources: &Resources, settings: Settings) -> Result<Vec<Plan>> {
+        let job = &self.with_a_quantized()?;
+        let (dispatch, (usual, other)) =
+            (Dispatch { call: self, job, resources }, routes(job, resources, settings));
+        let mut plans = dispatch.candidates(usual)?;
+        if let Some(route) = other.filter(|_| !settings.batch_invariant) {
+            plans.extend(dispatch.candidates(route)?);
+        }
+        Ok(plans)
+    }
+
+    /// The job once any quantizing is done. Plans depend on addresses only through their alignment.
+    fn with_a_quantized(&self) -> Result<Self> {
+        let mut product = self.product;
+        self.quantizes_a
+            .map(|format| quantize::replace_a(&mut product, format, |_| Ok(0)))
+            .transpose()?;
+        Ok(Self { product, quantizes_a: None, ..*self })
+    }
+}
+
+struct Dispatch<'a> {
+    /// As the caller made it.
+    call: &'a GemmJob,
+    /// The same, with `a` quantized.
+    job: &'a GemmJob,
+    resources: &'a Resources,
+}
+
+/// A route's conversion, the size of its results, and the job that the main kernel then gets.
+#[derive(Clone, Copy)]
+struct Converted<'a> {
+    conversion: Option<Conversion>,
+    bytes: usize,
+    job: &'a GemmJob,
+}
+
+impl Dispatch<'_> {
+    fn choose(&self, route: Route, pick: Pick) -> Result<Option<Plan>> {
+        let resources = self.resources;
+        self.along(route, |converted| {
+            let main = if route == Route::MixedInput {
+                MainKernel::MixedInput(MixedPlan::choose(
+                    &MixedProblem::of(converted.job),
+                    resources,
+                    pick,
+                )?)
+            } else {
+                let problem = Problem::of(converted.job, resources.path);
+                // What was tuned for BF16 or FP8 also serves the products that are converted to it.
+                let may_be_tuned = pick == Pick::Cheapest && converted.conversion.is_some();
+                let name = may_be_tuned.then(|| tuning::stored(converted.job, resources)).flatten();
+                let tuned =
+                    name.and_then(|name| planner::choose(&problem, resources, Pick::Tuned(name)));
+                MainKernel::Tiled(
+                    problem,
+                    tuned.or_else(|| planner::choose(&problem, resources, pick))?,
+                )
+            };
+            Some(self.complete(converted, main))
+        })
+    }
+
+    fn candidates(&self, route: Route) -> Result<Vec<Plan>> {
+        self.along(route, |converted| {
+            let complete = |main| self.complete(converted, main);
+            if route == Route::MixedInput {
+                let problem = MixedProblem::of(converted.job);
+                return MixedPlan::candidates(&problem, self.resources)
+                    .map(MainKernel::MixedInput)
+                    .map(complete)
+                    .collect();
+            }
+            let problem = Problem::of(converted.job, self.resources.path);
+            let plans = planner::candidates(&problem, self.resources).into_iter();
+            plans.map(|plan| complete(MainKernel::Tiled(problem, plan))).collect()
+        })
+    }
+
+    fn along<T>(&self, route: Route, then: impl FnOnce(Converted<'_>) -> T) -> Result<T> {
+        let Route::Tiled(Some(conversion)) = route else {
+            return Ok(then(Converted { conversion: None, bytes: 0, job: self.job }));
+        };
+        let is_layer = conversion == Conversion::Dequantize
+            && self.call.quantizes_a == Some(Format::MXFP8)
+            && dequantize_layer::suits(&self.call.product);
+        let (conversion, mut bytes) =
+            (if is_layer { Conversion::DequantizeLayer } else { conversion }, 0_usize);
+        let job = &conversion.target(self.job, |more| {
+            bytes = bytes.saturating_add(more);
+            Ok(0)
+        })?;
+        Ok(then(Converted { conversion: Some(conversion), bytes, job }))
+    }
+
+    /// Adds the copies and tables that the main kernel needs.
+    fn complete(
+        &self,
+        Converted { conversion, bytes, job }: Converted<'_>,
+        main: MainKernel,
+    ) -> Plan {
+        let quantizes_a =
+            self.call.quantizes_a.filter(|_| conversion != Some(Conversion::DequantizeLayer));
+        let mut pre_passes = PrePasses { quantizes_a, conversion, ..PrePasses::default() };
+        let group_pass = match &job.grouping {
+            Grouping::Rows(groups) if groups.form == RowForm::Labels => {
+                Some("find the runs of the labels")
+            }
+            Grouping::K(_) => Some("make a tensor map for each group"),
+            _ => None,
+        };
+        // The table of groups along K copies whichever of them need it.
+        if job.product.k > 0 && !matches!(job.grouping, Grouping::K(_)) {
+            for (side, (factor, shape)) in job.product.factors().into_iter().enumerate() {
+                (pre_passes.repacks_values[side], pre_passes.repacks_scales[side]) =
+                    repacks(factor, shape, side, &main);
+            }
+        }
+        Plan { pre_passes, group_pass, converted_bytes: bytes, main, resources: *self.resources }
+    }
+}
+
+/// Whether the kernel needs a copy of the values, and of the scales, of `a` (0) or `b` (1).
+fn repacks(
+    factor: &Factor,
+    shape @ [_, len, k]: [usize; 3],
+    side: usize,
+    main: &MainKernel,
+) -> (bool, bool) {
+    let (values, cols) = (&factor.values, k / factor.values.dtype.values_per_element());
+    let MainKernel::Tiled(problem, _) = main else {
+        return (!tma::is_addressable(values, len, cols), false);
+    };
+    let side = if side == 0 { &problem.a } else { &problem.b };
+    let is_addressable = match is_padded(values, problem.input) {
+        true => tma::is_paddable(values, len, cols),
+        false => tma::is_addressable(values, len, cols),
+    };
+    let lacks_words = side.microscales.is_some()
+        && factor.scales.is_some_and(|scales| !microscales::has_words(&scales, shape));
+    (side.is_k_major && !is_addressable, lacks_words)
+}

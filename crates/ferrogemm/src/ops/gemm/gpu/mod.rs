@@ -1,0 +1,65 @@
+//! Enqueues a product's plan. Every choice has been made by then.
+
+mod k_groups;
+mod mixed_input;
+mod tiled;
+
+use super::job::{GemmJob, Grouping, RowForm};
+use super::plan::MainKernel;
+use super::pre_pass::label_runs;
+use super::tiled::parameters::RowGroupsView;
+use crate::cuda::queue::Queue;
+use crate::cuda::scratch::Scratches;
+use crate::device::Resources;
+use crate::{Result, Settings};
+
+/// Quantized activations, three copies for each operand, and a list or table of groups.
+const MOST_ALLOCATIONS: usize = 8;
+
+/// # Safety
+/// The job must describe memory of the queue's device that outlasts the work.
+pub(super) unsafe fn run(job: &GemmJob, queue: &Queue, settings: Settings) -> Result<()> {
+    let plan = job.plan(&Resources::new(queue.gpu.spec(), &settings)?, settings)?;
+    let function = queue.gpu.function(&plan.kernel())?;
+    let (mut job, mut scratch) = (*job, Scratches::<MOST_ALLOCATIONS>::new(queue));
+    let mut allocate = |bytes| scratch.allocate(bytes);
+    // SAFETY: passed on from the caller. Scratch is released in stream order, and kernels clamp
+    // what they read of groups.
+    unsafe {
+        plan.pre_passes.enqueue(queue, settings, &mut job, &mut allocate)?;
+        let row_groups = match &job.grouping {
+            Grouping::Rows(groups) if groups.form == RowForm::Labels => label_runs::enqueue(
+                queue,
+                settings,
+                RowGroupsView::new(&job.product, groups),
+                &mut allocate,
+            )?,
+            Grouping::Rows(groups) => RowGroupsView::new(&job.product, groups),
+            Grouping::None | Grouping::K(_) => RowGroupsView::default(),
+        };
+        match &plan.main {
+            MainKernel::MixedInput(plan) => {
+                let parameters = mixed_input::parameters(&job.product, plan, row_groups);
+                queue.launch(function, &mixed_input::launch(plan, settings), &parameters)
+            }
+            MainKernel::Tiled(problem, plan) => {
+                let mut parameters = match &job.grouping {
+                    Grouping::K(split) => k_groups::enqueue_table(
+                        queue,
+                        settings,
+                        (&job.product, split),
+                        (problem, plan),
+                        allocate,
+                    )?,
+                    _ => tiled::parameters(queue, &job.product, problem, plan)?,
+                };
+                parameters.groups = row_groups;
+                if let Some(gated) = &job.gated {
+                    (parameters.gating, parameters.out_scales) =
+                        (gated.gating, gated.scales.into());
+                }
+                queue.launch(function, &tiled::launch(plan, settings), &parameters)
+            }
+        }
+    }
+}

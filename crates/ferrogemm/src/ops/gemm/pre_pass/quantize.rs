@@ -1,0 +1,43 @@
+//! Quantizing a layer's activations into the layout that the GEMM reads best.
+
+use crate::format::{Factor, PER_WORD, Scales};
+use crate::kernel::VECTOR_BYTES;
+use crate::ops::gemm::job::Product;
+use crate::ops::quantize::Quantization;
+use crate::tensor::Matrices;
+use crate::{DType, Format, Result, ScaleRule};
+
+/// Points the product at a quantized `a` in the memory that `allocate` gives, and returns the work
+/// that fills it. The format is FP8, with blocks along K.
+pub(crate) fn replace_a(
+    product: &mut Product,
+    format: Format,
+    allocate: impl FnOnce(usize) -> Result<u64>,
+) -> Result<Quantization> {
+    let (x, m, k) = (product.a.values, product.m, product.k);
+    let [_, blocks] = format.scale_shape(m, k);
+    let (room, [row_stride, col_stride]) = match format.scale() {
+        // A GEMM fetches the scales of a tile's rows together.
+        DType::F32 => (blocks, [1, m]),
+        // It fetches these a word at a time.
+        _ => (blocks.next_multiple_of(PER_WORD), [blocks.next_multiple_of(PER_WORD), 1]),
+    };
+    let row_bytes = k.next_multiple_of(VECTOR_BYTES);
+    let address = allocate(m * (row_bytes + room * format.scale().size()))?;
+    let values = Matrices::rows(address, format.element(), row_bytes).window([0; 3], [1, m, k]);
+    let scales = Matrices::rows(address + (m * row_bytes) as u64, format.scale(), row_stride);
+    let scales = Matrices { col_stride, ..scales }.window([0; 3], [1, m, blocks]);
+    product.a = Factor { values, scales: Some(Scales::of(scales, format)) };
+    // The OCP rule would clip a block's largest values.
+    let (shape, rule) = ([1, m, k], ScaleRule::Ceil);
+    Ok(Quantization {
+        shape,
+        format,
+        x,
+        values,
+        scales,
+        power_of_two_scales: false,
+        rule,
+        tensor_scale: None,
+    })
+}

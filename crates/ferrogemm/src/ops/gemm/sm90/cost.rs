@@ -1,0 +1,207 @@
+//! Prices a workload. Several limits bound a kernel, and the tightest one sets its time.
+
+use super::workload::Workload;
+use crate::ops::gemm::fitted::{CLOCKS_PER_MICROSECOND, cost_model, soft_max};
+use crate::ops::gemm::tiled::epilogue::Epilogue;
+use crate::ops::gemm::tiled::tiling::Cluster;
+
+cost_model! { CostModel {
+    /// From one kernel's end to the next one's first product.
+    launch: 1220.0,
+    /// Extra for a block that cannot start up beside its predecessor.
+    exclusive_launch: 976.0,
+    /// What a compact block pays in its place when it must first wait for its groups.
+    grouped_launch: 2410.0,
+    cluster_launch: 149.0,
+    /// For each of a pair's stages, which both blocks must free.
+    pair_refill: 241.0,
+    /// For each stage, in a pair that shares its rows and in one that shares its columns.
+    shared_rows_stage: 17.8,
+    shared_cols_stage: 13.0,
+    /// For each 128 bytes that pass through shared memory.
+    shared_line: 0.704,
+    /// For each 128 bytes that one multiprocessor fetches.
+    fetched_line: 0.759,
+    /// For each 128 bytes that L2 delivers to any multiprocessor.
+    l2_line: 0.0073,
+    /// From freeing a stage to finding it filled.
+    refill: 2120.0,
+    /// From a warpgroup's last product to its next, besides the promotion.
+    scaled_step: 136.0,
+    unscaled_step: 257.0,
+    /// For each value that a thread promotes, with block scales and with one scale per column.
+    promotion: 0.32,
+    column_promotion: 14.6,
+    /// The latter, where the products of the scales are formed while the tensor cores work.
+    prepared_promotion: 7.68,
+    /// Between one tile's products and the next's.
+    tile_change: 679.0,
+    /// For each of a warp's boxes, when it has staging for all of them and when it has not.
+    staged_box: 237.0,
+    recycled_box: 316.0,
+    /// Extra for the latter while writes alone would keep memory busy.
+    backed_up_box: 133.0,
+    /// For each byte of a staged row, for each slab.
+    staged_byte: 1.67,
+    direct_store: 46.1,
+    /// For activating and quantizing one slab.
+    gated_slab: 1140.0,
+    /// For the exchange of partial sums, and for each column of each slab in it.
+    exchange: 29.9,
+    exchanged_column: 20.4,
+    /// The share of an epilogue during which the tensor cores idle.
+    exposed_epilogue: 0.447,
+    /// Memory time relative to the peak rate.
+    read_slowdown: 1.03,
+    write_slowdown: 1.51,
+    /// Extra for reads: when multiprocessors have uneven shares, when clusters crowd some of them,
+    /// and when several blocks read the same weights.
+    uneven_reads: 0.195,
+    crowded_reads: 0.0971,
+    repeated_reads: 0.182,
+    /// The first of those in groups, whose shares are only a guess.
+    uneven_grouped_reads: 0.0774,
+    /// Extra for dense reads with room for only one stage, and less for each further one.
+    shallow_reads: 0.34,
+    /// The share of L2's time by which it delays memory, in dense products and in groups.
+    l2_delay: 0.0538,
+    grouped_l2_delay: 0.515,
+    /// Time that a pair loses in groups, relative to two single blocks.
+    grouped_pair: 0.14,
+    /// Under full load the power limit lowers the clock, so all activity costs some time.
+    tensor_energy: 0.733,
+    unscaled_tensor_energy: 0.109,
+    shared_energy: 0.0451,
+    l2_energy: 1.48,
+    memory_energy: 0.0163,
+    /// How little the looser limits matter, within a stage and within a launch.
+    stage_sharpness: 4.4,
+    launch_sharpness: 9.28,
+}}
+
+impl CostModel {
+    /// The estimated time of one call among back-to-back ones.
+    pub fn microseconds(&self, work: &Workload) -> f32 {
+        let tiling = &work.kernel.tiling;
+        let epilogue = self.epilogue(work);
+        let busiest_sm = work.turns
+            * (work.stages_per_tile * self.stage(work)
+                + self.exposed_epilogue * epilogue
+                + self.tile_change);
+
+        let stages = work.tiles * work.stages_per_tile;
+        let l2 = stages * work.fetched_bytes / 128.0 * self.l2_line;
+        let l2_delay = if work.is_guess { self.grouped_l2_delay } else { self.l2_delay };
+        let memory = self.memory(work) + l2_delay * l2;
+        let tensor_energy =
+            if work.kernel.is_scaled() { self.tensor_energy } else { self.unscaled_tensor_energy };
+        let stage_energy = tensor_energy * tensor_clocks(work, work.mean_slabs)
+            + self.shared_energy * shared_lines(work, work.mean_slabs);
+        let power =
+            stages * stage_energy / work.sms + self.l2_energy * l2 + self.memory_energy * memory;
+
+        let start = self.launch
+            + match tiling.is_compact && work.tiles <= work.sms {
+                true if work.is_guess => self.grouped_launch,
+                true => 0.0,
+                false => self.exclusive_launch,
+            }
+            + if tiling.cluster == Cluster::Single { 0.0 } else { self.cluster_launch };
+        (start + soft_max([busiest_sm, l2, memory, power], self.launch_sharpness) + epilogue)
+            / CLOCKS_PER_MICROSECOND
+    }
+
+    /// The time that memory takes, if the multiprocessors keep it as busy as they can.
+    fn memory(&self, work: &Workload) -> f32 {
+        let unevenness = work.tiles_per_sm * work.sms / work.tiles - 1.0;
+        let is_crowded = work.kernel.tiling.cluster.size() > 2
+            && work.tiles_per_sm > (work.tiles / work.sms).ceil();
+        let stages_per_sm = work.kernel.stages as f32 * work.tiles_per_sm / work.turns;
+        let slowdown = self.read_slowdown
+            + match work.is_guess {
+                true => self.uneven_grouped_reads * unevenness,
+                false => self.uneven_reads * unevenness + self.shallow_reads / stages_per_sm,
+            }
+            + if is_crowded { self.crowded_reads } else { 0.0 }
+            + if work.reads_weights_once { 0.0 } else { self.repeated_reads };
+        CLOCKS_PER_MICROSECOND
+            * (work.read_microseconds * slowdown + work.write_microseconds * self.write_slowdown)
+    }
+
+    /// One stage of the busiest block, which may share its multiprocessor with another.
+    fn stage(&self, work: &Workload) -> f32 {
+        let (kernel, sharers) = (&work.kernel, work.tiles_per_sm / work.turns);
+        let steps = (work.critical_slabs / kernel.tiling.warpgroups as f32).max(1.0);
+        let cols = kernel.tiling.cols as f32;
+        let chain = match (kernel.is_scaled(), kernel.b_scale_span) {
+            (false, _) => self.unscaled_step,
+            (true, span) => {
+                let promotion = match span {
+                    1 if kernel.has_registers_for_scale_products() => self.prepared_promotion,
+                    1 => self.column_promotion,
+                    _ => self.promotion,
+                };
+                steps
+                    * (2.0 * cols
+                        + promotion * cols / 2.0
+                        + self.scaled_step * kernel.col_steps() as f32)
+            }
+        };
+        let is_pair = matches!(kernel.tiling.cluster, Cluster::SharedRows | Cluster::SharedCols);
+        let refill = self.refill + if is_pair { self.pair_refill } else { 0.0 };
+        let limits = [
+            sharers * tensor_clocks(work, work.critical_slabs),
+            sharers * shared_lines(work, work.critical_slabs) * self.shared_line,
+            sharers * work.fetched_bytes / 128.0 * self.fetched_line,
+            chain,
+            refill / (kernel.stages - 1) as f32,
+        ];
+        let waiting = match kernel.tiling.cluster {
+            Cluster::SharedRows => self.shared_rows_stage,
+            Cluster::SharedCols => self.shared_cols_stage,
+            Cluster::Single | Cluster::SplitK(_) => 0.0,
+        };
+        (soft_max(limits, self.stage_sharpness) + waiting)
+            * if is_pair && work.is_guess { 1.0 + self.grouped_pair } else { 1.0 }
+    }
+
+    fn epilogue(&self, work: &Workload) -> f32 {
+        let (tiling, slabs, stores) =
+            (&work.kernel.tiling, work.critical_slabs, work.stores_per_slab());
+        let cols = tiling.cols as f32;
+        match work.kernel.epilogue {
+            Epilogue::Staged { .. } => {
+                let all_products =
+                    work.turns * work.stages_per_tile * tensor_clocks(work, work.critical_slabs);
+                let write_share = CLOCKS_PER_MICROSECOND * work.write_microseconds / all_products;
+                let per_box = match work.kernel.stages_all_output() {
+                    true => self.staged_box,
+                    false => self.recycled_box + self.backed_up_box * write_share.min(1.0),
+                };
+                slabs
+                    * (stores * per_box / 2.0
+                        + cols * work.kernel.output.size() as f32 * self.staged_byte)
+            }
+            Epilogue::Gated => self.gated_slab * slabs,
+            Epilogue::Direct => slabs * stores * self.direct_store,
+            Epilogue::SplitK => {
+                self.exchange + slabs * (cols * self.exchanged_column + stores * self.direct_store)
+            }
+        }
+    }
+}
+
+fn tensor_clocks(work: &Workload, slabs: f32) -> f32 {
+    2.0 * slabs * work.kernel.tiling.cols as f32
+}
+
+fn shared_lines(work: &Workload, slabs: f32) -> f32 {
+    let kernel = &work.kernel;
+    let scale_reads = if kernel.is_scaled() && kernel.b_scale_span == 1 {
+        kernel.tiling.cols / kernel.tiling.row_steps
+    } else {
+        0
+    };
+    slabs * (64 * kernel.col_steps() + kernel.tiling.cols + scale_reads) as f32
+        + work.stage_bytes / 128.0
+}

@@ -1,0 +1,162 @@
+//! One Hopper GEMM kernel: how it spends shared memory and registers.
+
+use crate::DType;
+use crate::device::Resources;
+use crate::kernel::{BARRIER_BYTES, LINE_BYTES};
+use crate::ops::gemm::tiled::epilogue::{Epilogue, common_power_of_two, output_bytes_per_warp};
+use crate::ops::gemm::tiled::problem::{Problem, Schedule};
+use crate::ops::gemm::tiled::tiling::{Cluster, SLAB_ROWS, Tiling};
+
+const MAX_STAGES: u32 = 24;
+const TILE_QUEUE_BYTES: u32 = 256;
+
+/// Everything that changes a GEMM kernel's code. Sizes and strides are not among it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct HopperKernel {
+    pub(crate) tiling: Tiling,
+    pub(crate) schedule: Schedule,
+    pub(crate) input: DType,
+    pub(crate) output: DType,
+    pub(crate) addend: Option<DType>,
+    pub(crate) bias: Option<DType>,
+    pub(crate) a_is_k_major: bool,
+    pub(crate) b_is_k_major: bool,
+    /// Rows, and columns, of a tile that take the same scale.
+    pub(crate) a_scale_span: u32,
+    pub(crate) b_scale_span: u32,
+    pub(crate) epilogue: Epilogue,
+    pub(crate) stages: u32,
+}
+
+impl HopperKernel {
+    /// The kernel for a tiling, or `None` if the problem or the device rules it out.
+    pub(crate) fn new(problem: &Problem, tiling: Tiling, resources: &Resources) -> Option<Self> {
+        let (a, b) = problem.sides(tiling.is_swapped);
+        let epilogue = Epilogue::new(problem, &tiling)?;
+        let mut kernel = Self {
+            tiling,
+            schedule: problem.schedule,
+            input: problem.input,
+            output: problem.output,
+            addend: epilogue.addend(problem),
+            bias: problem.bias,
+            a_is_k_major: a.is_k_major,
+            b_is_k_major: b.is_k_major,
+            a_scale_span: if a.has_row_scales { 1 } else { SLAB_ROWS },
+            b_scale_span: if b.has_row_scales {
+                1
+            } else {
+                common_power_of_two(tiling.cols / col_steps(problem.input, tiling.cols), 128)
+            },
+            epilogue,
+            stages: 0,
+        };
+
+        let budget = resources.shared_bytes_for_each(tiling.blocks_per_sm());
+        kernel.stages =
+            (budget.saturating_sub(kernel.fixed_bytes()) / kernel.stage_bytes()).min(MAX_STAGES);
+        let whole_tiles_only = !b.is_k_major && !tiling.cols.is_multiple_of(64);
+        let uneven_halves =
+            tiling.cluster == Cluster::SharedCols && !tiling.cols.is_multiple_of(16);
+        // The assembler wants one instruction to fit the registers that a thread starts with, and
+        // its accumulators start at register 24.
+        let spills = (kernel.col_steps() > 1 && kernel.b_scale_span == 1)
+            || kernel.mma_cols() / 2 + 26 > kernel.even_registers();
+        let is_possible = !(whole_tiles_only || uneven_halves || spills);
+        (is_possible && kernel.stages >= 3 && kernel.registers_needed() <= kernel.register_limit())
+            .then_some(kernel)
+    }
+
+    pub(crate) fn is_scaled(&self) -> bool {
+        self.input == DType::E4M3
+    }
+
+    /// One more warpgroup is the producer: it schedules and loads.
+    pub(crate) fn threads(&self) -> u32 {
+        (self.tiling.warpgroups + 1) * 128
+    }
+
+    pub(crate) fn col_steps(&self) -> u32 {
+        col_steps(self.input, self.tiling.cols)
+    }
+
+    pub(crate) fn mma_cols(&self) -> u32 {
+        self.tiling.cols / self.col_steps()
+    }
+
+    /// Registers for each consumer thread and for each producer, where the even split
+    /// that a block starts with would not do.
+    pub(crate) fn register_split(&self) -> Option<(u32, u32)> {
+        let needed = self.registers_needed();
+        match (self.tiling.warpgroups, self.tiling.is_compact) {
+            _ if needed <= self.even_registers() => None,
+            (1, true) => Some((216, 40)),
+            (2, true) => Some((104, 32)),
+            (2, false) if needed > 232 => Some((240, 24)),
+            (2, false) => Some((232, 40)),
+            (3, false) => Some((160, 32)),
+            _ => None,
+        }
+    }
+
+    fn even_registers(&self) -> u32 {
+        (65536 / (self.threads() * self.tiling.blocks_per_sm())).min(255) / 8 * 8
+    }
+
+    fn register_limit(&self) -> u32 {
+        self.register_split().map_or(self.even_registers(), |(consumer, _)| consumer)
+    }
+
+    fn registers_needed(&self) -> u32 {
+        const BOOKKEEPING: u32 = 16;
+        let totals = self.tiling.row_steps * self.tiling.cols / 2;
+        if !self.is_scaled() {
+            return totals + 2 * BOOKKEEPING;
+        }
+        let col_scales = if self.b_scale_span == 1 { self.mma_cols() / 4 } else { 8 };
+        totals + self.mma_cols() / 2 + col_scales + BOOKKEEPING
+    }
+
+    /// Whether there is room for a third set of values beside the totals and the partial sums.
+    pub(crate) fn has_registers_for_scale_products(&self) -> bool {
+        self.registers_needed() + self.mma_cols() / 4 < self.register_limit()
+    }
+
+    pub(crate) fn epilogue_bytes_per_warp(&self) -> u32 {
+        self.epilogue.shared_bytes_per_warp(&self.tiling, self.output)
+    }
+
+    /// Whether a warp has staging for its whole share of a tile.
+    pub(crate) fn stages_all_output(&self) -> bool {
+        self.epilogue_bytes_per_warp() >= output_bytes_per_warp(&self.tiling, self.output)
+    }
+
+    pub(crate) fn operand_bytes(&self) -> u32 {
+        (self.tiling.rows() + self.tiling.cols) * LINE_BYTES
+    }
+
+    fn stage_bytes(&self) -> u32 {
+        let scale_bytes = |extent: u32, span: u32| (extent / span * 4).next_multiple_of(16);
+        let scales = scale_bytes(self.tiling.rows(), self.a_scale_span)
+            + scale_bytes(self.tiling.cols, self.b_scale_span);
+        self.operand_bytes() + if self.is_scaled() { scales } else { 0 } + 2 * BARRIER_BYTES
+    }
+
+    fn fixed_bytes(&self) -> u32 {
+        self.tiling.warpgroups * 4 * (self.epilogue_bytes_per_warp() + BARRIER_BYTES)
+            + TILE_QUEUE_BYTES
+    }
+
+    pub(crate) fn total_shared_bytes(&self) -> u32 {
+        self.fixed_bytes() + self.stages * self.stage_bytes()
+    }
+
+    pub(crate) fn way_of_storing(&self) -> &'static str {
+        self.epilogue.in_words()
+    }
+}
+
+/// FP8 sums each step into spare registers, of which a wide tile has only half enough.
+fn col_steps(input: DType, cols: u32) -> u32 {
+    if input == DType::E4M3 && cols > 192 { 2 } else { 1 }
+}

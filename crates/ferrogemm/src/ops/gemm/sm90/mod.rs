@@ -1,0 +1,117 @@
+//! Plans a product for the Hopper path.
+
+mod cost;
+mod kernel;
+mod maps;
+mod source;
+mod workload;
+
+pub use cost::CostModel;
+pub use kernel::HopperKernel;
+pub(super) use maps::maps;
+pub use workload::Workload;
+
+use super::tiled::TiledPlan;
+use super::tiled::locality::Locality;
+use super::tiled::problem::Problem;
+use super::tiled::tiling::{Cluster, Tiling};
+use crate::device::Resources;
+
+/// Warpgroups, slabs for each, and the tile widths that go with them.
+type Family = (u32, u32, &'static [u32]);
+
+const SCALED: &[Family] = &[
+    (1, 1, &[8, 16, 32, 48, 64, 80, 96, 112, 128, 192, 256]),
+    (2, 1, &[8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 224, 256]),
+    (3, 1, &[8, 16, 32, 64, 96, 112, 128]),
+    (2, 2, &[80, 96, 112]),
+];
+
+const UNSCALED: &[Family] = &[
+    (1, 1, &[8, 16, 32, 48, 64, 96, 112, 128, 192, 256]),
+    (2, 1, &[8, 16, 32, 48, 64, 96, 128, 144, 176, 192, 224, 256]),
+    (3, 1, &[8, 16, 32, 64, 128, 192]),
+    (2, 2, &[96, 128, 144, 160, 176, 192]),
+];
+
+const CLUSTERS: &[Cluster] = &[
+    Cluster::Single,
+    Cluster::SharedRows,
+    Cluster::SharedCols,
+    Cluster::SplitK(2),
+    Cluster::SplitK(3),
+    Cluster::SplitK(4),
+    Cluster::SplitK(6),
+    Cluster::SplitK(8),
+];
+
+/// Every tiling for the problem's input type, whether or not it suits the problem.
+pub(super) fn tilings(problem: &Problem) -> impl Iterator<Item = Tiling> + use<> {
+    let families = if problem.is_scaled() { SCALED } else { UNSCALED };
+    let shapes = families.iter().flat_map(|&(warpgroups, row_steps, widths)| {
+        widths.iter().map(move |&cols| (warpgroups, row_steps, cols))
+    });
+    shapes.flat_map(|(warpgroups, row_steps, cols)| {
+        CLUSTERS.iter().flat_map(move |&cluster| {
+            (0..8).map(move |flags| Tiling {
+                is_swapped: flags & 1 != 0,
+                warpgroups,
+                row_steps,
+                cols,
+                cluster,
+                is_compact: flags & 2 != 0,
+                stages_whole_output: flags & 4 != 0,
+            })
+        })
+    })
+}
+
+/// Rules out tilings that never win, which keeps planning quick and the set of kernels small.
+pub(super) fn is_plausible(problem: &Problem, tiling: &Tiling) -> bool {
+    let (a, b) = problem.with_longest_group().sides(tiling.is_swapped);
+    let is_thin = a.len.min(b.len) <= 128;
+    let orientation_helps = match tiling.is_swapped {
+        true => (b.len <= 128 && b.len < a.len) || (b.has_output_lines && !a.has_output_lines),
+        false => true,
+    };
+    let cluster_helps = match tiling.cluster {
+        Cluster::Single => true,
+        Cluster::SharedRows => b.len > tiling.cols && a.len > 64 && !tiling.is_compact,
+        Cluster::SharedCols => {
+            a.len > tiling.rows() && b.len > 32 && tiling.cols > 32 && !tiling.is_compact
+        }
+        Cluster::SplitK(blocks) => problem.k_stages() >= 2 * blocks && tiling.cols <= 128,
+    };
+    let fits_rows = tiling.rows() < a.len + 64;
+    let fits_cols = tiling.cols < 2 * b.len.max(8) || (!b.is_k_major && tiling.cols == 64);
+    let fills_lines = tiling.cols >= 32
+        || b.len <= tiling.cols
+        || (is_thin && !tiling.is_swapped && tiling.cols >= 16);
+    let one_pass = !(tiling.is_swapped && is_thin) || 2 * tiling.cols >= b.len;
+    // With block scales along the columns, a wide tile always beats a tall one.
+    let height_helps = tiling.row_steps == 1 || !problem.is_scaled() || b.has_row_scales;
+    // Narrow tiles read their rows more often, and only serve to occupy every multiprocessor.
+    let is_large = !is_thin && u64::from(a.len) * u64::from(b.len) > 1 << 22;
+    orientation_helps
+        && (tiling.cols >= 96 || !is_large)
+        && height_helps
+        && cluster_helps
+        && fits_rows
+        && fits_cols
+        && fills_lines
+        && one_pass
+        && ((is_thin && tiling.warpgroups < 3) || !tiling.is_compact)
+}
+
+pub(super) fn plan(
+    problem: &Problem,
+    tiling: Tiling,
+    resources: &Resources,
+) -> Option<TiledPlan<HopperKernel>> {
+    let (cluster_tiles, blocks) = problem.tiles_and_blocks(&tiling, resources)?;
+    let kernel = HopperKernel::new(problem, tiling, resources)?;
+    let locality = Locality::new(problem, &tiling, blocks, resources);
+    let microseconds =
+        CostModel::FITTED.microseconds(&Workload::new(problem, kernel, &locality, resources));
+    Some(TiledPlan { tiling, kernel, blocks, cluster_tiles, locality, microseconds })
+}

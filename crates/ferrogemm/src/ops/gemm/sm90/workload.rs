@@ -1,0 +1,128 @@
+//! Counts what a plan has to do, for the cost model to price.
+
+use super::kernel::HopperKernel;
+use crate::device::Resources;
+use crate::kernel::LINE_BYTES;
+use crate::ops::gemm::tiled::epilogue::Epilogue;
+use crate::ops::gemm::tiled::locality::Locality;
+use crate::ops::gemm::tiled::problem::{Addend, Problem, Schedule};
+use crate::ops::gemm::tiled::tiling::{Cluster, SLAB_ROWS, usable_sms};
+
+/// Sizes, relative to the expected one, that stand for the spread of real groups.
+const GROUP_SIZES: &[f32] = &[0.78, 0.93, 1.08, 1.23];
+
+/// The work of one launch. "Tile" means one block's turn, so a share of K counts as one.
+#[derive(Clone, Copy, Debug)]
+pub struct Workload {
+    pub(super) kernel: HopperKernel,
+    pub(super) sms: f32,
+    pub(super) tiles: f32,
+    /// Tiles that the busiest multiprocessor takes, and that the busiest block does.
+    pub(super) tiles_per_sm: f32,
+    pub(super) turns: f32,
+    pub(super) stages_per_tile: f32,
+    /// Live slabs of a tile: over all tiles, and over those of the busiest block.
+    pub(super) mean_slabs: f32,
+    pub(super) critical_slabs: f32,
+    /// Whether the tiles are those of typical groups, and the real ones may differ.
+    pub(super) is_guess: bool,
+    pub(super) reads_weights_once: bool,
+    /// Bytes that a stage receives, and the part of them that its own block fetches.
+    pub(super) stage_bytes: f32,
+    pub(super) fetched_bytes: f32,
+    /// Time to read the operands once, and to move the output, at the memory's peak rate.
+    pub(super) read_microseconds: f32,
+    pub(super) write_microseconds: f32,
+}
+
+impl Workload {
+    pub(crate) fn new(
+        problem: &Problem,
+        kernel: HopperKernel,
+        locality: &Locality,
+        resources: &Resources,
+    ) -> Self {
+        let tiling = kernel.tiling;
+        let is_guess = problem.schedule == Schedule::RowGroups;
+        let sizes = if is_guess { GROUP_SIZES } else { &[1.0] };
+        let (cluster_rows, cluster_cols) = tiling.cluster_extent();
+        let (mut tiles, mut slabs, mut most_slabs) = (0.0, 0.0, 0.0_f32);
+        for size in sizes {
+            let mut sized = *problem;
+            sized.a.len = ((problem.a.len as f32 * size).round() as u32).max(1);
+            let (a, b) = sized.sides(tiling.is_swapped);
+            let matrices = problem.batch as f32 / sizes.len() as f32;
+            let count = |down: u32, across: u32, each: u32| {
+                matrices * down as f32 * across as f32 * each as f32
+            };
+            tiles += count(
+                a.len.div_ceil(cluster_rows),
+                b.len.div_ceil(cluster_cols),
+                tiling.cluster.size(),
+            );
+            slabs += count(
+                a.len.div_ceil(SLAB_ROWS),
+                b.len.div_ceil(tiling.cols),
+                tiling.cluster.k_splits(),
+            );
+            most_slabs = most_slabs.max(a.len.min(tiling.rows()).div_ceil(SLAB_ROWS) as f32);
+        }
+
+        let sms = resources.sms as f32;
+        let usable = usable_sms(resources.sms, tiling.cluster.size()) as f32;
+        let share = |takers: f32| {
+            if is_guess && tiles > takers { tiles / takers + 0.5 } else { (tiles / takers).ceil() }
+        };
+        let turns = share(usable * resources.blocks_per_sm(tiling.blocks_per_sm()) as f32);
+        let mean_slabs = slabs / tiles;
+
+        let (a, b) = problem.sides(tiling.is_swapped);
+        let lines = |len: u32, extent: u32| if is_guess { extent } else { len.min(extent) };
+        let stage_bytes = (lines(a.len, tiling.rows()) + lines(b.len, tiling.cols)) * LINE_BYTES;
+        let from_partner = match tiling.cluster {
+            Cluster::SharedRows => lines(a.len, tiling.rows()) * LINE_BYTES / 2,
+            Cluster::SharedCols => lines(b.len, tiling.cols) * LINE_BYTES / 2,
+            Cluster::Single | Cluster::SplitK(_) => 0,
+        };
+        let at_peak =
+            |bytes: f32| problem.batch as f32 * bytes / (1e3 * resources.memory_gb_per_s as f32);
+        let output_passes = if problem.addend == Addend::None { 1 } else { 2 };
+        Self {
+            kernel,
+            sms,
+            tiles,
+            tiles_per_sm: share(usable),
+            turns,
+            stages_per_tile: problem.k_stages().div_ceil(tiling.cluster.k_splits()) as f32,
+            mean_slabs,
+            // Blocks that take light tiles of groups run ahead and lose the others' weights in L2,
+            // so little is gained by them.
+            critical_slabs: mean_slabs
+                + (most_slabs - mean_slabs) / if is_guess { 1.0 } else { turns },
+            is_guess,
+            reads_weights_once: locality.a.is_read_once || locality.b.is_read_once,
+            stage_bytes: stage_bytes as f32,
+            fetched_bytes: (stage_bytes - from_partner) as f32,
+            read_microseconds: at_peak(
+                (a.len as f32 + b.len as f32) * problem.k as f32 * problem.input.size() as f32,
+            ),
+            write_microseconds: at_peak(
+                a.len as f32 * b.len as f32 * (output_passes * problem.output.size()) as f32,
+            ),
+        }
+    }
+
+    /// How many stores of 32 lanes, or boxes, one warp issues for each slab.
+    pub(super) fn stores_per_slab(&self) -> f32 {
+        let cols = self.kernel.tiling.cols as f32;
+        match self.kernel.epilogue {
+            Epilogue::Staged { row_bytes, .. } => {
+                cols * self.kernel.output.size() as f32 / row_bytes as f32
+            }
+            Epilogue::Gated => cols / 64.0,
+            Epilogue::Direct | Epilogue::SplitK => {
+                cols / 2.0 / self.kernel.tiling.cluster.k_splits() as f32
+            }
+        }
+    }
+}

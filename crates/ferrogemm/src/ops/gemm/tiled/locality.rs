@@ -1,0 +1,57 @@
+//! How a launch treats the L2 cache: its order of tiles, what it prefetches and what it lets go.
+
+use super::problem::Problem;
+use super::tiling::Tiling;
+use crate::device::Resources;
+use crate::kernel::LINE_BYTES;
+
+/// About what memory delivers to each multiprocessor in the gap between two kernels. More than
+/// this holds up the first real loads, and made small products up to 30% slower.
+const PREFETCH_BYTES_PER_SM: u32 = 28 << 10;
+/// Tiles in flight then cover a roughly square part of the output, however long K is.
+const LOWEST_BAND: u64 = 2048;
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct OperandReuse {
+    pub is_read_once: bool,
+    /// Stages to fetch into L2 before the previous kernel has finished.
+    pub prefetch_stages: u32,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Locality {
+    /// The operands along the tile's rows and columns.
+    pub a: OperandReuse,
+    pub b: OperandReuse,
+    /// Cluster tiles down one band of the tile order.
+    pub band_height: u32,
+}
+
+impl Locality {
+    pub fn new(problem: &Problem, tiling: &Tiling, blocks: u32, resources: &Resources) -> Self {
+        let (a, b) = problem.with_longest_group().sides(tiling.is_swapped);
+        let (cluster_rows, cluster_cols) = tiling.cluster_extent();
+        let l2_bytes = u64::from(resources.l2_bytes);
+
+        // The larger operand is taken to be the weights, which come from memory.
+        let prefetch_bytes = PREFETCH_BYTES_PER_SM * resources.sms / blocks.max(resources.sms);
+        let weights = |lines: u32, is_read_once| OperandReuse {
+            is_read_once,
+            prefetch_stages: (prefetch_bytes / LINE_BYTES + lines / 2) / lines,
+        };
+        let (a_reuse, b_reuse) = if a.len > b.len {
+            (weights(tiling.rows().min(a.len), b.len <= cluster_cols), OperandReuse::default())
+        } else {
+            (OperandReuse::default(), weights(tiling.cols.min(b.len), a.len <= cluster_rows))
+        };
+
+        // A band's rows stay in L2, in both of its halves, while the columns stream past once.
+        let row_bytes = u64::from(problem.k_stages().max(1)) * u64::from(LINE_BYTES);
+        let band_rows = (l2_bytes / 6 / row_bytes).max(LOWEST_BAND) as u32;
+        Self {
+            a: a_reuse,
+            b: b_reuse,
+            band_height: band_rows.div_ceil(cluster_rows).min(a.len.div_ceil(cluster_rows)),
+        }
+    }
+}

@@ -1,0 +1,194 @@
+//! A product without its addresses: all that planning depends on.
+
+use super::microscales::{self, Microscales};
+use super::tiling::Tiling;
+use crate::DType;
+use crate::device::{KernelPath, Resources};
+use crate::format::Factor;
+use crate::kernel::{LINE_BYTES, tma};
+use crate::ops::gemm::job::{GemmJob, Grouping, Product, RowForm};
+use crate::tensor::Matrices;
+
+/// A launch has fewer tiles than this.
+pub(crate) const TILE_LIMIT: u32 = 1 << 28;
+
+/// One operand, as the kernel will find it after any repacking.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Side {
+    /// M or N.
+    pub len: u32,
+    pub is_k_major: bool,
+    /// False for scales that 128 rows share, and where there are none.
+    pub has_row_scales: bool,
+    /// Whether TMA can store the output in lines that run along this side.
+    pub has_output_lines: bool,
+    pub microscales: Option<Microscales>,
+}
+
+/// What is added to the product.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Addend {
+    None,
+    Output,
+    Other(DType),
+}
+
+/// What yields the tiles.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Schedule {
+    Dense,
+    /// The problem's batch and M are guesses: how many groups have rows, and how many each.
+    RowGroups,
+    /// The problem's K is a guess: the mean of the groups'.
+    KGroups,
+}
+
+impl Schedule {
+    /// The part of a kernel's name that says what it computes.
+    pub fn kind_of_kernel(self) -> &'static str {
+        match self {
+            Self::Dense => "gemm",
+            Self::RowGroups => "grouped_gemm",
+            Self::KGroups => "k_grouped_gemm",
+        }
+    }
+
+    /// Its file under `kernels/gemm/schedule/`, and its template there.
+    pub fn header_and_type(self) -> (&'static str, &'static str) {
+        match self {
+            Self::Dense => ("dense", "DenseSchedule"),
+            Self::RowGroups => ("row_groups", "RowGroupSchedule"),
+            Self::KGroups => ("k_groups", "KGroupSchedule"),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Problem {
+    pub schedule: Schedule,
+    pub batch: u32,
+    pub a: Side,
+    pub b: Side,
+    pub k: u32,
+    pub input: DType,
+    pub output: DType,
+    pub addend: Addend,
+    pub bias: Option<DType>,
+    /// B stacks gates and ups, and the output is their quantized SwiGLU, half as wide.
+    pub is_gated: bool,
+}
+
+/// Whether the tensor cores can read the operand as it lies, with M or N contiguous. Before
+/// Blackwell only the 16-bit instructions can, and none can for FP4.
+pub(crate) fn is_transposable(values: &Matrices, len: usize, k: usize, path: KernelPath) -> bool {
+    (values.dtype.size() == 2 || (path == KernelPath::Blackwell && values.dtype != DType::E2M1x2))
+        && !tma::is_addressable(values, len, k)
+        && tma::is_addressable(&values.transposed(), k, len)
+}
+
+impl Problem {
+    /// For a job whose operands the path's tensor cores take as they are.
+    pub fn of(job: &GemmJob, path: KernelPath) -> Self {
+        let product @ &Product { m, n, k, out, .. } = &job.product;
+        let (input, [of_a, of_b]) = match microscales::describe(product, path) {
+            Some((input, sides)) => (input, sides.map(Some)),
+            None => (product.a.values.dtype, [None; 2]),
+        };
+        let side = |factor: &Factor, len: usize, has_output_lines, microscales| Side {
+            len: len as u32,
+            is_k_major: !is_transposable(&factor.values, len, k, path),
+            // A single row fits either kind, and this way shares its kernel with two rows.
+            has_row_scales: factor
+                .scales
+                .is_some_and(|scales| scales.rows_per_scale() == 1 || len == 1),
+            has_output_lines,
+            microscales,
+        };
+        let mut a = side(&product.a, m, tma::is_storable(&out.transposed(), n, m), of_a);
+        let mut b = side(&product.b, n, tma::is_storable(&out, m, n), of_b);
+        let schedule = match &job.grouping {
+            Grouping::None => Schedule::Dense,
+            Grouping::Rows(groups) => {
+                a.has_output_lines = false;
+                if groups.form != RowForm::Counts {
+                    // A group may start at any row, which neither a block of scales nor a box's lines can.
+                    (a.has_row_scales, a.is_k_major) = (input == DType::E4M3, true);
+                }
+                Schedule::RowGroups
+            }
+            Grouping::K(split) => {
+                a.is_k_major |= split.is_packed[0];
+                b.is_k_major |= split.is_packed[1];
+                Schedule::KGroups
+            }
+        };
+        // Gates and ups come in two boxes, whose lines run along K.
+        b.is_k_major |= job.gated.is_some();
+        let [batch, typical_m, _, typical_k] = job.typical_sizes().map(|size| size as u32);
+        Self {
+            schedule,
+            batch,
+            a: Side { len: typical_m, ..a },
+            b,
+            k: typical_k,
+            input,
+            output: out.dtype,
+            addend: match product.c {
+                None => Addend::None,
+                Some(c) if c == out => Addend::Output,
+                Some(c) => Addend::Other(c.dtype),
+            },
+            bias: product.bias.map(|bias| bias.dtype),
+            is_gated: job.gated.is_some(),
+        }
+    }
+
+    pub fn k_stages(&self) -> u32 {
+        self.k.div_ceil(
+            LINE_BYTES / self.input.size() as u32 * self.input.values_per_element() as u32,
+        )
+    }
+
+    pub fn is_microscaled(&self) -> bool {
+        self.a.microscales.is_some()
+    }
+
+    pub fn is_scaled(&self) -> bool {
+        self.input == DType::E4M3
+    }
+
+    /// The problem with the M that its longest groups are likely to reach.
+    pub fn with_longest_group(mut self) -> Self {
+        if self.schedule == Schedule::RowGroups {
+            self.a.len += (self.a.len / 4).min(64) + 2 * self.a.len.isqrt().min(4);
+        }
+        self
+    }
+
+    /// Turns of work for a cluster each, unless they are too many for one launch.
+    pub fn cluster_tiles(&self, tiling: &Tiling) -> Option<u32> {
+        let ((a, b), (rows, cols)) = (self.sides(tiling.is_swapped), tiling.cluster_extent());
+        let per_matrix = a.len.div_ceil(rows).checked_mul(b.len.div_ceil(cols))?;
+        per_matrix.checked_mul(self.batch).filter(|&tiles| tiles < TILE_LIMIT)
+    }
+
+    /// The cluster tiles and the blocks of a launch, unless the resources rule it out.
+    pub fn tiles_and_blocks(&self, tiling: &Tiling, resources: &Resources) -> Option<(u32, u32)> {
+        let tiles = self.cluster_tiles(tiling)?;
+        let room =
+            resources.sms * resources.blocks_per_sm(tiling.blocks_per_sm()) / tiling.cluster.size();
+        // A block's inbox for partial sums serves one tile.
+        let needed = if tiling.cluster.k_splits() > 1 { tiles } else { 1 };
+        if room < needed || (tiling.cluster.k_splits() > 1 && !resources.may_split_k) {
+            return None;
+        }
+        // Groups may turn out to have many more tiles than expected.
+        let clusters = if self.schedule == Schedule::RowGroups { room } else { tiles.min(room) };
+        Some((tiles, clusters * tiling.cluster.size()))
+    }
+
+    /// The sides that become the tile's rows and columns.
+    pub fn sides(&self, is_swapped: bool) -> (Side, Side) {
+        if is_swapped { (self.b, self.a) } else { (self.a, self.b) }
+    }
+}

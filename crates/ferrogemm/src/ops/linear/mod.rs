@@ -1,0 +1,102 @@
+//! A linear layer: activations are quantized to suit the weight, then multiplied by it.
+
+pub(crate) mod sample;
+
+use crate::format::{Accepted, Factor, Role};
+use crate::op::{Job, Operation, Output};
+use crate::ops::gemm::{GemmJob, Planned, Product};
+use crate::tensor::{Matrices, check};
+use crate::{DType, Device, Error, Format, Operand, Result, Stream, Tensor, TensorMut};
+
+const WEIGHT: Role = Role { values: "weight", scales: "weight's scales", k_is_last: true };
+
+/// `out = x @ weight.T + bias`, with `x` quantized on the way. On a GPU that adds at most one
+/// launch to those of [`Gemm`](crate::Gemm).
+///
+/// | Weight | What becomes of `x` |
+/// |---|---|
+/// | Block FP8 | [`Format::FP8_TOKEN`] |
+/// | MXFP8, or FP8 with any other scales | [`Format::MXFP8`], under [`ScaleRule::Ceil`](crate::ScaleRule::Ceil) |
+/// | MXFP4 or NVFP4 | Nothing. It is BF16 or FP16 |
+/// | BF16 or FP16 | Nothing. It has the same type |
+///
+/// ```
+/// use ferrogemm::{E4M3, Linear, Operand, Stream, Tensor, TensorMut};
+///
+/// let (values, scale) = ([1.0, 2.0, 3.0, 4.0].map(E4M3::from_f32), [0.5_f32]);
+/// let weight = Operand::scaled(Tensor::from_slice(&values, &[2, 2])?, Tensor::from_slice(&scale, &[])?);
+/// let mut out = [0.0_f32; 2];
+/// Linear::new(Tensor::from_slice(&[448.0_f32, 16.0], &[1, 2])?, weight)
+///     .run(&Stream::cpu(), TensorMut::from_slice(&mut out, &[1, 2])?)?;
+/// assert_eq!(out, [240.0, 704.0]);
+/// # Ok::<(), ferrogemm::Error>(())
+/// ```
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct Linear<'a> {
+    x: Tensor<'a>,
+    weight: Operand<'a>,
+    bias: Option<Tensor<'a>>,
+}
+
+impl<'a> Linear<'a> {
+    /// `x` is `[M, K]` in BF16, FP16 or FP32, and `weight` is `[N, K]`, both in any strides.
+    pub fn new(x: Tensor<'a>, weight: impl Into<Operand<'a>>) -> Self {
+        Self { x, weight: weight.into(), bias: None }
+    }
+
+    /// Adds a BF16, FP16 or FP32 vector `[N]` to every row.
+    pub fn bias(self, bias: Tensor<'a>) -> Self {
+        Self { bias: Some(bias), ..self }
+    }
+
+    /// Computes into `out`, which is `[M, N]` in BF16, FP16 or FP32.
+    pub fn run(&self, stream: &Stream, out: TensorMut<'_>) -> Result<()> {
+        self.dispatch(stream, [out])
+    }
+}
+
+impl Operation<1> for Linear<'_> {
+    fn outputs(&self) -> Result<[Output; 1]> {
+        let [m, _] = check::sizes("x", &self.x, "[M, K]")?;
+        let [n, _] = check::sizes("weight", &self.weight.values, "[N, K]")?;
+        Ok([Output::new(self.x.dtype(), &[m, n])])
+    }
+
+    fn validate(&self, [out]: [&Tensor<'_>; 1], device: Device) -> Result<impl Job> {
+        self.job(out, device)
+    }
+}
+
+impl Planned for Linear<'_> {
+    fn job(&self, out: &Tensor<'_>, device: Device) -> Result<GemmJob> {
+        let (x, values) = (&self.x, &self.weight.values);
+        check::input("x", x, device, check::FLOATS)?;
+        let [m, k] = check::sizes("x", x, "[M, K]")?;
+        let [n, stored_k] = check::sizes("weight", values, "[N, K]")?;
+        let weight = Factor::new(&self.weight, WEIGHT, device, Accepted::All)?;
+        let features = stored_k * self.weight.values_per_element();
+        if k != features {
+            return Err(Error::invalid("x", format!("{features} features, as the weight has"), k));
+        }
+        let (quantizes_a, x_types): (_, &[DType]) = match weight.values.dtype {
+            DType::E2M1x2 => (None, &[DType::BF16, DType::F16]),
+            dtype if weight.scales.is_none() => (None, &[dtype]),
+            _ if weight.is_plain_or_block_fp8() => (Some(Format::FP8_TOKEN), check::FLOATS),
+            _ => (Some(Format::MXFP8), check::FLOATS),
+        };
+        check::input("x", x, device, x_types)?;
+        if let Some(bias) = &self.bias {
+            check::input("bias", bias, device, check::FLOATS)?;
+            check::shape("bias", bias, &[n])?;
+        }
+        check::output("out", out, device, check::FLOATS)?;
+        check::shape("out", out, &[m, n])?;
+        check::disjoint("out", out, &[("x", Some(x)), ("bias", self.bias.as_ref())])?;
+        self.weight.check_disjoint(WEIGHT, out)?;
+        let layer =
+            Product::plain([1, m, n, k], Factor::plain(Matrices::of(x)), weight, Matrices::of(out));
+        let layer = Product { bias: self.bias.as_ref().map(Matrices::of), ..layer };
+        Ok(GemmJob { quantizes_a, ..layer.job() })
+    }
+}

@@ -1,0 +1,65 @@
+//! The form that validation reduces a quantization to.
+
+use super::{ScaleRule, block_fp8, microscale};
+use crate::cuda::queue::Queue;
+use crate::op::Job;
+use crate::tensor::Matrices;
+use crate::{DType, Format, Result, Settings};
+
+/// A validated [`Quantize`](super::Quantize).
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Quantization {
+    /// Batch, rows and columns of `x`.
+    pub shape: [usize; 3],
+    /// One of [`Format::NAMED`].
+    pub format: Format,
+    pub x: Matrices,
+    pub values: Matrices,
+    pub scales: Matrices,
+    /// For FP32 scales.
+    pub power_of_two_scales: bool,
+    /// For E8M0 scales.
+    pub rule: ScaleRule,
+    /// For E4M3 scales.
+    pub tensor_scale: Option<Matrices>,
+}
+
+impl Quantization {
+    /// The same work with rows and columns exchanged, if the format has a kernel that way too.
+    pub(super) fn transposed(&self) -> Self {
+        if !matches!(self.format, Format::FP8_TOKEN | Format::FP8_CHANNEL | Format::FP8_BLOCK) {
+            return *self;
+        }
+        let ([batch, rows, cols], format) = (self.shape, self.format.t());
+        let [x, values, scales] = [self.x, self.values, self.scales].map(Matrices::transposed);
+        Self { shape: [batch, cols, rows], format, x, values, scales, ..*self }
+    }
+}
+
+impl Job for Quantization {
+    fn is_empty(&self) -> bool {
+        let [batch, rows, cols] = self.shape;
+        batch == 0 || self.format.scale_shape(rows, cols).contains(&0)
+    }
+
+    unsafe fn cpu(&self, _: Settings) -> Result<()> {
+        // SAFETY: passed on from the caller.
+        unsafe {
+            match self.format.scale() {
+                DType::F32 => block_fp8::cpu::quantize(self),
+                _ => microscale::cpu::quantize(self),
+            }
+        }
+        Ok(())
+    }
+
+    unsafe fn gpu(&self, queue: &Queue, settings: Settings) -> Result<()> {
+        // SAFETY: passed on from the caller.
+        unsafe {
+            match self.format.scale() {
+                DType::F32 => block_fp8::gpu::plan(self, settings)?.enqueue(queue),
+                _ => microscale::gpu::plan(self, settings)?.enqueue(queue),
+            }
+        }
+    }
+}
