@@ -30,6 +30,18 @@ jobs:
       - run: rustup toolchain install 1.95 --profile minimal -c clippy -c rustfmt && rustup default 1.95
       - run: scripts/test
 
+  # scripts/test has a quicker check. This one builds each crate alone, as a registry's user would.
+  crates:
+    if: github.ref_type == 'tag'
+    needs: test
+    runs-on: ubuntu-24.04
+    timeout-minutes: 20
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          persist-credentials: false
+      - run: cargo package --locked -p ferrogemm -p ferrogemm-checkpoint -p ferrogemm-cli -p ferrogemm-trace
+
   wheel:
     if: github.ref_type == 'tag'
     needs: test
