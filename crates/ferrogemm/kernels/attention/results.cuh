@@ -1,4 +1,4 @@
-// Normalises and stores a warp's 16 rows.
+// Attention's epilogue: normalises and stores a warp's 16 rows, and their log-sum-exp (LSE).
 #pragma once
 #include "attention/softmax.cuh"
 #include "ptx/shared.cuh"
@@ -20,30 +20,30 @@ template <u32 ROWS> struct Panels {
 };
 
 // The results pass through the rows that the warp's queries had at `queries`, to leave as whole lines.
-template <class K>
-DEVICE void store_results(const Work& work, const QueryTile& tile, i32 row, const Softmax<K>& softmax,
-                          const f32 (&totals)[K::head_size / 2], u32 queries) {
-    using Staging = Panels<K::tile_rows>;
+template <class Config>
+DEVICE void store_results(const Work& work, const QueryTile& tile, i32 row, const Softmax<Config>& softmax,
+                          const f32 (&totals)[Config::head_size / 2], u32 queries) {
+    using Staging = Panels<Config::tile_rows>;
     f32 sums[2], reciprocals[2];
     UNROLL for (u32 half = 0; half < 2; ++half) {
         sums[half] = across_row(softmax.sum[half], [](f32 a, f32 b) { return a + b; });
         reciprocals[half] = sums[half] == 0.0f ? 0.0f : __fdividef(1.0f, sums[half]);
     }
     u32 lane_address = queries + Staging::lane_offset(row);
-    UNROLL for (u32 step = 0; step < K::head_size / MMA_DEPTH; ++step) {
+    UNROLL for (u32 step = 0; step < Config::head_size / MMA_DEPTH; ++step) {
         u32 words[4];
         UNROLL for (u32 i = 0; i < 4; ++i)
-            words[i] = pack_pair<typename K::Element>(totals[8 * step + 2 * i] * reciprocals[i % 2],
+            words[i] = pack_pair<typename Config::Element>(totals[8 * step + 2 * i] * reciprocals[i % 2],
                                                       totals[8 * step + 2 * i + 1] * reciprocals[i % 2]);
-        if constexpr (K::is_portable) {
+        if constexpr (Config::is_portable) {
             u32 address = queries + Staging::offset(row + lane_row(), 2 * step) + lane_col() * 2;
             UNROLL for (u32 i = 0; i < 4; ++i) store_shared((address ^ i / 2 * Staging::CHUNK) + i % 2 * 8 * Staging::LINE, words[i]);
         } else {
             store_matrices(Staging::at_step(lane_address, step), words);
         }
     }
-    // The copy engine writes here next. After the stores below, this fence would wait for them.
-    if constexpr (!K::is_portable) publish_shared_writes();
+    // TMA writes here next. After the stores below, this fence would wait for them.
+    if constexpr (!Config::is_portable) publish_shared_writes();
     __syncwarp();
 
     // The first two lanes of a row's four take one of its halves each.
@@ -55,7 +55,7 @@ DEVICE void store_results(const Work& work, const QueryTile& tile, i32 row, cons
             __fmaf_rn(largest, work.log2_scale, logarithm) * work.lse_factor;
     }
 
-    constexpr u32 CHUNK_COLS = 8, ROW_CHUNKS = K::head_size / CHUNK_COLS, ROWS_AT_ONCE = WARP_SIZE / ROW_CHUNKS;
+    constexpr u32 CHUNK_COLS = 8, ROW_CHUNKS = Config::head_size / CHUNK_COLS, ROWS_AT_ONCE = WARP_SIZE / ROW_CHUNKS;
     u32 chunk = lane_index() % ROW_CHUNKS;
     i32 first = row + lane_index() / ROW_CHUNKS;
     u64 target = row_address(work.out, tile.batch, tile.head, tile.row + first) + chunk * CHUNK_COLS * work.out.col_bytes;

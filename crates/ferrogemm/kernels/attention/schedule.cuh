@@ -1,4 +1,4 @@
-// Numbers the work. A unit is one tile of queries, or a long tile and a short one of the same head,
+// Attention's tile scheduler. A unit is one tile of queries, or a long tile and a short one of the same head,
 // which gives all units of a sequence the same cost under a causal mask.
 #pragma once
 #include "common/strided.cuh"
@@ -30,8 +30,8 @@ DEVICE i32 clamped_offset(const OffsetsView& offsets, u32 index, i32 tokens) {
     return clamp<i64>(offsets.is_i64 ? *global_pointer<i64>(address) : *global_pointer<i32>(address), 0, tokens);
 }
 
-// The host does not know the lengths. For each head, sequence i owns the units from
-// i + its first query / `unit_rows` on, which are enough for it and need no running total.
+// For varlen batches, whose offsets (`cu_seqlens`) the host does not know. For each head, sequence i owns the
+// units from i + its first query / `unit_rows` on, which are enough for it and need no running total.
 DEVICE Sequence find_sequence(const Work& work, u32 unit, u32 unit_rows) {
     auto first_query = [&](u32 index) { return clamped_offset(work.query_offsets, index, work.queries); };
     wait_for_previous_kernel();

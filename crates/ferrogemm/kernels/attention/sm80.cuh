@@ -1,25 +1,25 @@
-// Attention with `mma.sync`, for GPUs from Ampere on. Every warp copies and multiplies, and has one
-// or two slabs of 16 rows. The next keys and values arrive while these are used, and the blocks
-// that share a multiprocessor hide each other's softmax.
+// Attention with `mma.sync`, for GPUs from Ampere on, in the manner of FlashAttention-2. Every warp copies
+// and multiplies, and has one or two slabs of 16 rows. The next keys and values arrive while these are used,
+// and the blocks that share a multiprocessor hide each other's softmax.
 #pragma once
 #include "attention/results.cuh"
 #include "ptx/mma.cuh"
 
-template <class K> struct PortableAttention {
-    using Element = typename K::Element;
-    using Rows = Softmax<K>;
-    using Queries = Panels<K::tile_rows>;
-    using Operand = Panels<K::tile_keys>;
-    static constexpr u32 SLABS = K::tile_rows / (K::threads / WARP_SIZE * WARP_ROWS);
-    static constexpr u32 HEAD_STEPS = K::head_size / MMA_DEPTH, KEY_STEPS = K::tile_keys / MMA_DEPTH;
-    static constexpr u32 ROW_BYTES = K::head_size * sizeof(Element), ROW_CHUNKS = ROW_BYTES / Operand::CHUNK;
-    static constexpr u32 ROWS_AT_ONCE = K::threads / ROW_CHUNKS, SLAB_BYTES = WARP_ROWS * Operand::LINE;
-    static constexpr u32 QUERY_BYTES = K::tile_rows * ROW_BYTES, OPERAND_BYTES = K::tile_keys * ROW_BYTES;
+template <class Config> struct PortableAttention {
+    using Element = typename Config::Element;
+    using Rows = Softmax<Config>;
+    using Queries = Panels<Config::tile_rows>;
+    using Operand = Panels<Config::tile_keys>;
+    static constexpr u32 SLABS = Config::tile_rows / (Config::threads / WARP_SIZE * WARP_ROWS);
+    static constexpr u32 HEAD_STEPS = Config::head_size / MMA_DEPTH, KEY_STEPS = Config::tile_keys / MMA_DEPTH;
+    static constexpr u32 ROW_BYTES = Config::head_size * sizeof(Element), ROW_CHUNKS = ROW_BYTES / Operand::CHUNK;
+    static constexpr u32 ROWS_AT_ONCE = Config::threads / ROW_CHUNKS, SLAB_BYTES = WARP_ROWS * Operand::LINE;
+    static constexpr u32 QUERY_BYTES = Config::tile_rows * ROW_BYTES, OPERAND_BYTES = Config::tile_keys * ROW_BYTES;
     // Two pairs of keys and values follow the queries.
     static constexpr u32 PAIR_BYTES = 2 * OPERAND_BYTES;
-    // With wide heads, the loop has no register to keep the tile's place in.
-    static constexpr u32 HAS_NOTE = K::head_size == 128, NOTE = QUERY_BYTES + 2 * PAIR_BYTES;
-    static_assert(K::stages == 4 && NOTE + HAS_NOTE * sizeof(int4) == K::shared_bytes);
+    // With large heads, the loop has no register to keep the tile's place in.
+    static constexpr u32 HAS_NOTE = Config::head_size == 128, NOTE = QUERY_BYTES + 2 * PAIR_BYTES;
+    static_assert(Config::stages == 4 && NOTE + HAS_NOTE * sizeof(int4) == Config::shared_bytes);
     // A thread's chunks then all have the same swizzle.
     static_assert(ROWS_AT_ONCE % 8 == 0);
 
@@ -47,7 +47,7 @@ template <class K> struct PortableAttention {
     DEVICE void score(f32 (&scores)[SLABS][Rows::SCORES], u32 query_address, u32 keys) {
         keys += Operand::offset(lane_index() / 16 * 8 + lane_index() % 8, lane_index() / 8 % 2);
         UNROLL for (u32 step = 0; step < HEAD_STEPS; ++step) {
-            if constexpr (!K::queries_in_registers) load_queries(query_address, step);
+            if constexpr (!Config::queries_in_registers) load_queries(query_address, step);
             UNROLL for (u32 part = 0; part < KEY_STEPS; ++part) {
                 u32 words[4];
                 load_matrices(words, Operand::at_step(keys, step) + part * SLAB_BYTES);
@@ -77,17 +77,18 @@ template <class K> struct PortableAttention {
 
     DEVICE void attend(const Parameters& parameters, QueryTile tile, u32 shared) {
         const Work& work = parameters.work;
+        // GQA: a group of query heads shares one head of keys and values.
         u32 key_head = u32(tile.head) / work.group;
         u64 keys = first_chunk(parameters.key, tile.batch, key_head, tile.first_key);
         u64 values = first_chunk(parameters.value, tile.batch, key_head, tile.first_key);
         auto copy_pair = [&]<bool IS_WHOLE>(u32 target, i32 live_rows) {
-            copy<K::tile_keys, IS_WHOLE>(target, keys, parameters.key.row_bytes, live_rows);
-            copy<K::tile_keys, IS_WHOLE>(target + OPERAND_BYTES, values, parameters.value.row_bytes, live_rows);
-            keys += K::tile_keys * parameters.key.row_bytes;
-            values += K::tile_keys * parameters.value.row_bytes;
+            copy<Config::tile_keys, IS_WHOLE>(target, keys, parameters.key.row_bytes, live_rows);
+            copy<Config::tile_keys, IS_WHOLE>(target + OPERAND_BYTES, values, parameters.value.row_bytes, live_rows);
+            keys += Config::tile_keys * parameters.key.row_bytes;
+            values += Config::tile_keys * parameters.value.row_bytes;
         };
         u64 first_query = first_chunk(parameters.query, tile.batch, tile.head, tile.row);
-        copy<K::tile_rows, false>(shared, first_query, parameters.query.row_bytes, tile.rows);
+        copy<Config::tile_rows, false>(shared, first_query, parameters.query.row_bytes, tile.rows);
         copy_pair.template operator()<false>(shared + QUERY_BYTES, tile.keys);
         if (HAS_NOTE && threadIdx.x == 0) store_shared(shared + NOTE, tile.batch, tile.head, tile.row, tile.rows);
         wait_for_own_copies();
@@ -96,12 +97,12 @@ template <class K> struct PortableAttention {
         i32 row = warp_index() * SLABS * WARP_ROWS, key_end = tile.visible(tile.rows - 1);
         i32 own_key_end = row < tile.rows ? tile.visible(row + SLABS * WARP_ROWS - 1) : 0;
         u32 query_address = shared + Queries::lane_offset(row);
-        if constexpr (K::queries_in_registers) UNROLL for (u32 step = 0; step < HEAD_STEPS; ++step) load_queries(query_address, step);
-        NO_UNROLL for (i32 key = 0; key < key_end; key += K::tile_keys) {
-            u32 turn = u32(key) / K::tile_keys % 2, pair = shared + QUERY_BYTES + turn * PAIR_BYTES;
-            if (i32 next = key + K::tile_keys; next < key_end) {
+        if constexpr (Config::queries_in_registers) UNROLL for (u32 step = 0; step < HEAD_STEPS; ++step) load_queries(query_address, step);
+        NO_UNROLL for (i32 key = 0; key < key_end; key += Config::tile_keys) {
+            u32 turn = u32(key) / Config::tile_keys % 2, pair = shared + QUERY_BYTES + turn * PAIR_BYTES;
+            if (i32 next = key + Config::tile_keys; next < key_end) {
                 u32 other = shared + QUERY_BYTES + (turn ^ 1) * PAIR_BYTES;
-                if (tile.keys - next >= i32(K::tile_keys)) copy_pair.template operator()<true>(other, 0);
+                if (tile.keys - next >= i32(Config::tile_keys)) copy_pair.template operator()<true>(other, 0);
                 else copy_pair.template operator()<false>(other, tile.keys - next);
             }
             if (key < own_key_end) {
@@ -121,14 +122,14 @@ template <class K> struct PortableAttention {
             int4 place = load_shared_i32x4(shared + NOTE);
             tile = {place.x, place.y, place.z, place.w};
         }
-        UNROLL for (u32 slab = 0; slab < SLABS; ++slab) store_results<K>(work, tile, row + slab * WARP_ROWS, softmax[slab], totals[slab], shared);
+        UNROLL for (u32 slab = 0; slab < SLABS; ++slab) store_results<Config>(work, tile, row + slab * WARP_ROWS, softmax[slab], totals[slab], shared);
     }
 };
 
-template <class K> DEVICE void portable_attention(const Parameters& parameters) {
+template <class Config> DEVICE void portable_attention(const Parameters& parameters) {
     u32 shared = dynamic_shared_base();
-    QueryTile tile = find_tile<K::tile_rows>(parameters.work, blockIdx.x, false, 0);
+    QueryTile tile = find_tile<Config::tile_rows>(parameters.work, blockIdx.x, false, 0);
     wait_for_previous_kernel();
     allow_next_kernel();
-    if (tile.rows > 0) PortableAttention<K>().attend(parameters, tile, shared);
+    if (tile.rows > 0) PortableAttention<Config>().attend(parameters, tile, shared);
 }

@@ -1,17 +1,18 @@
-// Attention on Hopper: persistent blocks in which one warp loads and each warpgroup takes 64 rows.
+// Attention on Hopper, in the manner of FlashAttention-3: persistent and warp-specialised. One producer warp
+// loads, and each consumer warpgroup takes 64 rows.
 //
-// A step starts the scores of one tile of keys and the weighted values of the tile before, then
-// takes the softmax of the first while the second runs. Warpgroups start their steps in turn, so
-// one's softmax also hides behind the others' products. Steps carry on from one tile of queries
-// into the next, and so the tensor cores never drain.
+// A step starts the scores of one tile of keys and the weighted values of the tile before, then takes the
+// softmax of the first while the second runs. Warpgroups start their steps in turn (ping-pong), so one's
+// softmax also hides behind the others' products. Steps carry on from one tile of queries into the next, and
+// so the tensor cores never drain.
 #pragma once
 #include "attention/sm90_stages.cuh"
 
-template <class K> struct AttentionWarp {
-    using Stages = AttentionStages<K>;
-    using Rows = Softmax<K>;
-    static constexpr u32 WARPGROUPS = K::tile_rows / MMA_ROWS, WARPGROUP_THREADS = WARPGROUP_WARPS * WARP_SIZE;
-    static constexpr u32 SCORE_STEPS = K::head_size / MMA_DEPTH, VALUE_STEPS = K::tile_keys / MMA_DEPTH;
+template <class Config> struct AttentionConsumer {
+    using Stages = AttentionStages<Config>;
+    using Rows = Softmax<Config>;
+    static constexpr u32 WARPGROUPS = Config::tile_rows / MMA_ROWS, WARPGROUP_THREADS = WARPGROUP_WARPS * WARP_SIZE;
+    static constexpr u32 SCORE_STEPS = Config::head_size / MMA_DEPTH, VALUE_STEPS = Config::tile_keys / MMA_DEPTH;
 
     const Work& work;
     Stages stages;
@@ -23,7 +24,7 @@ template <class K> struct AttentionWarp {
     f32 scores[Rows::SCORES], totals[Rows::TOTALS], shrinkage[2];
     u32 weights[VALUE_STEPS][4];
 
-    DEVICE AttentionWarp(const Work& work, Stages stages, u32 warp) : work(work), stages(stages), warp(warp) {}
+    DEVICE AttentionConsumer(const Work& work, Stages stages, u32 warp) : work(work), stages(stages), warp(warp) {}
 
     DEVICE u32 warpgroup() const { return warp / WARPGROUP_WARPS; }
 
@@ -38,7 +39,7 @@ template <class K> struct AttentionWarp {
 
     // False after the last.
     DEVICE bool begin_tile() {
-        stages.queries.wait_until_filled();
+        stages.queries.wait_until_full();
         tile = stages.tile(stages.queries.slot);
         key = 0;
         softmax = {};
@@ -51,42 +52,42 @@ template <class K> struct AttentionWarp {
         MmaOperand<true> right(stages.operand_address());
         auto stage = stages.operands;
         stages.operands.advance();
-        stage.wait_until_filled();
+        stage.wait_until_full();
         wait_for_turn();
-        mma_begin();
+        wgmma_fence();
         UNROLL for (u32 step = 0; step < SCORE_STEPS; ++step) {
             u32 panel = step / MMAS_PER_LINE, part = step % MMAS_PER_LINE;
-            u64 keys = right.descriptor(panel * K::tile_keys, part);
-            K::score(scores, left.descriptor(panel * K::tile_rows, part), keys, step > 0);
+            u64 keys = right.descriptor(panel * Config::tile_keys, part);
+            Config::score(scores, left.descriptor(panel * Config::tile_rows, part), keys, step > 0);
         }
-        mma_commit();
+        wgmma_commit();
         return stage;
     }
 
     DEVICE auto start_values() {
-        MmaOperand<false, K::tile_keys> values(stages.operand_address());
+        MmaOperand<false, Config::tile_keys> values(stages.operand_address());
         auto stage = stages.operands;
         stages.operands.advance();
-        stage.wait_until_filled();
-        mma_begin();
-        UNROLL for (u32 step = 0; step < VALUE_STEPS; ++step) K::add_values(totals, weights[step], values.descriptor(0, step), true);
-        mma_commit();
+        stage.wait_until_full();
+        wgmma_fence();
+        UNROLL for (u32 step = 0; step < VALUE_STEPS; ++step) Config::add_values(totals, weights[step], values.descriptor(0, step), true);
+        wgmma_commit();
         return stage;
     }
 
     template <u32 PENDING> DEVICE void weigh_scores(auto stage) {
-        mma_wait<PENDING>();
+        wgmma_wait<PENDING>();
         pin(scores);
         stage.release();
         Rows::mask(scores, tile, warp * WARP_ROWS, key);
         softmax.raise_maximum(scores, work.log2_scale, shrinkage);
         softmax.weigh(scores, work.log2_scale);
         pin(scores);
-        key += K::tile_keys;
+        key += Config::tile_keys;
     }
 
     DEVICE void finish_values(auto stage) {
-        mma_wait<0>();
+        wgmma_wait<0>();
         pin(totals);
         stage.release();
     }
@@ -104,7 +105,7 @@ template <class K> struct AttentionWarp {
         pass_turn();
         weigh_scores<1>(keys);
         // This passes at once. Its loop keeps the assembler from moving the next wait above the softmax.
-        values.wait_until_filled();
+        values.wait_until_full();
         finish_values(values);
         pack_weights();
     }
@@ -118,7 +119,7 @@ template <class K> struct AttentionWarp {
     DEVICE void store(const Rows& finished) {
         auto slot = stages.queries;
         slot.slot ^= 1;
-        store_results<K>(work, stages.tile(slot.slot), warp * WARP_ROWS, finished, totals, stages.query_address(slot.slot));
+        store_results<Config>(work, stages.tile(slot.slot), warp * WARP_ROWS, finished, totals, stages.query_address(slot.slot));
         slot.release();
         // Without this the compiler takes the whole loop for divergent, and uses no uniform registers.
         __syncwarp();
@@ -153,26 +154,26 @@ template <class K> struct AttentionWarp {
     }
 };
 
-template <class K> DEVICE void hopper_attention(const Parameters& parameters) {
-    using Stages = AttentionStages<K>;
+template <class Config> DEVICE void hopper_attention(const Parameters& parameters) {
+    using Stages = AttentionStages<Config>;
     Stages stages{dynamic_shared_base()};
     u32 warp = warp_index();
     if (warp == 0 && elect_one()) {
         stages.init();
         publish_barriers();
-    } else if (warp == Stages::MATH_WARPS && elect_one()) {
+    } else if (warp == Stages::CONSUMER_WARPS && elect_one()) {
         prefetch_map(&parameters.query_map);
         prefetch_map(&parameters.key_map);
         prefetch_map(&parameters.value_map);
     }
     __syncthreads();
-    if (warp >= Stages::MATH_WARPS) {
-        if constexpr (K::consumer_registers > 0) lower_register_limit<K::producer_registers>();
-        if (warp > Stages::MATH_WARPS) return;
-        AttentionLoader<K>{parameters, stages}.run();
+    if (warp >= Stages::CONSUMER_WARPS) {
+        if constexpr (Config::consumer_registers > 0) lower_register_limit<Config::producer_registers>();
+        if (warp > Stages::CONSUMER_WARPS) return;
+        AttentionProducer<Config>{parameters, stages}.run();
     } else {
-        if constexpr (K::consumer_registers > 0) raise_register_limit<K::consumer_registers>();
+        if constexpr (Config::consumer_registers > 0) raise_register_limit<Config::consumer_registers>();
         wait_for_previous_kernel();
-        AttentionWarp<K>(parameters.work, stages, warp).run();
+        AttentionConsumer<Config>(parameters.work, stages, warp).run();
     }
 }

@@ -1,4 +1,4 @@
-// The running softmax of a warp's 16 rows, on the accumulators of either kind of MMA.
+// The online softmax of a warp's 16 rows, on the accumulators of either kind of MMA.
 #pragma once
 #include "attention/schedule.cuh"
 #include "common/fragment.cuh"
@@ -21,8 +21,8 @@ DEVICE f32 across_row(f32 value, auto combine) {
     return value;
 }
 
-template <class K> struct Softmax {
-    static constexpr u32 SCORES = K::tile_keys / 2, TOTALS = K::head_size / 2;
+template <class Config> struct Softmax {
+    static constexpr u32 SCORES = Config::tile_keys / 2, TOTALS = Config::head_size / 2;
     // Not -inf, which a hidden score could not be subtracted from.
     static constexpr f32 LOWEST = -0x1.fffffep127f;
 
@@ -32,9 +32,9 @@ template <class K> struct Softmax {
 
     // Applies the scale's sign, and hides what the rows from `row` on cannot see of the keys from `key` on.
     static DEVICE void mask(f32 (&scores)[SCORES], const QueryTile& tile, i32 row, i32 key) {
-        if constexpr (K::negates) UNROLL for (u32 i = 0; i < SCORES; ++i) scores[i] = -scores[i];
+        if constexpr (Config::negates) UNROLL for (u32 i = 0; i < SCORES; ++i) scores[i] = -scores[i];
         i32 reach = tile.reach + row - key, keys = tile.keys - key;
-        if (smaller(reach, keys) >= i32(K::tile_keys)) return;
+        if (smaller(reach, keys) >= i32(Config::tile_keys)) return;
         // Hoisted out of the loop over keys, each row's limit would take a register.
         asm volatile("" : "+r"(reach));
         i32 ends[2];
@@ -43,7 +43,7 @@ template <class K> struct Softmax {
             if (i32(value_col(i)) >= ends[value_half(i)]) scores[i] = __uint_as_float(0xff800000);
     }
 
-    // Takes in new scores, and gives the factor that each row's earlier weights shrink by.
+    // Takes in new scores, and gives the factor that each row's earlier weights shrink by (the rescaling).
     DEVICE void raise_maximum(const f32 (&scores)[SCORES], f32 log2_scale, f32 (&shrinkage)[2]) {
         // Two chains for each row halve the latency.
         f32 chains[4];
@@ -75,6 +75,6 @@ template <class K> struct Softmax {
     // Sixteen columns of accumulators lie just as the next MMA's left operand must.
     static DEVICE void pack(const f32 (&weights)[SCORES], u32 step, u32 (&words)[4]) {
         UNROLL for (u32 i = 0; i < 4; ++i)
-            words[i] = pack_pair<typename K::Element>(weights[8 * step + 2 * i], weights[8 * step + 2 * i + 1]);
+            words[i] = pack_pair<typename Config::Element>(weights[8 * step + 2 * i], weights[8 * step + 2 * i + 1]);
     }
 };

@@ -1,4 +1,4 @@
-// The arithmetic of FP8 block scales. It gives the same bits as `cpu/quantize.rs`.
+// The arithmetic of FP8 block scales. It gives the same bits as `ops/quantize/block_fp8/cpu.rs`.
 #pragma once
 #include "ptx/convert.cuh"
 

@@ -1,5 +1,5 @@
-// What the copy engine does on later cards: copies lines of a matrix into swizzled shared memory,
-// with zeros outside it. The struct `PlainMap` is generated from Rust.
+// What TMA does on later cards, by `cp.async`: copies lines of a matrix into swizzled shared memory, with
+// zeros outside it. The struct `PlainMap` is generated from Rust.
 #pragma once
 #include "ptx/mma.cuh"
 #include "ptx/tma.cuh"

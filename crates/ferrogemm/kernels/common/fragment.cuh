@@ -1,4 +1,4 @@
-// Which elements of a tile a thread holds.
+// The accumulator fragment: which elements of a tile a thread holds.
 #pragma once
 #include "common/tile.cuh"
 
@@ -12,12 +12,12 @@ DEVICE constexpr u32 value_row(u32 value) { return value % 4 / 2 * 8; }
 DEVICE constexpr u32 value_col(u32 value) { return value / 4 * 8 + value % 2; }
 
 // Slabs of 64 rows are dealt to the warpgroups in turn, so that a short tile still occupies all.
-template <class K> struct Fragment {
-    static constexpr u32 SLAB_ROWS = 64, SLAB_STRIDE = K::warpgroups * SLAB_ROWS;
-    static constexpr u32 VALUES = K::tile_cols / 2;
+template <class Config> struct Fragment {
+    static constexpr u32 SLAB_ROWS = 64, SLAB_STRIDE = Config::warpgroups * SLAB_ROWS;
+    static constexpr u32 VALUES = Config::tile_cols / 2;
 
     u32 warp;
-    f32 values[K::row_steps][VALUES] = {};
+    f32 values[Config::row_steps][VALUES] = {};
 
     DEVICE u32 first_slab_row() const { return warp * WARP_ROWS / SLAB_ROWS * SLAB_ROWS; }
     DEVICE u32 warp_row(u32 slab) const { return slab * SLAB_STRIDE + warp * WARP_ROWS; }

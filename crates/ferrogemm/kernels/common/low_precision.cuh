@@ -1,4 +1,4 @@
-// FP8, FP4 and E8M0 codes to and from wider floats.
+// FP8, FP4 and E8M0 codes to and from 16-bit and 32-bit floats.
 #pragma once
 #include "common/chunk.cuh"
 #include "ptx/pairs.cuh"
@@ -60,7 +60,7 @@ template <class T> DEVICE void spread_fp4(u32 (&pairs)[4], u32 codes) {
 constexpr f32 FP4_IN_F16_DIVISOR = 1 << 14;
 
 // Eight FP8 codes as pairs of FP16, exactly and in the same order.
-template <class T> DEVICE void widen_fp8(u32 (&pairs)[4], const u32* words) {
+template <class T> DEVICE void fp8_to_f16(u32 (&pairs)[4], const u32* words) {
     UNROLL for (u32 pair = 0; pair < 4; ++pair) {
         if constexpr (is_same<T, e4m3>) pairs[pair] = unpack_e4m3_pair(words[pair / 2] >> pair % 2 * 16);
         else pairs[pair] = __byte_perm(words[pair / 2], 0, pair % 2 == 0 ? 0x1404 : 0x3424);
@@ -74,7 +74,7 @@ template <class T> DEVICE f32 value_of(const u32* words, u32 index) {
         spread_fp4<f16>(pairs, words[index / 8]);
         return half_to_f32(pairs[index % 4], index / 4 % 2) * FP4_IN_F16_DIVISOR;
     } else {
-        widen_fp8<T>(pairs, words + index / 8 * 2);
+        fp8_to_f16<T>(pairs, words + index / 8 * 2);
         return half_to_f32(pairs[index / 2 % 4], index % 2);
     }
 }

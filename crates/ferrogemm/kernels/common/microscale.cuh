@@ -1,4 +1,4 @@
-// The arithmetic of MX and NVFP4 scales. It gives the same bits as `cpu/microscale.rs`.
+// The arithmetic of MX and NVFP4 scales. It gives the same bits as `ops/quantize/microscale/cpu.rs`.
 #pragma once
 #include "common/block_scale.cuh"
 #include "common/low_precision.cuh"

@@ -1,4 +1,4 @@
-// Reads the operands of `warp_mma` from shared memory, where they lie as `MmaOperand` describes.
+// Reads the operand fragments of `warp_mma` from shared memory, where they lie as `MmaOperand` describes.
 #pragma once
 #include "ptx/mma.cuh"
 #include "ptx/wgmma.cuh"
@@ -34,8 +34,8 @@ template <Side SIDE, u32 EXTENT, bool K_MAJOR = true> struct FragmentReader {
     }
 };
 
-// Adds 16 rows in registers times the `COLS` columns at `b`, over one step of K, to a warp's sums.
-// They lie as a warpgroup's instruction would leave them.
+// Adds 16 rows in registers times the `COLS` columns at `b`, over one step of K, to a warp's sums. They lie
+// as wgmma would leave them.
 template <class Element, u32 COLS> DEVICE void multiply_by_shared(f32 (&sums)[COLS / 2], const u32 (&a)[4], u32 b, u32 k_step) {
     const FragmentReader<Side::B, COLS> reader(0);
     UNROLL for (u32 piece = 0; piece < reader.PIECES; ++piece) {

@@ -1,4 +1,4 @@
-// The one pipeline: a ring of slots, each with a barrier for "filled" and one for "free again".
+// The one producer-consumer pipeline: a ring of slots, each with a full barrier and an empty barrier.
 #pragma once
 #include "ptx/barrier.cuh"
 
@@ -10,27 +10,27 @@ template <u32 SLOTS> struct Ring {
     u32 parity = 0;
 
     // Called by one thread: the hardware would take the lanes of a warp one by one, more slowly.
-    DEVICE void init(u32 fill_arrivals, u32 free_arrivals) const {
+    DEVICE void init(u32 full_arrivals, u32 empty_arrivals) const {
         UNROLL for (u32 index = 0; index < SLOTS; ++index) {
-            Ring{barriers, index}.filled().init(fill_arrivals);
-            Ring{barriers, index}.freed().init(free_arrivals);
+            Ring{barriers, index}.full_barrier().init(full_arrivals);
+            Ring{barriers, index}.empty_barrier().init(empty_arrivals);
         }
     }
 
-    DEVICE Barrier filled() const { return {barriers + slot * Barrier::BYTES}; }
-    DEVICE Barrier freed() const { return {barriers + (SLOTS + slot) * Barrier::BYTES}; }
+    DEVICE Barrier full_barrier() const { return {barriers + slot * Barrier::BYTES}; }
+    DEVICE Barrier empty_barrier() const { return {barriers + (SLOTS + slot) * Barrier::BYTES}; }
 
-    DEVICE bool is_filled() const { return filled().has_passed(parity); }
-    DEVICE void wait_until_filled() const { filled().wait(parity); }
+    DEVICE bool is_full() const { return full_barrier().has_passed(parity); }
+    DEVICE void wait_until_full() const { full_barrier().wait(parity); }
     // A fresh barrier passes a wait on the opposite parity, so the first lap does not block.
-    DEVICE void wait_until_free() const { freed().wait(parity ^ 1); }
+    DEVICE void wait_until_empty() const { empty_barrier().wait(parity ^ 1); }
 
     // One arrival for the whole warp, in each of the cluster's first `BLOCKS` blocks.
     template <u32 BLOCKS = 1> DEVICE void release() const {
         __syncwarp();
         if (lane_index() >= BLOCKS) return;
-        if constexpr (BLOCKS == 1) freed().arrive();
-        else freed().arrive_in_block(lane_index());
+        if constexpr (BLOCKS == 1) empty_barrier().arrive();
+        else empty_barrier().arrive_in_block(lane_index());
     }
 
     DEVICE void advance() {

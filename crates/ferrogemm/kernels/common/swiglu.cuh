@@ -1,4 +1,4 @@
-// The activation of an expert. `cpu/moe.rs` has the same formula with exact functions.
+// SwiGLU, the activation of an expert. `ops/moe/cpu.rs` has the same formula with exact functions.
 #pragma once
 #include "common/types.cuh"
 

@@ -1,5 +1,5 @@
-// What a schedule yields. Rows belong to operand A and columns to operand B; the host may have
-// exchanged the caller's operands.
+// What a schedule (tile scheduler) yields. Rows belong to operand A and columns to operand B; the host may
+// have exchanged the caller's operands.
 #pragma once
 #include "ptx/barrier.cuh"
 
@@ -18,15 +18,15 @@ struct Tile {
 struct MapPair { const TensorMap *a, *b; };
 
 // The tiles that one cluster takes at a time: one, or two side by side that share an operand.
-template <class K> struct ClusterTile {
-    static constexpr i32 ROWS = K::tile_rows * (K::shares_b ? 2 : 1);
-    static constexpr i32 COLS = K::tile_cols * (K::shares_a ? 2 : 1);
+template <class Config> struct ClusterTile {
+    static constexpr i32 ROWS = Config::tile_rows * (Config::shares_b ? 2 : 1);
+    static constexpr i32 COLS = Config::tile_cols * (Config::shares_a ? 2 : 1);
 
-    static DEVICE u32 first() { return blockIdx.x / K::cluster_size; }
-    static DEVICE u32 step() { return gridDim.x / K::cluster_size; }
+    static DEVICE u32 first() { return blockIdx.x / Config::cluster_size; }
+    static DEVICE u32 step() { return gridDim.x / Config::cluster_size; }
 
-    // This block's part of cluster tile `index` in a region of the output. The order goes down a
-    // band of rows before it moves right, so that tiles in flight together share data in L2.
+    // This block's part of cluster tile `index` in a region of the output. The rasterisation order goes down
+    // a band of rows before it moves right, so that tiles in flight together share data in L2.
     static DEVICE Tile within(Tile region, u32 index, u32 band_height) {
         u32 down = ceil_div<u32>(region.rows, ROWS), across = ceil_div<u32>(region.cols, COLS);
         u32 band = index / (band_height * across), in_band = index - band * band_height * across;
@@ -37,17 +37,18 @@ template <class K> struct ClusterTile {
 
     // The same for the cluster tile with this corner.
     static DEVICE Tile part_at(Tile region, i32 row, i32 col) {
-        if constexpr (K::shares_b) row += cluster_rank() * K::tile_rows;
-        if constexpr (K::shares_a) col += cluster_rank() * K::tile_cols;
+        if constexpr (Config::shares_b) row += cluster_rank() * Config::tile_rows;
+        if constexpr (Config::shares_a) col += cluster_rank() * Config::tile_cols;
 
         Tile tile = region;
         tile.row += row;
         tile.col += col;
         tile.is_below_another = row > 0;
-        tile.rows = clamp<i32>(region.rows - row, 0, K::tile_rows);
-        tile.cols = clamp<i32>(region.cols - col, 0, K::tile_cols);
-        if constexpr (K::k_splits > 1) {
-            u32 share = u32(region.k_count) / K::k_splits, extra = u32(region.k_count) % K::k_splits;
+        tile.rows = clamp<i32>(region.rows - row, 0, Config::tile_rows);
+        tile.cols = clamp<i32>(region.cols - col, 0, Config::tile_cols);
+        // Split-K: each block of the cluster takes a share of the stages.
+        if constexpr (Config::k_splits > 1) {
+            u32 share = u32(region.k_count) / Config::k_splits, extra = u32(region.k_count) % Config::k_splits;
             tile.k_first += cluster_rank() * share + smaller(cluster_rank(), extra);
             tile.k_count = share + (cluster_rank() < extra);
         }

@@ -1,4 +1,4 @@
-// Running totals across the lanes of a warp.
+// Inclusive scans (prefix sums) across the lanes of a warp.
 #pragma once
 #include "common/types.cuh"
 

@@ -1,4 +1,4 @@
-// From values and scales of any format to wide floats. FP4 pairs run along the rows.
+// Dequantizes values and scales of any format to 16-bit or 32-bit floats. FP4 pairs run along the rows.
 #pragma once
 #include "common/elementwise.cuh"
 #include "common/scale_view.cuh"

@@ -1,4 +1,4 @@
-// Which keys a row sees, and where they lie. Whatever comes from device memory is clamped here.
+// Which keys a row sees, and where they lie in a paged cache. Whatever comes from device memory is clamped here.
 #pragma once
 #include "common/strided.cuh"
 

@@ -1,15 +1,15 @@
-// Indexer logits: persistent blocks whose warps each have one role.
+// The indexer's logits (MQA logits): persistent and warp-specialised.
 #pragma once
 #include "indexer/plain_loaders.cuh"
 #include "indexer/sm100.cuh"
 
 // Writes -inf outside each row's range. All blocks' spare warps take pieces of rows in turn.
-template <class K> DEVICE void fill_outside(const Parameters& parameters, u32 filler, u32 fillers) {
+template <class Config> DEVICE void fill_outside(const Parameters& parameters, u32 filler, u32 fillers) {
     constexpr i32 PIECE = 4096;
-    using Output = typename K::Output;
+    using Output = typename Config::Output;
     u32 pieces = ceil_div(parameters.cols, PIECE), row = filler / pieces, piece = filler % pieces;
     NO_UNROLL for (; row < parameters.rows; piece += fillers, row += piece / pieces, piece %= pieces) {
-        Range range = range_of_row<K::is_paged>(parameters.ranges, row);
+        Range range = range_of_row<Config::is_paged>(parameters.ranges, row);
         i32 start = parameters.is_relative ? 0 : range.start, first = piece * PIECE, end = smaller(first + PIECE, parameters.cols);
         auto fill = [&](i32 from, i32 to) {
             _Pragma("unroll 4") for (i32 col = from + lane_index(); col < to; col += WARP_SIZE)
@@ -20,25 +20,25 @@ template <class K> DEVICE void fill_outside(const Parameters& parameters, u32 fi
     }
 }
 
-template <class K> DEVICE void indexer_logits(const Parameters& parameters) {
-    // The warpgroups that multiply come first, then the loader, then the warps that fill.
-    // On Blackwell the last warp issues the products.
-    constexpr bool HAS_ISSUER = K::tensor_columns > 0;
-    constexpr u32 LOADER = SharedLayout<K>::MATH_WARPS, FILLERS = Schedule<K>::WARPS - LOADER - 1 - HAS_ISSUER;
-    constexpr u32 ISSUER = LOADER + 1 + FILLERS;
+template <class Config> DEVICE void indexer_logits(const Parameters& parameters) {
+    // The consumer warpgroups come first, then the producer, then the warps that fill. On Blackwell the MMA
+    // warp is last.
+    constexpr bool HAS_MMA_WARP = Config::tensor_columns > 0;
+    constexpr u32 LOADER = SharedLayout<Config>::CONSUMER_WARPS, FILLERS = Schedule<Config>::WARPS - LOADER - 1 - HAS_MMA_WARP;
+    constexpr u32 MMA_WARP = LOADER + 1 + FILLERS;
 
     u32 shared = dynamic_shared_base(), warp = warp_index();
-    QuerySlots<K> slots(shared);
-    KeyStages<K> stages(shared);
-    u64* costs = static_cast<u64*>(__cvta_shared_to_generic(shared + SharedLayout<K>::COSTS));
+    QuerySlots<Config> slots(shared);
+    KeyStages<Config> stages(shared);
+    u64* costs = static_cast<u64*>(__cvta_shared_to_generic(shared + SharedLayout<Config>::COSTS));
 
     if (warp == 0 && elect_one()) {
-        stages.init(K::template Loader<K>::ARRIVALS);
+        stages.init(Config::template Loader<Config>::ARRIVALS);
         publish_barriers();
     } else if (warp == LOADER && elect_one()) {
-        if constexpr (!K::is_portable) {
+        if constexpr (!Config::is_portable) {
             if (parameters.tiles > 0) prefetch_map(&parameters.query_map);
-            if (parameters.tiles > 0 && K::box_keys > 0) prefetch_map(&parameters.key_map);
+            if (parameters.tiles > 0 && Config::box_keys > 0) prefetch_map(&parameters.key_map);
         }
         slots.init();
         publish_barriers();
@@ -50,21 +50,21 @@ template <class K> DEVICE void indexer_logits(const Parameters& parameters) {
         costs[warp] = mixed;
     }
     u32 first_column = 0;
-    if constexpr (HAS_ISSUER) first_column = TensorScores<K>::set_up(shared, warp == ISSUER);
+    if constexpr (HAS_MMA_WARP) first_column = TmemScores<Config>::set_up(shared, warp == MMA_WARP);
     else __syncthreads();
     wait_for_previous_kernel();
-    Schedule<K>::survey(parameters, costs, warp);
+    Schedule<Config>::survey(parameters, costs, warp);
 
-    if (HAS_ISSUER && warp == ISSUER) {
-        if constexpr (HAS_ISSUER) issue_products(slots, stages, first_column);
+    if (HAS_MMA_WARP && warp == MMA_WARP) {
+        if constexpr (HAS_MMA_WARP) issue_products(slots, stages, first_column);
     } else if (warp >= LOADER) {
-        if constexpr (K::consumer_registers > 0) lower_register_limit<K::producer_registers>();
+        if constexpr (Config::consumer_registers > 0) lower_register_limit<Config::producer_registers>();
         if (warp == LOADER) load_tiles(parameters, costs, slots, stages);
-        else if (parameters.fills) fill_outside<K>(parameters, (warp - LOADER - 1) * gridDim.x + blockIdx.x, FILLERS * gridDim.x);
+        else if (parameters.fills) fill_outside<Config>(parameters, (warp - LOADER - 1) * gridDim.x + blockIdx.x, FILLERS * gridDim.x);
     } else {
-        if constexpr (K::consumer_registers > 0) raise_register_limit<K::consumer_registers>();
+        if constexpr (Config::consumer_registers > 0) raise_register_limit<Config::consumer_registers>();
         u32 warpgroup = warp / WARPGROUP_WARPS;
-        if constexpr (HAS_ISSUER) score_tiles(parameters, slots, stages, warpgroup, TensorScores<K>(shared, first_column, warpgroup));
+        if constexpr (HAS_MMA_WARP) score_tiles(parameters, slots, stages, warpgroup, TmemScores<Config>(shared, first_column, warpgroup));
         else score_tiles(parameters, slots, stages, warpgroup, Absent{});
     }
 }

@@ -1,5 +1,5 @@
-// Gives every block an equal, consecutive share of the work. Each block works it out for itself,
-// which takes no longer than reading a schedule that another kernel made.
+// The indexer's tile scheduler gives every block an equal, consecutive share of the work. Each block works it
+// out for itself, which takes no longer than reading a schedule that another kernel made.
 #pragma once
 #include "common/warp_scan.cuh"
 #include "indexer/keys.cuh"
@@ -10,24 +10,24 @@ struct Tile {
     i32 first_key, end_key;
 };
 
-template <class K> DEVICE u32 stages_of(const Tile& tile) { return ceil_div(u32(tile.end_key - tile.first_key), K::stage_keys); }
+template <class Config> DEVICE u32 stages_of(const Tile& tile) { return ceil_div(u32(tile.end_key - tile.first_key), Config::stage_keys); }
 
-template <class K> DEVICE Tile tile_at(const Parameters& parameters, u32 index) {
+template <class Config> DEVICE Tile tile_at(const Parameters& parameters, u32 index) {
     if (index >= parameters.tiles) return {};
-    Tile tile{0, index * K::tile_rows};
-    if constexpr (K::splits_keys || K::has_ids) tile = {index, 0};
-    else if constexpr (K::is_paged) tile = {index / parameters.tiles_per_sequence, index % parameters.tiles_per_sequence * K::tile_rows};
-    tile.rows = smaller(K::tile_rows, parameters.ranges.steps - tile.step);
-    if constexpr (K::has_ids) {
+    Tile tile{0, index * Config::tile_rows};
+    if constexpr (Config::splits_keys || Config::has_ids) tile = {index, 0};
+    else if constexpr (Config::is_paged) tile = {index / parameters.tiles_per_sequence, index % parameters.tiles_per_sequence * Config::tile_rows};
+    tile.rows = smaller(Config::tile_rows, parameters.ranges.steps - tile.step);
+    if constexpr (Config::has_ids) {
         // Every row is a sequence. One that continues its neighbour's run joins that tile.
         auto id = [&](u32 row) { return element<i32>(parameters.ids, 0, 0, row); };
-        if (index % K::tile_rows != 0 && id(index - 1) == id(index)) return {};
-        u32 most = smaller(K::tile_rows - index % K::tile_rows, parameters.tiles - index);
+        if (index % Config::tile_rows != 0 && id(index - 1) == id(index)) return {};
+        u32 most = smaller(Config::tile_rows - index % Config::tile_rows, parameters.tiles - index);
         while (tile.rows < most && id(index + tile.rows) == id(index)) ++tile.rows;
     }
     i32 first = 0x7fffffff;
-    UNROLL for (u32 row = 0; row < K::tile_rows; ++row) {
-        Range range = range_of<K::is_paged>(parameters.ranges, tile.sequence, tile.step + smaller(row, tile.rows - 1));
+    UNROLL for (u32 row = 0; row < Config::tile_rows; ++row) {
+        Range range = range_of<Config::is_paged>(parameters.ranges, tile.sequence, tile.step + smaller(row, tile.rows - 1));
         if (range.length > 0) {
             first = smaller(first, range.start);
             tile.end_key = larger(tile.end_key, range.start + range.length);
@@ -39,10 +39,10 @@ template <class K> DEVICE Tile tile_at(const Parameters& parameters, u32 index) 
 }
 
 // Loading a tile's queries counts as one more stage.
-template <class K> DEVICE u32 cost_of(const Tile& tile) { return tile.end_key > 0 ? stages_of<K>(tile) + 1 : 0; }
+template <class Config> DEVICE u32 cost_of(const Tile& tile) { return tile.end_key > 0 ? stages_of<Config>(tile) + 1 : 0; }
 
-template <class K> struct Schedule {
-    static constexpr u32 WARPS = K::threads / WARP_SIZE;
+template <class Config> struct Schedule {
+    static constexpr u32 WARPS = Config::threads / WARP_SIZE;
     u32 first_tile = 0;
     u64 cost_before = 0, begin = 0, end = 0;
 
@@ -61,7 +61,7 @@ template <class K> struct Schedule {
         u32 share = tiles_per_warp(parameters), last = smaller((warp + 1) * share, parameters.tiles);
         u64 cost = 0;
         NO_UNROLL for (u32 first = warp * share; first < last; first += WARP_SIZE)
-            cost += __reduce_add_sync(ALL_LANES, cost_of<K>(tile_at<K>(parameters, first + lane_index())));
+            cost += __reduce_add_sync(ALL_LANES, cost_of<Config>(tile_at<Config>(parameters, first + lane_index())));
         if (lane_index() == 0) costs[warp] = cost;
         __syncthreads();
     }
@@ -78,16 +78,16 @@ template <class K> struct Schedule {
     // Called by one warp, which visits the block's part of each tile.
     DEVICE void for_each_tile(const Parameters& parameters, auto visit) {
         NO_UNROLL do {
-            Tile tile = tile_at<K>(parameters, first_tile + lane_index());
-            u32 cost = cost_of<K>(tile), through = running_sum(cost), total = from_last_lane(through);
+            Tile tile = tile_at<Config>(parameters, first_tile + lane_index());
+            u32 cost = cost_of<Config>(tile), through = running_sum(cost), total = from_last_lane(through);
             if (is_short(parameters)) take_share(parameters, total);
             auto stages_before = [&](u64 mark) {
                 i32 within = clamp<i64>(mark - cost_before, 0, total);
-                return clamp(within - i32(through - cost) - 1, 0, i32(stages_of<K>(tile)));
+                return clamp(within - i32(through - cost) - 1, 0, i32(stages_of<Config>(tile)));
             };
             i32 first_stage = stages_before(begin), end_stage = stages_before(end);
-            tile.end_key = smaller(tile.end_key, tile.first_key + end_stage * i32(K::stage_keys));
-            tile.first_key += first_stage * K::stage_keys;
+            tile.end_key = smaller(tile.end_key, tile.first_key + end_stage * i32(Config::stage_keys));
+            tile.first_key += first_stage * Config::stage_keys;
             NO_UNROLL for (u32 left = __ballot_sync(ALL_LANES, first_stage < end_stage); left != 0; left &= left - 1) {
                 u32 lane = __ffs(left) - 1;
                 visit(Tile{from_lane(tile.sequence, lane), from_lane(tile.step, lane), from_lane(tile.rows, lane),

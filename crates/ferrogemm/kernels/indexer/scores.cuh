@@ -1,5 +1,5 @@
-// From products to logits. Keys lie along the MMA's rows and heads along its columns, so a thread
-// sums a quarter of the heads by itself, and only its quad has to combine the rest.
+// The consumers' way from products to logits. Keys lie along the MMA's rows and heads along its columns, so a
+// thread sums a quarter of the heads by itself, and only its quad has to combine the rest.
 #pragma once
 #include "indexer/stages.cuh"
 #include "ptx/convert.cuh"
@@ -19,14 +19,14 @@ DEVICE f32 trade(f32 low, f32 high, u32 partner_bit) {
 }
 
 // One thread's part in scoring a warpgroup's rows against slabs of 64 keys.
-template <class K> struct Scorer {
-    static constexpr u32 ROWS = K::mma_rows, OCTETS = K::heads / 8;
+template <class Config> struct Scorer {
+    static constexpr u32 ROWS = Config::mma_rows, OCTETS = Config::heads / 8;
     // With four rows a thread ends up with both of its keys, else with one.
     static constexpr u32 RESULTS = ROWS == 4 ? 2 : 1;
     static_assert(ROWS == 1 || ROWS == 2 || ROWS == 4);
-    // In tensor memory a warp's keys of two slabs lie together.
-    static constexpr u32 WARP_KEYS = K::tensor_columns > 0 ? 32 : 16;
-    using Output = typename K::Output;
+    // In TMEM a warp's keys of two slabs lie together.
+    static constexpr u32 WARP_KEYS = Config::tensor_columns > 0 ? 32 : 16;
+    using Output = typename Config::Output;
 
     float2 weights[ROWS][OCTETS];
     f32 sums[ROWS][2] = {}, scales[RESULTS] = {};
@@ -38,9 +38,9 @@ template <class K> struct Scorer {
     static DEVICE u32 own_key() { return threadIdx.x / WARP_SIZE % WARPGROUP_WARPS * WARP_KEYS + lane_index() / 4 + (ROWS == 4 ? 0 : lane_index() % 2 * 8); }
 
     // `first_key` is where the slab before the first would start.
-    DEVICE Scorer(const Parameters& parameters, const Tile& tile, const QuerySlots<K>& slots, u32 first_row, i32 first_key) {
+    DEVICE Scorer(const Parameters& parameters, const Tile& tile, const QuerySlots<Config>& slots, u32 first_row, i32 first_key) {
         u32 row = first_row + own_row(), step = tile.step + smaller(row, tile.rows - 1);
-        Range range = range_of<K::is_paged>(parameters.ranges, tile.sequence, step);
+        Range range = range_of<Config::is_paged>(parameters.ranges, tile.sequence, step);
         bool is_twin = ROWS == 1 && lane_index() & 2;
         length = row < tile.rows && !is_twin ? range.length : 0;
         i32 key = first_key + own_key();
@@ -104,67 +104,67 @@ template <class K> struct Scorer {
 };
 
 // On the portable path each warp multiplies its own 16 keys of a slab.
-template <class K, u32 VALUES> DEVICE void multiply_in_warp(f32 (&products)[VALUES], u32 keys, u32 queries) {
+template <class Config, u32 VALUES> DEVICE void multiply_in_warp(f32 (&products)[VALUES], u32 keys, u32 queries) {
     const FragmentReader<Side::A, PIECE> reader(threadIdx.x / WARP_SIZE % WARPGROUP_WARPS * PIECE);
     UNROLL for (f32& product : products) product = 0.0f;
-    // Unrolled, the reads and decoding of later steps would take more registers than there are.
-    NO_UNROLL for (u32 step = 0; step < K::head_size / MMA_K_BYTES; ++step) {
+    // Unrolled, the reads and conversions of later steps would take more registers than there are.
+    NO_UNROLL for (u32 step = 0; step < Config::head_size / MMA_K_BYTES; ++step) {
         u32 words[4];
         reader.read(words, keys, 0, step);
         multiply_by_shared<e4m3, 2 * VALUES>(products, words, queries, step);
     }
 }
 
-// `in_tensor_memory` is Blackwell's source of products. On other paths the warpgroup multiplies.
-template <class K, class Products>
-DEVICE void score_tiles(const Parameters& parameters, QuerySlots<K> slots, KeyStages<K> stages, u32 warpgroup, Products in_tensor_memory) {
-    constexpr u32 SLABS = K::stage_keys / MMA_ROWS, STRIDE = KeyStages<K>::TURNS * K::stage_keys;
-    static_assert(SLABS == 1 || !K::splits_keys || is_present<Products>);
+// `in_tmem` is Blackwell's source of products. On other paths the warpgroup multiplies.
+template <class Config, class Products>
+DEVICE void score_tiles(const Parameters& parameters, QuerySlots<Config> slots, KeyStages<Config> stages, u32 warpgroup, Products in_tmem) {
+    constexpr u32 SLABS = Config::stage_keys / MMA_ROWS, STRIDE = KeyStages<Config>::TURNS * Config::stage_keys;
+    static_assert(SLABS == 1 || !Config::splits_keys || is_present<Products>);
     // From a warp's keys in the last slab of a stage to those in the first of its next.
     constexpr u32 TO_NEXT_STAGE = is_present<Products> ? STRIDE - 16 : STRIDE / SLABS;
-    u32 first_row = K::splits_keys ? 0 : warpgroup * K::mma_rows;
+    u32 first_row = Config::splits_keys ? 0 : warpgroup * Config::mma_rows;
     // How far into the next tile this warpgroup's turn comes.
-    i32 lead = K::splits_keys ? warpgroup * K::stage_keys : 0;
-    stages.slot = K::splits_keys ? warpgroup : 0;
+    i32 lead = Config::splits_keys ? warpgroup * Config::stage_keys : 0;
+    stages.slot = Config::splits_keys ? warpgroup : 0;
 
     NO_UNROLL for (;; slots.release(), slots.advance()) {
-        slots.wait_until_filled();
+        slots.wait_until_full();
         Tile tile = slots.read();
         if (tile.rows == 0) break;
         i32 key = tile.first_key + lead;
         if (first_row >= tile.rows) {
             NO_UNROLL for (; key < tile.end_key; key += STRIDE, stages.advance_to_next_turn()) {
-                stages.wait_until_filled();
+                stages.wait_until_full();
                 stages.release();
             }
             continue;
         }
 
-        Scorer<K> scorer(parameters, tile, slots, first_row, key - TO_NEXT_STAGE);
+        Scorer<Config> scorer(parameters, tile, slots, first_row, key - TO_NEXT_STAGE);
         MmaOperand<true> queries(slots.queries(first_row));
         NO_UNROLL for (; key < tile.end_key; key += STRIDE, stages.advance_to_next_turn()) {
-            stages.wait_until_filled();
+            stages.wait_until_full();
             if constexpr (is_present<Products>) {
-                in_tensor_memory.score_stage(parameters, scorer, stages, TO_NEXT_STAGE);
+                in_tmem.score_stage(parameters, scorer, stages, TO_NEXT_STAGE);
             } else {
-                if constexpr (K::box_keys == 0 && !K::is_portable) publish_shared_writes();
+                if constexpr (Config::box_keys == 0 && !Config::is_portable) publish_shared_writes();
                 MmaOperand<true> keys(stages.keys());
                 UNROLL for (u32 slab = 0; slab < SLABS; ++slab) {
-                    f32 products[K::mma_rows * K::heads / 2];
-                    if constexpr (K::is_portable) {
-                        multiply_in_warp<K>(products, stages.keys() + slab * MMA_ROWS * LINE_BYTES, slots.queries(first_row));
+                    f32 products[Config::mma_rows * Config::heads / 2];
+                    if constexpr (Config::is_portable) {
+                        multiply_in_warp<Config>(products, stages.keys() + slab * MMA_ROWS * LINE_BYTES, slots.queries(first_row));
                     } else {
-                        mma_begin();
-                        UNROLL for (u32 step = 0; step < K::head_size / MMA_K_BYTES; ++step)
-                            K::mma(products, keys.descriptor(slab * MMA_ROWS, step), queries.descriptor(0, step), step > 0);
-                        mma_commit();
+                        wgmma_fence();
+                        UNROLL for (u32 step = 0; step < Config::head_size / MMA_K_BYTES; ++step)
+                            Config::mma(products, keys.descriptor(slab * MMA_ROWS, step), queries.descriptor(0, step), step > 0);
+                        wgmma_commit();
                         // The slab before is finished while the tensor cores work on this one. This wait
                         // is over already, but without it the shuffles move in between the MMAs.
-                        stages.wait_until_filled();
+                        stages.wait_until_full();
                     }
                     scorer.store(parameters);
                     scorer.move_on(parameters, STRIDE / SLABS, stages.scales() + slab * MMA_ROWS * 4);
-                    if constexpr (!K::is_portable) mma_wait<0>();
+                    if constexpr (!Config::is_portable) wgmma_wait<0>();
                     pin(products);
                     if (slab + 1 == SLABS) stages.release();
                     scorer.sum_heads(products);
@@ -172,6 +172,6 @@ DEVICE void score_tiles(const Parameters& parameters, QuerySlots<K> slots, KeySt
             }
         }
         scorer.store(parameters);
-        if constexpr (K::splits_keys) lead = key - tile.first_key - stages_of<K>(tile) * K::stage_keys;
+        if constexpr (Config::splits_keys) lead = key - tile.first_key - stages_of<Config>(tile) * Config::stage_keys;
     }
 }

@@ -1,5 +1,5 @@
-// The positions of a row's k largest logits, in ascending order. One block takes one row: it finds
-// the k-th largest value digit by digit, then lists what lies above it and the earliest ties.
+// The positions of a row's k largest logits, in ascending order. One block takes one row: it finds the k-th
+// largest value digit by digit (radix select), then lists what lies above it and the earliest ties.
 #pragma once
 #include "common/warp_scan.cuh"
 #include "indexer/keys.cuh"

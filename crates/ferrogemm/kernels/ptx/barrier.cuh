@@ -1,4 +1,4 @@
-// Shared-memory barriers, and the cluster that they can reach across.
+// Shared-memory barriers (mbarrier), and the cluster that they can reach across.
 #pragma once
 #include "common/types.cuh"
 
@@ -21,7 +21,7 @@ DEVICE void cluster_sync() {
                  "barrier.cluster.wait.aligned;" ::: "memory");
 }
 
-// Makes initialised barriers visible to the copy engine and to the rest of the cluster.
+// Makes initialised barriers visible to TMA and to the rest of the cluster.
 DEVICE void publish_barriers() {
     if constexpr (FERROGEMM_ARCH >= 900)
         asm volatile("fence.mbarrier_init.release.cluster;\n"

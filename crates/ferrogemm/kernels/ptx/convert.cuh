@@ -1,4 +1,4 @@
-// Conversions between FP32 and the narrow formats. All round to nearest, ties to even.
+// Conversions between FP32 and the low-precision formats. All round to nearest, ties to even.
 #pragma once
 #include "common/types.cuh"
 
@@ -6,17 +6,17 @@ DEVICE f32 to_f32(f32 value) { return value; }
 DEVICE f32 to_f32(bf16 value) { return __uint_as_float(u32(value.bits) << 16); }
 
 DEVICE f32 to_f32(f16 value) {
-    f32 wide;
-    asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(value.bits));
-    return wide;
+    f32 converted;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(converted) : "h"(value.bits));
+    return converted;
 }
 
 template <class T> DEVICE T round_to(f32 value) {
-    T narrow;
-    if constexpr (is_same<T, bf16>) asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(narrow.bits) : "f"(value));
-    else if constexpr (is_same<T, f16>) asm("cvt.rn.f16.f32 %0, %1;" : "=h"(narrow.bits) : "f"(value));
-    else narrow = value;
-    return narrow;
+    T rounded;
+    if constexpr (is_same<T, bf16>) asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(rounded.bits) : "f"(value));
+    else if constexpr (is_same<T, f16>) asm("cvt.rn.f16.f32 %0, %1;" : "=h"(rounded.bits) : "f"(value));
+    else rounded = value;
+    return rounded;
 }
 
 DEVICE u32 round_to_tf32(f32 value) {
@@ -49,7 +49,7 @@ template <class T> DEVICE u32 encode_fp8(f32 value) {
 
 // Bytes 1 and 3 of a word as two FP16 values, for cards without the instruction. Moved down one
 // bit, a code is the FP16 code of 1/256 of its value. Only a NaN carries into the free bit.
-DEVICE u32 decode_odd_e4m3(u32 word) {
+DEVICE u32 odd_e4m3_to_f16(u32 word) {
     constexpr u32 SIGNS = 0x80008000, FREE_BITS = 0x40004000, TWICE_256 = 0x5c005c00;
     const u32 magnitudes = word >> 1 & 0x3f803f80;
     u32 halves = magnitudes | ((magnitudes + 0x00800080) & FREE_BITS) | (word & SIGNS);
@@ -69,6 +69,6 @@ DEVICE u16 pack_e4m3_pair(f32 first, f32 second) {
 DEVICE u32 unpack_e4m3_pair(u16 pair) {
     u32 halves;
     if constexpr (FERROGEMM_ARCH >= 890) asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(pair));
-    else halves = decode_odd_e4m3(__byte_perm(pair, 0, 0x1100));
+    else halves = odd_e4m3_to_f16(__byte_perm(pair, 0, 0x1100));
     return halves;
 }

@@ -1,5 +1,5 @@
-// Programmatic dependent launch. Both calls do nothing in an ordinary launch, which is the only
-// kind before Hopper.
+// Programmatic dependent launch (PDL). Both calls do nothing in an ordinary launch, which is the only kind
+// before Hopper.
 #pragma once
 #include "common/types.cuh"
 

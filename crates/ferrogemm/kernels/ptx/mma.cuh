@@ -1,4 +1,4 @@
-// Matrix multiplication by one warp, and the loads that feed it. Every card from Ampere on has these.
+// Matrix multiplication by one warp (`mma.sync`), and the loads that feed it. Every card from Ampere on has these.
 #pragma once
 #include "ptx/convert.cuh"
 #include "ptx/shared.cuh"
@@ -24,10 +24,10 @@ template <class T> DEVICE void warp_mma(f32* sums, const u32 (&a)[4], u32 b_firs
         WARP_MMA("m16n8k32", "e4m3");
     } else {
         static_assert(is_same<T, e4m3>);
-        // Any order of K will do that both operands share. The compiler decodes each word once.
+        // Any order of K will do that both operands share. The compiler converts each word once.
         UNROLL for (u32 shift = 0; shift <= 8; shift += 8) {
-            auto decode = [&](u32 word) { return decode_odd_e4m3(word << shift); };
-            warp_mma<f16>(sums, {decode(a[0]), decode(a[1]), decode(a[2]), decode(a[3])}, decode(b_first), decode(b_second));
+            auto to_f16 = [&](u32 word) { return odd_e4m3_to_f16(word << shift); };
+            warp_mma<f16>(sums, {to_f16(a[0]), to_f16(a[1]), to_f16(a[2]), to_f16(a[3])}, to_f16(b_first), to_f16(b_second));
         }
     }
 }

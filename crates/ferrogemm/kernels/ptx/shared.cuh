@@ -1,4 +1,4 @@
-// Shared memory by 32-bit address.
+// Shared memory by 32-bit address: loads and stores, `ldmatrix`, `stmatrix` and `cp.async`.
 #pragma once
 #include "ptx/barrier.cuh"
 
@@ -8,7 +8,7 @@ DEVICE u32 dynamic_shared_base() {
     return uniform(u32(__cvta_generic_to_shared(dynamic_shared)));
 }
 
-// Where the copy engine keeps byte `offset` of a box whose rows are `ROW_BYTES` wide.
+// Where TMA keeps byte `offset` of a box whose rows are `ROW_BYTES` wide.
 template <u32 ROW_BYTES> DEVICE u32 swizzled(u32 offset) { return offset ^ (offset >> 3 & (ROW_BYTES - 16)); }
 
 DEVICE f32 load_shared_f32(u32 address) {
@@ -76,7 +76,7 @@ template <u32 PENDING> DEVICE void wait_for_copies() { asm volatile("cp.async.wa
 
 DEVICE void wait_for_own_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
-// Stores 16 bytes in block `rank`, and counts them on that block's `barrier`.
+// Stores 16 bytes in block `rank` through distributed shared memory, and counts them on that block's `barrier`.
 DEVICE void send_to_block(u32 rank, u32 address, Barrier barrier, f32 x, f32 y, f32 z, f32 w) {
     asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];"
                  ::"r"(in_block(address, rank)), "f"(x), "f"(y), "f"(z), "f"(w), "r"(in_block(barrier.address, rank))

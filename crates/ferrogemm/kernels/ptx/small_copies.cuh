@@ -1,4 +1,4 @@
-// The accesses of kernels that stream narrow codes.
+// The memory accesses of the mixed-input GEMMs, which stream low-precision codes.
 #pragma once
 #include "ptx/shared.cuh"
 

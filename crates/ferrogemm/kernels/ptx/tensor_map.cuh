@@ -1,4 +1,4 @@
-// Tensor maps that a kernel writes to global memory for a later one.
+// TMA descriptors (tensor maps) that a kernel writes to global memory for a later one.
 #pragma once
 #include "common/types.cuh"
 
@@ -17,7 +17,7 @@ DEVICE void retarget_map(TensorMap* map, u64 address, u32 rows, u32 cols, u64 ro
 
 DEVICE void release_maps() { asm volatile("fence.proxy.tensormap::generic.release.gpu;" ::: "memory"); }
 
-// The copy engine may have cached what an earlier call left at the same address.
+// TMA may have cached what an earlier call left at the same address.
 DEVICE void acquire_map(const TensorMap* map) {
     asm volatile("fence.proxy.tensormap::generic.acquire.gpu [%0], 128;" ::"l"(map) : "memory");
 }

@@ -1,4 +1,4 @@
-// Warpgroup matrix multiplication. The instruction itself is generated for each kernel.
+// Hopper's warpgroup MMA (wgmma). The instruction itself is generated for each kernel.
 #pragma once
 #include "common/types.cuh"
 
@@ -10,9 +10,9 @@ constexpr u32 MMA_K_BYTES = 32;
 constexpr u32 LINE_BYTES = 128;
 constexpr u32 MMAS_PER_LINE = LINE_BYTES / MMA_K_BYTES;
 
-DEVICE void mma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-DEVICE void mma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-template <u32 PENDING> DEVICE void mma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory"); }
+DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+template <u32 PENDING> DEVICE void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory"); }
 
 // Keeps the compiler from moving uses of these registers across the neighbouring fence or wait.
 template <u32 COUNT> DEVICE void pin(f32 (&values)[COUNT]) {
@@ -22,8 +22,8 @@ template <u32 COUNT> DEVICE void pin(f32 (&values)[COUNT]) {
 template <u32 COUNT> DEVICE void raise_register_limit() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 template <u32 COUNT> DEVICE void lower_register_limit() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 
-// An operand in shared memory. K-major: one line for each row. Otherwise: for each 64 rows,
-// `DEPTH` lines that each hold one K.
+// Makes the matrix descriptors of an operand in shared memory. K-major: one line for each row. MN-major: for
+// each 64 rows, `DEPTH` lines that each hold one K.
 template <bool K_MAJOR, u32 DEPTH = 64> struct MmaOperand {
     u32 encoded_address;
 

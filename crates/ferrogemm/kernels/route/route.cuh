@@ -1,5 +1,5 @@
-// Chooses each token's experts. One warp takes one token, and lane i holds experts i, i + 32 and
-// so on. `cpu/route.rs` follows the same rules.
+// The MoE router: chooses each token's experts. One warp takes one token, and lane i holds experts i, i + 32
+// and so on. `ops/route/cpu.rs` follows the same rules.
 #pragma once
 #include "common/strided.cuh"
 #include "common/warp_scan.cuh"

@@ -1,5 +1,5 @@
-// SwiGLU and block quantization, straight from registers. A tile's left half holds 128 gates and
-// its right half their ups, so four neighbouring lanes hold one whole block of the result.
+// The epilogue that fuses SwiGLU and block quantization, straight from registers. A tile's left half holds
+// 128 gates and its right half their ups, so four neighbouring lanes hold one whole block of the result.
 #pragma once
 #include "common/block_scale.cuh"
 #include "common/chunk.cuh"
@@ -7,13 +7,13 @@
 #include "common/swiglu.cuh"
 #include "common/fragment.cuh"
 
-template <class K> struct GatedStore {
-    static constexpr u32 BLOCK = 128, OUTPUTS = Fragment<K>::VALUES / 2;
-    static_assert(K::tile_cols == 2 * BLOCK && K::row_steps == 1 && !K::is_swapped);
+template <class Config> struct GatedStore {
+    static constexpr u32 BLOCK = 128, OUTPUTS = Fragment<Config>::VALUES / 2;
+    static_assert(Config::tile_cols == 2 * BLOCK && Config::row_steps == 1 && !Config::is_swapped);
 
     DEVICE GatedStore(u32, Barrier) {}
 
-    DEVICE void store(const Parameters& parameters, const Tile& tile, Fragment<K>& total) {
+    DEVICE void store(const Parameters& parameters, const Tile& tile, Fragment<Config>& total) {
         if (tile.cols == 0 || i32(total.warp_row(0)) >= tile.rows) return;
         auto& values = total.values[0];
         if (parameters.gating.has_limit)

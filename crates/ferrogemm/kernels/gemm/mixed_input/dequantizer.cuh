@@ -1,4 +1,4 @@
-// Turns one side's codes into the 16-bit operands of the tensor cores, in registers. That is exact,
+// Dequantizes one side's codes into the 16-bit operands of the tensor cores, in registers. That is exact,
 // unless a scale takes a value out of BF16's range.
 //
 // Of each block, a lane takes eight neighbouring values of one row. That is not the order of K that
@@ -7,19 +7,19 @@
 #include "gemm/mixed_input/layout.cuh"
 
 // Some rows of one side's part of a stage.
-template <class K, class S, u32 ROWS = S::rows> struct StageDecoder {
+template <class Config, class S, u32 ROWS = S::rows> struct Dequantizer {
     static constexpr u32 OCTETS = ROWS / OCTET;
     using Layout = SideLayout<S>;
     using Values = typename S::Values;
     using Scale = typename S::Scale;
-    using Compute = typename K::Compute;
+    using Compute = typename Config::Compute;
     static constexpr bool PER_BLOCK = S::scales_blocks, PER_STAGE = S::scales_stages;
     static constexpr bool TO_BF16 = is_same<Compute, bf16>, IS_NV = is_same<Scale, e4m3>;
     static constexpr bool IS_MXFP4_TO_BF16 = is_fp4<Values> && is_same<Scale, e8m0> && TO_BF16;
     // What `read` divides by. It keeps NVFP4's largest scale finite.
     static constexpr f32 DIVISOR = IS_NV ? (TO_BF16 ? 1 << 8 : 1 << 7) : is_fp4<Values> && !TO_BF16 ? FP4_IN_F16_DIVISOR : 1;
-    // FP4 decodes most cheaply to pairs of values i and i + 4, so the other side follows that order.
-    static constexpr bool INTERLEAVES = is_fp4<typename K::Weights::Values> || is_fp4<typename K::Tokens::Values>;
+    // FP4 converts most cheaply to pairs of values i and i + 4, so the other side follows that order.
+    static constexpr bool INTERLEAVES = is_fp4<typename Config::Weights::Values> || is_fp4<typename Config::Tokens::Values>;
 
     // Where in a part this lane reads its first values and scales.
     struct Lane {
@@ -35,7 +35,7 @@ template <class K, class S, u32 ROWS = S::rows> struct StageDecoder {
     // Where scales go into the values: this lane's for each block, in one word.
     u32 scale_codes[OCTETS];
 
-    DEVICE StageDecoder(Lane lane, u32 part, u32 stage) : lane(lane), part(part), stage(stage) {
+    DEVICE Dequantizer(Lane lane, u32 part, u32 stage) : lane(lane), part(part), stage(stage) {
         UNROLL for (u32 octet = 0; octet < OCTETS; ++octet) {
             if constexpr (is_fp4<Values>) load_matrices(fp4_codes[octet], octet_of_values(octet) + lane.values);
             const u32 address = part + lane.scales + octet * OCTET * Layout::SCALE_ROW_BYTES;
@@ -63,7 +63,7 @@ template <class K, class S, u32 ROWS = S::rows> struct StageDecoder {
             if (TO_BF16 && !IS_NV && !SMALL_SCALES) multiply_pairs<bf16>(pairs, TWICE_TWO_TO_126);
         } else {
             const u32 address = octet_of_values(octet) + (lane.values ^ block * Layout::BLOCK_BYTES);
-            if constexpr (sizeof(Values) == 2) read_wide(pairs, address);
+            if constexpr (sizeof(Values) == 2) read_16_bit(pairs, address);
             else read_fp8(pairs, address);
         }
         if constexpr (S::scales_values) multiply_pairs<Compute>(pairs, twice(factors<SMALL_SCALES>(octet, block / 2), block % 2));
@@ -86,7 +86,7 @@ template <class K, class S, u32 ROWS = S::rows> struct StageDecoder {
 private:
     DEVICE u32 octet_of_values(u32 octet) const { return part + octet * OCTET * Layout::ROW_BYTES; }
 
-    static DEVICE void read_wide(u32 (&pairs)[4], u32 address) {
+    static DEVICE void read_16_bit(u32 (&pairs)[4], u32 address) {
         const int4 vector = load_shared_i32x4(address);
         const i32 words[] = {vector.x, vector.y, vector.z, vector.w};
         UNROLL for (u32 pair = 0; pair < 4; ++pair)
@@ -97,7 +97,7 @@ private:
         const float2 vector = load_shared_f32x2(address);
         const u32 first = __float_as_uint(vector.x), second = __float_as_uint(vector.y);
         const u32 words[] = {INTERLEAVES ? __byte_perm(first, second, 0x5140) : first, INTERLEAVES ? __byte_perm(first, second, 0x7362) : second};
-        widen_fp8<Values>(pairs, words);
+        fp8_to_f16<Values>(pairs, words);
         if constexpr (TO_BF16) UNROLL for (u32& pair : pairs) pair = pack_pair<bf16>(half_to_f32(pair, 0), half_to_f32(pair, 1));
     }
 

@@ -1,5 +1,5 @@
-// The stages of the mixed-format GEMMs. `S` describes what one warp loads of one side: the weights,
-// which lie along the tile's rows, or the tokens, which lie along its columns.
+// The stages of the mixed-input GEMMs. `S` describes what one warp loads of one side: the weights, which lie
+// along the tile's rows, or the tokens, which lie along its columns.
 #pragma once
 #include "common/scale_view.cuh"
 #include "common/fragment.cuh"
@@ -36,5 +36,5 @@ template <class S> struct SideLayout {
 };
 
 // What one warp loads of a stage: its part of the weights, and then that of the tokens.
-template <class K> constexpr u32 TOKENS_IN_SLOT = SideLayout<typename K::Weights>::BYTES;
-template <class K> constexpr u32 SLOT_BYTES = TOKENS_IN_SLOT<K> + SideLayout<typename K::Tokens>::BYTES;
+template <class Config> constexpr u32 TOKENS_IN_SLOT = SideLayout<typename Config::Weights>::BYTES;
+template <class Config> constexpr u32 SLOT_BYTES = TOKENS_IN_SLOT<Config> + SideLayout<typename Config::Tokens>::BYTES;

@@ -1,11 +1,11 @@
-// The products of one stage, in the registers of one warp.
+// One stage of the `mma.sync` kernel's mainloop, in the registers of one warp.
 #pragma once
 #include "gemm/mixed_input/dequantizer.cuh"
 
-template <class K> struct NarrowSums {
-    static constexpr u32 ROW_OCTETS = K::tile_rows / OCTET, SLABS = K::tile_rows / WARP_ROWS, COL_OCTETS = K::tile_cols / OCTET;
-    using Weights = StageDecoder<K, typename K::Weights>;
-    using Tokens = StageDecoder<K, typename K::Tokens>;
+template <class Config> struct MmaSums {
+    static constexpr u32 ROW_OCTETS = Config::tile_rows / OCTET, SLABS = Config::tile_rows / WARP_ROWS, COL_OCTETS = Config::tile_cols / OCTET;
+    using Weights = Dequantizer<Config, typename Config::Weights>;
+    using Tokens = Dequantizer<Config, typename Config::Tokens>;
     // All of the tile's rows, by eight columns.
     using Strip = f32[SLABS][4];
 
@@ -44,7 +44,7 @@ private:
         UNROLL for (u32 at = 0; at < 4; at += 2) {
             UNROLL for (u32 slab = 0; slab < SLABS; ++slab) {
                 const u32 *upper = rows[slab * 2] + at, *lower = rows[slab * 2 + 1] + at;
-                warp_mma<typename K::Compute>(sums[slab], {upper[0], lower[0], upper[1], lower[1]}, cols[at], cols[at + 1]);
+                warp_mma<typename Config::Compute>(sums[slab], {upper[0], lower[0], upper[1], lower[1]}, cols[at], cols[at + 1]);
                 // Or NVRTC may carry the results out of a loop as one struct, and then never finish.
                 UNROLL for (u32 i = 0; i < 4; ++i) asm("" : "+f"(sums[slab][i]));
             }

@@ -1,5 +1,5 @@
-// Stores a tile's sums, after adding up those of a cluster whose blocks each took a share of K. The
-// order is fixed, so results repeat.
+// The epilogue of the mixed-input GEMMs. Under split-K it first adds up the sums of a cluster's blocks, in a
+// fixed order, so results repeat.
 #pragma once
 #include "gemm/epilogue/terms.cuh"
 #include "gemm/mixed_input/dequantizer.cuh"
@@ -20,48 +20,48 @@ template <u32 COUNT> DEVICE float4 add_up(u32 address, u32 step) {
 }
 
 // The blocks of a cluster own the pieces in turn, and get them in an inbox that serves a single tile.
-template <class K> struct MixedStore {
-    static constexpr u32 COL_OCTETS = K::tile_cols / OCTET, PIECES = K::tile_rows / WARP_ROWS * COL_OCTETS;
-    static constexpr u32 INBOX_BYTES = K::k_splits == 1 ? 0 : round_up(PIECES, K::k_splits) * PIECE_BYTES;
+template <class Config> struct MixedInputStore {
+    static constexpr u32 COL_OCTETS = Config::tile_cols / OCTET, PIECES = Config::tile_rows / WARP_ROWS * COL_OCTETS;
+    static constexpr u32 INBOX_BYTES = Config::k_splits == 1 ? 0 : round_up(PIECES, Config::k_splits) * PIECE_BYTES;
 
     const Parameters& parameters;
     const Tile& tile;
     u32 inbox;
     Barrier delivered;
-    f32 weights_scale = read_tensor_scale<typename K::Weights::Scale>(parameters.weights.scales, tile.a_batch);
-    f32 tokens_scale = read_tensor_scale<typename K::Tokens::Scale>(parameters.tokens.scales, tile.b_batch);
+    f32 weights_scale = read_tensor_scale<typename Config::Weights::Scale>(parameters.weights.scales, tile.a_batch);
+    f32 tokens_scale = read_tensor_scale<typename Config::Tokens::Scale>(parameters.tokens.scales, tile.b_batch);
 
     // One thread calls this, and the cluster synchronises before any block hands in a piece.
     static DEVICE void init(Barrier delivered) {
-        if constexpr (K::k_splits > 1) {
+        if constexpr (Config::k_splits > 1) {
             delivered.init(1);
-            delivered.arrive_expecting(ceil_div(PIECES - cluster_rank(), K::k_splits) * K::k_splits * PIECE_BYTES);
+            delivered.arrive_expecting(ceil_div(PIECES - cluster_rank(), Config::k_splits) * Config::k_splits * PIECE_BYTES);
             publish_barriers();
         }
     }
 
     // Takes this block's sums of one piece.
     DEVICE void hand_in(u32 piece, float4 sum) const {
-        if constexpr (K::k_splits == 1) store(piece, sum);
-        else send_to_block(piece % K::k_splits, in_inbox(piece, cluster_rank()), delivered, sum.x, sum.y, sum.z, sum.w);
+        if constexpr (Config::k_splits == 1) store(piece, sum);
+        else send_to_block(piece % Config::k_splits, in_inbox(piece, cluster_rank()), delivered, sum.x, sum.y, sum.z, sum.w);
     }
 
     // Each warp calls this after its last piece.
     DEVICE void finish(u32 warp) const {
-        if constexpr (K::k_splits > 1) {
+        if constexpr (Config::k_splits > 1) {
             delivered.wait_for_cluster(0);
-            NO_UNROLL for (u32 piece = warp * K::k_splits + cluster_rank(); piece < PIECES; piece += K::warps * K::k_splits)
-                store(piece, add_up<K::k_splits>(in_inbox(piece, 0), PIECE_BYTES));
+            NO_UNROLL for (u32 piece = warp * Config::k_splits + cluster_rank(); piece < PIECES; piece += Config::warps * Config::k_splits)
+                store(piece, add_up<Config::k_splits>(in_inbox(piece, 0), PIECE_BYTES));
         }
     }
 
 private:
-    DEVICE u32 in_inbox(u32 piece, u32 sender) const { return in_piece(inbox, piece / K::k_splits * K::k_splits + sender); }
+    DEVICE u32 in_inbox(u32 piece, u32 sender) const { return in_piece(inbox, piece / Config::k_splits * Config::k_splits + sender); }
 
     DEVICE void store(u32 piece, float4 sum) const {
-        constexpr f32 DIVISOR = StageDecoder<K, typename K::Weights>::DIVISOR * StageDecoder<K, typename K::Tokens>::DIVISOR;
+        constexpr f32 DIVISOR = Dequantizer<Config, typename Config::Weights>::DIVISOR * Dequantizer<Config, typename Config::Tokens>::DIVISOR;
         const auto product = [&](f32 value) { return value * DIVISOR * weights_scale * tokens_scale; };
-        store_group<K>(parameters, tile, piece / COL_OCTETS * WARP_ROWS, piece % COL_OCTETS * OCTET,
+        store_group<Config>(parameters, tile, piece / COL_OCTETS * WARP_ROWS, piece % COL_OCTETS * OCTET,
                        {product(sum.x), product(sum.y), product(sum.z), product(sum.w)});
     }
 };

@@ -34,7 +34,7 @@ template <class Config> struct GroupPatch {
         }
     }
 
-    DEVICE void widen() const {
+    DEVICE void dequantize() const {
         if constexpr (Config::COLUMN_VECTORS) {
             const GlobalMatrix<Byte, true> columns{source.address, source.col_bytes, 1, source.cols, source.rows};
             Chunk<Byte, CHUNK> codes[DEPTH];
@@ -69,7 +69,7 @@ template <class Config> DEVICE void dequantize_k_groups(const Parameters& parame
         const u64 tiles = u64(across) * ceil_div(span.room, Config::TILE_K);
         NO_UNROLL for (; my_tile < tiles; my_tile += warps) {
             const u32 band = my_tile / across;
-            GroupPatch<Config>(parameters, span, (u32(my_tile) - band * across) * Config::TILE_ROWS, band * Config::TILE_K).widen();
+            GroupPatch<Config>(parameters, span, (u32(my_tile) - band * across) * Config::TILE_ROWS, band * Config::TILE_K).dequantize();
         }
         my_tile -= tiles;
     });

@@ -1,4 +1,4 @@
-// Both BF16 operands of an MXFP8 layer in one launch. The first blocks decode the weight. The others
+// Both BF16 operands of an MXFP8 layer in one launch. The first blocks dequantize the weight. The others
 // round the activations to MXFP8 and back in registers, which gives the bits of two passes.
 #pragma once
 #include "dequantize/dequantize.cuh"

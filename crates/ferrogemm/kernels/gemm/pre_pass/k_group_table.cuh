@@ -1,5 +1,5 @@
-// Writes the table that `k_groups.cuh` reads, and copies the groups that the copy engine cannot
-// address. Every warp walks all groups, and takes its share of the entries and of the copying.
+// Writes the table that `gemm/schedule/k_groups.cuh` reads, and copies the groups that TMA cannot address.
+// Every warp walks all groups, and takes its share of the entries and of the copying.
 #pragma once
 #include "common/transpose.cuh"
 #include "ptx/dependent_launch.cuh"

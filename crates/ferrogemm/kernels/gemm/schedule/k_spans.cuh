@@ -22,8 +22,8 @@ struct Span {
 // The K of one scale, and what each group's first scale is a multiple of.
 struct ScaleBlocks { u32 k = 128, per_entry = 1; };
 
-// Whatever device memory holds, the spans lie inside the operands and their scales, and do not
-// overlap. `cpu/k_grouped.rs` follows the same rules. One whole warp calls this.
+// Whatever device memory holds, the spans lie inside the operands and their scales, and do not overlap.
+// `ops/gemm/cpu/k_grouped.rs` follows the same rules. One whole warp calls this.
 DEVICE void for_each_span(const KGroupsView& groups, ScaleBlocks block, auto visit) {
     enum Form : u32 { SIZES, ENDS, OFFSETS };
     auto entry = [&](u32 index) { return u32(larger(*global_pointer<i32>(groups.entries + index * groups.entry_bytes), 0)); };

@@ -1,15 +1,15 @@
-// Groups of rows that each have their own weights. Their sizes are read on the device, and only
-// live rows get tiles. In a swapped kernel the caller's rows are the tile's columns.
+// The schedule of an M-grouped GEMM: groups of rows that each have their own weights. Their sizes are read on
+// the device, and only live rows get tiles. In a swapped kernel the caller's rows are the tile's columns.
 #pragma once
 #include "ptx/dependent_launch.cuh"
 #include "gemm/schedule/segments.cuh"
 #include "common/tile.cuh"
 
-template <class K> struct RowGroupSchedule {
+template <class Config> struct RowGroupSchedule {
     static constexpr bool HAS_RAGGED_ROWS = true;
 
     static DEVICE Tile region(const Extents& all, i32 group, i32 matrix, i32 start, i32 len) {
-        if constexpr (K::is_swapped) return {0, start, all.rows, len, group, matrix, matrix, 0, all.k_stages};
+        if constexpr (Config::is_swapped) return {0, start, all.rows, len, group, matrix, matrix, 0, all.k_stages};
         else return {start, 0, len, all.cols, matrix, group, matrix, 0, all.k_stages};
     }
 
@@ -18,13 +18,13 @@ template <class K> struct RowGroupSchedule {
         const Extents& all = parameters.extents;
         for_each_segment(parameters.groups, [&](const Segment& mine) {
             i32 len = mine.end - mine.start;
-            u32 tiles = K::is_swapped ? ClusterTile<K>::count(all.rows, len) : ClusterTile<K>::count(len, all.cols);
+            u32 tiles = Config::is_swapped ? ClusterTile<Config>::count(all.rows, len) : ClusterTile<Config>::count(len, all.cols);
             u32 tiles_through_mine = running_sum(tiles);
             visit(from_last_lane(tiles_through_mine), [&](u32 index) {
                 u32 owner = __popc(__ballot_sync(ALL_LANES, tiles_through_mine <= index));
                 Tile whole = region(all, from_lane(mine.group, owner), from_lane(mine.matrix, owner),
                                     from_lane(mine.start, owner), from_lane(len, owner));
-                return ClusterTile<K>::within(whole, index - from_lane(tiles_through_mine - tiles, owner), all.band_height);
+                return ClusterTile<Config>::within(whole, index - from_lane(tiles_through_mine - tiles, owner), all.band_height);
             });
         });
     }
@@ -32,9 +32,9 @@ template <class K> struct RowGroupSchedule {
     static DEVICE void for_each_tile(const Parameters& parameters, auto emit) {
         if (!parameters.groups.is_settled) wait_for_previous_kernel();
         // Counts from the first tile of the 32 segments in hand.
-        u32 index = ClusterTile<K>::first();
+        u32 index = ClusterTile<Config>::first();
         for_each_batch(parameters, [&](u32 total, auto tile_at) {
-            NO_UNROLL for (; index < total; index += ClusterTile<K>::step()) emit(tile_at(index));
+            NO_UNROLL for (; index < total; index += ClusterTile<Config>::step()) emit(tile_at(index));
             index -= total;
         });
     }
@@ -54,11 +54,11 @@ template <class K> struct RowGroupSchedule {
     }
 
     static DEVICE void zero_row(const Parameters& parameters, i32 matrix, i32 row) {
-        using Output = typename K::Output;
+        using Output = typename Config::Output;
         const Strided& out = parameters.out;
-        u64 address = K::is_swapped ? byte_address(out, matrix, 0, row) : byte_address(out, matrix, row, 0);
-        u64 step = K::is_swapped ? out.row_bytes : out.col_bytes;
-        u32 len = K::is_swapped ? parameters.extents.rows : parameters.extents.cols;
+        u64 address = Config::is_swapped ? byte_address(out, matrix, 0, row) : byte_address(out, matrix, row, 0);
+        u64 step = Config::is_swapped ? out.row_bytes : out.col_bytes;
+        u32 len = Config::is_swapped ? parameters.extents.rows : parameters.extents.cols;
         constexpr u32 PER_VECTOR = sizeof(int4) / sizeof(Output);
         u32 vectors = step == sizeof(Output) && address % sizeof(int4) == 0 ? len / PER_VECTOR : 0;
         NO_UNROLL for (u32 i = lane_index(); i < vectors; i += WARP_SIZE) global_pointer<int4>(address)[i] = {};

@@ -1,5 +1,5 @@
-// Reads any description of row groups as a list of segments. Whatever device memory holds, the
-// segments lie inside the tensors and do not overlap. `cpu/grouped.rs` follows the same rules.
+// Reads any description of row groups as a list of segments. Whatever device memory holds, the segments lie
+// inside the tensors and do not overlap. `ops/gemm/cpu/grouped.rs` follows the same rules.
 #pragma once
 #include "common/strided.cuh"
 #include "common/warp_scan.cuh"

@@ -1,15 +1,15 @@
-// From tensor memory to the registers that an epilogue takes. The accumulator is handed back before
-// the epilogue starts, so the next tile's products run beside it.
+// From TMEM to the registers that an epilogue takes. The accumulator is handed back before the epilogue
+// starts, so the next tile's products run beside it.
 #pragma once
 #include "common/fragment.cuh"
 #include "gemm/sm100/stages.cuh"
 
 // The tensor cores sum the whole of K, and apply any scales themselves.
-template <class K> struct WholeSum {
-    static DEVICE void run(Fragment<K>& total, const Tile& tile, OperandStages<K>&, TileSums<K>& sums) {
+template <class Config> struct WholeSum {
+    static DEVICE void run(Fragment<Config>& total, const Tile& tile, OperandStages<Config>&, TileSums<Config>& sums) {
         if (tile.k_count == 0) return;
-        sums.wait_until_filled();
-        load_accumulators<K::tile_cols>(total.values[0], sums.address(total.warp_row(0)));
+        sums.wait_until_full();
+        load_accumulators<Config::tile_cols>(total.values[0], sums.address(total.warp_row(0)));
         wait_for_accumulators(total.values[0]);
         sums.release();
         sums.advance();
@@ -18,20 +18,20 @@ template <class K> struct WholeSum {
 
 // The hardware takes only powers of two as scales. With others, each 128 of K has an accumulator of
 // its own, which is scaled and added to the total while the next is being filled.
-template <class K> struct StagewiseSum {
-    static constexpr u32 STEPS = ceil_div(K::tile_cols, 128u), STEP_COLS = K::tile_cols / STEPS;
-    static constexpr bool SCALE_PER_COLUMN = K::b_scale_span == 1;
-    static constexpr u32 BLOCK_SCALES = SCALE_PER_COLUMN ? 1 : K::tile_cols / K::b_scale_span;
+template <class Config> struct StagewiseSum {
+    static constexpr u32 STEPS = ceil_div(Config::tile_cols, 128u), STEP_COLS = Config::tile_cols / STEPS;
+    static constexpr bool SCALE_PER_COLUMN = Config::b_scale_span == 1;
+    static constexpr u32 BLOCK_SCALES = SCALE_PER_COLUMN ? 1 : Config::tile_cols / Config::b_scale_span;
 
-    static DEVICE void add_stage(Fragment<K>& total, const OperandStages<K>& stages, const TileSums<K>& sums) {
+    static DEVICE void add_stage(Fragment<Config>& total, const OperandStages<Config>& stages, const TileSums<Config>& sums) {
         f32 row_scales[2], block_scales[BLOCK_SCALES];
         UNROLL for (u32 half = 0; half < 2; ++half)
-            row_scales[half] = load_shared_f32(stages.a_scales() + (total.warp_row(0) + lane_row() + half * 8) / K::a_scale_span * 4);
+            row_scales[half] = load_shared_f32(stages.a_scales() + (total.warp_row(0) + lane_row() + half * 8) / Config::a_scale_span * 4);
         if constexpr (!SCALE_PER_COLUMN) {
             UNROLL for (u32 i = 0; i < BLOCK_SCALES; ++i) block_scales[i] = load_shared_f32(stages.b_scales() + i * 4);
             stages.release();
         }
-        sums.wait_until_filled();
+        sums.wait_until_full();
         UNROLL for (u32 step = 0; step < STEPS; ++step) {
             f32 partial[STEP_COLS / 2];
             load_accumulators<STEP_COLS>(partial, sums.address(total.warp_row(0)) + step * STEP_COLS);
@@ -42,7 +42,7 @@ template <class K> struct StagewiseSum {
                 u32 col = step * STEP_COLS + value_col(first);
                 float2 of_cols;
                 if constexpr (SCALE_PER_COLUMN) of_cols = load_shared_f32x2(stages.b_scales() + (col + lane_col()) * 4);
-                else of_cols.x = of_cols.y = block_scales[col / K::b_scale_span];
+                else of_cols.x = of_cols.y = block_scales[col / Config::b_scale_span];
                 UNROLL for (u32 i = 0; i < 4; ++i) {
                     f32& sum = total.values[0][col / 2 + i];
                     sum = __fmaf_rn(partial[first + i], __fmul_rn(row_scales[i / 2], i % 2 ? of_cols.y : of_cols.x), sum);
@@ -54,15 +54,15 @@ template <class K> struct StagewiseSum {
         if constexpr (SCALE_PER_COLUMN) stages.release();
     }
 
-    static DEVICE void run(Fragment<K>& total, const Tile& tile, OperandStages<K>& stages, TileSums<K>& sums) {
+    static DEVICE void run(Fragment<Config>& total, const Tile& tile, OperandStages<Config>& stages, TileSums<Config>& sums) {
         if (i32(total.warp_row(0)) < tile.rows) {
             NO_UNROLL for (i32 k = 0; k < tile.k_count; ++k, stages.advance(), sums.advance()) {
-                stages.wait_until_filled();
+                stages.wait_until_full();
                 add_stage(total, stages, sums);
             }
         } else {
             NO_UNROLL for (i32 k = 0; k < tile.k_count; ++k, stages.advance(), sums.advance()) {
-                sums.wait_until_filled();
+                sums.wait_until_full();
                 sums.release();
                 stages.release();
             }

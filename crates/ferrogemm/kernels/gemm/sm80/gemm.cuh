@@ -1,5 +1,5 @@
-// The portable GEMM: persistent blocks in which every warp runs the schedule, loads and multiplies.
-// Before Hopper all warps have equally many registers, so a warp that only loads would waste them.
+// The portable GEMM: persistent blocks in which every warp runs the schedule, loads and multiplies. It is not
+// warp-specialised: before Hopper all warps have equally many registers, which a producer would waste.
 #pragma once
 #include "ptx/dependent_launch.cuh"
 #include "gemm/sm80/store.cuh"
@@ -15,8 +15,8 @@ template <class Schedule> DEVICE MapPair maps_of(const Parameters& parameters, c
 
 // A walk over groups of rows holds registers that large tiles cannot spare. They last long enough
 // to start it anew for each.
-template <class K, class Schedule> DEVICE void for_each_tile(const Parameters& parameters, auto visit) {
-    if constexpr (Schedule::HAS_RAGGED_ROWS && K::warp_rows * K::warp_cols >= 64 * 32) {
+template <class Config, class Schedule> DEVICE void for_each_tile(const Parameters& parameters, auto visit) {
+    if constexpr (Schedule::HAS_RAGGED_ROWS && Config::warp_rows * Config::warp_cols >= 64 * 32) {
         NO_UNROLL for (u32 index = blockIdx.x;; index += gridDim.x) {
             Tile found{.k_count = parameters.extents.k_stages};
             u32 passed = 0;
@@ -33,19 +33,19 @@ template <class K, class Schedule> DEVICE void for_each_tile(const Parameters& p
     }
 }
 
-template <class K> DEVICE void gemm(const Parameters& parameters) {
-    using Schedule = typename K::template Schedule<K>;
+template <class Config> DEVICE void gemm(const Parameters& parameters) {
+    using Schedule = typename Config::template Schedule<Config>;
     u32 shared = dynamic_shared_base(), warp = warp_index();
     wait_for_previous_kernel();
     allow_next_kernel();
-    for_each_tile<K, Schedule>(parameters, [&](const Tile& tile) {
-        WarpTile<K> total(warp);
+    for_each_tile<Config, Schedule>(parameters, [&](const Tile& tile) {
+        WarpTile<Config> total(warp);
         if (tile.k_count > 0) {
-            StageLoader<K> loader(parameters, maps_of<Schedule>(parameters, tile), tile);
-            if (total.is_live(tile)) sum_products(typename K::template Sum<K>(total, tile), loader, shared, tile.k_count);
-            else sum_products(NoSum{}, loader, shared, tile.k_count);
+            StageLoader<Config> loader(parameters, maps_of<Schedule>(parameters, tile), tile);
+            if (total.is_live(tile)) mainloop(typename Config::template Sum<Config>(total, tile), loader, shared, tile.k_count);
+            else mainloop(NoSum{}, loader, shared, tile.k_count);
         }
         store_tile(parameters, tile, total);
     });
-    if (warp == K::threads / WARP_SIZE - 1) Schedule::fill_padding(parameters);
+    if (warp == Config::threads / WARP_SIZE - 1) Schedule::fill_padding(parameters);
 }

@@ -1,20 +1,20 @@
-// Fills the stages of a portable GEMM. Every thread takes part.
+// Fills the stages of a portable GEMM by `cp.async`. Every thread takes part.
 #pragma once
 #include "common/strided.cuh"
 #include "common/tile.cuh"
 #include "common/boxes.cuh"
 
 // A stage holds one line along K of every row and column of the tile, then a scale for each.
-template <class K> struct StageLayout {
-    static constexpr u32 B = K::tile_rows * LINE_BYTES, A_SCALES = B + K::tile_cols * LINE_BYTES;
-    static constexpr u32 B_SCALES = A_SCALES + K::tile_rows * 4;
-    static constexpr u32 BYTES = K::is_scaled ? round_up(B_SCALES + K::tile_cols * 4, LINE_BYTES) : A_SCALES;
-    static_assert(K::stages * BYTES == K::shared_bytes);
+template <class Config> struct StageLayout {
+    static constexpr u32 B = Config::tile_rows * LINE_BYTES, A_SCALES = B + Config::tile_cols * LINE_BYTES;
+    static constexpr u32 B_SCALES = A_SCALES + Config::tile_rows * 4;
+    static constexpr u32 BYTES = Config::is_scaled ? round_up(B_SCALES + Config::tile_cols * 4, LINE_BYTES) : A_SCALES;
+    static_assert(Config::stages * BYTES == Config::shared_bytes);
 };
 
 // Past the end of K it copies zeros, so the mainloop needs no branch.
-template <class K, u32 EXTENT, bool K_MAJOR> struct OperandLoader {
-    using Copier = BoxCopier<typename K::Input, K::threads, !K_MAJOR>;
+template <class Config, u32 EXTENT, bool K_MAJOR> struct OperandLoader {
+    using Copier = BoxCopier<typename Config::Input, Config::threads, !K_MAJOR>;
     static constexpr u32 BOXES = K_MAJOR ? 1 : EXTENT / Copier::LINE, LINES = EXTENT / BOXES;
     static constexpr u32 PASSES = ceil_div(LINES, Copier::PASS_LINES), COPIES = BOXES * PASSES;
     Copier copier;
@@ -38,9 +38,9 @@ template <class K, u32 EXTENT, bool K_MAJOR> struct OperandLoader {
 };
 
 // The first thread of every `SPAN` fetches the scale of that row or column of the tile.
-template <class K, u32 EXTENT, u32 SPAN> struct ScaleLoader {
+template <class Config, u32 EXTENT, u32 SPAN> struct ScaleLoader {
     static constexpr u32 SCALE_BLOCK = 128;
-    static_assert(EXTENT <= K::threads);
+    static_assert(EXTENT <= Config::threads);
     const Strided& scales;
     u64 source;
     i32 stages_left;
@@ -62,16 +62,16 @@ struct NoScales {
     DEVICE void load(u32) {}
 };
 
-template <class K, u32 EXTENT, u32 SPAN> struct Scales : NoScales { using NoScales::NoScales; };
-template <class K, u32 EXTENT, u32 SPAN> requires(bool(K::is_scaled))
-struct Scales<K, EXTENT, SPAN> : ScaleLoader<K, EXTENT, SPAN> { using ScaleLoader<K, EXTENT, SPAN>::ScaleLoader; };
+template <class Config, u32 EXTENT, u32 SPAN> struct Scales : NoScales { using NoScales::NoScales; };
+template <class Config, u32 EXTENT, u32 SPAN> requires(bool(Config::is_scaled))
+struct Scales<Config, EXTENT, SPAN> : ScaleLoader<Config, EXTENT, SPAN> { using ScaleLoader<Config, EXTENT, SPAN>::ScaleLoader; };
 
-// Loads a tile's stages one after the other. No schedule divides K on this path.
-template <class K> struct StageLoader {
-    OperandLoader<K, K::tile_rows, K::a_is_k_major> a;
-    OperandLoader<K, K::tile_cols, K::b_is_k_major> b;
-    Scales<K, K::tile_rows, K::a_scale_span> a_scales;
-    Scales<K, K::tile_cols, K::b_scale_span> b_scales;
+// Loads a tile's stages one after the other. This path has no split-K.
+template <class Config> struct StageLoader {
+    OperandLoader<Config, Config::tile_rows, Config::a_is_k_major> a;
+    OperandLoader<Config, Config::tile_cols, Config::b_is_k_major> b;
+    Scales<Config, Config::tile_rows, Config::a_scale_span> a_scales;
+    Scales<Config, Config::tile_cols, Config::b_scale_span> b_scales;
 
     DEVICE StageLoader(const Parameters& parameters, MapPair maps, const Tile& tile)
         : a(*maps.a, tile.row, tile.rows, tile.a_batch), b(*maps.b, tile.col, tile.cols, tile.b_batch),
@@ -81,10 +81,10 @@ template <class K> struct StageLoader {
     // One of `parts` even shares of the next stage. The last one commits it.
     DEVICE void load(u32 stage, u32 part = 0, u32 parts = 1) {
         a.load(stage, part, parts);
-        b.load(stage + StageLayout<K>::B, part, parts);
+        b.load(stage + StageLayout<Config>::B, part, parts);
         if (part + 1 < parts) return;
-        a_scales.load(stage + StageLayout<K>::A_SCALES);
-        b_scales.load(stage + StageLayout<K>::B_SCALES);
+        a_scales.load(stage + StageLayout<Config>::A_SCALES);
+        b_scales.load(stage + StageLayout<Config>::B_SCALES);
         commit_copies();
     }
 };

@@ -1,52 +1,52 @@
-// The products of one tile, summed over K. Each warp holds a rectangle of the tile.
+// The multistage `mma.sync` mainloop: the products of one tile, summed over K. Each warp holds a rectangle of the tile.
 #pragma once
 #include "common/fragment.cuh"
 #include "common/mma_fragments.cuh"
 #include "gemm/sm80/loaders.cuh"
 
-// Each 16 rows of the rectangle lie in registers as `fragment.cuh` describes.
-template <class K> struct WarpTile {
-    static constexpr u32 SLABS = K::warp_rows / WARP_ROWS, VALUES = K::warp_cols / 2;
-    static constexpr u32 ACROSS = K::tile_cols / K::warp_cols;
-    static_assert(K::tile_rows / K::warp_rows * ACROSS * WARP_SIZE == K::threads);
+// Each 16 rows of the rectangle lie in registers as `common/fragment.cuh` describes.
+template <class Config> struct WarpTile {
+    static constexpr u32 SLABS = Config::warp_rows / WARP_ROWS, VALUES = Config::warp_cols / 2;
+    static constexpr u32 ACROSS = Config::tile_cols / Config::warp_cols;
+    static_assert(Config::tile_rows / Config::warp_rows * ACROSS * WARP_SIZE == Config::threads);
     using Values = f32[SLABS][VALUES];
 
     u32 row, col;
     Values values = {};
 
-    DEVICE explicit WarpTile(u32 warp) : row(warp / ACROSS * K::warp_rows), col(warp % ACROSS * K::warp_cols) {}
+    DEVICE explicit WarpTile(u32 warp) : row(warp / ACROSS * Config::warp_rows), col(warp % ACROSS * Config::warp_cols) {}
 
     DEVICE bool is_live(const Tile& tile) const { return i32(row) < tile.rows && i32(col) < tile.cols; }
 };
 
 // A warp's arithmetic takes a stage in steps, and each step reads, then multiplies.
-template <class K> constexpr u32 STEPS = K::is_scaled ? 1 : MMAS_PER_LINE;
+template <class Config> constexpr u32 STEPS = Config::is_scaled ? 1 : MMAS_PER_LINE;
 
-template <class K> struct WarpSum {
-    using AReader = FragmentReader<Side::A, K::warp_rows, K::a_is_k_major>;
-    using BReader = FragmentReader<Side::B, K::warp_cols, K::b_is_k_major>;
-    static constexpr u32 SLABS = WarpTile<K>::SLABS, GROUPS = K::warp_cols / 8;
+template <class Config> struct WarpSum {
+    using AReader = FragmentReader<Side::A, Config::warp_rows, Config::a_is_k_major>;
+    using BReader = FragmentReader<Side::B, Config::warp_cols, Config::b_is_k_major>;
+    static constexpr u32 SLABS = WarpTile<Config>::SLABS, GROUPS = Config::warp_cols / 8;
 
-    WarpTile<K>& total;
+    WarpTile<Config>& total;
     AReader a_reader;
     BReader b_reader;
     i32 live_rows;
 
-    DEVICE WarpSum(WarpTile<K>& total, const Tile& tile) : total(total), a_reader(total.row), b_reader(total.col), live_rows(tile.rows - total.row) {}
+    DEVICE WarpSum(WarpTile<Config>& total, const Tile& tile) : total(total), a_reader(total.row), b_reader(total.col), live_rows(tile.rows - total.row) {}
 
     DEVICE void read_b(u32 (&b)[BReader::PIECES][4], u32 stage, u32 k_step) const {
-        UNROLL for (u32 piece = 0; piece < BReader::PIECES; ++piece) b_reader.read(b[piece], stage + StageLayout<K>::B, piece, k_step);
+        UNROLL for (u32 piece = 0; piece < BReader::PIECES; ++piece) b_reader.read(b[piece], stage + StageLayout<Config>::B, piece, k_step);
     }
 
     static DEVICE void add_product(f32* sums, const u32 (&a)[4], const u32 (&b)[BReader::PIECES][4], u32 group) {
-        warp_mma<typename K::Input>(sums + group * 4, a, b[group / 2][group % 2 * 2], b[group / 2][group % 2 * 2 + 1]);
+        warp_mma<typename Config::Input>(sums + group * 4, a, b[group / 2][group % 2 * 2], b[group / 2][group % 2 * 2 + 1]);
     }
 };
 
 // 16-bit inputs, whose steps go along K. Products lag a step behind the reads, so the first ones
 // multiply zeros. After each barrier a warp then has work at hand, which hides the first reads.
-template <class K> struct DirectSum : WarpSum<K> {
-    using Base = WarpSum<K>;
+template <class Config> struct DirectSum : WarpSum<Config> {
+    using Base = WarpSum<Config>;
     using Base::Base, Base::SLABS, Base::GROUPS;
     u32 a[2][SLABS][4] = {}, b[2][Base::BReader::PIECES][4] = {};
 
@@ -65,13 +65,13 @@ template <class K> struct DirectSum : WarpSum<K> {
             }
     }
 
-    DEVICE void finish() { multiply(0, STEPS<K>); }
+    DEVICE void finish() { multiply(0, STEPS<Config>); }
 };
 
-// FP8 inputs: the tensor cores keep only about 14 bits of a sum, so each 128 of K is summed apart,
-// then scaled and added to the total. Taking one slab at a time keeps the partial sums few.
-template <class K> struct PromotedSum : WarpSum<K> {
-    using Base = WarpSum<K>;
+// FP8 inputs: the tensor cores keep only about 14 bits of a sum, so each 128 of K is summed apart, then
+// promoted: scaled and added to the total. Taking one slab at a time keeps the partial sums few.
+template <class Config> struct PromotedSum : WarpSum<Config> {
+    using Base = WarpSum<Config>;
     using Base::Base, Base::SLABS, Base::GROUPS, Base::total;
     u32 b[MMAS_PER_LINE][Base::BReader::PIECES][4];
 
@@ -80,9 +80,9 @@ template <class K> struct PromotedSum : WarpSum<K> {
     }
 
     DEVICE void multiply(u32 stage, u32) {
-        constexpr bool SCALE_PER_ROW = K::a_scale_span == 1, SCALE_PER_COLUMN = K::b_scale_span == 1;
-        u32 rows = stage + StageLayout<K>::A_SCALES + (total.row + SCALE_PER_ROW * lane_row()) * 4;
-        u32 cols = stage + StageLayout<K>::B_SCALES + (total.col + SCALE_PER_COLUMN * lane_col()) * 4;
+        constexpr bool SCALE_PER_ROW = Config::a_scale_span == 1, SCALE_PER_COLUMN = Config::b_scale_span == 1;
+        u32 rows = stage + StageLayout<Config>::A_SCALES + (total.row + SCALE_PER_ROW * lane_row()) * 4;
+        u32 cols = stage + StageLayout<Config>::B_SCALES + (total.col + SCALE_PER_COLUMN * lane_col()) * 4;
         // Else each scale's address would be kept in a register of its own.
         asm("" : "+r"(rows), "+r"(cols));
         float2 col_scales[GROUPS];
@@ -117,21 +117,21 @@ struct NoSum {
 };
 
 // One barrier for each stage frees it, and shows that the next one has landed.
-template <class K> DEVICE void sum_products(auto sum, StageLoader<K>& loader, u32 shared, i32 k_count) {
-    constexpr u32 BYTES = StageLayout<K>::BYTES;
+template <class Config> DEVICE void mainloop(auto sum, StageLoader<Config>& loader, u32 shared, i32 k_count) {
+    constexpr u32 BYTES = StageLayout<Config>::BYTES;
     // Copies that are spread over the steps hold up no reads, but with two stages they would be late.
-    constexpr u32 PARTS = K::stages > 2 ? STEPS<K> : 1;
+    constexpr u32 PARTS = Config::stages > 2 ? STEPS<Config> : 1;
     auto wait_for_stage = [] {
-        wait_for_copies<K::stages - 2>();
+        wait_for_copies<Config::stages - 2>();
         __syncthreads();
     };
 
-    const u32 last_stage = shared + (K::stages - 1) * BYTES;
+    const u32 last_stage = shared + (Config::stages - 1) * BYTES;
     NO_UNROLL for (u32 stage = shared; stage != last_stage; stage += BYTES) loader.load(stage);
     wait_for_stage();
     u32 stage = shared, freed = last_stage;
     NO_UNROLL do {
-        UNROLL for (u32 step = 0; step < STEPS<K>; ++step) {
+        UNROLL for (u32 step = 0; step < STEPS<Config>; ++step) {
             sum.read(stage, step);
             if (step < PARTS) loader.load(freed, step, PARTS);
             sum.multiply(stage, step);

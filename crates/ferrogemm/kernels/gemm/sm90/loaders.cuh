@@ -1,14 +1,14 @@
-// The two warps that fill the stages: one drives the copy engine, the other fetches scales.
+// The two producer warps: one issues TMA loads, the other fetches scales.
 #pragma once
 #include "common/strided.cuh"
 #include "ptx/dependent_launch.cuh"
 #include "ptx/tma.cuh"
 #include "gemm/sm90/stages.cuh"
 
-// One operand's part of a tile. When a pair shares it, each block loads half of every box for both.
-// A gated operand has one box of gates, and one of ups from `up_distance` lines further on.
-template <class K, u32 EXTENT, bool K_MAJOR, bool SHARED, bool GATED = false> struct OperandBoxes {
-    static constexpr u32 LINE_ELEMENTS = LINE_BYTES / sizeof(typename K::Input);
+// One operand's part of a tile. When a pair shares it, each block multicasts half of every box to both. A
+// gated operand has one box of gates, and one of ups from `up_distance` lines further on.
+template <class Config, u32 EXTENT, bool K_MAJOR, bool SHARED, bool GATED = false> struct OperandBoxes {
+    static constexpr u32 LINE_ELEMENTS = LINE_BYTES / sizeof(typename Config::Input);
     static constexpr u32 BOXES = GATED ? 2 : K_MAJOR ? 1 : EXTENT / LINE_ELEMENTS;
     static constexpr u32 LINES_PER_BOX = EXTENT / BOXES;
     static constexpr u32 MAPS_TO_EDGE_MAP = 2;
@@ -44,16 +44,16 @@ template <class K, u32 EXTENT, bool K_MAJOR, bool SHARED, bool GATED = false> st
         }
     }
 
-    DEVICE void load(i32 k_stage, u32 address, Barrier filled) const {
+    DEVICE void load(i32 k_stage, u32 address, Barrier full) const {
         for_each(k_stage, [&](Corner at, u32 offset) {
-            if constexpr (SHARED) load_box_for_pair(address + offset, map, at, filled, policy);
-            else load_box(address + offset, map, at, filled, policy);
+            if constexpr (SHARED) tma_load_multicast(address + offset, map, at, full, policy);
+            else tma_load(address + offset, map, at, full, policy);
         });
     }
 
     DEVICE void prefetch(const Tile& tile, i32 stages) const {
         NO_UNROLL for (i32 stage = 0; stage < smaller(stages, tile.k_count); ++stage)
-            for_each(tile.k_first + stage, [&](Corner at, u32) { prefetch_box(map, at, policy); });
+            for_each(tile.k_first + stage, [&](Corner at, u32) { tma_prefetch(map, at, policy); });
     }
 };
 
@@ -64,22 +64,22 @@ template <class Schedule> struct OperandMaps {
 template <class Schedule> requires requires { typename Schedule::OperandMaps; }
 struct OperandMaps<Schedule> : Schedule::OperandMaps {};
 
-template <class K, class Pipeline> DEVICE void load_operands(const Parameters& parameters, TileQueue tiles, Pipeline stages) {
+template <class Config, class Pipeline> DEVICE void load_operands(const Parameters& parameters, TileQueue tiles, Pipeline stages) {
     // A Blackwell pair keeps half of B in each block, where a Hopper pair sends all of it to both.
     constexpr bool WHOLE_B = Pipeline::B_PARTS == 1;
-    OperandMaps<typename K::template Schedule<K>> all_maps;
+    OperandMaps<typename Config::template Schedule<Config>> all_maps;
     bool is_first = true;
     for (; tiles.wait(); tiles.pop()) {
         Tile tile = tiles.front();
         MapPair maps = all_maps.of(parameters, tile);
-        OperandBoxes<K, K::tile_rows, K::a_is_k_major, K::shares_a> a(maps.a, parameters.a, tile.row, tile.a_batch);
-        OperandBoxes<K, K::tile_cols / Pipeline::B_PARTS, K::b_is_k_major, K::shares_b && WHOLE_B, K::is_gated && WHOLE_B>
+        OperandBoxes<Config, Config::tile_rows, Config::a_is_k_major, Config::shares_a> a(maps.a, parameters.a, tile.row, tile.a_batch);
+        OperandBoxes<Config, Config::tile_cols / Pipeline::B_PARTS, Config::b_is_k_major, Config::shares_b && WHOLE_B, Config::is_gated && WHOLE_B>
             b(maps.b, parameters.b, tile.col, tile.b_batch);
-        if constexpr (K::is_gated) {
+        if constexpr (Config::is_gated) {
             b.origin = parameters.gating.first_gate + tile.col / 2;
             b.up_distance = parameters.gating.first_up - parameters.gating.first_gate;
         }
-        if constexpr (!WHOLE_B) b.origin += cluster_rank() * (K::is_gated ? b.up_distance : K::tile_cols / 2);
+        if constexpr (!WHOLE_B) b.origin += cluster_rank() * (Config::is_gated ? b.up_distance : Config::tile_cols / 2);
         const u32 stage_bytes = parameters.stage_bytes - a.trim(parameters.a, tile.rows) - b.trim(parameters.b, tile.cols);
         if (is_first) {
             // L2 is coherent, so it can be filled while the previous kernel still runs.
@@ -91,11 +91,11 @@ template <class K, class Pipeline> DEVICE void load_operands(const Parameters& p
             is_first = false;
         }
         NO_UNROLL for (i32 k = tile.k_first; k < tile.k_first + tile.k_count; ++k, stages.advance()) {
-            stages.wait_until_free();
+            stages.wait_until_empty();
             if (elect_one()) {
-                stages.filled().arrive_expecting(stage_bytes);
-                a.load(k, stages.a(), stages.filled());
-                b.load(k, stages.b(), stages.filled());
+                stages.full_barrier().arrive_expecting(stage_bytes);
+                a.load(k, stages.a(), stages.full_barrier());
+                b.load(k, stages.b(), stages.full_barrier());
             }
             __syncwarp();
         }
@@ -104,11 +104,11 @@ template <class K, class Pipeline> DEVICE void load_operands(const Parameters& p
     allow_next_kernel();
     // The other block of a pair signals this one's barriers to the end, so this one must stay.
     if constexpr (Pipeline::SHARERS > 1)
-        NO_UNROLL for (u32 stage = 0; stage < K::stages; ++stage, stages.advance()) stages.wait_until_free();
+        NO_UNROLL for (u32 stage = 0; stage < Config::stages; ++stage, stages.advance()) stages.wait_until_empty();
 }
 
-// One lane's share of an operand's scales: one entry for each `SPAN` rows of the tile. Plain
-// asynchronous copies take any strides, which the copy engine does not.
+// One lane's share of an operand's scales: one entry for each `SPAN` rows of the tile. `cp.async` takes any
+// strides, which TMA does not.
 template <u32 EXTENT, u32 SPAN> struct ScaleColumn {
     static constexpr u32 SCALE_BLOCK = 128;
     static constexpr u32 COPIES = ceil_div(EXTENT / SPAN, WARP_SIZE);
@@ -132,28 +132,28 @@ template <u32 EXTENT, u32 SPAN> struct ScaleColumn {
     }
 };
 
-template <class K> DEVICE auto row_scales_of(const Parameters& parameters, const Tile& tile) {
-    return ScaleColumn<K::tile_rows, K::a_scale_span>(parameters.a_scales, tile.row, tile.rows, tile.a_batch, tile.k_first);
+template <class Config> DEVICE auto row_scales_of(const Parameters& parameters, const Tile& tile) {
+    return ScaleColumn<Config::tile_rows, Config::a_scale_span>(parameters.a_scales, tile.row, tile.rows, tile.a_batch, tile.k_first);
 }
 
-template <class K> DEVICE auto col_scales_of(const Parameters& parameters, const Tile& tile) {
+template <class Config> DEVICE auto col_scales_of(const Parameters& parameters, const Tile& tile) {
     // A gated tile's second scale, which lane 1 fetches, is that of the ups.
     const Gating& gating = parameters.gating;
-    i32 col = !K::is_gated ? tile.col : tile.col / 2 + (lane_index() == 0 ? gating.first_gate : gating.first_up - K::b_scale_span);
-    return ScaleColumn<K::tile_cols, K::b_scale_span>(parameters.b_scales, col, tile.cols, tile.b_batch, tile.k_first);
+    i32 col = !Config::is_gated ? tile.col : tile.col / 2 + (lane_index() == 0 ? gating.first_gate : gating.first_up - Config::b_scale_span);
+    return ScaleColumn<Config::tile_cols, Config::b_scale_span>(parameters.b_scales, col, tile.cols, tile.b_batch, tile.k_first);
 }
 
-template <class K> DEVICE void load_scales(const Parameters& parameters, TileQueue tiles, Stages<K> stages) {
+template <class Config> DEVICE void load_scales(const Parameters& parameters, TileQueue tiles, Stages<Config> stages) {
     wait_for_previous_kernel();
     for (; tiles.wait(); tiles.pop()) {
         Tile tile = tiles.front();
-        auto a = row_scales_of<K>(parameters, tile);
-        auto b = col_scales_of<K>(parameters, tile);
+        auto a = row_scales_of<Config>(parameters, tile);
+        auto b = col_scales_of<Config>(parameters, tile);
         NO_UNROLL for (i32 k = 0; k < tile.k_count; ++k, stages.advance()) {
-            stages.wait_until_free();
+            stages.wait_until_empty();
             a.copy_and_advance(stages.a_scales());
             b.copy_and_advance(stages.b_scales());
-            stages.filled().arrive_after_copies();
+            stages.full_barrier().arrive_after_copies();
         }
     }
     wait_for_own_copies();

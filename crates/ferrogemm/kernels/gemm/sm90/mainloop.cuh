@@ -1,54 +1,54 @@
-// The products of one tile, summed over K, in the registers of one warpgroup.
+// The wgmma mainloop: the products of one tile, summed over K, in the registers of one consumer warpgroup.
 #pragma once
 #include "common/fragment.cuh"
 #include "gemm/sm90/stages.cuh"
 
 // 16-bit inputs: the tensor cores sum in FP32 themselves, so their work runs back to back.
-template <class K> struct DirectSum {
-    template <u32 SLABS> static DEVICE void run(Fragment<K>& total, Stages<K>& stages, i32 k_count) {
-        static_assert(K::col_steps == 1);
-        Stages<K> previous = stages;
+template <class Config> struct DirectSum {
+    template <u32 SLABS> static DEVICE void run(Fragment<Config>& total, Stages<Config>& stages, i32 k_count) {
+        static_assert(Config::col_steps == 1);
+        Stages<Config> previous = stages;
         NO_UNROLL for (i32 k = 0; k < k_count; ++k) {
-            stages.wait_until_filled();
-            MmaOperand<K::a_is_k_major> a(stages.a() + total.first_slab_row() * LINE_BYTES);
-            MmaOperand<K::b_is_k_major> b(stages.b());
+            stages.wait_until_full();
+            MmaOperand<Config::a_is_k_major> a(stages.a() + total.first_slab_row() * LINE_BYTES);
+            MmaOperand<Config::b_is_k_major> b(stages.b());
             UNROLL for (u32 slab = 0; slab < SLABS; ++slab) pin(total.values[slab]);
-            mma_begin();
+            wgmma_fence();
             UNROLL for (u32 step = 0; step < MMAS_PER_LINE; ++step)
                 UNROLL for (u32 slab = 0; slab < SLABS; ++slab)
-                    K::mma(total.values[slab], a.descriptor(slab * total.SLAB_STRIDE, step), b.descriptor(0, step), true);
-            mma_commit();
-            mma_wait<1>();
+                    Config::mma(total.values[slab], a.descriptor(slab * total.SLAB_STRIDE, step), b.descriptor(0, step), true);
+            wgmma_commit();
+            wgmma_wait<1>();
             if (k > 0) previous.release();
             previous = stages;
             stages.advance();
         }
-        mma_wait<0>();
+        wgmma_wait<0>();
         UNROLL for (u32 slab = 0; slab < SLABS; ++slab) pin(total.values[slab]);
         if (k_count > 0) previous.release();
     }
 };
 
 // The address of one part of the current stage. Stepping it is quicker than deriving it from the slot.
-template <class K, u32 STEP> struct StagePart {
+template <class Config, u32 STEP> struct StagePart {
     u32 address;
 
-    DEVICE void advance(const Stages<K>& stages) { address += stages.slot == K::stages - 1 ? STEP - K::stages * STEP : STEP; }
+    DEVICE void advance(const Stages<Config>& stages) { address += stages.slot == Config::stages - 1 ? STEP - Config::stages * STEP : STEP; }
 };
 
-// FP8 inputs: the tensor cores keep only about 14 bits of a sum, so each 128 of K is summed
-// apart, then scaled and added to the FP32 total. One warpgroup does that while another multiplies.
-template <class K> struct PromotedSum {
-    using Layout = SharedLayout<K>;
-    static constexpr u32 MMA_COLS = K::tile_cols / K::col_steps;
+// FP8 inputs: the tensor cores keep only about 14 bits of a sum, so each 128 of K is summed apart, then
+// promoted: scaled and added to the FP32 total. One warpgroup does that while another multiplies.
+template <class Config> struct PromotedSum {
+    using Layout = SharedLayout<Config>;
+    static constexpr u32 MMA_COLS = Config::tile_cols / Config::col_steps;
     static constexpr u32 VALUES = MMA_COLS / 2;
-    static constexpr bool SCALE_PER_COLUMN = K::b_scale_span == 1;
+    static constexpr bool SCALE_PER_COLUMN = Config::b_scale_span == 1;
     // A thread holds two neighbouring columns out of every eight.
-    static constexpr u32 COL_SCALES = SCALE_PER_COLUMN ? MMA_COLS / 4 : ceil_div(MMA_COLS, K::b_scale_span);
-    static_assert(K::col_steps == 1 || MMA_COLS % K::b_scale_span == 0);
+    static constexpr u32 COL_SCALES = SCALE_PER_COLUMN ? MMA_COLS / 4 : ceil_div(MMA_COLS, Config::b_scale_span);
+    static_assert(Config::col_steps == 1 || MMA_COLS % Config::b_scale_span == 0);
 
     static DEVICE void read_col_scales(f32 (&scales)[COL_SCALES], u32 address, u32 first_col) {
-        address += first_col / K::b_scale_span * 4;
+        address += first_col / Config::b_scale_span * 4;
         if constexpr (SCALE_PER_COLUMN) {
             UNROLL for (u32 i = 0; i < COL_SCALES; i += 2) {
                 float2 pair = load_shared_f32x2(address + (i * 4 + lane_col()) * 4);
@@ -61,23 +61,23 @@ template <class K> struct PromotedSum {
     }
 
     static DEVICE constexpr u32 col_scale_of(u32 value) {
-        return SCALE_PER_COLUMN ? value / 4 * 2 + value % 2 : value_col(value) / K::b_scale_span;
+        return SCALE_PER_COLUMN ? value / 4 * 2 + value % 2 : value_col(value) / Config::b_scale_span;
     }
 
     // Scales are read ahead of the products. The assembler would put later reads between the first
     // two instructions of a step, where the tensor cores would wait for them.
     template <u32 SLABS> struct Scales {
-        f32 cols[K::col_steps][COL_SCALES], rows[SLABS][2];
+        f32 cols[Config::col_steps][COL_SCALES], rows[SLABS][2];
 
-        DEVICE void read_rows(const Fragment<K>& total, u32 address, u32 slab) {
+        DEVICE void read_rows(const Fragment<Config>& total, u32 address, u32 slab) {
             UNROLL for (u32 half = 0; half < 2; ++half)
-                rows[slab][half] = load_shared_f32(address + (total.warp_row(slab) + lane_row() + half * 8) / K::a_scale_span * 4);
+                rows[slab][half] = load_shared_f32(address + (total.warp_row(slab) + lane_row() + half * 8) / Config::a_scale_span * 4);
         }
 
         // With a scale per column there are no registers for more than one slab's.
-        DEVICE void read(const Fragment<K>& total, u32 address) {
+        DEVICE void read(const Fragment<Config>& total, u32 address) {
             UNROLL for (u32 slab = 0; slab < (SCALE_PER_COLUMN ? 1 : SLABS); ++slab) read_rows(total, address, slab);
-            UNROLL for (u32 col_step = 0; col_step < K::col_steps; ++col_step)
+            UNROLL for (u32 col_step = 0; col_step < Config::col_steps; ++col_step)
                 read_col_scales(cols[col_step], address + Layout::A_SCALE_BYTES, col_step * MMA_COLS);
         }
 
@@ -87,35 +87,35 @@ template <class K> struct PromotedSum {
     };
 
     // A warpgroup's steps form a chain, so it finds and tests the next stage while its products run.
-    template <u32 SLABS> static DEVICE void run(Fragment<K>& total, Stages<K>& stages, i32 k_count) {
-        StagePart<K, (Layout::A_BYTES + Layout::B_BYTES) / 16> operands{MmaOperand<true>(stages.a()).encoded_address};
-        StagePart<K, Layout::A_SCALE_BYTES + Layout::B_SCALE_BYTES> stage_scales{stages.a_scales()};
+    template <u32 SLABS> static DEVICE void run(Fragment<Config>& total, Stages<Config>& stages, i32 k_count) {
+        StagePart<Config, (Layout::A_BYTES + Layout::B_BYTES) / 16> operands{MmaOperand<true>(stages.a()).encoded_address};
+        StagePart<Config, Layout::A_SCALE_BYTES + Layout::B_SCALE_BYTES> stage_scales{stages.a_scales()};
         NO_UNROLL for (i32 k = 0; k < k_count;) {
-            stages.wait_until_filled();
-            bool is_next_filled;
+            stages.wait_until_full();
+            bool is_next_full;
             NO_UNROLL do {
-                const Stages<K> current = stages;
+                const Stages<Config> current = stages;
                 const auto a = MmaOperand<true>::encoded(operands.address + total.first_slab_row() * LINE_BYTES / 16);
                 const auto b = MmaOperand<true>::encoded(operands.address + Layout::A_BYTES / 16);
                 Scales<SLABS> scales;
                 scales.read(total, stage_scales.address);
 
-                UNROLL for (u32 step = 0; step < K::col_steps * SLABS; ++step) {
+                UNROLL for (u32 step = 0; step < Config::col_steps * SLABS; ++step) {
                     const u32 col_step = step / SLABS, slab = step % SLABS;
-                    const bool is_last = step == K::col_steps * SLABS - 1;
+                    const bool is_last = step == Config::col_steps * SLABS - 1;
                     if (SCALE_PER_COLUMN && slab > 0) scales.read_rows(total, stage_scales.address, slab);
                     f32 partial[VALUES];
-                    mma_begin();
+                    wgmma_fence();
                     UNROLL for (u32 part = 0; part < MMAS_PER_LINE; ++part)
-                        K::mma(partial, a.descriptor(slab * total.SLAB_STRIDE, part), b.descriptor(col_step * MMA_COLS, part), part > 0);
-                    mma_commit();
+                        Config::mma(partial, a.descriptor(slab * total.SLAB_STRIDE, part), b.descriptor(col_step * MMA_COLS, part), part > 0);
+                    wgmma_commit();
                     if (is_last) {
                         operands.advance(stages);
                         stage_scales.advance(stages);
                         stages.advance();
-                        is_next_filled = stages.is_filled();
+                        is_next_full = stages.is_full();
                     }
-                    mma_wait<0>();
+                    wgmma_wait<0>();
                     pin(partial);
                     if (is_last) current.release();
                     UNROLL for (u32 i = 0; i < VALUES; ++i) {
@@ -125,22 +125,22 @@ template <class K> struct PromotedSum {
                         asm volatile("" : "+f"(sum));
                     }
                 }
-            } while (++k < k_count && is_next_filled);
+            } while (++k < k_count && is_next_full);
         }
     }
 };
 
 // Multiplies only the first `live_slabs` slabs, so that work follows live rows.
-template <class K, u32 SLABS = K::row_steps>
-DEVICE void sum_products(Fragment<K>& total, Stages<K>& stages, u32 live_slabs, i32 k_count) {
+template <class Config, u32 SLABS = Config::row_steps>
+DEVICE void mainloop(Fragment<Config>& total, Stages<Config>& stages, u32 live_slabs, i32 k_count) {
     if constexpr (SLABS == 0) {
         NO_UNROLL for (i32 k = 0; k < k_count; ++k, stages.advance()) {
-            stages.wait_until_filled();
+            stages.wait_until_full();
             stages.release();
         }
     } else if (live_slabs < SLABS) {
-        sum_products<K, SLABS - 1>(total, stages, live_slabs, k_count);
+        mainloop<Config, SLABS - 1>(total, stages, live_slabs, k_count);
     } else {
-        K::template Sum<K>::template run<SLABS>(total, stages, k_count);
+        Config::template Sum<Config>::template run<SLABS>(total, stages, k_count);
     }
 }

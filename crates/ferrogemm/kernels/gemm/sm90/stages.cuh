@@ -3,35 +3,35 @@
 #include "ptx/wgmma.cuh"
 #include "gemm/sm90/tile_queue.cuh"
 
-template <class K> struct SharedLayout {
-    static constexpr u32 MATH_WARPS = K::warpgroups * WARPGROUP_WARPS;
-    static constexpr u32 A_BYTES = K::tile_rows * LINE_BYTES, B_BYTES = K::tile_cols * LINE_BYTES;
-    static constexpr u32 A_SCALE_BYTES = K::is_scaled ? round_up(K::tile_rows / K::a_scale_span * 4, 16u) : 0;
-    static constexpr u32 B_SCALE_BYTES = K::is_scaled ? round_up(K::tile_cols / K::b_scale_span * 4, 16u) : 0;
+template <class Config> struct SharedLayout {
+    static constexpr u32 CONSUMER_WARPS = Config::warpgroups * WARPGROUP_WARPS;
+    static constexpr u32 A_BYTES = Config::tile_rows * LINE_BYTES, B_BYTES = Config::tile_cols * LINE_BYTES;
+    static constexpr u32 A_SCALE_BYTES = Config::is_scaled ? round_up(Config::tile_rows / Config::a_scale_span * 4, 16u) : 0;
+    static constexpr u32 B_SCALE_BYTES = Config::is_scaled ? round_up(Config::tile_cols / Config::b_scale_span * 4, 16u) : 0;
 
     // Swizzled areas come first, since they need 1 KiB alignment.
-    static constexpr u32 EPILOGUE = K::stages * (A_BYTES + B_BYTES);
-    static constexpr u32 SCALES = EPILOGUE + MATH_WARPS * K::epilogue_bytes_per_warp;
-    static constexpr u32 TILE_QUEUE = SCALES + K::stages * (A_SCALE_BYTES + B_SCALE_BYTES);
+    static constexpr u32 EPILOGUE = Config::stages * (A_BYTES + B_BYTES);
+    static constexpr u32 SCALES = EPILOGUE + CONSUMER_WARPS * Config::epilogue_bytes_per_warp;
+    static constexpr u32 TILE_QUEUE = SCALES + Config::stages * (A_SCALE_BYTES + B_SCALE_BYTES);
     static constexpr u32 STAGE_BARRIERS = TILE_QUEUE + TileQueue::BYTES;
-    static constexpr u32 EPILOGUE_BARRIERS = STAGE_BARRIERS + Ring<K::stages>::BYTES;
-    static_assert(EPILOGUE_BARRIERS + MATH_WARPS * Barrier::BYTES == K::shared_bytes);
+    static constexpr u32 EPILOGUE_BARRIERS = STAGE_BARRIERS + Ring<Config::stages>::BYTES;
+    static_assert(EPILOGUE_BARRIERS + CONSUMER_WARPS * Barrier::BYTES == Config::shared_bytes);
 };
 
 // A stage holds one line along K of every row and column of the tile, with their scales.
-template <class K> struct Stages : Ring<K::stages> {
-    using Layout = SharedLayout<K>;
+template <class Config> struct Stages : Ring<Config::stages> {
+    using Layout = SharedLayout<Config>;
     // Both blocks of a pair write into each other's stages, so both must free them.
-    static constexpr u32 SHARERS = K::shares_a || K::shares_b ? 2 : 1;
+    static constexpr u32 SHARERS = Config::shares_a || Config::shares_b ? 2 : 1;
     static constexpr u32 B_PARTS = 1;
 
-    DEVICE explicit Stages(u32 shared) : Ring<K::stages>{shared + Layout::STAGE_BARRIERS} {}
+    DEVICE explicit Stages(u32 shared) : Ring<Config::stages>{shared + Layout::STAGE_BARRIERS} {}
 
     DEVICE void init() const {
-        Ring<K::stages>::init(1 + (K::is_scaled ? WARP_SIZE : 0), Layout::MATH_WARPS * SHARERS);
+        Ring<Config::stages>::init(1 + (Config::is_scaled ? WARP_SIZE : 0), Layout::CONSUMER_WARPS * SHARERS);
     }
 
-    DEVICE void release() const { Ring<K::stages>::template release<SHARERS>(); }
+    DEVICE void release() const { Ring<Config::stages>::template release<SHARERS>(); }
 
     DEVICE u32 a() const { return shared() + this->slot * (Layout::A_BYTES + Layout::B_BYTES); }
     DEVICE u32 b() const { return a() + Layout::A_BYTES; }

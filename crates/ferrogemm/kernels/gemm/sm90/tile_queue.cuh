@@ -1,4 +1,4 @@
-// Hands tiles from the warp that runs the schedule to the warps that load and multiply them.
+// Hands tiles from the scheduler warp to the producers and consumers.
 #pragma once
 #include "ptx/shared.cuh"
 #include "common/tile.cuh"
@@ -12,15 +12,15 @@ struct TileQueue {
 
     DEVICE explicit TileQueue(u32 address) : slots(address), ring{address + SLOTS * SLOT_BYTES} {}
 
-    DEVICE void init(u32 reader_warps) const { ring.init(1, reader_warps); }
+    DEVICE void init(u32 consumer_warps) const { ring.init(1, consumer_warps); }
 
     DEVICE void push(const Tile& tile) {
-        ring.wait_until_free();
+        ring.wait_until_empty();
         if (elect_one()) {
             store_shared(slot(), tile.row, tile.col, tile.rows, tile.cols);
             store_shared(slot() + 16, tile.a_batch, tile.b_batch, tile.k_first, tile.k_count);
             store_shared(slot() + 32, tile.out_batch, tile.is_below_another, 0, 0);
-            ring.filled().arrive();
+            ring.full_barrier().arrive();
         }
         __syncwarp();
         ring.advance();
@@ -30,7 +30,7 @@ struct TileQueue {
 
     // Waits for the next tile; false at the end.
     DEVICE bool wait() const {
-        ring.wait_until_filled();
+        ring.wait_until_full();
         return front().k_count >= 0;
     }
 
