@@ -13,7 +13,9 @@ template <u32 ROWS> struct Panels {
     }
 
     // For `ldmatrix` and `stmatrix`: from a lane's address in the first 16 columns to that in others.
-    static DEVICE u32 at_step(u32 address, u32 step) { return (address ^ step % 4 * 2 * CHUNK) + step / 4 * PANEL_BYTES; }
+    static DEVICE u32 at_step(u32 address, u32 step) {
+        return (address ^ step % 4 * 2 * CHUNK) + step / 4 * PANEL_BYTES;
+    }
 
     // A lane's offset for 16 rows as an MMA's left operand, or as its result.
     static DEVICE u32 lane_offset(u32 row) { return offset(row + lane_index() % 16, lane_index() / 16); }
@@ -33,11 +35,12 @@ DEVICE void store_results(const Work& work, const QueryTile& tile, i32 row, cons
     UNROLL for (u32 step = 0; step < Config::head_size / MMA_DEPTH; ++step) {
         u32 words[4];
         UNROLL for (u32 i = 0; i < 4; ++i)
-            words[i] = pack_pair<typename Config::Element>(totals[8 * step + 2 * i] * reciprocals[i % 2],
-                                                      totals[8 * step + 2 * i + 1] * reciprocals[i % 2]);
+            words[i] = pack_pair<typename Config::Element>(
+                totals[8 * step + 2 * i] * reciprocals[i % 2], totals[8 * step + 2 * i + 1] * reciprocals[i % 2]);
         if constexpr (Config::is_portable) {
             u32 address = queries + Staging::offset(row + lane_row(), 2 * step) + lane_col() * 2;
-            UNROLL for (u32 i = 0; i < 4; ++i) store_shared((address ^ i / 2 * Staging::CHUNK) + i % 2 * 8 * Staging::LINE, words[i]);
+            UNROLL for (u32 i = 0; i < 4; ++i)
+                store_shared((address ^ i / 2 * Staging::CHUNK) + i % 2 * 8 * Staging::LINE, words[i]);
         } else {
             store_matrices(Staging::at_step(lane_address, step), words);
         }
@@ -58,7 +61,8 @@ DEVICE void store_results(const Work& work, const QueryTile& tile, i32 row, cons
     constexpr u32 CHUNK_COLS = 8, ROW_CHUNKS = Config::head_size / CHUNK_COLS, ROWS_AT_ONCE = WARP_SIZE / ROW_CHUNKS;
     u32 chunk = lane_index() % ROW_CHUNKS;
     i32 first = row + lane_index() / ROW_CHUNKS;
-    u64 target = row_address(work.out, tile.batch, tile.head, tile.row + first) + chunk * CHUNK_COLS * work.out.col_bytes;
+    u64 target =
+        row_address(work.out, tile.batch, tile.head, tile.row + first) + chunk * CHUNK_COLS * work.out.col_bytes;
     if (work.out_has_vectors) {
         int4 pieces[WARP_ROWS / ROWS_AT_ONCE];
         UNROLL for (u32 down = 0; down < WARP_ROWS; down += ROWS_AT_ONCE)

@@ -42,8 +42,8 @@ DEVICE Sequence find_sequence(const Work& work, u32 unit, u32 unit_rows) {
         else end = middle;
     }
     i32 query = first_query(index), key = clamped_offset(work.key_offsets, index, work.keys);
-    return {query, larger(first_query(index + 1) - query, 0),
-            key, larger(clamped_offset(work.key_offsets, index + 1, work.keys) - key, 0),
+    return {query, larger(first_query(index + 1) - query, 0), key,
+            larger(clamped_offset(work.key_offsets, index + 1, work.keys) - key, 0),
             (index + query / unit_rows) * work.heads};
 }
 
@@ -57,12 +57,18 @@ template <u32 TILE_ROWS> DEVICE QueryTile find_tile(const Work& work, u32 unit, 
     if (unit < sequence.first_unit || index / work.all_heads >= units_per_head) return {};
 
     // The heads of a band take turns, from their last tiles, which see most keys, to their first.
-    u32 first_head = index / work.band / units_per_head * work.band, width = smaller(work.band, work.all_heads - first_head);
+    u32 first_head = index / work.band / units_per_head * work.band,
+        width = smaller(work.band, work.all_heads - first_head);
     index -= first_head * units_per_head;
     u32 rank = index / width, head = first_head + index % width, opposite = tiles - 1 - rank;
     if (part == 1 && rank == opposite) return {};
-    i32 row = (part == 1 ? rank : opposite) * TILE_ROWS, cached = work.mask == BOTTOM_RIGHT ? sequence.keys - sequence.queries : 0;
-    return {i32(head / work.heads), i32(head % work.heads), sequence.first_query + row,
-            smaller<i32>(sequence.queries - row, TILE_ROWS), sequence.first_key, sequence.keys,
+    i32 row = (part == 1 ? rank : opposite) * TILE_ROWS,
+        cached = work.mask == BOTTOM_RIGHT ? sequence.keys - sequence.queries : 0;
+    return {i32(head / work.heads),
+            i32(head % work.heads),
+            sequence.first_query + row,
+            smaller<i32>(sequence.queries - row, TILE_ROWS),
+            sequence.first_key,
+            sequence.keys,
             work.mask == NONE ? sequence.keys : cached + row + 1};
 }

@@ -28,7 +28,8 @@ template <class Config> struct PortableAttention {
     u32 queries[SLABS][HEAD_STEPS][4];
 
     static DEVICE u64 first_chunk(const HeadsView& view, u32 batch, u32 head, u32 row) {
-        return row_address(view, batch, head, row + threadIdx.x / ROW_CHUNKS) + threadIdx.x % ROW_CHUNKS * Operand::CHUNK;
+        return row_address(view, batch, head, row + threadIdx.x / ROW_CHUNKS)
+               + threadIdx.x % ROW_CHUNKS * Operand::CHUNK;
     }
 
     // Unless the tile is whole, rows past the live ones become zeros.
@@ -51,7 +52,8 @@ template <class Config> struct PortableAttention {
             UNROLL for (u32 part = 0; part < KEY_STEPS; ++part) {
                 u32 words[4];
                 load_matrices(words, Operand::at_step(keys, step) + part * SLAB_BYTES);
-                UNROLL for (u32 slab = 0; slab < SLABS; ++slab) multiply(scores[slab] + 8 * part, queries[slab][step], words);
+                UNROLL for (u32 slab = 0; slab < SLABS; ++slab)
+                    multiply(scores[slab] + 8 * part, queries[slab][step], words);
             }
         }
     }
@@ -60,11 +62,13 @@ template <class Config> struct PortableAttention {
         values += Operand::lane_offset(0);
         UNROLL for (u32 step = 0; step < KEY_STEPS; ++step) {
             u32 weights[SLABS][4];
-            UNROLL for (u32 slab = 0; slab < SLABS; ++slab) Rows::pack(scores[slab], step, weights[slab]);
+            UNROLL for (u32 slab = 0; slab < SLABS; ++slab)
+                Rows::pack(scores[slab], step, weights[slab]);
             UNROLL for (u32 part = 0; part < HEAD_STEPS; ++part) {
                 u32 words[4];
                 load_matrices_transposed(words, Operand::at_step(values, part) + step * SLAB_BYTES);
-                UNROLL for (u32 slab = 0; slab < SLABS; ++slab) multiply(totals[slab] + 8 * part, weights[slab], words);
+                UNROLL for (u32 slab = 0; slab < SLABS; ++slab)
+                    multiply(totals[slab] + 8 * part, weights[slab], words);
             }
         }
     }
@@ -97,7 +101,8 @@ template <class Config> struct PortableAttention {
         i32 row = warp_index() * SLABS * WARP_ROWS, key_end = tile.visible(tile.rows - 1);
         i32 own_key_end = row < tile.rows ? tile.visible(row + SLABS * WARP_ROWS - 1) : 0;
         u32 query_address = shared + Queries::lane_offset(row);
-        if constexpr (Config::queries_in_registers) UNROLL for (u32 step = 0; step < HEAD_STEPS; ++step) load_queries(query_address, step);
+        if constexpr (Config::queries_in_registers) UNROLL
+            for (u32 step = 0; step < HEAD_STEPS; ++step) load_queries(query_address, step);
         NO_UNROLL for (i32 key = 0; key < key_end; key += Config::tile_keys) {
             u32 turn = u32(key) / Config::tile_keys % 2, pair = shared + QUERY_BYTES + turn * PAIR_BYTES;
             if (i32 next = key + Config::tile_keys; next < key_end) {
@@ -108,11 +113,15 @@ template <class Config> struct PortableAttention {
             if (key < own_key_end) {
                 f32 scores[SLABS][Rows::SCORES] = {};
                 score(scores, query_address, pair);
-                UNROLL for (u32 slab = 0; slab < SLABS; ++slab) Rows::mask(scores[slab], tile, row + slab * WARP_ROWS, key);
+                UNROLL for (u32 slab = 0; slab < SLABS; ++slab)
+                    Rows::mask(scores[slab], tile, row + slab * WARP_ROWS, key);
                 f32 shrinkage[SLABS][2];
-                UNROLL for (u32 slab = 0; slab < SLABS; ++slab) softmax[slab].raise_maximum(scores[slab], work.log2_scale, shrinkage[slab]);
-                UNROLL for (u32 slab = 0; slab < SLABS; ++slab) Rows::shrink(totals[slab], shrinkage[slab]);
-                UNROLL for (u32 slab = 0; slab < SLABS; ++slab) softmax[slab].weigh(scores[slab], work.log2_scale);
+                UNROLL for (u32 slab = 0; slab < SLABS; ++slab)
+                    softmax[slab].raise_maximum(scores[slab], work.log2_scale, shrinkage[slab]);
+                UNROLL for (u32 slab = 0; slab < SLABS; ++slab)
+                    Rows::shrink(totals[slab], shrinkage[slab]);
+                UNROLL for (u32 slab = 0; slab < SLABS; ++slab)
+                    softmax[slab].weigh(scores[slab], work.log2_scale);
                 add_values(scores, pair + OPERAND_BYTES);
             }
             wait_for_own_copies();
@@ -122,7 +131,8 @@ template <class Config> struct PortableAttention {
             int4 place = load_shared_i32x4(shared + NOTE);
             tile = {place.x, place.y, place.z, place.w};
         }
-        UNROLL for (u32 slab = 0; slab < SLABS; ++slab) store_results<Config>(work, tile, row + slab * WARP_ROWS, softmax[slab], totals[slab], shared);
+        UNROLL for (u32 slab = 0; slab < SLABS; ++slab)
+            store_results<Config>(work, tile, row + slab * WARP_ROWS, softmax[slab], totals[slab], shared);
     }
 };
 

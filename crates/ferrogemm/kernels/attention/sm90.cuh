@@ -29,12 +29,14 @@ template <class Config> struct AttentionConsumer {
     DEVICE u32 warpgroup() const { return warp / WARPGROUP_WARPS; }
 
     DEVICE void wait_for_turn() const {
-        if constexpr (WARPGROUPS > 1) asm volatile("bar.sync %0, %1;" ::"r"(1 + warpgroup()), "n"(2 * WARPGROUP_THREADS) : "memory");
+        if constexpr (WARPGROUPS > 1)
+            asm volatile("bar.sync %0, %1;" : : "r"(1 + warpgroup()), "n"(2 * WARPGROUP_THREADS) : "memory");
     }
 
     DEVICE void pass_turn() const {
         u32 next = warpgroup() == WARPGROUPS - 1 ? 0 : warpgroup() + 1;
-        if constexpr (WARPGROUPS > 1) asm volatile("bar.arrive %0, %1;" ::"r"(1 + next), "n"(2 * WARPGROUP_THREADS) : "memory");
+        if constexpr (WARPGROUPS > 1)
+            asm volatile("bar.arrive %0, %1;" : : "r"(1 + next), "n"(2 * WARPGROUP_THREADS) : "memory");
     }
 
     // False after the last.
@@ -70,7 +72,8 @@ template <class Config> struct AttentionConsumer {
         stages.operands.advance();
         stage.wait_until_full();
         wgmma_fence();
-        UNROLL for (u32 step = 0; step < VALUE_STEPS; ++step) Config::add_values(totals, weights[step], values.descriptor(0, step), true);
+        UNROLL for (u32 step = 0; step < VALUE_STEPS; ++step)
+            Config::add_values(totals, weights[step], values.descriptor(0, step), true);
         wgmma_commit();
         return stage;
     }
@@ -95,7 +98,8 @@ template <class Config> struct AttentionConsumer {
     DEVICE void pack_weights() {
         UNROLL for (u32 step = 0; step < VALUE_STEPS; ++step) {
             Rows::pack(scores, step, weights[step]);
-            UNROLL for (u32 i = 0; i < 4; ++i) asm volatile("" : "+r"(weights[step][i])::"memory");
+            UNROLL for (u32 i = 0; i < 4; ++i)
+                asm volatile("" : "+r"(weights[step][i]) : : "memory");
         }
     }
 
@@ -111,7 +115,8 @@ template <class Config> struct AttentionConsumer {
     }
 
     DEVICE void clear_totals() {
-        UNROLL for (u32 i = 0; i < Rows::TOTALS; ++i) totals[i] = 0.0f;
+        UNROLL for (u32 i = 0; i < Rows::TOTALS; ++i)
+            totals[i] = 0.0f;
         pin(totals);
     }
 
@@ -119,7 +124,8 @@ template <class Config> struct AttentionConsumer {
     DEVICE void store(const Rows& finished) {
         auto slot = stages.queries;
         slot.slot ^= 1;
-        store_results<Config>(work, stages.tile(slot.slot), warp * WARP_ROWS, finished, totals, stages.query_address(slot.slot));
+        store_results<Config>(work, stages.tile(slot.slot), warp * WARP_ROWS, finished, totals,
+                              stages.query_address(slot.slot));
         slot.release();
         // Without this the compiler takes the whole loop for divergent, and uses no uniform registers.
         __syncwarp();

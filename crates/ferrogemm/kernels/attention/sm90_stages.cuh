@@ -10,9 +10,11 @@
 template <class Config> struct AttentionStages {
     static constexpr u32 QUERY_SLOTS = 2, CONSUMER_WARPS = Config::tile_rows / WARP_ROWS;
     static constexpr u32 ROW_BYTES = Config::head_size * sizeof(typename Config::Element);
-    static constexpr u32 QUERY_BYTES = Config::tile_rows * ROW_BYTES, STAGE_BYTES = Config::tile_keys * ROW_BYTES, NOTE_BYTES = 32;
+    static constexpr u32 QUERY_BYTES = Config::tile_rows * ROW_BYTES, STAGE_BYTES = Config::tile_keys * ROW_BYTES,
+                         NOTE_BYTES = 32;
     static constexpr u32 STAGES = QUERY_SLOTS * QUERY_BYTES, NOTES = STAGES + Config::stages * STAGE_BYTES;
-    static constexpr u32 QUERY_RING = NOTES + QUERY_SLOTS * NOTE_BYTES, STAGE_RING = QUERY_RING + Ring<QUERY_SLOTS>::BYTES;
+    static constexpr u32 QUERY_RING = NOTES + QUERY_SLOTS * NOTE_BYTES,
+                         STAGE_RING = QUERY_RING + Ring<QUERY_SLOTS>::BYTES;
     static constexpr u32 PRODUCER_BARRIER = STAGE_RING + Ring<Config::stages>::BYTES;
     static_assert(PRODUCER_BARRIER + Barrier::BYTES == Config::shared_bytes);
 
@@ -57,11 +59,13 @@ template <class Config> struct AttentionProducer {
     Stages stages;
     u32 own_parity = 0;
 
-    template <u32 ROWS> static DEVICE void load(u32 address, const TensorMap& map, Broadcast steps, Place at, Barrier full) {
+    template <u32 ROWS>
+    static DEVICE void load(u32 address, const TensorMap& map, Broadcast steps, Place at, Barrier full) {
         full.arrive_expecting(ROWS * Stages::ROW_BYTES);
         UNROLL for (u32 panel = 0; panel < PANELS; ++panel)
             tma_load_4d(address + panel * Panels<ROWS>::PANEL_BYTES, &map,
-                                  {i32(panel * Config::head_size / PANELS), at.row, at.head * steps.head}, at.batch * steps.batch, full);
+                        {i32(panel * Config::head_size / PANELS), at.row, at.head * steps.head}, at.batch * steps.batch,
+                        full);
     }
 
     DEVICE void load_queries(const QueryTile& tile) {
@@ -70,8 +74,9 @@ template <class Config> struct AttentionProducer {
             stages.describe(tile);
             Barrier full = stages.queries.full_barrier();
             if (tile.rows == 0) full.arrive();
-            else load<Config::tile_rows>(stages.query_address(stages.queries.slot), parameters.query_map, parameters.query_steps,
-                                    {tile.row, tile.head, tile.batch}, full);
+            else
+                load<Config::tile_rows>(stages.query_address(stages.queries.slot), parameters.query_map,
+                                        parameters.query_steps, {tile.row, tile.head, tile.batch}, full);
         }
         __syncwarp();
         stages.queries.advance();
@@ -92,14 +97,18 @@ template <class Config> struct AttentionProducer {
     DEVICE void load_values(Place at, i32 live_rows) {
         bool has_strangers = live_rows < i32(Config::tile_keys) && at.row + live_rows < parameters.mapped_keys;
         Barrier full = stages.operands.full_barrier();
-        load_operand(parameters.value_map, parameters.value_steps, at, has_strangers ? stages.producer_barrier() : full);
+        load_operand(parameters.value_map, parameters.value_steps, at,
+                     has_strangers ? stages.producer_barrier() : full);
         if (has_strangers) {
             stages.producer_barrier().wait(own_parity);
             own_parity ^= 1;
             constexpr u32 PANEL_BYTES = Panels<Config::tile_keys>::PANEL_BYTES;
-            NO_UNROLL for (u32 offset = live_rows * LINE_BYTES + lane_index() * 16; offset < PANEL_BYTES; offset += WARP_SIZE * 16)
+            // clang-format off
+            NO_UNROLL for (u32 offset = live_rows * LINE_BYTES + lane_index() * 16; offset < PANEL_BYTES;
+                           offset += WARP_SIZE * 16)
                 UNROLL for (u32 panel = 0; panel < PANELS; ++panel)
                     store_shared(stages.operand_address() + panel * PANEL_BYTES + offset, 0, 0, 0, 0);
+            // clang-format on
             publish_shared_writes();
             __syncwarp();
             if (elect_one()) full.arrive();
@@ -113,7 +122,8 @@ template <class Config> struct AttentionProducer {
         u32 is_paired = parameters.is_paired;
         NO_UNROLL for (u32 step = 0; (step >> is_paired) * gridDim.x < parameters.units; ++step) {
             // Rounds go to and fro, so the block with the longest tile of one has the shortest of the next.
-            u32 round = step >> is_paired, unit = round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
+            u32 round = step >> is_paired,
+                unit = round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
             QueryTile tile = find_tile<Config::tile_rows>(parameters.work, unit, is_paired, step & is_paired);
             if (tile.rows == 0) continue;
             // This late, the first tile is found while the previous kernel ends.

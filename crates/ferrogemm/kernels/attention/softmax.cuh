@@ -17,7 +17,8 @@ DEVICE constexpr u32 value_half(u32 value) { return value_row(value) / 8; }
 
 // The four lanes that share a row.
 DEVICE f32 across_row(f32 value, auto combine) {
-    UNROLL for (u32 distance = 1; distance < 4; distance *= 2) value = combine(value, __shfl_xor_sync(ALL_LANES, value, distance));
+    UNROLL for (u32 distance = 1; distance < 4; distance *= 2)
+        value = combine(value, __shfl_xor_sync(ALL_LANES, value, distance));
     return value;
 }
 
@@ -32,13 +33,15 @@ template <class Config> struct Softmax {
 
     // Applies the scale's sign, and hides what the rows from `row` on cannot see of the keys from `key` on.
     static DEVICE void mask(f32 (&scores)[SCORES], const QueryTile& tile, i32 row, i32 key) {
-        if constexpr (Config::negates) UNROLL for (u32 i = 0; i < SCORES; ++i) scores[i] = -scores[i];
+        if constexpr (Config::negates) UNROLL
+            for (u32 i = 0; i < SCORES; ++i) scores[i] = -scores[i];
         i32 reach = tile.reach + row - key, keys = tile.keys - key;
         if (smaller(reach, keys) >= i32(Config::tile_keys)) return;
         // Hoisted out of the loop over keys, each row's limit would take a register.
         asm volatile("" : "+r"(reach));
         i32 ends[2];
-        UNROLL for (u32 half = 0; half < 2; ++half) ends[half] = smaller<i32>(reach + lane_row() + 8 * half, keys) - lane_col();
+        UNROLL for (u32 half = 0; half < 2; ++half)
+            ends[half] = smaller<i32>(reach + lane_row() + 8 * half, keys) - lane_col();
         UNROLL for (u32 i = 0; i < SCORES; ++i)
             if (i32(value_col(i)) >= ends[value_half(i)]) scores[i] = __uint_as_float(0xff800000);
     }
@@ -47,7 +50,8 @@ template <class Config> struct Softmax {
     DEVICE void raise_maximum(const f32 (&scores)[SCORES], f32 log2_scale, f32 (&shrinkage)[2]) {
         // Two chains for each row halve the latency.
         f32 chains[4];
-        UNROLL for (u32 i = 0; i < SCORES; ++i) chains[i % 4] = i < 4 ? scores[i] : fmaxf(chains[i % 4], scores[i]);
+        UNROLL for (u32 i = 0; i < SCORES; ++i)
+            chains[i % 4] = i < 4 ? scores[i] : fmaxf(chains[i % 4], scores[i]);
         UNROLL for (u32 half = 0; half < 2; ++half) {
             f32 own = fmaxf(largest[half], fmaxf(chains[2 * half], chains[2 * half + 1]));
             f32 updated = across_row(own, [](f32 a, f32 b) { return fmaxf(a, b); });
@@ -69,7 +73,8 @@ template <class Config> struct Softmax {
     static DEVICE void shrink(f32 (&totals)[TOTALS], const f32 (&shrinkage)[2]) {
         // Far into a sequence, most steps raise no row's maximum.
         if (__all_sync(ALL_LANES, shrinkage[0] == 1.0f && shrinkage[1] == 1.0f)) return;
-        UNROLL for (u32 i = 0; i < TOTALS; ++i) totals[i] *= shrinkage[value_half(i)];
+        UNROLL for (u32 i = 0; i < TOTALS; ++i)
+            totals[i] *= shrinkage[value_half(i)];
     }
 
     // Sixteen columns of accumulators lie just as the next MMA's left operand must.

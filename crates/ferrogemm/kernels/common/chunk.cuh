@@ -25,8 +25,9 @@ template <class T, u32 COUNT> struct Chunk {
             const u32 at = word * PER_WORD;
             if constexpr (is_same<T, f32>) chunk.set(at, value(at));
             else if constexpr (sizeof(T) == 2) chunk.words[word] = pack_pair<T>(value(at), value(at + 1));
-            else chunk.words[word] = pack_e4m3_pair(value(at), value(at + 1))
-                | u32(pack_e4m3_pair(value(at + 2), value(at + 3))) << 16;
+            else
+                chunk.words[word] =
+                    pack_e4m3_pair(value(at), value(at + 1)) | u32(pack_e4m3_pair(value(at + 2), value(at + 3))) << 16;
         }
         return chunk;
     }

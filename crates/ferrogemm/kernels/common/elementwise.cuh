@@ -3,9 +3,7 @@
 #include "common/chunk.cuh"
 #include "ptx/dependent_launch.cuh"
 
-struct TileOrigin {
-    u32 batch, row, col;
-};
+struct TileOrigin { u32 batch, row, col; };
 
 // Finds this block's tile, and waits until global memory may be touched.
 template <class Config> DEVICE TileOrigin begin_tile(const TileGrid& grid) {

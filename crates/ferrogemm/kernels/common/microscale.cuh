@@ -27,7 +27,8 @@ struct Microscale {
         constexpr f32 SMALLEST = 1.0f / 512;
         const e4m3 scale{u8(pack_e4m3_pair(fmaxf(__fdiv_rn(__fdiv_rn(amax, E2M1_MAX), of_tensor), SMALLEST), 0.0f))};
         const f32 reciprocal = __frcp_rn(__fmul_rn(to_f32(scale), of_tensor));
-        if (larger(__float_as_uint(amax), __float_as_uint(reciprocal) & 0x7fffffff) >= F32_INFINITE) return {0x7f, __uint_as_float(F32_NAN)};
+        if (larger(__float_as_uint(amax), __float_as_uint(reciprocal) & 0x7fffffff) >= F32_INFINITE)
+            return {0x7f, __uint_as_float(F32_NAN)};
         return {scale.bits, reciprocal};
     }
 

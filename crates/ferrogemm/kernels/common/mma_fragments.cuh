@@ -19,8 +19,9 @@ template <Side SIDE, u32 EXTENT, bool K_MAJOR = true> struct FragmentReader {
     DEVICE explicit FragmentReader(u32 first) {
         u32 lane = lane_index(), low = lane / 8 % 2, high = lane / 16;
         u32 row = first + (SIDE == Side::A ? low : high) * 8, k_half = SIDE == Side::A ? high : low;
-        offset = swizzled<LINE_BYTES>(K_MAJOR ? (row + lane % 8) * LINE_BYTES + k_half * 16
-                                              : (row / MMA_ROWS * MMA_ROWS + k_half * 8 + lane % 8) * LINE_BYTES + row % MMA_ROWS * 2);
+        offset = swizzled<LINE_BYTES>(
+            K_MAJOR ? (row + lane % 8) * LINE_BYTES + k_half * 16
+                    : (row / MMA_ROWS * MMA_ROWS + k_half * 8 + lane % 8) * LINE_BYTES + row % MMA_ROWS * 2);
     }
 
     DEVICE void read(u32 (&words)[4], u32 operand, u32 piece, u32 k_step) const {
@@ -36,7 +37,8 @@ template <Side SIDE, u32 EXTENT, bool K_MAJOR = true> struct FragmentReader {
 
 // Adds 16 rows in registers times the `COLS` columns at `b`, over one step of K, to a warp's sums. They lie
 // as wgmma would leave them.
-template <class Element, u32 COLS> DEVICE void multiply_by_shared(f32 (&sums)[COLS / 2], const u32 (&a)[4], u32 b, u32 k_step) {
+template <class Element, u32 COLS>
+DEVICE void multiply_by_shared(f32 (&sums)[COLS / 2], const u32 (&a)[4], u32 b, u32 k_step) {
     const FragmentReader<Side::B, COLS> reader(0);
     UNROLL for (u32 piece = 0; piece < reader.PIECES; ++piece) {
         // Keeps the assembler from reading all of them first, into registers that are not there.
@@ -44,6 +46,7 @@ template <class Element, u32 COLS> DEVICE void multiply_by_shared(f32 (&sums)[CO
         u32 words[4];
         reader.read(words, b, piece, k_step);
         UNROLL for (u32 half = 0; half < 2; ++half)
-            if (piece * PIECE + half * 8 < COLS) warp_mma<Element>(&sums[piece * 8 + half * 4], a, words[2 * half], words[2 * half + 1]);
+            if (piece * PIECE + half * 8 < COLS)
+                warp_mma<Element>(&sums[piece * 8 + half * 4], a, words[2 * half], words[2 * half + 1]);
     }
 }

@@ -3,10 +3,14 @@
 #include "common/low_precision.cuh"
 
 // Where the scales of one row of values start.
-DEVICE u64 row_of_scales(const ScaleView& view, u32 batch, u32 row) { return byte_address(view.entries, batch, row >> view.row_shift, 0); }
+DEVICE u64 row_of_scales(const ScaleView& view, u32 batch, u32 row) {
+    return byte_address(view.entries, batch, row >> view.row_shift, 0);
+}
 
 // From there to the row's `index`th scale.
-DEVICE u64 scale_offset(const ScaleView& view, u32 index) { return index / 4 * view.four_bytes + index % 4 * view.entries.col_bytes; }
+DEVICE u64 scale_offset(const ScaleView& view, u32 index) {
+    return index / 4 * view.four_bytes + index % 4 * view.entries.col_bytes;
+}
 
 template <class Scale> DEVICE f32 read_scale(const ScaleView& view, u32 batch, u32 row, u32 k) {
     return to_f32(*global_pointer<Scale>(row_of_scales(view, batch, row) + scale_offset(view, k >> view.k_shift)));
@@ -16,6 +20,9 @@ template <class Scale> DEVICE f32 read_tensor_scale(const ScaleView& view, u32 b
     f32 scale = 1.0f;
     // With a constant `batch`, a plain read takes a pointer straight from the parameters. That can hang NVRTC.
     if (is_same<Scale, e4m3> && view.of_tensor.address != 0)
-        asm volatile("ld.global.f32 %0, [%1];" : "=f"(scale) : "l"(byte_address(view.of_tensor, batch, 0, 0)) : "memory");
+        asm volatile("ld.global.f32 %0, [%1];"
+                     : "=f"(scale)
+                     : "l"(byte_address(view.of_tensor, batch, 0, 0))
+                     : "memory");
     return scale;
 }

@@ -30,7 +30,8 @@ template <u32 SLOTS, u32 COLUMNS, u32 BLOCKS = 1> struct Accumulators : Ring<SLO
 
     // Called by the warp that fills them, before it frees the memory.
     DEVICE void wait_until_all_are_empty() {
-        NO_UNROLL for (u32 slot = 0; slot < SLOTS; ++slot, this->advance()) this->wait_until_empty();
+        NO_UNROLL for (u32 slot = 0; slot < SLOTS; ++slot, this->advance())
+            this->wait_until_empty();
         tcgen05_fence_after_sync();
     }
 };

@@ -4,9 +4,11 @@
 
 // Moves the square of CHUNK by CHUNK elements at `row` and `col` of the source.
 template <u32 CHUNK, class Element>
-DEVICE void transpose_square(const GlobalMatrix<Element, true>& source, const GlobalMatrix<Element, true>& target, u32 row, u32 col) {
+DEVICE void transpose_square(const GlobalMatrix<Element, true>& source, const GlobalMatrix<Element, true>& target,
+                             u32 row, u32 col) {
     Chunk<Element, CHUNK> chunks[CHUNK];
-    UNROLL for (u32 down = 0; down < CHUNK; ++down) chunks[down] = source.template load<CHUNK>(row + down, col);
+    UNROLL for (u32 down = 0; down < CHUNK; ++down)
+        chunks[down] = source.template load<CHUNK>(row + down, col);
     UNROLL for (u32 across = 0; across < CHUNK; ++across) {
         Chunk<Element, CHUNK> column;
         constexpr u32 PER_WORD = column.PER_WORD;

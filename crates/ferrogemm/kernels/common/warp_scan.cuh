@@ -11,8 +11,12 @@ template <class T> DEVICE T scan_lanes(T value, auto combine) {
     return value;
 }
 
-template <class T> DEVICE T running_sum(T value) { return scan_lanes(value, [](T a, T b) { return a + b; }); }
-template <class T> DEVICE T running_max(T value) { return scan_lanes(value, [](T a, T b) { return larger(a, b); }); }
+template <class T> DEVICE T running_sum(T value) {
+    return scan_lanes(value, [](T a, T b) { return a + b; });
+}
+template <class T> DEVICE T running_max(T value) {
+    return scan_lanes(value, [](T a, T b) { return larger(a, b); });
+}
 
 template <class T> DEVICE T from_lane(T value, u32 lane) { return __shfl_sync(ALL_LANES, value, lane); }
 template <class T> DEVICE T from_last_lane(T value) { return from_lane(value, WARP_SIZE - 1); }

@@ -22,7 +22,8 @@ template <class Config> DEVICE void dequantize_tile(const DequantizeView& job, T
         // With one row for all stripes, the compiler merges their loads.
         const u32 row = Config::ROWS_SHARE_SCALES ? tile.row : smaller(stripes.row(stripe), rows - 1);
         UNROLL for (u32 index = 0; index < SCALES; ++index)
-            scales[stripe][index] = read_scale<Scale>(job.scales, tile.batch, row, smaller(stripes.col + index, cols - 1));
+            scales[stripe][index] =
+                read_scale<Scale>(job.scales, tile.batch, row, smaller(stripes.col + index, cols - 1));
     }
     const f32 of_tensor = read_tensor_scale<Scale>(job.scales, tile.batch);
     UNROLL for (u32 stripe = 0; stripe < stripes.COUNT; ++stripe) {

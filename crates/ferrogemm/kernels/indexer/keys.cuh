@@ -23,5 +23,9 @@ DEVICE Place listed_place(const Pages& pages, u32 sequence, u32 key) {
     return {element<u32>(pages.table, 0, sequence, entry), key - entry * pages.size};
 }
 
-DEVICE Place clamped(const Pages& pages, Place place) { return {u32(clamp(i32(place.page), 0, pages.count - 1)), place.offset}; }
-DEVICE Place place_of(const Pages& pages, u32 sequence, u32 key) { return clamped(pages, listed_place(pages, sequence, key)); }
+DEVICE Place clamped(const Pages& pages, Place place) {
+    return {u32(clamp(i32(place.page), 0, pages.count - 1)), place.offset};
+}
+DEVICE Place place_of(const Pages& pages, u32 sequence, u32 key) {
+    return clamped(pages, listed_place(pages, sequence, key));
+}

@@ -19,7 +19,8 @@ template <class Config> struct MatrixLoader {
         load_scales(parameters, tile, first, stages);
     }
 
-    static DEVICE void load_scales(const Parameters& parameters, const Tile& tile, i32 first, const KeyStages<Config>& stages) {
+    static DEVICE void load_scales(const Parameters& parameters, const Tile& tile, i32 first,
+                                   const KeyStages<Config>& stages) {
         UNROLL for (u32 part = 0; part < Config::stage_keys; part += WARP_SIZE) {
             i32 index = part + lane_index();
             if (first + index < tile.end_key)
@@ -46,7 +47,8 @@ template <class Config> struct PageLoader {
     // Boxes past the end repeat the last one, so that no dead entry of the table is read.
     DEVICE void look_up(const Parameters& parameters, const Tile& tile, u32 first) {
         u32 last_box = u32(tile.end_key - 1) / Config::box_keys * Config::box_keys;
-        ahead = listed_place(parameters.pages, tile.sequence, smaller(first + lane_index() * Config::box_keys, last_box));
+        ahead =
+            listed_place(parameters.pages, tile.sequence, smaller(first + lane_index() * Config::box_keys, last_box));
         used = 0;
     }
 
@@ -56,9 +58,13 @@ template <class Config> struct PageLoader {
             Place place = clamped(parameters.pages, {from_lane(ahead.page, used), from_lane(ahead.offset, used)});
             if (elect_one()) {
                 u64 policy = l2_policy(parameters.keys_are_read_once);
-                if (key == 0) stages.full_barrier().arrive_expecting(SharedLayout<Config>::KEY_BYTES + SharedLayout<Config>::SCALE_BYTES);
-                tma_load(stages.keys() + key * LINE_BYTES, &parameters.key_map, {0, i32(place.offset), i32(place.page)}, stages.full_barrier(), policy);
-                tma_load_bytes(stages.scales() + key * 4, scale_address<Config>(parameters.pages, place), Config::box_keys * 4, stages.full_barrier(), policy);
+                if (key == 0)
+                    stages.full_barrier().arrive_expecting(
+                        SharedLayout<Config>::KEY_BYTES + SharedLayout<Config>::SCALE_BYTES);
+                tma_load(stages.keys() + key * LINE_BYTES, &parameters.key_map, {0, i32(place.offset), i32(place.page)},
+                         stages.full_barrier(), policy);
+                tma_load_bytes(stages.scales() + key * 4, scale_address<Config>(parameters.pages, place),
+                               Config::box_keys * 4, stages.full_barrier(), policy);
             }
         }
     }
@@ -72,20 +78,24 @@ template <class Config> struct WordLoader {
 
     DEVICE void load(const Parameters& parameters, const Tile& tile, i32 first, const KeyStages<Config>& stages) {
         NO_UNROLL for (u32 part = 0; part < Config::stage_keys; part += WARP_SIZE) {
-            Place place = place_of(parameters.pages, tile.sequence, smaller<i32>(first + part + lane_index(), tile.end_key - 1));
-            copy_word_async(stages.scales() + (part + lane_index()) * 4, scale_address<Config>(parameters.pages, place));
+            Place place =
+                place_of(parameters.pages, tile.sequence, smaller<i32>(first + part + lane_index(), tile.end_key - 1));
+            copy_word_async(stages.scales() + (part + lane_index()) * 4,
+                            scale_address<Config>(parameters.pages, place));
             u64 values = page_address(parameters.pages, place) + u64(place.offset) * Config::head_size;
             NO_UNROLL for (u32 key = 0; key < WARP_SIZE; ++key) {
                 u32 byte = lane_index() * 4;
                 u64 source = from_lane(values, key) + byte;
-                if (byte < Config::head_size) copy_word_async(stages.keys() + swizzled<LINE_BYTES>((part + key) * LINE_BYTES + byte), source);
+                if (byte < Config::head_size)
+                    copy_word_async(stages.keys() + swizzled<LINE_BYTES>((part + key) * LINE_BYTES + byte), source);
             }
         }
         stages.full_barrier().arrive_after_copies();
     }
 };
 
-template <class Config> DEVICE void load_queries(const Parameters& parameters, const Tile& tile, QuerySlots<Config>& slots) {
+template <class Config>
+DEVICE void load_queries(const Parameters& parameters, const Tile& tile, QuerySlots<Config>& slots) {
     u32 first_row = tile.sequence * parameters.ranges.steps + tile.step;
     slots.wait_until_empty();
     if constexpr (Config::is_portable) {
@@ -99,18 +109,24 @@ template <class Config> DEVICE void load_queries(const Parameters& parameters, c
         slots.write(tile);
         slots.full_barrier().arrive_expecting(tile.rows * SharedLayout<Config>::ROW_BYTES);
         NO_UNROLL for (u32 row = 0; row < tile.rows; ++row)
-            tma_load(slots.queries(row), &parameters.query_map, {0, 0, i32((first_row + row) * parameters.query_step)}, slots.full_barrier(), l2_policy(false));
+            tma_load(slots.queries(row), &parameters.query_map, {0, 0, i32((first_row + row) * parameters.query_step)},
+                     slots.full_barrier(), l2_policy(false));
     }
+    // clang-format off
     NO_UNROLL for (u32 row = 0; row < tile.rows; ++row)
         UNROLL for (u32 part = 0; part < Config::heads; part += WARP_SIZE) {
             u32 head = part + lane_index();
-            if (head < parameters.heads) copy_word_async(slots.weight(row, head), byte_address(parameters.weights, 0, first_row + row, head));
+            if (head < parameters.heads)
+                copy_word_async(slots.weight(row, head), byte_address(parameters.weights, 0, first_row + row, head));
         }
+    // clang-format on
     slots.full_barrier().arrive_after_copies();
     slots.advance();
 }
 
-template <class Config> DEVICE void load_tiles(const Parameters& parameters, const u64* costs, QuerySlots<Config> slots, KeyStages<Config> stages) {
+template <class Config>
+DEVICE void load_tiles(const Parameters& parameters, const u64* costs, QuerySlots<Config> slots,
+                       KeyStages<Config> stages) {
     Schedule<Config>(parameters, costs).for_each_tile(parameters, [&](const Tile& tile) {
         // Made first, so that the queries are asked for while its look-up is under way.
         typename Config::template Loader<Config> loader(parameters, tile);

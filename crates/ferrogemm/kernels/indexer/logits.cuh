@@ -10,7 +10,8 @@ template <class Config> DEVICE void fill_outside(const Parameters& parameters, u
     u32 pieces = ceil_div(parameters.cols, PIECE), row = filler / pieces, piece = filler % pieces;
     NO_UNROLL for (; row < parameters.rows; piece += fillers, row += piece / pieces, piece %= pieces) {
         Range range = range_of_row<Config::is_paged>(parameters.ranges, row);
-        i32 start = parameters.is_relative ? 0 : range.start, first = piece * PIECE, end = smaller(first + PIECE, parameters.cols);
+        i32 start = parameters.is_relative ? 0 : range.start, first = piece * PIECE,
+            end = smaller(first + PIECE, parameters.cols);
         auto fill = [&](i32 from, i32 to) {
             _Pragma("unroll 4") for (i32 col = from + lane_index(); col < to; col += WARP_SIZE)
                 element<Output>(parameters.out, 0, row, col) = round_to<Output>(__uint_as_float(0xff800000));
@@ -24,7 +25,8 @@ template <class Config> DEVICE void indexer_logits(const Parameters& parameters)
     // The consumer warpgroups come first, then the producer, then the warps that fill. On Blackwell the MMA
     // warp is last.
     constexpr bool HAS_MMA_WARP = Config::tensor_columns > 0;
-    constexpr u32 LOADER = SharedLayout<Config>::CONSUMER_WARPS, FILLERS = Schedule<Config>::WARPS - LOADER - 1 - HAS_MMA_WARP;
+    constexpr u32 LOADER = SharedLayout<Config>::CONSUMER_WARPS,
+                  FILLERS = Schedule<Config>::WARPS - LOADER - 1 - HAS_MMA_WARP;
     constexpr u32 MMA_WARP = LOADER + 1 + FILLERS;
 
     u32 shared = dynamic_shared_base(), warp = warp_index();
@@ -46,7 +48,8 @@ template <class Config> DEVICE void indexer_logits(const Parameters& parameters)
         // The first read of each line of the parameters is slow, and here it costs nothing.
         const u32* words = reinterpret_cast<const u32*>(&parameters);
         u32 mixed = 0;
-        UNROLL for (u32 byte = 2 * sizeof(TensorMap); byte < sizeof(Parameters); byte += 64) mixed ^= words[byte / 4];
+        UNROLL for (u32 byte = 2 * sizeof(TensorMap); byte < sizeof(Parameters); byte += 64)
+            mixed ^= words[byte / 4];
         costs[warp] = mixed;
     }
     u32 first_column = 0;
@@ -60,11 +63,13 @@ template <class Config> DEVICE void indexer_logits(const Parameters& parameters)
     } else if (warp >= LOADER) {
         if constexpr (Config::consumer_registers > 0) lower_register_limit<Config::producer_registers>();
         if (warp == LOADER) load_tiles(parameters, costs, slots, stages);
-        else if (parameters.fills) fill_outside<Config>(parameters, (warp - LOADER - 1) * gridDim.x + blockIdx.x, FILLERS * gridDim.x);
+        else if (parameters.fills)
+            fill_outside<Config>(parameters, (warp - LOADER - 1) * gridDim.x + blockIdx.x, FILLERS * gridDim.x);
     } else {
         if constexpr (Config::consumer_registers > 0) raise_register_limit<Config::consumer_registers>();
         u32 warpgroup = warp / WARPGROUP_WARPS;
-        if constexpr (HAS_MMA_WARP) score_tiles(parameters, slots, stages, warpgroup, TmemScores<Config>(shared, first_column, warpgroup));
+        if constexpr (HAS_MMA_WARP)
+            score_tiles(parameters, slots, stages, warpgroup, TmemScores<Config>(shared, first_column, warpgroup));
         else score_tiles(parameters, slots, stages, warpgroup, Absent{});
     }
 }

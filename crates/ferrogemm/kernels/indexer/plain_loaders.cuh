@@ -21,9 +21,12 @@ template <class Config> struct PlainPageLoader : PageLoader<Config> {
         if (used == WARP_SIZE) this->look_up(parameters, tile, first);
         UNROLL for (u32 key = 0; key < Config::stage_keys; key += Config::box_keys, ++used) {
             Place place = clamped(parameters.pages, {from_lane(ahead.page, used), from_lane(ahead.offset, used)});
-            copy_box<e4m3, Config::box_keys>(stages.keys() + key * LINE_BYTES, parameters.key_map, {0, i32(place.offset), i32(place.page)});
+            copy_box<e4m3, Config::box_keys>(
+                stages.keys() + key * LINE_BYTES, parameters.key_map, {0, i32(place.offset), i32(place.page)});
             u32 byte = lane_index() * 16;
-            if (byte < Config::box_keys * 4) copy_vector_async(stages.scales() + key * 4 + byte, scale_address<Config>(parameters.pages, place) + byte);
+            if (byte < Config::box_keys * 4)
+                copy_vector_async(stages.scales() + key * 4 + byte,
+                                  scale_address<Config>(parameters.pages, place) + byte);
         }
         stages.full_barrier().arrive_after_copies();
     }

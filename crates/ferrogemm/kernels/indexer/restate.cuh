@@ -13,7 +13,8 @@ template <class Config> struct Restater {
     static DEVICE u32 own_row() { return threadIdx.x / LANES; }
 
     // `codes` is a matrix of one row, or of none in lanes past the end. Returns the row's scale.
-    template <bool VECTORS> static DEVICE f32 restate(const GlobalMatrix<Byte, VECTORS>& codes, u64 scales, u64 target) {
+    template <bool VECTORS>
+    static DEVICE f32 restate(const GlobalMatrix<Byte, VECTORS>& codes, u64 scales, u64 target) {
         const u32 block = threadIdx.x % LANES;
         u32 words[4], any_bits = 0;
         UNROLL for (u32 word = 0; word < 4; ++word) {
@@ -49,7 +50,8 @@ template <class Config> DEVICE void restate_rows(const Parameters& parameters) {
 
     const u64 address = byte_address(parameters.values, step, head, 0) + sequence * parameters.sequence_bytes;
     const GlobalMatrix<Byte> codes{address, 0, parameters.values.col_bytes, is_live, Config::HEAD_SIZE / 2};
-    f32 scale = Rows::restate(codes, byte_address(parameters.scales, sequence, step, head), parameters.target + row * Config::HEAD_SIZE);
+    f32 scale = Rows::restate(
+        codes, byte_address(parameters.scales, sequence, step, head), parameters.target + row * Config::HEAD_SIZE);
     if (!is_live || threadIdx.x % Rows::LANES != 0) return;
     if (parameters.weights.address != 0) scale *= element<f32>(parameters.weights, 0, query, head);
     global_pointer<f32>(parameters.target_scales)[row] = scale;
@@ -68,13 +70,16 @@ template <class Config> DEVICE void restate_pages(const Parameters& parameters) 
     u32 length = 0;
     NO_UNROLL for (u32 step = 0; step < parameters.ranges.steps; ++step)
         length = larger<u32>(length, range_of<true>(parameters.ranges, sequence, step).length);
-    NO_UNROLL for (u32 first = part * Rows::ROWS_OF_BLOCK; first < length; first += parameters.parts * Rows::ROWS_OF_BLOCK) {
+    NO_UNROLL for (u32 first = part * Rows::ROWS_OF_BLOCK; first < length;
+                   first += parameters.parts * Rows::ROWS_OF_BLOCK) {
         const bool is_live = first + Rows::own_row() < length;
         const Place place = place_of(pages, sequence, smaller(first + Rows::own_row(), length - 1));
-        const u64 page = pages.address + place.page * pages.step_bytes, target = parameters.target + place.page * parameters.target_step_bytes;
+        const u64 page = pages.address + place.page * pages.step_bytes,
+                  target = parameters.target + place.page * parameters.target_step_bytes;
         const GlobalMatrix<Byte, true> codes{page + u64(place.offset) * KEY_BYTES, 0, 1, is_live, KEY_BYTES};
         const u64 scales = page + u64(pages.size) * KEY_BYTES + u64(place.offset) * 4;
         const f32 scale = Rows::restate(codes, scales, target + u64(place.offset) * Config::HEAD_SIZE);
-        if (is_live && threadIdx.x % Rows::LANES == 0) global_pointer<f32>(target + u64(pages.size) * Config::HEAD_SIZE)[place.offset] = scale;
+        if (is_live && threadIdx.x % Rows::LANES == 0)
+            global_pointer<f32>(target + u64(pages.size) * Config::HEAD_SIZE)[place.offset] = scale;
     }
 }

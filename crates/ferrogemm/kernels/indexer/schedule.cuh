@@ -10,13 +10,16 @@ struct Tile {
     i32 first_key, end_key;
 };
 
-template <class Config> DEVICE u32 stages_of(const Tile& tile) { return ceil_div(u32(tile.end_key - tile.first_key), Config::stage_keys); }
+template <class Config> DEVICE u32 stages_of(const Tile& tile) {
+    return ceil_div(u32(tile.end_key - tile.first_key), Config::stage_keys);
+}
 
 template <class Config> DEVICE Tile tile_at(const Parameters& parameters, u32 index) {
     if (index >= parameters.tiles) return {};
     Tile tile{0, index * Config::tile_rows};
     if constexpr (Config::splits_keys || Config::has_ids) tile = {index, 0};
-    else if constexpr (Config::is_paged) tile = {index / parameters.tiles_per_sequence, index % parameters.tiles_per_sequence * Config::tile_rows};
+    else if constexpr (Config::is_paged)
+        tile = {index / parameters.tiles_per_sequence, index % parameters.tiles_per_sequence * Config::tile_rows};
     tile.rows = smaller(Config::tile_rows, parameters.ranges.steps - tile.step);
     if constexpr (Config::has_ids) {
         // Every row is a sequence. One that continues its neighbour's run joins that tile.
@@ -27,7 +30,8 @@ template <class Config> DEVICE Tile tile_at(const Parameters& parameters, u32 in
     }
     i32 first = 0x7fffffff;
     UNROLL for (u32 row = 0; row < Config::tile_rows; ++row) {
-        Range range = range_of<Config::is_paged>(parameters.ranges, tile.sequence, tile.step + smaller(row, tile.rows - 1));
+        Range range =
+            range_of<Config::is_paged>(parameters.ranges, tile.sequence, tile.step + smaller(row, tile.rows - 1));
         if (range.length > 0) {
             first = smaller(first, range.start);
             tile.end_key = larger(tile.end_key, range.start + range.length);
@@ -39,7 +43,9 @@ template <class Config> DEVICE Tile tile_at(const Parameters& parameters, u32 in
 }
 
 // Loading a tile's queries counts as one more stage.
-template <class Config> DEVICE u32 cost_of(const Tile& tile) { return tile.end_key > 0 ? stages_of<Config>(tile) + 1 : 0; }
+template <class Config> DEVICE u32 cost_of(const Tile& tile) {
+    return tile.end_key > 0 ? stages_of<Config>(tile) + 1 : 0;
+}
 
 template <class Config> struct Schedule {
     static constexpr u32 WARPS = Config::threads / WARP_SIZE;
@@ -53,7 +59,9 @@ template <class Config> struct Schedule {
 
     // One warp sees so few tiles all at once, and needs no survey.
     static DEVICE bool is_short(const Parameters& parameters) { return parameters.tiles <= WARP_SIZE; }
-    static DEVICE u32 tiles_per_warp(const Parameters& parameters) { return round_up(ceil_div(parameters.tiles, WARPS), WARP_SIZE); }
+    static DEVICE u32 tiles_per_warp(const Parameters& parameters) {
+        return round_up(ceil_div(parameters.tiles, WARPS), WARP_SIZE);
+    }
 
     // Called by the whole block. Each warp leaves the cost of a run of tiles in `costs`.
     static DEVICE void survey(const Parameters& parameters, u64* costs, u32 warp) {

@@ -35,39 +35,47 @@ template <class Config> struct Scorer {
     u64 address;
 
     static DEVICE u32 own_row() { return ROWS == 4 ? lane_index() % 4 : ROWS == 2 ? lane_index() / 2 % 2 : 0; }
-    static DEVICE u32 own_key() { return threadIdx.x / WARP_SIZE % WARPGROUP_WARPS * WARP_KEYS + lane_index() / 4 + (ROWS == 4 ? 0 : lane_index() % 2 * 8); }
+    static DEVICE u32 own_key() {
+        return threadIdx.x / WARP_SIZE % WARPGROUP_WARPS * WARP_KEYS + lane_index() / 4
+               + (ROWS == 4 ? 0 : lane_index() % 2 * 8);
+    }
 
     // `first_key` is where the slab before the first would start.
-    DEVICE Scorer(const Parameters& parameters, const Tile& tile, const QuerySlots<Config>& slots, u32 first_row, i32 first_key) {
+    DEVICE Scorer(const Parameters& parameters, const Tile& tile, const QuerySlots<Config>& slots, u32 first_row,
+                  i32 first_key) {
         u32 row = first_row + own_row(), step = tile.step + smaller(row, tile.rows - 1);
         Range range = range_of<Config::is_paged>(parameters.ranges, tile.sequence, step);
         bool is_twin = ROWS == 1 && lane_index() & 2;
         length = row < tile.rows && !is_twin ? range.length : 0;
         i32 key = first_key + own_key();
         position = key - range.start;
-        address = byte_address(parameters.out, 0, tile.sequence * parameters.ranges.steps + step, 0) +
-                  i64(parameters.is_relative ? i32(position) : key) * parameters.out.col_bytes;
+        address = byte_address(parameters.out, 0, tile.sequence * parameters.ranges.steps + step, 0)
+                  + i64(parameters.is_relative ? i32(position) : key) * parameters.out.col_bytes;
 
-        UNROLL for (u32 mma_row = 0; mma_row < ROWS; ++mma_row)
-            UNROLL for (u32 octet = 0; octet < OCTETS; ++octet) {
+        UNROLL for (u32 mma_row = 0; mma_row < ROWS; ++mma_row) UNROLL
+            for (u32 octet = 0; octet < OCTETS; ++octet) {
                 u32 head = octet * 8 + lane_index() % 4 * 2;
                 float2 pair = load_shared_f32x2(slots.weight(first_row + mma_row, head));
-                auto live = [&](f32 weight, u32 head) { return octet + 1 < OCTETS || head < parameters.heads ? weight : 0.0f; };
+                auto live = [&](f32 weight, u32 head) {
+                    return octet + 1 < OCTETS || head < parameters.heads ? weight : 0.0f;
+                };
                 weights[mma_row][octet] = {live(pair.x, head), live(pair.y, head + 1)};
             }
     }
 
     DEVICE void sum_heads(const f32 (&products)[ROWS * OCTETS * 4]) {
-        UNROLL for (u32 octet = 0; octet < OCTETS; ++octet)
-            UNROLL for (u32 odd = 0; odd < 2; ++odd)
-                UNROLL for (u32 row = 0; row < ROWS; ++row)
-                    UNROLL for (u32 half = 0; half < 2; ++half) {
+        UNROLL for (u32 octet = 0; octet < OCTETS; ++octet) UNROLL
+            for (u32 odd = 0; odd < 2; ++odd) UNROLL
+                for (u32 row = 0; row < ROWS; ++row) UNROLL
+                    for (u32 half = 0; half < 2; ++half) {
                         f32 weight = odd ? weights[row][octet].y : weights[row][octet].x;
                         f32 score = rectify(products[(row * OCTETS + octet) * 4 + half * 2 + odd]);
-                        sums[row][half] = octet + odd == 0 ? __fmul_rn(score, weight) : __fmaf_rn(score, weight, sums[row][half]);
+                        sums[row][half] =
+                            octet + odd == 0 ? __fmul_rn(score, weight) : __fmaf_rn(score, weight, sums[row][half]);
                     }
         // Else the next product is issued first, into a second set of registers.
-        UNROLL for (auto& pair : sums) pin(pair);
+        UNROLL for (auto& pair : sums)
+            pin(pair);
     }
 
     // The order of the additions is the same for any `ROWS`, and so are the bits.
@@ -75,14 +83,16 @@ template <class Config> struct Scorer {
         UNROLL for (u32 result = 0; result < RESULTS; ++result) {
             f32 total;
             if constexpr (ROWS == 4) {
-                total = trade(trade(sums[0][result], sums[1][result], 1), trade(sums[2][result], sums[3][result], 1), 2);
+                total =
+                    trade(trade(sums[0][result], sums[1][result], 1), trade(sums[2][result], sums[3][result], 1), 2);
             } else if constexpr (ROWS == 2) {
                 total = trade(trade(sums[0][0], sums[0][1], 1), trade(sums[1][0], sums[1][1], 1), 2);
             } else {
                 total = trade(sums[0][0], sums[0][1], 1);
                 total += __shfl_xor_sync(ALL_LANES, total, 2);
             }
-            store_if(position + result * 8 < pending, address + result * 8 * parameters.out.col_bytes, round_to<Output>(total * scales[result]));
+            store_if(position + result * 8 < pending, address + result * 8 * parameters.out.col_bytes,
+                     round_to<Output>(total * scales[result]));
         }
     }
 
@@ -90,23 +100,31 @@ template <class Config> struct Scorer {
         position += keys;
         address += keys * parameters.out.col_bytes;
         pending = length;
-        UNROLL for (u32 result = 0; result < RESULTS; ++result) scales[result] = load_shared_f32(scales_address + (own_key() + result * 8) * 4);
+        UNROLL for (u32 result = 0; result < RESULTS; ++result)
+            scales[result] = load_shared_f32(scales_address + (own_key() + result * 8) * 4);
     }
 
     // Predicated, since a branch would make the warp diverge and meet again for every slab.
     static DEVICE void store_if(bool condition, u64 address, f32 value) {
-        asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p st.global.f32 [%0], %1; }" ::"l"(address), "f"(value), "r"(u32(condition)) : "memory");
+        asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p st.global.f32 [%0], %1; }"
+                     :
+                     : "l"(address), "f"(value), "r"(u32(condition))
+                     : "memory");
     }
 
     template <class T> static DEVICE void store_if(bool condition, u64 address, T value) {
-        asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p st.global.b16 [%0], %1; }" ::"l"(address), "h"(value.bits), "r"(u32(condition)) : "memory");
+        asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p st.global.b16 [%0], %1; }"
+                     :
+                     : "l"(address), "h"(value.bits), "r"(u32(condition))
+                     : "memory");
     }
 };
 
 // On the portable path each warp multiplies its own 16 keys of a slab.
 template <class Config, u32 VALUES> DEVICE void multiply_in_warp(f32 (&products)[VALUES], u32 keys, u32 queries) {
     const FragmentReader<Side::A, PIECE> reader(threadIdx.x / WARP_SIZE % WARPGROUP_WARPS * PIECE);
-    UNROLL for (f32& product : products) product = 0.0f;
+    UNROLL for (f32& product : products)
+        product = 0.0f;
     // Unrolled, the reads and conversions of later steps would take more registers than there are.
     NO_UNROLL for (u32 step = 0; step < Config::head_size / MMA_K_BYTES; ++step) {
         u32 words[4];
@@ -117,7 +135,8 @@ template <class Config, u32 VALUES> DEVICE void multiply_in_warp(f32 (&products)
 
 // `in_tmem` is Blackwell's source of products. On other paths the warpgroup multiplies.
 template <class Config, class Products>
-DEVICE void score_tiles(const Parameters& parameters, QuerySlots<Config> slots, KeyStages<Config> stages, u32 warpgroup, Products in_tmem) {
+DEVICE void score_tiles(const Parameters& parameters, QuerySlots<Config> slots, KeyStages<Config> stages, u32 warpgroup,
+                        Products in_tmem) {
     constexpr u32 SLABS = Config::stage_keys / MMA_ROWS, STRIDE = KeyStages<Config>::TURNS * Config::stage_keys;
     static_assert(SLABS == 1 || !Config::splits_keys || is_present<Products>);
     // From a warp's keys in the last slab of a stage to those in the first of its next.
@@ -152,11 +171,13 @@ DEVICE void score_tiles(const Parameters& parameters, QuerySlots<Config> slots, 
                 UNROLL for (u32 slab = 0; slab < SLABS; ++slab) {
                     f32 products[Config::mma_rows * Config::heads / 2];
                     if constexpr (Config::is_portable) {
-                        multiply_in_warp<Config>(products, stages.keys() + slab * MMA_ROWS * LINE_BYTES, slots.queries(first_row));
+                        multiply_in_warp<Config>(
+                            products, stages.keys() + slab * MMA_ROWS * LINE_BYTES, slots.queries(first_row));
                     } else {
                         wgmma_fence();
                         UNROLL for (u32 step = 0; step < Config::head_size / MMA_K_BYTES; ++step)
-                            Config::mma(products, keys.descriptor(slab * MMA_ROWS, step), queries.descriptor(0, step), step > 0);
+                            Config::mma(products, keys.descriptor(slab * MMA_ROWS, step), queries.descriptor(0, step),
+                                        step > 0);
                         wgmma_commit();
                         // The slab before is finished while the tensor cores work on this one. This wait
                         // is over already, but without it the shuffles move in between the MMAs.

@@ -31,7 +31,9 @@ template <class Config> struct KeyStages : Ring<Config::stages> {
 
     DEVICE explicit KeyStages(u32 shared) : Ring<Config::stages>{shared + Layout::KEY_BARRIERS} {}
 
-    DEVICE void init(u32 full_arrivals) const { Ring<Config::stages>::init(full_arrivals, Layout::CONSUMER_WARPS / TURNS); }
+    DEVICE void init(u32 full_arrivals) const {
+        Ring<Config::stages>::init(full_arrivals, Layout::CONSUMER_WARPS / TURNS);
+    }
 
     DEVICE void advance_to_next_turn() {
         this->slot += TURNS;
@@ -63,8 +65,12 @@ template <class Config> struct QuerySlots : Ring<Config::query_slots> {
         return {u32(rows.x), u32(rows.y), u32(uniform(rows.z)), uniform(keys.x), uniform(keys.y)};
     }
 
-    DEVICE u32 queries(u32 row) const { return shared() + Layout::QUERIES + this->slot * Layout::QUERY_BYTES + row * Layout::ROW_BYTES; }
-    DEVICE u32 weight(u32 row, u32 head) const { return details() + Layout::TILE_BYTES + (row * Config::heads + head) * 4; }
+    DEVICE u32 queries(u32 row) const {
+        return shared() + Layout::QUERIES + this->slot * Layout::QUERY_BYTES + row * Layout::ROW_BYTES;
+    }
+    DEVICE u32 weight(u32 row, u32 head) const {
+        return details() + Layout::TILE_BYTES + (row * Config::heads + head) * 4;
+    }
     DEVICE u32 details() const { return shared() + Layout::DETAILS + this->slot * Layout::DETAIL_BYTES; }
     DEVICE u32 shared() const { return this->barriers - Layout::QUERY_BARRIERS; }
 };

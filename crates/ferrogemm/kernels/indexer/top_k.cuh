@@ -36,7 +36,8 @@ struct Part {
                 positions[i] = list ? list[index] : index;
                 values[i] = logits[positions[i]];
             }
-            UNROLL for (u32 i = 0; i < BATCH; ++i) visit(positions[i], first + i * WARP_SIZE < end ? rank_of(values[i]) : 0);
+            UNROLL for (u32 i = 0; i < BATCH; ++i)
+                visit(positions[i], first + i * WARP_SIZE < end ? rank_of(values[i]) : 0);
         }
     }
 };
@@ -72,7 +73,8 @@ DEVICE Cut find_cut(const Part& part, u32 k, u32 spare_bits, u32 warp) {
         if (above < cut.wanted && cut.wanted <= above + both) {
             bool is_second = above + first < cut.wanted;
             u32 high = cut.high - ((bin + is_second) << open_bits);
-            narrowed = {high - ((1u << open_bits) - 1), high, cut.wanted - above - (is_second ? first : 0), is_second ? both - first : first};
+            narrowed = {high - ((1u << open_bits) - 1), high, cut.wanted - above - (is_second ? first : 0),
+                        is_second ? both - first : first};
         }
         __syncthreads();
         cut = narrowed;
@@ -84,7 +86,8 @@ DEVICE Cut find_cut(const Part& part, u32 k, u32 spare_bits, u32 warp) {
 DEVICE u32 list_from(const Part& part, f32 floor, u32 (&list)[LIST_SIZE]) {
     constexpr u32 VECTORS = 4, STEP = 4 * WARP_SIZE;
     u32 count = 0;
-    NO_UNROLL for (u32 first = part.begin + 4 * lane_index(); first - 4 * lane_index() < part.end; first += VECTORS * STEP) {
+    NO_UNROLL for (u32 first = part.begin + 4 * lane_index(); first - 4 * lane_index() < part.end;
+                   first += VECTORS * STEP) {
         // A bit for each logit, and a byte for each vector's count, so that one scan serves all four.
         u32 kept[VECTORS], counts = 0;
         UNROLL for (u32 i = 0; i < VECTORS; ++i) {

@@ -10,7 +10,8 @@ template <class Config> DEVICE void activate(const Parameters& parameters) {
     constexpr u32 CHUNK = Config::CHUNK, TEAM = SCALE_BLOCK / CHUNK, TEAMS = Config::THREADS / TEAM, IN_FLIGHT = 2;
     __shared__ LiveSlots slots;
     const Gating& gating = parameters.gating;
-    auto gates = GlobalMatrix<Input, Config::VECTORS>::of(parameters.source, 0, parameters.slots.rows, parameters.cols), ups = gates;
+    auto gates = GlobalMatrix<Input, Config::VECTORS>::of(parameters.source, 0, parameters.slots.rows, parameters.cols),
+         ups = gates;
     gates.address += gating.first_gate * gates.col_bytes;
     ups.address += gating.first_up * ups.col_bytes;
     const QuantizedRows rows{parameters, slots};

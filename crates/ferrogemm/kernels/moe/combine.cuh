@@ -24,13 +24,16 @@ template <class Config> DEVICE void combine(const Parameters& parameters) {
     const auto rows = GlobalMatrix<bf16, Config::VECTORS>::of(parameters.source, 0, table.rows, cols);
     const auto out = GlobalMatrix<Output, Config::VECTORS>::of(parameters.target, 0, table.tokens, cols);
     begin_step();
-    const f32 weight = threadIdx.x < table.top_k ? to_f32(element<typename Config::Input>(parameters.factors, 0, token, threadIdx.x)) : 0;
+    const f32 weight = threadIdx.x < table.top_k
+                           ? to_f32(element<typename Config::Input>(parameters.factors, 0, token, threadIdx.x))
+                           : 0;
     slots.collect(parameters, LiveSlots::own_row(table), weight);
 
     const u32 count = slots.count;
     SlotCursor loading{0, (blockIdx.y * Config::THREADS + threadIdx.x) * CHUNK}, adding = loading;
     if (count == 0) {
-        NO_UNROLL for (u32 col = adding.col; col < cols; col += step) out.store(token, col, Chunk<Output, CHUNK>{});
+        NO_UNROLL for (u32 col = adding.col; col < cols; col += step)
+            out.store(token, col, Chunk<Output, CHUNK>{});
         return;
     }
     f32 sums[CHUNK] = {};
@@ -40,10 +43,12 @@ template <class Config> DEVICE void combine(const Parameters& parameters) {
             chunks[part] = rows.template load<CHUNK>(slots.rows[loading.index], loading.col);
         UNROLL for (u32 part = 0; part < IN_FLIGHT; ++part) {
             const u32 col = adding.col;
-            UNROLL for (u32 i = 0; i < CHUNK; ++i) sums[i] = __fmaf_rn(slots.weights[adding.index], to_f32(chunks[part][i]), sums[i]);
+            UNROLL for (u32 i = 0; i < CHUNK; ++i)
+                sums[i] = __fmaf_rn(slots.weights[adding.index], to_f32(chunks[part][i]), sums[i]);
             if (adding.advance(count, step)) {
                 out.store(token, col, Chunk<Output, CHUNK>::rounded([&](u32 i) { return sums[i]; }));
-                UNROLL for (f32& sum : sums) sum = 0;
+                UNROLL for (f32& sum : sums)
+                    sum = 0;
             }
         }
     }

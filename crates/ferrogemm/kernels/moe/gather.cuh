@@ -26,7 +26,8 @@ template <class Config> DEVICE void gather(const Parameters& parameters) {
             const u32 col = first + part * STEP + threadIdx.x * CHUNK;
             chunks[part] = tokens.template load<CHUNK>(token, col);
             if (is_same<Input, e4m3> && col < cols)
-                scales[part] = element<f32>(parameters.factors, 0, token / parameters.tokens_per_scale, col / SCALE_BLOCK);
+                scales[part] =
+                    element<f32>(parameters.factors, 0, token / parameters.tokens_per_scale, col / SCALE_BLOCK);
         }
         UNROLL for (u32 part = 0; part < IN_FLIGHT; ++part) {
             if (first + part * STEP >= cols) break;
@@ -35,7 +36,8 @@ template <class Config> DEVICE void gather(const Parameters& parameters) {
                 values = chunks[part];
             } else {
                 Amax<Input> amax;
-                UNROLL for (u32 i = 0; i < CHUNK; ++i) amax.include(chunks[part][i]);
+                UNROLL for (u32 i = 0; i < CHUNK; ++i)
+                    amax.include(chunks[part][i]);
                 amax.template merge_lanes<SCALE_BLOCK / CHUNK>();
                 const BlockScale scale = BlockScale::of(amax, false);
                 values = values.rounded([&](u32 i) { return scale.apply(chunks[part][i]); });

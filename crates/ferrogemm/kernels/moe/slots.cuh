@@ -33,7 +33,8 @@ struct LiveSlots {
                 const u32 index = __popc(live & ((1u << threadIdx.x) - 1));
                 rows[index] = row;
                 weights[index] = weight;
-                scales[index] = byte_address(parameters.target_scales, row / table.matrix_rows, row % table.matrix_rows, 0);
+                scales[index] =
+                    byte_address(parameters.target_scales, row / table.matrix_rows, row % table.matrix_rows, 0);
             }
         }
         __syncthreads();
@@ -51,7 +52,8 @@ struct QuantizedRows {
 
     template <u32 COUNT> DEVICE void store(u32 index, u32 col, const Chunk<e4m3, COUNT>& values, f32 scale) const {
         if (col >= parameters.cols) return;
-        GlobalMatrix<e4m3, true>::of(parameters.target, 0, parameters.slots.rows, parameters.cols).store(slots.rows[index], col, values);
+        GlobalMatrix<e4m3, true>::of(parameters.target, 0, parameters.slots.rows, parameters.cols)
+            .store(slots.rows[index], col, values);
         if (col % SCALE_BLOCK == 0)
             *global_pointer<f32>(slots.scales[index] + col / SCALE_BLOCK * parameters.target_scales.col_bytes) = scale;
     }

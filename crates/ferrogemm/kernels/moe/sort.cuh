@@ -21,7 +21,8 @@ template <class Config> struct Sorter {
     // local comes as `sorting.experts`.
     template <u32 IN_FLIGHT, class F> DEVICE void for_each_slot(u32 begin, u32 end, F visit) const {
         using Id = typename Config::Id;
-        u64 address = byte_address(sorting.ids, 0, begin + first_token, slot), step = token_step * sorting.ids.row_bytes;
+        u64 address = byte_address(sorting.ids, 0, begin + first_token, slot),
+            step = token_step * sorting.ids.row_bytes;
         NO_UNROLL for (u32 token = begin + first_token; token < end; token += IN_FLIGHT * token_step) {
             Id ids[IN_FLIGHT];
             UNROLL for (u32 i = 0; i < IN_FLIGHT; ++i, address += step)
@@ -40,20 +41,25 @@ template <class Config> struct Sorter {
         const u32 experts = sorting.experts;
         // Each kind has a spare counter for other devices' experts, which saves a branch.
         u32 *earlier = counters, *later = counters + experts + 1;
-        NO_UNROLL for (u32 i = threadIdx.x; i < 2 * (experts + 1); i += Config::THREADS) counters[i] = 0;
+        NO_UNROLL for (u32 i = threadIdx.x; i < 2 * (experts + 1); i += Config::THREADS)
+            counters[i] = 0;
         __syncthreads();
         begin_step();
 
-        for_each_slot<8>(0, table.tokens, [&](u32 token, u32 expert) { atomicAdd(&(token < begin ? earlier : later)[expert], 1); });
+        for_each_slot<8>(0, table.tokens,
+                         [&](u32 token, u32 expert) { atomicAdd(&(token < begin ? earlier : later)[expert], 1); });
         __syncthreads();
 
         if (threadIdx.x < WARP_SIZE) {
-            const u32 share = ceil_div(experts, WARP_SIZE), first = threadIdx.x * share, last = smaller(first + share, experts);
+            const u32 share = ceil_div(experts, WARP_SIZE), first = threadIdx.x * share,
+                      last = smaller(first + share, experts);
             auto rows_of = [&](u32 expert) {
-                return (larger(earlier[expert] + later[expert], sorting.least_rows) + sorting.alignment - 1) & -sorting.alignment;
+                return (larger(earlier[expert] + later[expert], sorting.least_rows) + sorting.alignment - 1)
+                       & -sorting.alignment;
             };
             u32 rows = 0;
-            NO_UNROLL for (u32 expert = first; expert < last; ++expert) rows += rows_of(expert);
+            NO_UNROLL for (u32 expert = first; expert < last; ++expert)
+                rows += rows_of(expert);
             u32 start = running_sum(rows) - rows, *offsets = global_pointer<u32>(sorting.offsets);
             NO_UNROLL for (u32 expert = first; expert < last; ++expert) {
                 if (blockIdx.x == 0) offsets[expert] = start;
@@ -75,6 +81,7 @@ template <class Config> struct Sorter {
 };
 
 template <class Config> DEVICE void sort(const Parameters& parameters) {
-    const u32 share = ceil_div(parameters.slots.tokens, gridDim.x), begin = smaller(blockIdx.x * share, parameters.slots.tokens);
+    const u32 share = ceil_div(parameters.slots.tokens, gridDim.x),
+              begin = smaller(blockIdx.x * share, parameters.slots.tokens);
     Sorter<Config>(parameters).place(begin, smaller(begin + share, parameters.slots.tokens));
 }

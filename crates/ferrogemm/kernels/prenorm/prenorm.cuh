@@ -19,7 +19,8 @@ template <class Config> struct Prenorm {
     static constexpr u32 A_BYTES = Config::tile_rows * LINE_BYTES;
     static constexpr u32 STAGE_BYTES = A_BYTES + B_LINES * Config::tile_cols * LINE_BYTES;
     using Stages = Ring<Config::stages>;
-    static_assert(Config::k_step * sizeof(bf16) == LINE_BYTES && Config::threads == (CONSUMER_WARPS + B_LOADERS + 1) * WARP_SIZE);
+    static_assert(Config::k_step * sizeof(bf16) == LINE_BYTES
+                  && Config::threads == (CONSUMER_WARPS + B_LOADERS + 1) * WARP_SIZE);
     static_assert(Config::stages * STAGE_BYTES + Stages::BYTES == Config::shared_bytes);
     // Each slot then has one loader, which sees every phase of its barrier.
     static_assert(Config::stages % B_LOADERS == 0);
@@ -50,14 +51,17 @@ template <class Config> struct Prenorm {
         }
     };
 
-    static DEVICE u32 a_address(const Stages& stages) { return stages.barriers - (Config::stages - stages.slot) * STAGE_BYTES; }
+    static DEVICE u32 a_address(const Stages& stages) {
+        return stages.barriers - (Config::stages - stages.slot) * STAGE_BYTES;
+    }
 
     static DEVICE void load_a(const Parameters& parameters, const Work& work, Stages& stages) {
         [[maybe_unused]] u64 policy = l2_policy(parameters.col_tiles == 1);
         NO_UNROLL for (u32 step = work.steps.first; step < work.steps.end; ++step, stages.advance()) {
             stages.wait_until_empty();
             if constexpr (Config::is_portable) {
-                copy_box<bf16, Config::tile_rows>(a_address(stages), parameters.a_map, {i32(step * Config::k_step), i32(work.row), 0});
+                copy_box<bf16, Config::tile_rows>(
+                    a_address(stages), parameters.a_map, {i32(step * Config::k_step), i32(work.row), 0});
                 stages.full_barrier().arrive_after_copies();
             } else if (elect_one()) {
                 stages.full_barrier().arrive_expecting(parameters.a_box_bytes);
@@ -94,7 +98,8 @@ template <class Config> struct Prenorm {
     }
 
     static DEVICE void multiply(const Parameters& parameters, const Work& work, Stages& stages, u32 warp) {
-        u32 a_offset = swizzled<LINE_BYTES>((warp * WARP_ROWS + lane_index() % 16) * LINE_BYTES + lane_index() / 16 * 16);
+        u32 a_offset =
+            swizzled<LINE_BYTES>((warp * WARP_ROWS + lane_index() % 16) * LINE_BYTES + lane_index() / 16 * 16);
         f32 sums[Config::tile_cols / 2] = {}, squares[4] = {};
         NO_UNROLL for (u32 step = work.steps.first; step < work.steps.end; ++step, stages.advance()) {
             stages.wait_until_full();
@@ -120,7 +125,8 @@ template <class Config> struct Prenorm {
                 pin(sums);
                 wgmma_fence();
                 UNROLL for (u32 mma = 0; mma < B_LINES * MMAS_PER_LINE; ++mma)
-                    Config::mma(sums, a[mma], b.descriptor(mma / MMAS_PER_LINE * Config::tile_cols, mma % MMAS_PER_LINE), true);
+                    Config::mma(sums, a[mma],
+                                b.descriptor(mma / MMAS_PER_LINE * Config::tile_cols, mma % MMAS_PER_LINE), true);
                 wgmma_commit();
                 wgmma_wait<0>();
                 pin(sums);
@@ -131,13 +137,16 @@ template <class Config> struct Prenorm {
         u32 first_row = work.row + warp * WARP_ROWS + lane_row();
         UNROLL for (u32 i = 0; i < Config::tile_cols / 2; ++i) {
             u32 row = first_row + value_row(i), col = work.col + lane_col() + value_col(i);
-            if (row < parameters.rows && col < parameters.cols) element<f32>(parameters.out, work.piece, row, col) = sums[i];
+            if (row < parameters.rows && col < parameters.cols)
+                element<f32>(parameters.out, work.piece, row, col) = sums[i];
         }
         UNROLL for (u32 half = 0; half < 2; ++half) {
             f32 total = squares[half] + squares[half + 2];
-            UNROLL for (u32 distance = 1; distance < 4; distance *= 2) total += __shfl_xor_sync(ALL_LANES, total, distance);
+            UNROLL for (u32 distance = 1; distance < 4; distance *= 2)
+                total += __shfl_xor_sync(ALL_LANES, total, distance);
             u32 row = first_row + half * 8;
-            if (row < parameters.rows && work.col + lane_col() == 0) element<f32>(parameters.squares, 0, work.piece, row) = total;
+            if (row < parameters.rows && work.col + lane_col() == 0)
+                element<f32>(parameters.squares, 0, work.piece, row) = total;
         }
     }
 

@@ -18,14 +18,20 @@ DEVICE u32 in_block(u32 address, u32 rank) {
 // Orders no memory: `publish_barriers` does that for the one thing that needs it.
 DEVICE void cluster_sync() {
     asm volatile("barrier.cluster.arrive.relaxed.aligned;\n"
-                 "barrier.cluster.wait.aligned;" ::: "memory");
+                 "barrier.cluster.wait.aligned;"
+                 :
+                 :
+                 : "memory");
 }
 
 // Makes initialised barriers visible to TMA and to the rest of the cluster.
 DEVICE void publish_barriers() {
     if constexpr (FERROGEMM_ARCH >= 900)
         asm volatile("fence.mbarrier_init.release.cluster;\n"
-                     "fence.proxy.async.shared::cta;" ::: "memory");
+                     "fence.proxy.async.shared::cta;"
+                     :
+                     :
+                     : "memory");
 }
 
 // True in one lane of a converged warp.
@@ -44,58 +50,62 @@ DEVICE bool elect_one() {
 #endif
 
 // The loop stays inside one asm block so that the compiler still sees a converged warp.
+// clang-format off
 #ifdef FERROGEMM_BOUNDED_WAITS
-#define WAIT_LOOP(scope)                                                     \
-    "{ .reg .pred p; .reg .u64 limit, now;\n"                                \
-    TEST_PHASE scope ".shared::cta.b64 p, [%0], %1;\n"                       \
-    "@p bra DONE;\n"                                                         \
-    "mov.u64 limit, %%globaltimer; add.u64 limit, limit, 8000000000;\n"      \
+#define WAIT_LOOP(scope)                                                       \
+    "{ .reg .pred p; .reg .u64 limit, now;\n"                                  \
+    TEST_PHASE scope ".shared::cta.b64 p, [%0], %1;\n"                         \
+    "@p bra DONE;\n"                                                           \
+    "mov.u64 limit, %%globaltimer; add.u64 limit, limit, 8000000000;\n"        \
     "RETRY: mov.u64 now, %%globaltimer; setp.gt.u64 p, now, limit; @p trap;\n" \
-    TEST_PHASE scope ".shared::cta.b64 p, [%0], %1;\n"                       \
-    "@!p bra RETRY;\n"                                                       \
+    TEST_PHASE scope ".shared::cta.b64 p, [%0], %1;\n"                         \
+    "@!p bra RETRY;\n"                                                         \
     "DONE: }"
 #else
-#define WAIT_LOOP(scope)                                                     \
-    "{ .reg .pred p;\n"                                                      \
-    "RETRY: " TEST_PHASE scope ".shared::cta.b64 p, [%0], %1;\n"             \
+#define WAIT_LOOP(scope)                                                       \
+    "{ .reg .pred p;\n"                                                        \
+    "RETRY: " TEST_PHASE scope ".shared::cta.b64 p, [%0], %1;\n"               \
     "@!p bra RETRY; }"
 #endif
+// clang-format on
 
 struct Barrier {
     static constexpr u32 BYTES = 8;
     u32 address;
 
     DEVICE void init(u32 arrivals) const {
-        asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(arrivals) : "memory");
+        asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" : : "r"(address), "r"(arrivals) : "memory");
     }
 
-    DEVICE void arrive() const { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory"); }
+    DEVICE void arrive() const { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" : : "r"(address) : "memory"); }
 
     DEVICE void arrive_in_block(u32 rank) const {
-        asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(in_block(address, rank)) : "memory");
+        asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" : : "r"(in_block(address, rank)) : "memory");
     }
 
     DEVICE void arrive_expecting(u32 bytes) const {
-        asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
+        asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" : : "r"(address), "r"(bytes) : "memory");
     }
 
     // Arrives once this thread's earlier `copy_word_async` calls have landed.
     DEVICE void arrive_after_copies() const {
-        asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address) : "memory");
+        asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" : : "r"(address) : "memory");
     }
 
-    DEVICE void wait(u32 parity) const { asm volatile(WAIT_LOOP("") ::"r"(address), "r"(parity) : "memory"); }
+    DEVICE void wait(u32 parity) const { asm volatile(WAIT_LOOP("") : : "r"(address), "r"(parity) : "memory"); }
 
     // Whether a wait would pass at once. If so, this is as good as one.
     DEVICE bool has_passed(u32 parity) const {
         u32 passed;
         asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
-                     : "=r"(passed) : "r"(address), "r"(parity) : "memory");
+                     : "=r"(passed)
+                     : "r"(address), "r"(parity)
+                     : "memory");
         return passed;
     }
 
     // For data that other blocks' threads wrote.
     DEVICE void wait_for_cluster(u32 parity) const {
-        asm volatile(WAIT_LOOP(".acquire.cluster") ::"r"(address), "r"(parity) : "memory");
+        asm volatile(WAIT_LOOP(".acquire.cluster") : : "r"(address), "r"(parity) : "memory");
     }
 };

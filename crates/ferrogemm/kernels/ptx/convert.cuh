@@ -39,7 +39,8 @@ template <class T> DEVICE u32 pack_pair(f32 first, f32 second) {
 // rounded number of FP8 steps in the low bits of the sum.
 template <class T> DEVICE u32 encode_fp8(f32 value) {
     constexpr bool IS_E4M3 = is_same<T, e4m3>;
-    constexpr u32 EXPONENT = 0x7f800000, SMALLEST_NORMAL = (127 - (IS_E4M3 ? 6 : 14)) << 23, DROPPED_BITS = IS_E4M3 ? 20 : 21;
+    constexpr u32 EXPONENT = 0x7f800000, SMALLEST_NORMAL = (127 - (IS_E4M3 ? 6 : 14)) << 23,
+                  DROPPED_BITS = IS_E4M3 ? 20 : 21;
     const f32 magnitude = fminf(fabsf(value), IS_E4M3 ? 448.0f : 57344.0f);
     const u32 binade = larger(__float_as_uint(magnitude) & EXPONENT, SMALLEST_NORMAL);
     const u32 steps = __float_as_uint(__fadd_rn(magnitude, __uint_as_float(binade + (DROPPED_BITS << 23)))) & 0x1f;
@@ -60,7 +61,8 @@ DEVICE u32 odd_e4m3_to_f16(u32 word) {
 // Saturates at 448 and keeps NaN.
 DEVICE u16 pack_e4m3_pair(f32 first, f32 second) {
     u16 pair;
-    if constexpr (FERROGEMM_ARCH >= 890) asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(second), "f"(first));
+    if constexpr (FERROGEMM_ARCH >= 890)
+        asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(second), "f"(first));
     else pair = encode_fp8<e4m3>(first) | encode_fp8<e4m3>(second) << 8;
     return pair;
 }

@@ -5,7 +5,7 @@
 
 // Every thread that touches global memory calls this first: the previous kernel may still be running.
 DEVICE void wait_for_previous_kernel() {
-    if constexpr (FERROGEMM_ARCH >= 900) asm volatile("griddepcontrol.wait;" ::: "memory");
+    if constexpr (FERROGEMM_ARCH >= 900) asm volatile("griddepcontrol.wait;" : : : "memory");
 }
 
 // Lets the next kernel start up, once every block has called this or ended.

@@ -16,7 +16,8 @@ template <class T> DEVICE u32 multiply_pair(u32 a, u32 b) {
 }
 
 template <class T, u32 COUNT> DEVICE void multiply_pairs(u32 (&pairs)[COUNT], u32 factors) {
-    UNROLL for (u32& pair : pairs) pair = multiply_pair<T>(pair, factors);
+    UNROLL for (u32& pair : pairs)
+        pair = multiply_pair<T>(pair, factors);
 }
 
 template <class T> DEVICE u32 larger_pair(u32 a, u32 b) {
@@ -29,7 +30,8 @@ template <class T> DEVICE u32 larger_pair(u32 a, u32 b) {
 // One half of a pair, in both. Written this way, the assembler folds it into the instruction that uses it.
 DEVICE u32 twice(u32 pair, u32 half) {
     u32 result;
-    if (half == 0) asm("{ .reg .b16 low, high; mov.b32 {low, high}, %1; mov.b32 %0, {low, low}; }" : "=r"(result) : "r"(pair));
+    if (half == 0)
+        asm("{ .reg .b16 low, high; mov.b32 {low, high}, %1; mov.b32 %0, {low, low}; }" : "=r"(result) : "r"(pair));
     else asm("{ .reg .b16 low, high; mov.b32 {low, high}, %1; mov.b32 %0, {high, high}; }" : "=r"(result) : "r"(pair));
     return result;
 }

@@ -2,15 +2,20 @@
 #pragma once
 #include "ptx/shared.cuh"
 
-DEVICE void prefetch_to_l2(u64 global_address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global_address) : "memory"); }
+DEVICE void prefetch_to_l2(u64 global_address) {
+    asm volatile("prefetch.global.L2 [%0];" : : "l"(global_address) : "memory");
+}
 
 // 16 aligned bytes, past L1. L2 fetches their whole line.
 DEVICE void copy_whole_vector_async(u32 address, u64 global_address) {
-    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(address), "l"(global_address) : "memory");
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" : : "r"(address), "l"(global_address) : "memory");
 }
 
 DEVICE void store_shared(u32 address, float4 value) {
-    asm volatile("st.shared.v4.f32 [%0], {%1, %2, %3, %4};" ::"r"(address), "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w) : "memory");
+    asm volatile("st.shared.v4.f32 [%0], {%1, %2, %3, %4};"
+                 :
+                 : "r"(address), "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w)
+                 : "memory");
 }
 
 DEVICE u8 load_shared_byte(u32 address) {

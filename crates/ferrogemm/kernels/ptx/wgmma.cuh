@@ -10,17 +10,24 @@ constexpr u32 MMA_K_BYTES = 32;
 constexpr u32 LINE_BYTES = 128;
 constexpr u32 MMAS_PER_LINE = LINE_BYTES / MMA_K_BYTES;
 
-DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-template <u32 PENDING> DEVICE void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory"); }
+DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" : : : "memory"); }
+DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" : : : "memory"); }
+template <u32 PENDING> DEVICE void wgmma_wait() {
+    asm volatile("wgmma.wait_group.sync.aligned %0;" : : "n"(PENDING) : "memory");
+}
 
 // Keeps the compiler from moving uses of these registers across the neighbouring fence or wait.
 template <u32 COUNT> DEVICE void pin(f32 (&values)[COUNT]) {
-    UNROLL for (u32 i = 0; i < COUNT; ++i) asm volatile("" : "+f"(values[i])::"memory");
+    UNROLL for (u32 i = 0; i < COUNT; ++i)
+        asm volatile("" : "+f"(values[i]) : : "memory");
 }
 
-template <u32 COUNT> DEVICE void raise_register_limit() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
-template <u32 COUNT> DEVICE void lower_register_limit() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+template <u32 COUNT> DEVICE void raise_register_limit() {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" : : "n"(COUNT));
+}
+template <u32 COUNT> DEVICE void lower_register_limit() {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" : : "n"(COUNT));
+}
 
 // Makes the matrix descriptors of an operand in shared memory. K-major: one line for each row. MN-major: for
 // each 64 rows, `DEPTH` lines that each hold one K.

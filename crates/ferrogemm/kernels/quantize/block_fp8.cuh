@@ -25,11 +25,13 @@ template <class Config> struct Quantizer {
     DEVICE InputChunk load(u32 row, u32 col) const { return x.template load<CHUNK>(row, col); }
 
     DEVICE void store(u32 row, u32 col, const InputChunk& chunk, f32 reciprocal) const {
-        values.store(row, col, Chunk<e4m3, CHUNK>::rounded([&](u32 index) { return to_f32(chunk[index]) * reciprocal; }));
+        values.store(row, col,
+                     Chunk<e4m3, CHUNK>::rounded([&](u32 index) { return to_f32(chunk[index]) * reciprocal; }));
     }
 
     DEVICE static void include(Amax<Input>& amax, const InputChunk& chunk) {
-        UNROLL for (u32 index = 0; index < CHUNK; ++index) amax.include(chunk[index]);
+        UNROLL for (u32 index = 0; index < CHUNK; ++index)
+            amax.include(chunk[index]);
     }
 
     // The scale of everything that the threads of the block have seen.
@@ -39,7 +41,8 @@ template <class Config> struct Quantizer {
         amax.template merge_lanes<WARP_SIZE>();
         if (lane_index() == 0) of_warp[threadIdx.x / WARP_SIZE] = amax.bits;
         __syncthreads();
-        UNROLL for (u32 warp = 0; warp < WARPS; ++warp) amax.bits = larger(amax.bits, of_warp[warp]);
+        UNROLL for (u32 warp = 0; warp < WARPS; ++warp)
+            amax.bits = larger(amax.bits, of_warp[warp]);
         return BlockScale::of(amax, power_of_two);
     }
 
@@ -72,12 +75,14 @@ template <class Config> struct Quantizer {
         const Patch<Config> patch(tile);
         static_assert(patch.LANES_DOWN == CHUNK, "each lane writes the scale of one column");
         InputChunk chunks[patch.HEIGHT];
-        UNROLL for (u32 down = 0; down < patch.HEIGHT; ++down) chunks[down] = load(patch.row + down, patch.col);
+        UNROLL for (u32 down = 0; down < patch.HEIGHT; ++down)
+            chunks[down] = load(patch.row + down, patch.col);
 
         Amax<Input> own;
         UNROLL for (u32 across = 0; across < CHUNK; ++across) {
             Amax<Input> amax;
-            UNROLL for (u32 down = 0; down < patch.HEIGHT; ++down) amax.include(chunks[down][across]);
+            UNROLL for (u32 down = 0; down < patch.HEIGHT; ++down)
+                amax.include(chunks[down][across]);
             amax.template merge_lanes<Patch<Config>::LANES_DOWN, Patch<Config>::LANES_ACROSS>();
             if (across == patch.lane_down) own = amax;
         }
@@ -87,16 +92,19 @@ template <class Config> struct Quantizer {
 
         f32 reciprocals[CHUNK];
         UNROLL for (u32 across = 0; across < CHUNK; ++across)
-            reciprocals[across] = __shfl_sync(ALL_LANES, scale.reciprocal, across * patch.LANES_ACROSS + lane_index() % patch.LANES_ACROSS);
+            reciprocals[across] = __shfl_sync(
+                ALL_LANES, scale.reciprocal, across * patch.LANES_ACROSS + lane_index() % patch.LANES_ACROSS);
         store_patch(patch, [&](u32 down, u32 across) { return to_f32(chunks[down][across]) * reciprocals[across]; });
     }
 
     DEVICE void per_block() const {
         const Patch<Config> patch(tile);
         InputChunk chunks[patch.HEIGHT];
-        UNROLL for (u32 down = 0; down < patch.HEIGHT; ++down) chunks[down] = load(patch.row + down, patch.col);
+        UNROLL for (u32 down = 0; down < patch.HEIGHT; ++down)
+            chunks[down] = load(patch.row + down, patch.col);
         Amax<Input> amax;
-        UNROLL for (u32 down = 0; down < patch.HEIGHT; ++down) include(amax, chunks[down]);
+        UNROLL for (u32 down = 0; down < patch.HEIGHT; ++down)
+            include(amax, chunks[down]);
         const BlockScale scale = common_scale(amax);
         if (threadIdx.x == 0) scales.at(tile.row / Config::TILE_ROWS, tile.col / Config::TILE_COLS) = scale.scale;
         store_patch(patch, [&](u32 down, u32 across) { return scale.apply(chunks[down][across]); });
@@ -105,7 +113,8 @@ template <class Config> struct Quantizer {
     template <class F> DEVICE void store_patch(const Patch<Config>& patch, F value) const {
         if constexpr (Config::TRANSPOSED_STORES) {
             UNROLL for (u32 across = 0; across < CHUNK; ++across) {
-                const auto column = Chunk<e4m3, Patch<Config>::HEIGHT>::rounded([&](u32 down) { return value(down, across); });
+                const auto column =
+                    Chunk<e4m3, Patch<Config>::HEIGHT>::rounded([&](u32 down) { return value(down, across); });
                 values.transposed().store(patch.col + across, patch.row, column);
             }
         } else {
@@ -129,13 +138,23 @@ template <class Config> struct Quantizer {
         constexpr u32 IN_FLIGHT = 4, STEP = Config::THREADS * CHUNK;
         NO_UNROLL for (u32 col = threadIdx.x * CHUNK; col < x.cols; col += IN_FLIGHT * STEP) {
             InputChunk chunks[IN_FLIGHT];
-            UNROLL for (u32 part = 0; part < IN_FLIGHT; ++part) chunks[part] = load(tile.row, col + part * STEP);
-            UNROLL for (u32 part = 0; part < IN_FLIGHT; ++part) visit(col + part * STEP, chunks[part]);
+            UNROLL for (u32 part = 0; part < IN_FLIGHT; ++part)
+                chunks[part] = load(tile.row, col + part * STEP);
+            UNROLL for (u32 part = 0; part < IN_FLIGHT; ++part)
+                visit(col + part * STEP, chunks[part]);
         }
     }
 };
 
-template <class Config> DEVICE void quantize_per_token(const Parameters& parameters) { Quantizer<Config>(parameters).per_token(); }
-template <class Config> DEVICE void quantize_per_channel(const Parameters& parameters) { Quantizer<Config>(parameters).per_channel(); }
-template <class Config> DEVICE void quantize_per_block(const Parameters& parameters) { Quantizer<Config>(parameters).per_block(); }
-template <class Config> DEVICE void quantize_per_row(const Parameters& parameters) { Quantizer<Config>(parameters).per_row(); }
+template <class Config> DEVICE void quantize_per_token(const Parameters& parameters) {
+    Quantizer<Config>(parameters).per_token();
+}
+template <class Config> DEVICE void quantize_per_channel(const Parameters& parameters) {
+    Quantizer<Config>(parameters).per_channel();
+}
+template <class Config> DEVICE void quantize_per_block(const Parameters& parameters) {
+    Quantizer<Config>(parameters).per_block();
+}
+template <class Config> DEVICE void quantize_per_row(const Parameters& parameters) {
+    Quantizer<Config>(parameters).per_row();
+}

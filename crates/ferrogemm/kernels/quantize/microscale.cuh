@@ -21,16 +21,19 @@ template <class Config> struct Microscaler {
         x = x.of(parameters.x, tile.batch, parameters.grid.rows, parameters.grid.cols);
         values = values.of(parameters.values, tile.batch, rows, cols / PER_ELEMENT);
         scales = scales.of(parameters.scales, tile.batch, rows, ceil_div(cols, BLOCK));
-        if (IS_NV && parameters.tensor_scale.address != 0) of_tensor = element<f32>(parameters.tensor_scale, tile.batch, 0, 0);
+        if (IS_NV && parameters.tensor_scale.address != 0)
+            of_tensor = element<f32>(parameters.tensor_scale, tile.batch, 0, 0);
         rounds_up = parameters.rounds_scales_up;
     }
 
     // Quantizes a run of COUNT values. The other runs of its block are in lanes that lie STEP apart.
     template <u32 COUNT, u32 STEP, class F> DEVICE void quantize_run(u32 row, u32 col, F value) const {
         Amax<Input> amax;
-        UNROLL for (u32 index = 0; index < COUNT; ++index) amax.include(value(index));
+        UNROLL for (u32 index = 0; index < COUNT; ++index)
+            amax.include(value(index));
         amax.template merge_lanes<BLOCK / COUNT, STEP>();
-        const Microscale scale = IS_NV ? Microscale::nv(amax.value(), of_tensor) : Microscale::mx<Values>(amax.value(), rounds_up);
+        const Microscale scale =
+            IS_NV ? Microscale::nv(amax.value(), of_tensor) : Microscale::mx<Values>(amax.value(), rounds_up);
         if (col % BLOCK == 0 && scales.contains(row, col / BLOCK)) scales.at(row, col / BLOCK) = {scale.bits};
         values.store(row, col / PER_ELEMENT, scale.apply<Values, COUNT>(value));
     }
@@ -38,7 +41,8 @@ template <class Config> struct Microscaler {
     DEVICE void along_rows() const {
         const Stripes<Config> stripes(tile);
         Chunk<Input, CHUNK> chunks[stripes.COUNT];
-        UNROLL for (u32 stripe = 0; stripe < stripes.COUNT; ++stripe) chunks[stripe] = x.template load<CHUNK>(stripes.row(stripe), stripes.col);
+        UNROLL for (u32 stripe = 0; stripe < stripes.COUNT; ++stripe)
+            chunks[stripe] = x.template load<CHUNK>(stripes.row(stripe), stripes.col);
         UNROLL for (u32 stripe = 0; stripe < stripes.COUNT; ++stripe)
             quantize_run<CHUNK, 1>(stripes.row(stripe), stripes.col, [&](u32 index) { return chunks[stripe][index]; });
     }
@@ -46,9 +50,11 @@ template <class Config> struct Microscaler {
     DEVICE void down_columns() const {
         const Patch<Config> patch(tile);
         Chunk<Input, CHUNK> chunks[patch.HEIGHT];
-        UNROLL for (u32 down = 0; down < patch.HEIGHT; ++down) chunks[down] = x.template load<CHUNK>(patch.row + down, patch.col);
+        UNROLL for (u32 down = 0; down < patch.HEIGHT; ++down)
+            chunks[down] = x.template load<CHUNK>(patch.row + down, patch.col);
         UNROLL for (u32 across = 0; across < CHUNK; ++across)
-            quantize_run<Patch<Config>::HEIGHT, Patch<Config>::LANES_ACROSS>(patch.col + across, patch.row, [&](u32 down) { return chunks[down][across]; });
+            quantize_run<Patch<Config>::HEIGHT, Patch<Config>::LANES_ACROSS>(
+                patch.col + across, patch.row, [&](u32 down) { return chunks[down][across]; });
     }
 };
 

@@ -22,7 +22,8 @@ struct Rank {
 DEVICE f32 sigmoid(f32 logit) { return __frcp_rn(__fadd_rn(1.0f, expf(-logit))); }
 
 DEVICE f32 warp_sum(f32 value) {
-    UNROLL for (u32 distance = 1; distance < WARP_SIZE; distance *= 2) value += __shfl_xor_sync(ALL_LANES, value, distance);
+    UNROLL for (u32 distance = 1; distance < WARP_SIZE; distance *= 2)
+        value += __shfl_xor_sync(ALL_LANES, value, distance);
     return value;
 }
 
@@ -63,7 +64,8 @@ template <u32 PER_LANE> struct Candidates {
             if (lane_index() == group) by_group.ranks[0] = rank;
         }
         u32 kept_mask = 0;
-        NO_UNROLL for (u32 turn = 0; turn < kept; ++turn) kept_mask |= 1u << by_group.take_best();
+        NO_UNROLL for (u32 turn = 0; turn < kept; ++turn)
+            kept_mask |= 1u << by_group.take_best();
         UNROLL for (u32 i = 0; i < PER_LANE; ++i)
             if ((kept_mask >> name(i) / size % WARP_SIZE & 1) == 0) ranks[i] = Rank::EXCLUDED;
     }
@@ -72,7 +74,9 @@ template <u32 PER_LANE> struct Candidates {
 template <class Config> DEVICE void route(const Parameters& parameters) {
     using Experts = Candidates<Config::PER_LANE>;
     const u32 token = blockIdx.x * (Config::THREADS / WARP_SIZE) + warp_index(), experts = parameters.experts;
-    auto logit_of = [&](u32 expert) { return to_f32(element<typename Config::Input>(parameters.logits, 0, token, expert)); };
+    auto logit_of = [&](u32 expert) {
+        return to_f32(element<typename Config::Input>(parameters.logits, 0, token, expert));
+    };
     wait_for_previous_kernel();
     allow_next_kernel();
     if (token >= parameters.tokens) return;
@@ -81,7 +85,8 @@ template <class Config> DEVICE void route(const Parameters& parameters) {
     UNROLL for (u32 i = 0; i < Config::PER_LANE; ++i) {
         const u32 expert = smaller(Experts::name(i), experts - 1);
         logits[i] = logit_of(expert);
-        if constexpr (is_present<typename Config::Bias>) biases[i] = to_f32(element<typename Config::Bias>(parameters.bias, 0, 0, expert));
+        if constexpr (is_present<typename Config::Bias>)
+            biases[i] = to_f32(element<typename Config::Bias>(parameters.bias, 0, 0, expert));
     }
     Experts candidates;
     UNROLL for (u32 i = 0; i < Config::PER_LANE; ++i) {

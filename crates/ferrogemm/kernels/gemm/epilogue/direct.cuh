@@ -10,7 +10,8 @@ template <class Config> struct DirectStore {
             if (i32(total.warp_row(slab)) >= tile.rows) break;
             UNROLL for (u32 i = 0; i < total.VALUES; i += 4) {
                 const f32* sums = &total.values[slab][i];
-                store_group<Config>(parameters, tile, total.warp_row(slab), value_col(i), {sums[0], sums[1], sums[2], sums[3]});
+                store_group<Config>(parameters, tile, total.warp_row(slab), value_col(i),
+                                    {sums[0], sums[1], sums[2], sums[3]});
             }
         }
     }

@@ -16,8 +16,9 @@ template <class Config> struct GatedStore {
     DEVICE void store(const Parameters& parameters, const Tile& tile, Fragment<Config>& total) {
         if (tile.cols == 0 || i32(total.warp_row(0)) >= tile.rows) return;
         auto& values = total.values[0];
-        if (parameters.gating.has_limit)
-            UNROLL for (u32 i = 0; i < OUTPUTS; ++i) clamp_gate_and_up(values[i], values[OUTPUTS + i], parameters.gating.limit);
+        if (parameters.gating.has_limit) UNROLL
+            for (u32 i = 0; i < OUTPUTS; ++i)
+                clamp_gate_and_up(values[i], values[OUTPUTS + i], parameters.gating.limit);
 
         u32 lane = lane_index();
         // Hoisted out of the loop over tiles, the addresses would take registers from the mainloop.
@@ -35,7 +36,8 @@ template <class Config> struct GatedStore {
 
             const i32 row = total.warp_row(0) + lane / QUAD + half * 8;
             const u32 col = tile.col / 2;
-            if (row < tile.rows && lane % QUAD == 0) element<f32>(parameters.out_scales, 0, tile.row + row, col / BLOCK) = scale.scale;
+            if (row < tile.rows && lane % QUAD == 0)
+                element<f32>(parameters.out_scales, 0, tile.row + row, col / BLOCK) = scale.scale;
             const u64 address = byte_address(parameters.out, 0, tile.row + row, 0) + col + lane % QUAD * 16;
             UNROLL for (u32 part = 0; part < 2; ++part) {
                 auto packed = Chunk<e4m3, 16>::rounded([&](u32 i) { return scale.apply(outputs[part * 16 + i]); });

@@ -8,7 +8,8 @@
 template <class Config> struct SplitKStore {
     static constexpr u32 GROUPS = Config::tile_cols / 8, GROUPS_PER_BLOCK = ceil_div(GROUPS, Config::k_splits);
     static constexpr u32 GROUP_BYTES = WARP_SIZE * 16;
-    static_assert(Config::row_steps == 1 && Config::epilogue_bytes_per_warp >= Config::k_splits * GROUPS_PER_BLOCK * GROUP_BYTES);
+    static_assert(Config::row_steps == 1
+                  && Config::epilogue_bytes_per_warp >= Config::k_splits * GROUPS_PER_BLOCK * GROUP_BYTES);
 
     u32 inbox;
     Barrier delivered;

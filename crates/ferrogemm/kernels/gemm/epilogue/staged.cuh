@@ -23,11 +23,13 @@ template <class Config> struct StagedStore {
 
     DEVICE void store(const Parameters& parameters, const Tile& tile, Fragment<Config>& total) {
         if (tile.cols == 0) return;
-        if (parameters.alpha != 1.0f)
-            UNROLL for (auto& slab : total.values) UNROLL for (f32& value : slab) value = __fmul_rn(value, parameters.alpha);
+        if (parameters.alpha != 1.0f) UNROLL
+            for (auto& slab : total.values) UNROLL
+                for (f32& value : slab) value = __fmul_rn(value, parameters.alpha);
 
-        u32 lane_offset = swizzled<ROW_BYTES>(sizeof(Output) == 4 ? lane_row() * ROW_BYTES + lane_col() * 4
-                                                                  : lane_index() % 16 * ROW_BYTES + lane_index() / 16 * 16);
+        u32 lane_offset =
+            swizzled<ROW_BYTES>(sizeof(Output) == 4 ? lane_row() * ROW_BYTES + lane_col() * 4
+                                                    : lane_index() % 16 * ROW_BYTES + lane_index() / 16 * 16);
         // Hoisted out of the loop over tiles, the addresses would take registers from the mainloop.
         asm volatile("" : "+r"(lane_offset));
 
@@ -46,36 +48,41 @@ template <class Config> struct StagedStore {
                     if (i < count) send(parameters, tile, total, first + i, round + i * CHUNK_BYTES);
             }
             commit_stores();
-            if constexpr (Config::template Schedule<Config>::HAS_RAGGED_ROWS)
-                NO_UNROLL for (u32 i = 0; i < count; ++i) copy_ragged(parameters, tile, total, first + i, round + i * CHUNK_BYTES);
+            if constexpr (Config::template Schedule<Config>::HAS_RAGGED_ROWS) NO_UNROLL
+                for (u32 i = 0; i < count; ++i)
+                    copy_ragged(parameters, tile, total, first + i, round + i * CHUNK_BYTES);
         }
     }
 
     // Shared memory must outlive the copies that read it.
     DEVICE void finish() { wait_until_stores_have_read<0>(); }
 
-    static DEVICE void stage(const Parameters& parameters, const Tile& tile, const Fragment<Config>& total, u32 chunk, u32 address,
-                             u32 lane_offset) {
+    static DEVICE void stage(const Parameters& parameters, const Tile& tile, const Fragment<Config>& total, u32 chunk,
+                             u32 address, u32 lane_offset) {
         u32 slab = chunk / CHUNKS_PER_SLAB, first_value = chunk % CHUNKS_PER_SLAB * CHUNK_COLS / 2;
         f32 values[CHUNK_COLS / 2];
         UNROLL for (u32 i = 0; i < CHUNK_COLS / 2; ++i) {
             values[i] = total.values[slab][first_value + i];
             u32 row = total.warp_row(slab) + lane_row() + value_row(i), col = lane_col() + value_col(first_value + i);
-            if (HAS_TERMS<Config> && is_live(tile, row, col)) values[i] = add_terms<Config>(parameters, tile, row, col, values[i]);
+            if (HAS_TERMS<Config> && is_live(tile, row, col))
+                values[i] = add_terms<Config>(parameters, tile, row, col, values[i]);
         }
         if constexpr (sizeof(Output) == 4) {
             UNROLL for (u32 i = 0; i < CHUNK_COLS / 2; i += 2)
-                store_shared(address + (lane_offset ^ value_col(i) * 4) + value_row(i) * ROW_BYTES, values[i], values[i + 1]);
+                store_shared(address + (lane_offset ^ value_col(i) * 4) + value_row(i) * ROW_BYTES, values[i],
+                             values[i + 1]);
         } else {
             UNROLL for (u32 i = 0; i < CHUNK_COLS / 2; i += 8) {
                 u32 words[4];
-                UNROLL for (u32 j = 0; j < 4; ++j) words[j] = pack_pair<Output>(values[i + 2 * j], values[i + 2 * j + 1]);
+                UNROLL for (u32 j = 0; j < 4; ++j)
+                    words[j] = pack_pair<Output>(values[i + 2 * j], values[i + 2 * j + 1]);
                 store_matrices(address + (lane_offset ^ value_col(i) * 2), words);
             }
         }
     }
 
-    static DEVICE void send(const Parameters& parameters, const Tile& tile, const Fragment<Config>& total, u32 chunk, u32 address) {
+    static DEVICE void send(const Parameters& parameters, const Tile& tile, const Fragment<Config>& total, u32 chunk,
+                            u32 address) {
         i32 row = total.warp_row(chunk / CHUNKS_PER_SLAB), col = chunk % CHUNKS_PER_SLAB * CHUNK_COLS;
         if (Config::template Schedule<Config>::HAS_RAGGED_ROWS && row + i32(WARP_ROWS) > tile.rows) return;
         Corner at{tile.col + col, tile.row + row, tile.out_batch};
@@ -84,7 +91,8 @@ template <class Config> struct StagedStore {
     }
 
     // TMA would write on past the end of a group, so the lanes store such a chunk.
-    static DEVICE void copy_ragged(const Parameters& parameters, const Tile& tile, const Fragment<Config>& total, u32 chunk, u32 address) {
+    static DEVICE void copy_ragged(const Parameters& parameters, const Tile& tile, const Fragment<Config>& total,
+                                   u32 chunk, u32 address) {
         static_assert(!Config::adds_to_output);
         i32 row = total.warp_row(chunk / CHUNKS_PER_SLAB), rows = tile.rows - row;
         if (rows >= i32(WARP_ROWS)) return;

@@ -4,10 +4,12 @@
 #include "common/fragment.cuh"
 #include "ptx/convert.cuh"
 
-template <class Config> constexpr bool HAS_TERMS = is_present<typename Config::Bias> || is_present<typename Config::Addend>;
+template <class Config>
+constexpr bool HAS_TERMS = is_present<typename Config::Bias> || is_present<typename Config::Addend>;
 
 // `row` and `col` count from the tile's corner, and must be live.
-template <class Config> DEVICE f32 add_terms(const Parameters& parameters, const Tile& tile, u32 row, u32 col, f32 value) {
+template <class Config>
+DEVICE f32 add_terms(const Parameters& parameters, const Tile& tile, u32 row, u32 col, f32 value) {
     row += tile.row;
     col += tile.col;
     if constexpr (is_present<typename Config::Bias>)
@@ -34,5 +36,6 @@ DEVICE void store_group(const Parameters& parameters, const Tile& tile, u32 warp
     u64 corner = byte_address(out, tile.out_batch, tile.row + row, tile.col + col);
     UNROLL for (u32 i = 0; i < 4; ++i)
         if (is_live(tile, row + value_row(i), col + value_col(i)))
-            *global_pointer<Output>(corner + value_row(i) * out.row_bytes + value_col(i) * out.col_bytes) = round_to<Output>(values[i]);
+            *global_pointer<Output>(corner + value_row(i) * out.row_bytes + value_col(i) * out.col_bytes) =
+                round_to<Output>(values[i]);
 }

@@ -17,15 +17,21 @@ template <class Config, class S, u32 ROWS = S::rows> struct Dequantizer {
     static constexpr bool TO_BF16 = is_same<Compute, bf16>, IS_NV = is_same<Scale, e4m3>;
     static constexpr bool IS_MXFP4_TO_BF16 = is_fp4<Values> && is_same<Scale, e8m0> && TO_BF16;
     // What `read` divides by. It keeps NVFP4's largest scale finite.
-    static constexpr f32 DIVISOR = IS_NV ? (TO_BF16 ? 1 << 8 : 1 << 7) : is_fp4<Values> && !TO_BF16 ? FP4_IN_F16_DIVISOR : 1;
+    static constexpr f32 DIVISOR =
+        IS_NV                        ? (TO_BF16 ? 1 << 8 : 1 << 7)
+        : is_fp4<Values> && !TO_BF16 ? FP4_IN_F16_DIVISOR
+                                     : 1;
     // FP4 converts most cheaply to pairs of values i and i + 4, so the other side follows that order.
-    static constexpr bool INTERLEAVES = is_fp4<typename Config::Weights::Values> || is_fp4<typename Config::Tokens::Values>;
+    static constexpr bool INTERLEAVES =
+        is_fp4<typename Config::Weights::Values> || is_fp4<typename Config::Tokens::Values>;
 
     // Where in a part this lane reads its first values and scales.
     struct Lane {
         u32 first_row = 0;
-        u32 values = kept(is_fp4<Values> ? Layout::offset(first_row + lane_index() % OCTET, lane_index() / OCTET * Layout::BLOCK_BYTES)
-                                         : Layout::offset(first_row + lane_row(), lane_index() % 4 * Layout::BLOCK_BYTES / 4));
+        u32 values =
+            kept(is_fp4<Values>
+                     ? Layout::offset(first_row + lane_index() % OCTET, lane_index() / OCTET * Layout::BLOCK_BYTES)
+                     : Layout::offset(first_row + lane_row(), lane_index() % 4 * Layout::BLOCK_BYTES / 4));
         u32 scales = S::scales_values ? kept(Layout::SCALES + (first_row + lane_row()) * Layout::SCALE_ROW_BYTES) : 0;
     };
 
@@ -41,10 +47,12 @@ template <class Config, class S, u32 ROWS = S::rows> struct Dequantizer {
             const u32 address = part + lane.scales + octet * OCTET * Layout::SCALE_ROW_BYTES;
             if constexpr (IS_NV) {
                 const float2 words = load_shared_f32x2(address);
-                scale_codes[octet] = __byte_perm(__float_as_uint(words.x), __float_as_uint(words.y), lane_index() & 2 ? 0x7531 : 0x6420);
+                scale_codes[octet] =
+                    __byte_perm(__float_as_uint(words.x), __float_as_uint(words.y), lane_index() & 2 ? 0x7531 : 0x6420);
             } else if constexpr (S::scales_values) {
                 scale_codes[octet] = __float_as_uint(load_shared_f32(address));
-                if (Layout::SHARES_WORDS) scale_codes[octet] = __byte_perm(scale_codes[octet], 0, stage % WORD_BYTES * 0x1111);
+                if (Layout::SHARES_WORDS)
+                    scale_codes[octet] = __byte_perm(scale_codes[octet], 0, stage % WORD_BYTES * 0x1111);
             }
         }
     }
@@ -52,7 +60,8 @@ template <class Config, class S, u32 ROWS = S::rows> struct Dequantizer {
     // Whether the warp has no scale above one, as in any trained model. The whole warp calls it.
     DEVICE bool has_small_scales() const {
         u32 all = 0;
-        UNROLL for (u32 octet = 0; octet < OCTETS; ++octet) all |= scale_codes[octet];
+        UNROLL for (u32 octet = 0; octet < OCTETS; ++octet)
+            all |= scale_codes[octet];
         return __all_sync(ALL_LANES, (all & 0x80808080) == 0);
     }
 
@@ -66,21 +75,24 @@ template <class Config, class S, u32 ROWS = S::rows> struct Dequantizer {
             if constexpr (sizeof(Values) == 2) read_16_bit(pairs, address);
             else read_fp8(pairs, address);
         }
-        if constexpr (S::scales_values) multiply_pairs<Compute>(pairs, twice(factors<SMALL_SCALES>(octet, block / 2), block % 2));
+        if constexpr (S::scales_values)
+            multiply_pairs<Compute>(pairs, twice(factors<SMALL_SCALES>(octet, block / 2), block % 2));
     }
 
     DEVICE f32 scale(u32 row, u32 block) const { return scale_in(part, stage, lane.first_row + row, block); }
 
     // The scale of a sum, for any row of any part.
     static DEVICE f32 scale_in(u32 part, u32 stage, u32 row, u32 block) {
-        const u32 address = part + Layout::SCALES + row * Layout::SCALE_ROW_BYTES + (Layout::SHARES_WORDS ? stage % WORD_BYTES : block * sizeof(Scale));
+        const u32 address = part + Layout::SCALES + row * Layout::SCALE_ROW_BYTES
+                            + (Layout::SHARES_WORDS ? stage % WORD_BYTES : block * sizeof(Scale));
         if constexpr (is_same<Scale, e8m0>) return to_f32(e8m0{load_shared_byte(address)});
         else return load_shared_f32(address);
     }
 
     // Those of this lane's rows. A side without scales to apply here has ones, which cost nothing.
     template <bool APPLIES> DEVICE void read_row_scales(f32 (&scales)[OCTETS], u32 block) const {
-        UNROLL for (u32 octet = 0; octet < OCTETS; ++octet) scales[octet] = APPLIES ? scale(octet * OCTET + lane_row(), block) : 1.0f;
+        UNROLL for (u32 octet = 0; octet < OCTETS; ++octet)
+            scales[octet] = APPLIES ? scale(octet * OCTET + lane_row(), block) : 1.0f;
     }
 
 private:
@@ -90,15 +102,19 @@ private:
         const int4 vector = load_shared_i32x4(address);
         const i32 words[] = {vector.x, vector.y, vector.z, vector.w};
         UNROLL for (u32 pair = 0; pair < 4; ++pair)
-            pairs[pair] = INTERLEAVES ? __byte_perm(words[pair / 2], words[pair / 2 + 2], pair % 2 == 0 ? 0x5410 : 0x7632) : words[pair];
+            pairs[pair] =
+                INTERLEAVES ? __byte_perm(words[pair / 2], words[pair / 2 + 2], pair % 2 == 0 ? 0x5410 : 0x7632)
+                            : words[pair];
     }
 
     static DEVICE void read_fp8(u32 (&pairs)[4], u32 address) {
         const float2 vector = load_shared_f32x2(address);
         const u32 first = __float_as_uint(vector.x), second = __float_as_uint(vector.y);
-        const u32 words[] = {INTERLEAVES ? __byte_perm(first, second, 0x5140) : first, INTERLEAVES ? __byte_perm(first, second, 0x7362) : second};
+        const u32 words[] = {INTERLEAVES ? __byte_perm(first, second, 0x5140) : first,
+                             INTERLEAVES ? __byte_perm(first, second, 0x7362) : second};
         fp8_to_f16<Values>(pairs, words);
-        if constexpr (TO_BF16) UNROLL for (u32& pair : pairs) pair = pack_pair<bf16>(half_to_f32(pair, 0), half_to_f32(pair, 1));
+        if constexpr (TO_BF16) UNROLL
+            for (u32& pair : pairs) pair = pack_pair<bf16>(half_to_f32(pair, 0), half_to_f32(pair, 1));
     }
 
     // What multiplies the values of two neighbouring blocks.
@@ -106,7 +122,8 @@ private:
         if constexpr (IS_NV) {
             const u32 halves = unpack_e4m3_pair(scale_codes[octet] >> half * 16);
             constexpr u32 TWICE_128 = 0x58005800;
-            if constexpr (TO_BF16) return pack_pair<bf16>(half_to_f32(halves, 0) * 0x1p118f, half_to_f32(halves, 1) * 0x1p118f);
+            if constexpr (TO_BF16)
+                return pack_pair<bf16>(half_to_f32(halves, 0) * 0x1p118f, half_to_f32(halves, 1) * 0x1p118f);
             else return multiply_pair<f16>(halves, TWICE_128);
         } else {
             const u32 exponents = __byte_perm(scale_codes[octet], 0, half == 0 ? 0x4140 : 0x4342);

@@ -19,14 +19,18 @@ DEVICE u32 kept(u32 value) { return __shfl_sync(ALL_LANES, value, lane_index());
 template <class S> struct SideLayout {
     using Values = typename S::Values;
     using Scale = typename S::Scale;
-    static constexpr u32 ROW_BYTES = STAGE_K * sizeof(Values) / VALUES_PER_ELEMENT<Values>, BLOCK_BYTES = ROW_BYTES / STAGE_BLOCKS;
-    static constexpr u32 SCALE_WORDS = is_present<Scale> ? ceil_div<u32>(STAGE_K / S::k_per_scale * sizeof(Scale), WORD_BYTES) : 0;
+    static constexpr u32 ROW_BYTES = STAGE_K * sizeof(Values) / VALUES_PER_ELEMENT<Values>,
+                         BLOCK_BYTES = ROW_BYTES / STAGE_BLOCKS;
+    static constexpr u32 SCALE_WORDS =
+        is_present<Scale> ? ceil_div<u32>(STAGE_K / S::k_per_scale * sizeof(Scale), WORD_BYTES) : 0;
     static constexpr u32 SCALE_ROW_BYTES = SCALE_WORDS * WORD_BYTES;
     // Such a word holds the scales of four stages, and each of those gets a copy.
     static constexpr bool SHARES_WORDS = sizeof(Scale) == 1 && S::k_per_scale == STAGE_K;
     static constexpr u32 SCALES = S::rows * ROW_BYTES;
     // Parts start at the first bank.
+    // clang-format off
     static constexpr u32 BYTES = round_up(SCALES + S::rows * SCALE_ROW_BYTES, WARP_SIZE * WORD_BYTES);
+    // clang-format on
 
     // Blocks change places from row to row, so that the lanes of one access meet no bank twice.
     static DEVICE u32 offset(u32 row, u32 byte) {

@@ -34,9 +34,12 @@ template <class S, u32 STEP> struct SideLoader {
             const u32 row = down + lane_index();
             if (i32(row) >= live_rows) continue;
             UNROLL for (u32 byte = 0; byte < Layout::ROW_BYTES; byte += FETCHED_BYTES)
-                if (first + byte < view.row_bytes) prefetch_to_l2(byte_address(view.values, batch, origin + row, 0) + first + byte);
+                if (first + byte < view.row_bytes)
+                    prefetch_to_l2(byte_address(view.values, batch, origin + row, 0) + first + byte);
             // Warps that take turns along K share their sectors of scales.
-            if (threadIdx.x / WARP_SIZE % STEP == 0) prefetch_to_l2(row_of_scales(view.scales, batch, origin + row) + scale_offset(view.scales, stage * STAGE_K / S::k_per_scale));
+            if (threadIdx.x / WARP_SIZE % STEP == 0)
+                prefetch_to_l2(row_of_scales(view.scales, batch, origin + row)
+                               + scale_offset(view.scales, stage * STAGE_K / S::k_per_scale));
         }
     }
 
@@ -46,7 +49,8 @@ template <class S, u32 STEP> struct SideLoader {
         if constexpr (!S::has_aligned_scales)
             for_each_scale_word([&](u32 turn, u64 from, u32 live) {
                 UNROLL for (u32 byte = 0; byte < WORD_BYTES; ++byte)
-                    scale_bytes[turn][byte] = byte < live ? *global_pointer<u8>(from + byte * view.scales.entries.col_bytes) : 0;
+                    scale_bytes[turn][byte] =
+                        byte < live ? *global_pointer<u8>(from + byte * view.scales.entries.col_bytes) : 0;
             });
     }
 
@@ -54,7 +58,8 @@ template <class S, u32 STEP> struct SideLoader {
         load_values(part);
         if constexpr (is_present<Scale>)
             for_each_scale_word([&](u32 turn, u64 from, u32 live) {
-                const u32 target = part + Layout::SCALES + (turn * WARP_SIZE + lane_index()) * WORD_BYTES, *bytes = scale_bytes[turn];
+                const u32 target = part + Layout::SCALES + (turn * WARP_SIZE + lane_index()) * WORD_BYTES,
+                          *bytes = scale_bytes[turn];
                 if constexpr (S::has_aligned_scales) copy_bytes_of_word_async(target, from, live * sizeof(Scale));
                 else store_shared(target, bytes[0] | bytes[1] << 8 | bytes[2] << 16 | bytes[3] << 24);
             });
@@ -71,7 +76,8 @@ private:
         u64 from = source;
         if (stage < view.row_bytes / Layout::ROW_BYTES) {
             UNROLL for (u32 down = 0; down < S::rows; down += ROW_STEP, from += row_step_bytes)
-                if (i32(down) < live_rows - i32(first_row)) copy_whole_vector_async(target + down * Layout::ROW_BYTES, from);
+                if (i32(down) < live_rows - i32(first_row))
+                    copy_whole_vector_async(target + down * Layout::ROW_BYTES, from);
         } else {
             const u32 live_bytes = smaller(view.row_bytes - smaller(byte_in_row(), view.row_bytes), VECTOR_BYTES);
             NO_UNROLL for (i32 down = 0; down < live_rows - i32(first_row); down += ROW_STEP, from += row_step_bytes)
@@ -82,12 +88,16 @@ private:
     // Visits this lane's words, with the address and the number of their scales.
     DEVICE void for_each_scale_word(auto visit) const {
         constexpr u32 PER_WORD = WORD_BYTES / sizeof(Scale);
-        const u32 first = (Layout::SHARES_WORDS ? stage / PER_WORD : stage * Layout::SCALE_WORDS + lane_index() % Layout::SCALE_WORDS) * PER_WORD;
+        const u32 first =
+            (Layout::SHARES_WORDS ? stage / PER_WORD : stage * Layout::SCALE_WORDS + lane_index() % Layout::SCALE_WORDS)
+            * PER_WORD;
         const u32 live_scales = clamp<i32>(view.scale_count - first, 0, PER_WORD);
         const u64 offset = scale_offset(view.scales, first);
         UNROLL for (u32 turn = 0; turn < WORD_TURNS; ++turn) {
             const u32 word = turn * WARP_SIZE + lane_index(), row = word / Layout::SCALE_WORDS;
-            if (word < WORDS) visit(turn, row_of_scales(view.scales, batch, origin + row) + offset, i32(row) < live_rows ? live_scales : 0);
+            if (word < WORDS)
+                visit(turn, row_of_scales(view.scales, batch, origin + row) + offset,
+                      i32(row) < live_rows ? live_scales : 0);
         }
     }
 };

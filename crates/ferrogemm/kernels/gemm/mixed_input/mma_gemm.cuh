@@ -12,7 +12,8 @@ template <class Config> struct MmaGemm {
     using Sums = MmaSums<Config>;
     using Store = MixedInputStore<Config>;
     // Each warp has a ring of slots to itself.
-    static constexpr u32 RING_BYTES = Config::stages * SLOT_BYTES<Config>, INBOX = Config::warps * RING_BYTES, BARRIER = INBOX + Store::INBOX_BYTES;
+    static constexpr u32 RING_BYTES = Config::stages * SLOT_BYTES<Config>, INBOX = Config::warps * RING_BYTES,
+                         BARRIER = INBOX + Store::INBOX_BYTES;
     static_assert(BARRIER + Barrier::BYTES == Config::used_bytes && Store::PIECES * PIECE_BYTES <= RING_BYTES);
 
     u32 shared = dynamic_shared_base(), warp = warp_index(), ring = shared + warp * RING_BYTES;
@@ -30,8 +31,10 @@ template <class Config> struct MmaGemm {
 private:
     DEVICE void multiply(const Parameters& parameters, const Tile& tile) const {
         const i32 first = tile.k_first + warp, end = tile.k_first + tile.k_count;
-        SideLoader<typename Config::Weights, Config::warps> weights(parameters.weights, tile.row, tile.rows, tile.a_batch, first);
-        SideLoader<typename Config::Tokens, Config::warps> tokens(parameters.tokens, tile.col, tile.cols, tile.b_batch, first);
+        SideLoader<typename Config::Weights, Config::warps> weights(
+            parameters.weights, tile.row, tile.rows, tile.a_batch, first);
+        SideLoader<typename Config::Tokens, Config::warps> tokens(
+            parameters.tokens, tile.col, tile.cols, tile.b_batch, first);
         const typename Sums::Weights::Lane in_weights;
         const typename Sums::Tokens::Lane in_tokens;
         if (!Schedule::HAS_RAGGED_ROWS && first < end) weights.prefetch();

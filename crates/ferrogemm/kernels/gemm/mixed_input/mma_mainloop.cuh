@@ -3,7 +3,8 @@
 #include "gemm/mixed_input/dequantizer.cuh"
 
 template <class Config> struct MmaSums {
-    static constexpr u32 ROW_OCTETS = Config::tile_rows / OCTET, SLABS = Config::tile_rows / WARP_ROWS, COL_OCTETS = Config::tile_cols / OCTET;
+    static constexpr u32 ROW_OCTETS = Config::tile_rows / OCTET, SLABS = Config::tile_rows / WARP_ROWS,
+                         COL_OCTETS = Config::tile_cols / OCTET;
     using Weights = Dequantizer<Config, typename Config::Weights>;
     using Tokens = Dequantizer<Config, typename Config::Tokens>;
     // All of the tile's rows, by eight columns.
@@ -18,7 +19,8 @@ template <class Config> struct MmaSums {
     }
 
 private:
-    static constexpr bool SCALES_BLOCKS = Weights::PER_BLOCK || Tokens::PER_BLOCK, SCALES_STAGES = Weights::PER_STAGE || Tokens::PER_STAGE;
+    static constexpr bool SCALES_BLOCKS = Weights::PER_BLOCK || Tokens::PER_BLOCK,
+                          SCALES_STAGES = Weights::PER_STAGE || Tokens::PER_STAGE;
 
     template <bool SMALL_SCALES> DEVICE void add_blocks(const Weights& weights, const Tokens& tokens) {
         f32 block_scales[ROW_OCTETS], stage_scales[ROW_OCTETS];
@@ -26,7 +28,8 @@ private:
         weights.template read_row_scales<Weights::PER_STAGE>(stage_scales, 0);
         UNROLL for (u32 block = 0; block < STAGE_BLOCKS; ++block) {
             u32 rows[ROW_OCTETS][4];
-            UNROLL for (u32 octet = 0; octet < ROW_OCTETS; ++octet) weights.template read<SMALL_SCALES>(rows[octet], octet, block);
+            UNROLL for (u32 octet = 0; octet < ROW_OCTETS; ++octet)
+                weights.template read<SMALL_SCALES>(rows[octet], octet, block);
             weights.template read_row_scales<Weights::PER_BLOCK>(block_scales, block);
             UNROLL for (u32 strip = 0; strip < COL_OCTETS; ++strip) {
                 u32 cols[4];
@@ -35,7 +38,8 @@ private:
                 Strip& sums = SCALES_STAGES ? of_stage[strip] : values[strip];
                 multiply(SCALES_BLOCKS ? of_block : sums, rows, cols);
                 if (SCALES_BLOCKS) add_scaled<Tokens::PER_BLOCK>(sums, of_block, block_scales, tokens, strip, block);
-                if (SCALES_STAGES && block == STAGE_BLOCKS - 1) add_scaled<Tokens::PER_STAGE>(values[strip], sums, stage_scales, tokens, strip, 0);
+                if (SCALES_STAGES && block == STAGE_BLOCKS - 1)
+                    add_scaled<Tokens::PER_STAGE>(values[strip], sums, stage_scales, tokens, strip, 0);
             }
         }
     }
@@ -44,15 +48,18 @@ private:
         UNROLL for (u32 at = 0; at < 4; at += 2) {
             UNROLL for (u32 slab = 0; slab < SLABS; ++slab) {
                 const u32 *upper = rows[slab * 2] + at, *lower = rows[slab * 2 + 1] + at;
-                warp_mma<typename Config::Compute>(sums[slab], {upper[0], lower[0], upper[1], lower[1]}, cols[at], cols[at + 1]);
+                warp_mma<typename Config::Compute>(
+                    sums[slab], {upper[0], lower[0], upper[1], lower[1]}, cols[at], cols[at + 1]);
                 // Or NVRTC may carry the results out of a loop as one struct, and then never finish.
-                UNROLL for (u32 i = 0; i < 4; ++i) asm("" : "+f"(sums[slab][i]));
+                UNROLL for (u32 i = 0; i < 4; ++i)
+                    asm("" : "+f"(sums[slab][i]));
             }
         }
     }
 
     template <bool SCALES_COLS>
-    static DEVICE void add_scaled(Strip& sums, const Strip& terms, const f32* row_scales, const Tokens& tokens, u32 strip, u32 block) {
+    static DEVICE void add_scaled(Strip& sums, const Strip& terms, const f32* row_scales, const Tokens& tokens,
+                                  u32 strip, u32 block) {
         UNROLL for (u32 col = 0; col < 2; ++col) {
             const f32 col_scale = SCALES_COLS ? tokens.scale(strip * OCTET + lane_col() + col, block) : 1.0f;
             UNROLL for (u32 octet = 0; octet < ROW_OCTETS; ++octet) {

@@ -35,7 +35,8 @@ template <class Config> struct MixedInputStore {
     static DEVICE void init(Barrier delivered) {
         if constexpr (Config::k_splits > 1) {
             delivered.init(1);
-            delivered.arrive_expecting(ceil_div(PIECES - cluster_rank(), Config::k_splits) * Config::k_splits * PIECE_BYTES);
+            delivered.arrive_expecting(
+                ceil_div(PIECES - cluster_rank(), Config::k_splits) * Config::k_splits * PIECE_BYTES);
             publish_barriers();
         }
     }
@@ -43,25 +44,31 @@ template <class Config> struct MixedInputStore {
     // Takes this block's sums of one piece.
     DEVICE void hand_in(u32 piece, float4 sum) const {
         if constexpr (Config::k_splits == 1) store(piece, sum);
-        else send_to_block(piece % Config::k_splits, in_inbox(piece, cluster_rank()), delivered, sum.x, sum.y, sum.z, sum.w);
+        else
+            send_to_block(piece % Config::k_splits, in_inbox(piece, cluster_rank()), delivered, sum.x, sum.y, sum.z,
+                          sum.w);
     }
 
     // Each warp calls this after its last piece.
     DEVICE void finish(u32 warp) const {
         if constexpr (Config::k_splits > 1) {
             delivered.wait_for_cluster(0);
-            NO_UNROLL for (u32 piece = warp * Config::k_splits + cluster_rank(); piece < PIECES; piece += Config::warps * Config::k_splits)
+            NO_UNROLL for (u32 piece = warp * Config::k_splits + cluster_rank(); piece < PIECES;
+                           piece += Config::warps * Config::k_splits)
                 store(piece, add_up<Config::k_splits>(in_inbox(piece, 0), PIECE_BYTES));
         }
     }
 
 private:
-    DEVICE u32 in_inbox(u32 piece, u32 sender) const { return in_piece(inbox, piece / Config::k_splits * Config::k_splits + sender); }
+    DEVICE u32 in_inbox(u32 piece, u32 sender) const {
+        return in_piece(inbox, piece / Config::k_splits * Config::k_splits + sender);
+    }
 
     DEVICE void store(u32 piece, float4 sum) const {
-        constexpr f32 DIVISOR = Dequantizer<Config, typename Config::Weights>::DIVISOR * Dequantizer<Config, typename Config::Tokens>::DIVISOR;
+        constexpr f32 DIVISOR = Dequantizer<Config, typename Config::Weights>::DIVISOR
+                                * Dequantizer<Config, typename Config::Tokens>::DIVISOR;
         const auto product = [&](f32 value) { return value * DIVISOR * weights_scale * tokens_scale; };
         store_group<Config>(parameters, tile, piece / COL_OCTETS * WARP_ROWS, piece % COL_OCTETS * OCTET,
-                       {product(sum.x), product(sum.y), product(sum.z), product(sum.w)});
+                            {product(sum.x), product(sum.y), product(sum.z), product(sum.w)});
     }
 };

@@ -11,7 +11,8 @@ template <class Config> struct WgmmaGemm {
     using Sums = WgmmaSums<Config>;
     using Store = MixedInputStore<Config>;
     // Once a tile has been multiplied, the inbox takes the place of the stages.
-    static constexpr u32 BARRIER = larger(WgmmaStages<Config>::SLOTS_BYTES, Store::INBOX_BYTES), RING_BARRIERS = BARRIER + Barrier::BYTES;
+    static constexpr u32 BARRIER = larger(WgmmaStages<Config>::SLOTS_BYTES, Store::INBOX_BYTES),
+                         RING_BARRIERS = BARRIER + Barrier::BYTES;
     static_assert(RING_BARRIERS + WgmmaStages<Config>::BYTES == Config::used_bytes);
 
     u32 shared = dynamic_shared_base(), warp = warp_index();
@@ -22,7 +23,9 @@ template <class Config> struct WgmmaGemm {
         __syncthreads();
         if (warp >= Config::warps) {
             if constexpr (Config::consumer_registers > 0) lower_register_limit<Config::producer_registers>();
-            Schedule::for_each_tile(parameters, [&](const Tile& tile) { produce_tile<Config>(parameters, tile, stages, warp - Config::warps); });
+            Schedule::for_each_tile(parameters, [&](const Tile& tile) {
+                produce_tile<Config>(parameters, tile, stages, warp - Config::warps);
+            });
             if (warp == Config::warps) Schedule::fill_padding(parameters);
             if constexpr (Config::k_splits > 1) cluster_sync();
         } else {
@@ -34,7 +37,8 @@ template <class Config> struct WgmmaGemm {
 
 private:
     DEVICE void multiply(const Parameters& parameters, const Tile& tile) {
-        constexpr u32 CONSUMERS_PER_PRODUCER = Config::warps / PRODUCER_WARPS, PIECES_OF_WARP = Store::PIECES / Config::warps;
+        constexpr u32 CONSUMERS_PER_PRODUCER = Config::warps / PRODUCER_WARPS,
+                      PIECES_OF_WARP = Store::PIECES / Config::warps;
         const typename Sums::Weights::Lane in_weights{warp % CONSUMERS_PER_PRODUCER * Sums::ROWS};
         const Store store{parameters, tile, shared, {shared + BARRIER}};
         Sums sums;

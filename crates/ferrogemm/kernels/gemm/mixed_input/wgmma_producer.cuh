@@ -6,24 +6,33 @@
 #include "ptx/tma.cuh"
 
 // Each lane's four pairs go to the places along K that its weights have.
-template <class Config> DEVICE void dequantize_tokens(const Dequantizer<Config, typename Config::Tokens>& tokens, u32 lines, u32 first_token) {
+template <class Config>
+DEVICE void dequantize_tokens(const Dequantizer<Config, typename Config::Tokens>& tokens, u32 lines, u32 first_token) {
     constexpr u32 BLOCKS_PER_LINE = STAGE_BLOCKS / 2;
     UNROLL for (u32 octet = 0; octet < Config::Tokens::rows / OCTET; ++octet) {
         u32 pairs[STAGE_BLOCKS][4];
-        UNROLL for (u32 block = 0; block < STAGE_BLOCKS; ++block) tokens.read(pairs[block], octet, block);
+        UNROLL for (u32 block = 0; block < STAGE_BLOCKS; ++block)
+            tokens.read(pairs[block], octet, block);
         UNROLL for (u32 block = 0; block < STAGE_BLOCKS; ++block) {
             const u32 first_line = block / BLOCKS_PER_LINE * Config::tile_cols + first_token + octet * OCTET;
-            const u32 byte = block % BLOCKS_PER_LINE * (LINE_BYTES / BLOCKS_PER_LINE) + lane_index() / OCTET * VECTOR_BYTES;
-            store_matrices(lines + first_line * LINE_BYTES + swizzled<LINE_BYTES>(lane_index() % OCTET * LINE_BYTES + byte), pairs[block]);
+            const u32 byte =
+                block % BLOCKS_PER_LINE * (LINE_BYTES / BLOCKS_PER_LINE) + lane_index() / OCTET * VECTOR_BYTES;
+            store_matrices(
+                lines + first_line * LINE_BYTES + swizzled<LINE_BYTES>(lane_index() % OCTET * LINE_BYTES + byte),
+                pairs[block]);
         }
     }
     publish_shared_writes();
 }
 
-template <class Config> DEVICE void produce_tile(const Parameters& parameters, const Tile& tile, WgmmaStages<Config>& landing, u32 producer) {
-    const i32 first = tile.k_first, end = first + tile.k_count, row = producer * Config::Weights::rows, col = producer * Config::Tokens::rows;
-    SideLoader<typename Config::Weights, 1> weights(parameters.weights, tile.row + row, tile.rows - row, tile.a_batch, first);
-    SideLoader<typename Config::Tokens, 1> tokens(parameters.tokens, tile.col + col, tile.cols - col, tile.b_batch, first);
+template <class Config>
+DEVICE void produce_tile(const Parameters& parameters, const Tile& tile, WgmmaStages<Config>& landing, u32 producer) {
+    const i32 first = tile.k_first, end = first + tile.k_count, row = producer * Config::Weights::rows,
+              col = producer * Config::Tokens::rows;
+    SideLoader<typename Config::Weights, 1> weights(
+        parameters.weights, tile.row + row, tile.rows - row, tile.a_batch, first);
+    SideLoader<typename Config::Tokens, 1> tokens(
+        parameters.tokens, tile.col + col, tile.cols - col, tile.b_batch, first);
     const typename Dequantizer<Config, typename Config::Tokens>::Lane in_tokens;
     if (!Config::template Schedule<Config>::HAS_RAGGED_ROWS && first < end) weights.prefetch();
     wait_for_previous_kernel();

@@ -10,12 +10,16 @@ constexpr u32 PRODUCER_WARPS = WARPGROUP_WARPS, DEQUANTIZED_SLOTS = 2;
 // A stage counts as full once its tokens are dequantized, and freeing it frees those too.
 template <class Config> struct WgmmaStages : Ring<Config::stages> {
     static constexpr u32 DEQUANTIZED_BYTES = Config::tile_cols * STAGE_K * sizeof(typename Config::Compute);
-    static constexpr u32 SLOTS_BYTES = DEQUANTIZED_SLOTS * DEQUANTIZED_BYTES + Config::stages * PRODUCER_WARPS * SLOT_BYTES<Config>;
+    static constexpr u32 SLOTS_BYTES =
+        DEQUANTIZED_SLOTS * DEQUANTIZED_BYTES + Config::stages * PRODUCER_WARPS * SLOT_BYTES<Config>;
 
     u32 shared, dequantized_slot = 0;
 
     DEVICE u32 dequantized() const { return shared + dequantized_slot * DEQUANTIZED_BYTES; }
-    DEVICE u32 weights(u32 producer) const { return shared + DEQUANTIZED_SLOTS * DEQUANTIZED_BYTES + (this->slot * PRODUCER_WARPS + producer) * SLOT_BYTES<Config>; }
+    DEVICE u32 weights(u32 producer) const {
+        return shared + DEQUANTIZED_SLOTS * DEQUANTIZED_BYTES
+               + (this->slot * PRODUCER_WARPS + producer) * SLOT_BYTES<Config>;
+    }
     DEVICE u32 tokens(u32 producer) const { return weights(producer) + TOKENS_IN_SLOT<Config>; }
 
     DEVICE void advance() {

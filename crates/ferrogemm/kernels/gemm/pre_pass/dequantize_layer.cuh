@@ -8,11 +8,14 @@
 template <class Input, u32 CHUNK> DEVICE Chunk<bf16, CHUNK> through_mxfp8(Chunk<Input, CHUNK> chunk) {
     constexpr u32 BLOCK = 32;
     Amax<Input> amax;
-    UNROLL for (u32 index = 0; index < CHUNK; ++index) amax.include(chunk[index]);
+    UNROLL for (u32 index = 0; index < CHUNK; ++index)
+        amax.include(chunk[index]);
     amax.template merge_lanes<BLOCK / CHUNK>();
     const Microscale scale = Microscale::mx<e4m3>(amax.value(), true);
     const auto codes = scale.apply<e4m3, CHUNK>([&](u32 index) { return chunk[index]; });
-    return Chunk<bf16, CHUNK>::rounded([&](u32 index) { return value_of<e4m3>(codes.words, index) * to_f32(e8m0{scale.bits}); });
+    return Chunk<bf16, CHUNK>::rounded([&](u32 index) {
+        return value_of<e4m3>(codes.words, index) * to_f32(e8m0{scale.bits});
+    });
 }
 
 template <class Config> DEVICE void round_tile(const Parameters& parameters, TileOrigin tile) {
@@ -23,8 +26,10 @@ template <class Config> DEVICE void round_tile(const Parameters& parameters, Til
     const auto rounded = GlobalMatrix<bf16, true>::of(parameters.rounded, 0, parameters.x_rows, parameters.grid.cols);
 
     Chunk<Input, CHUNK> chunks[stripes.COUNT];
-    UNROLL for (u32 stripe = 0; stripe < stripes.COUNT; ++stripe) chunks[stripe] = x.template load<CHUNK>(stripes.row(stripe), stripes.col);
-    UNROLL for (u32 stripe = 0; stripe < stripes.COUNT; ++stripe) rounded.store(stripes.row(stripe), stripes.col, through_mxfp8(chunks[stripe]));
+    UNROLL for (u32 stripe = 0; stripe < stripes.COUNT; ++stripe)
+        chunks[stripe] = x.template load<CHUNK>(stripes.row(stripe), stripes.col);
+    UNROLL for (u32 stripe = 0; stripe < stripes.COUNT; ++stripe)
+        rounded.store(stripes.row(stripe), stripes.col, through_mxfp8(chunks[stripe]));
 }
 
 template <class Config> DEVICE void dequantize_layer(const Parameters& parameters) {

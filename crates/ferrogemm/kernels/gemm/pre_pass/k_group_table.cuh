@@ -19,9 +19,11 @@ template <class Element> struct GroupMatrix {
 
     DEVICE GroupMatrix(const GroupedOperand& operand, Span span, u32 lines_before) : operand(operand) {
         source = span.of<Element>(operand);
-        is_copied = operand.copies != 0 && !(operand.may_stay && (source.address | source.row_bytes) % VECTOR_BYTES == 0);
+        is_copied =
+            operand.copies != 0 && !(operand.may_stay && (source.address | source.row_bytes) % VECTOR_BYTES == 0);
         u64 copy = operand.copies + u64(lines_before) * operand.len * LINE * sizeof(Element);
-        target = GlobalMatrix<Element, true>{copy, u64(round_up(span.len, LINE)) * sizeof(Element), sizeof(Element), operand.len, span.len};
+        target = GlobalMatrix<Element, true>{
+            copy, u64(round_up(span.len, LINE)) * sizeof(Element), sizeof(Element), operand.len, span.len};
     }
 
     template <bool PLAIN> DEVICE void write_map(TensorMap* map) const {
@@ -34,15 +36,19 @@ template <class Element> struct GroupMatrix {
         else retarget_map(map, address, read.rows, read.cols, row_bytes);
     }
 
-    DEVICE u64 tiles() const { return is_copied ? u64(ceil_div(source.rows, TILE_ROWS)) * ceil_div(source.cols, LINE) : 0; }
+    DEVICE u64 tiles() const {
+        return is_copied ? u64(ceil_div(source.rows, TILE_ROWS)) * ceil_div(source.cols, LINE) : 0;
+    }
 
     DEVICE void copy_tile(u64 index) const {
         u32 down = ceil_div(source.rows, TILE_ROWS), line = index / down;
         u32 row = (u32(index) - line * down) * TILE_ROWS, col = line * LINE;
         if (operand.has_column_vectors) {
-            GlobalMatrix<Element, true> columns{source.address, source.col_bytes, sizeof(Element), source.cols, source.rows};
+            GlobalMatrix<Element, true> columns{
+                source.address, source.col_bytes, sizeof(Element), source.cols, source.rows};
             constexpr u32 ACROSS = WARP_SIZE / LINE_CHUNKS;
-            transpose_square<CHUNK>(columns, target, col + lane_index() / ACROSS * CHUNK, row + lane_index() % ACROSS * CHUNK);
+            transpose_square<CHUNK>(
+                columns, target, col + lane_index() / ACROSS * CHUNK, row + lane_index() % ACROSS * CHUNK);
             return;
         }
         // Neighbouring lanes follow the source's shorter stride, so that their loads share sectors.
@@ -78,7 +84,8 @@ template <class Element, bool PLAIN> DEVICE void fill_k_group_table(const Parame
                 matrix.template write_map<PLAIN>(side == 0 ? &entry.a_map : &entry.b_map);
                 if constexpr (!PLAIN) release_maps();
             }
-            NO_UNROLL for (; my_tile < matrix.tiles(); my_tile += warps) matrix.copy_tile(my_tile);
+            NO_UNROLL for (; my_tile < matrix.tiles(); my_tile += warps)
+                matrix.copy_tile(my_tile);
             my_tile -= matrix.tiles();
         }
         lines_before += lines;

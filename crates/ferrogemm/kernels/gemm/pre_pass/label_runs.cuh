@@ -14,14 +14,17 @@ DEVICE void find_label_runs(const Parameters& parameters) {
 
     // Calls `visit` for each 32 of the warp's rows, with a bit for every one that starts a run.
     auto for_each_word = [&](auto visit) {
-        auto label = [&](u32 row) { return *global_pointer<i32>(groups.address + smaller(row, rows - 1) * groups.entry_bytes); };
+        auto label = [&](u32 row) {
+            return *global_pointer<i32>(groups.address + smaller(row, rows - 1) * groups.entry_bytes);
+        };
         NO_UNROLL for (u32 first = begin; first < end; first += BATCH * WARP_SIZE) {
             bool differs[BATCH];
             UNROLL for (u32 i = 0; i < BATCH; ++i) {
                 u32 row = first + i * WARP_SIZE + lane_index();
                 differs[i] = (label(row) != label(row - 1) | row == 0) & row < end;
             }
-            UNROLL for (u32 i = 0; i < BATCH; ++i) visit(first + i * WARP_SIZE, __ballot_sync(ALL_LANES, differs[i]));
+            UNROLL for (u32 i = 0; i < BATCH; ++i)
+                visit(first + i * WARP_SIZE, __ballot_sync(ALL_LANES, differs[i]));
         }
     };
 
@@ -40,7 +43,8 @@ DEVICE void find_label_runs(const Parameters& parameters) {
     }
     if (count == 0) return;
     for_each_word([&](u32 first_row, u32 starts) {
-        if (starts >> lane_index() & 1) runs[1 + next + __popc(starts & ((1u << lane_index()) - 1))] = first_row + lane_index();
+        if (starts >> lane_index() & 1)
+            runs[1 + next + __popc(starts & ((1u << lane_index()) - 1))] = first_row + lane_index();
         next += __popc(starts);
     });
 }

@@ -10,7 +10,8 @@ template <class Config> DEVICE void unpack_scales(const Parameters& parameters) 
     UNROLL for (u32 stripe = 0; stripe < stripes.COUNT; ++stripe) {
         const u32 index = stripes.row(stripe);
         if (index >= parameters.grid.rows || row >= parameters.grid.cols) return;
-        const u64 address = byte_address(parameters.scales.entries, tile.batch, row, 0) + scale_offset(parameters.scales, index);
+        const u64 address =
+            byte_address(parameters.scales.entries, tile.batch, row, 0) + scale_offset(parameters.scales, index);
         element<f32>(parameters.out, tile.batch, row, index) = to_f32(*global_pointer<typename Config::Scale>(address));
     }
 }

@@ -6,7 +6,8 @@
 template <class Config> struct ColumnSchedule : DenseSchedule<Config> {
     static DEVICE void for_each_tile(const Parameters& parameters, auto emit) {
         const Extents& all = parameters.extents;
-        for (u32 row = ClusterTile<Config>::first() * Config::tile_rows; row < all.rows; row += ClusterTile<Config>::step() * Config::tile_rows)
+        for (u32 row = ClusterTile<Config>::first() * Config::tile_rows; row < all.rows;
+             row += ClusterTile<Config>::step() * Config::tile_rows)
             emit(ClusterTile<Config>::part_at(Tile{0, 0, all.rows, all.cols, 0, 0, 0, 0, all.k_stages}, row, 0));
     }
 };

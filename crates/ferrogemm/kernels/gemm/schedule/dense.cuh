@@ -10,7 +10,8 @@ template <class Config> struct DenseSchedule {
     static DEVICE void for_each_tile(const Parameters& parameters, auto emit) {
         const Extents& all = parameters.extents;
         u32 per_matrix = ClusterTile<Config>::count(all.rows, all.cols);
-        for (u32 index = ClusterTile<Config>::first(); index < per_matrix * all.batch; index += ClusterTile<Config>::step()) {
+        for (u32 index = ClusterTile<Config>::first(); index < per_matrix * all.batch;
+             index += ClusterTile<Config>::step()) {
             i32 batch = index / per_matrix;
             Tile matrix{0, 0, all.rows, all.cols, batch, batch, batch, 0, all.k_stages};
             emit(ClusterTile<Config>::within(matrix, index - batch * per_matrix, all.band_height));

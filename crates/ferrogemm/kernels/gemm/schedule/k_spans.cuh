@@ -26,7 +26,9 @@ struct ScaleBlocks { u32 k = 128, per_entry = 1; };
 // `ops/gemm/cpu/k_grouped.rs` follows the same rules. One whole warp calls this.
 DEVICE void for_each_span(const KGroupsView& groups, ScaleBlocks block, auto visit) {
     enum Form : u32 { SIZES, ENDS, OFFSETS };
-    auto entry = [&](u32 index) { return u32(larger(*global_pointer<i32>(groups.entries + index * groups.entry_bytes), 0)); };
+    auto entry = [&](u32 index) {
+        return u32(larger(*global_pointer<i32>(groups.entries + index * groups.entry_bytes), 0));
+    };
     bool has_start = groups.form == OFFSETS;
     u32 reached = has_start ? smaller(entry(0), groups.k) : 0, start = reached, first_block = 0, mine = 0;
     NO_UNROLL for (u32 group = 0; group < groups.count; ++group) {

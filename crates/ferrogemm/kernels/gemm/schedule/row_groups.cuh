@@ -18,13 +18,15 @@ template <class Config> struct RowGroupSchedule {
         const Extents& all = parameters.extents;
         for_each_segment(parameters.groups, [&](const Segment& mine) {
             i32 len = mine.end - mine.start;
-            u32 tiles = Config::is_swapped ? ClusterTile<Config>::count(all.rows, len) : ClusterTile<Config>::count(len, all.cols);
+            u32 tiles = Config::is_swapped ? ClusterTile<Config>::count(all.rows, len)
+                                           : ClusterTile<Config>::count(len, all.cols);
             u32 tiles_through_mine = running_sum(tiles);
             visit(from_last_lane(tiles_through_mine), [&](u32 index) {
                 u32 owner = __popc(__ballot_sync(ALL_LANES, tiles_through_mine <= index));
                 Tile whole = region(all, from_lane(mine.group, owner), from_lane(mine.matrix, owner),
                                     from_lane(mine.start, owner), from_lane(len, owner));
-                return ClusterTile<Config>::within(whole, index - from_lane(tiles_through_mine - tiles, owner), all.band_height);
+                return ClusterTile<Config>::within(
+                    whole, index - from_lane(tiles_through_mine - tiles, owner), all.band_height);
             });
         });
     }
@@ -34,7 +36,8 @@ template <class Config> struct RowGroupSchedule {
         // Counts from the first tile of the 32 segments in hand.
         u32 index = ClusterTile<Config>::first();
         for_each_batch(parameters, [&](u32 total, auto tile_at) {
-            NO_UNROLL for (; index < total; index += ClusterTile<Config>::step()) emit(tile_at(index));
+            NO_UNROLL for (; index < total; index += ClusterTile<Config>::step())
+                emit(tile_at(index));
             index -= total;
         });
     }
@@ -45,10 +48,12 @@ template <class Config> struct RowGroupSchedule {
         wait_for_previous_kernel();
         for_each_segment(parameters.groups, [&](const Segment& mine) {
             i32 first = mine.end + (blockIdx.x + gridDim.x - u32(mine.end) % gridDim.x) % gridDim.x;
-            NO_UNROLL for (u32 owners = __ballot_sync(ALL_LANES, first < mine.zeros_end); owners != 0; owners &= owners - 1) {
+            NO_UNROLL for (u32 owners = __ballot_sync(ALL_LANES, first < mine.zeros_end); owners != 0;
+                           owners &= owners - 1) {
                 u32 owner = __ffs(owners) - 1;
                 i32 matrix = from_lane(mine.matrix, owner), end = from_lane(mine.zeros_end, owner);
-                NO_UNROLL for (i32 row = from_lane(first, owner); row < end; row += gridDim.x) zero_row(parameters, matrix, row);
+                NO_UNROLL for (i32 row = from_lane(first, owner); row < end; row += gridDim.x)
+                    zero_row(parameters, matrix, row);
             }
         });
     }
@@ -61,7 +66,9 @@ template <class Config> struct RowGroupSchedule {
         u32 len = Config::is_swapped ? parameters.extents.rows : parameters.extents.cols;
         constexpr u32 PER_VECTOR = sizeof(int4) / sizeof(Output);
         u32 vectors = step == sizeof(Output) && address % sizeof(int4) == 0 ? len / PER_VECTOR : 0;
-        NO_UNROLL for (u32 i = lane_index(); i < vectors; i += WARP_SIZE) global_pointer<int4>(address)[i] = {};
-        NO_UNROLL for (u32 i = vectors * PER_VECTOR + lane_index(); i < len; i += WARP_SIZE) *global_pointer<Output>(address + i * step) = {};
+        NO_UNROLL for (u32 i = lane_index(); i < vectors; i += WARP_SIZE)
+            global_pointer<int4>(address)[i] = {};
+        NO_UNROLL for (u32 i = vectors * PER_VECTOR + lane_index(); i < len; i += WARP_SIZE)
+            *global_pointer<Output>(address + i * step) = {};
     }
 };

@@ -30,12 +30,14 @@ DEVICE void for_each_segment(const RowGroupsView& groups, auto visit) {
     constexpr u32 AHEAD = 4;
     i32 upcoming[AHEAD];
     auto entry_or_zero = [&](u32 index) { return groups.form != LABELS && index < u32(entries) ? entry(index) : 0; };
-    UNROLL for (u32 trip = 0; trip < AHEAD; ++trip) upcoming[trip] = entry_or_zero(trip * WARP_SIZE + lane_index());
+    UNROLL for (u32 trip = 0; trip < AHEAD; ++trip)
+        upcoming[trip] = entry_or_zero(trip * WARP_SIZE + lane_index());
     i32 reached = 0;
     NO_UNROLL for (i32 first = 0; first < entries; first += WARP_SIZE) {
         i32 index = first + lane_index();
         i32 value = upcoming[0];
-        UNROLL for (u32 trip = 1; trip < AHEAD; ++trip) upcoming[trip - 1] = upcoming[trip];
+        UNROLL for (u32 trip = 1; trip < AHEAD; ++trip)
+            upcoming[trip - 1] = upcoming[trip];
         upcoming[AHEAD - 1] = entry_or_zero(index + AHEAD * WARP_SIZE);
         Segment segment{index, 0, 0, 0, 0};
         i32 next_start = groups.rows;

@@ -6,11 +6,14 @@
 #include "gemm/sm100/scales.cuh"
 #include "gemm/sm100/sums.cuh"
 
-template <class Config> DEVICE void finish_tiles(const Parameters& parameters, TileQueue tiles, OperandStages<Config> stages, TileSums<Config> sums, u32 warp) {
+template <class Config>
+DEVICE void finish_tiles(const Parameters& parameters, TileQueue tiles, OperandStages<Config> stages,
+                         TileSums<Config> sums, u32 warp) {
     using Layout = BlockLayout<Config>;
     u32 shared = stages.shared();
-    typename Config::template Epilogue<Config> epilogue(shared + Layout::EPILOGUE + warp * Config::epilogue_bytes_per_warp,
-                                              Barrier{shared + Layout::EPILOGUE_BARRIERS + warp * Barrier::BYTES});
+    typename Config::template Epilogue<Config> epilogue(
+        shared + Layout::EPILOGUE + warp * Config::epilogue_bytes_per_warp,
+        Barrier{shared + Layout::EPILOGUE_BARRIERS + warp * Barrier::BYTES});
     wait_for_previous_kernel();
     for (; tiles.wait(); tiles.pop()) {
         // A warp reaches only its quarter of TMEM's lanes, which it shares with one of the other warpgroup.
@@ -24,7 +27,8 @@ template <class Config> DEVICE void finish_tiles(const Parameters& parameters, T
 template <class Config> DEVICE void gemm(const Parameters& parameters) {
     using Layout = BlockLayout<Config>;
     using Schedule = typename Config::template Schedule<Config>;
-    constexpr u32 SCHEDULER = EPILOGUE_WARPS, OPERAND_LOADER = SCHEDULER + 1, SCALE_LOADER = SCHEDULER + 2, MMA_WARP = SCHEDULER + 3;
+    constexpr u32 SCHEDULER = EPILOGUE_WARPS, OPERAND_LOADER = SCHEDULER + 1, SCALE_LOADER = SCHEDULER + 2,
+                  MMA_WARP = SCHEDULER + 3;
     constexpr bool HAS_SCALES = Layout::SCALE_BYTES > 0;
 
     u32 shared = dynamic_shared_base(), warp = warp_index();
@@ -37,8 +41,9 @@ template <class Config> DEVICE void gemm(const Parameters& parameters) {
         tiles.init(EPILOGUE_WARPS + 2 + HAS_SCALES);
         sums.init(EPILOGUE_WARPS);
         ended.init(1);
-        if constexpr (Config::k_splits > 1)
-            UNROLL for (u32 i = 0; i < EPILOGUE_WARPS; ++i) Barrier{shared + Layout::EPILOGUE_BARRIERS + i * Barrier::BYTES}.init(1);
+        if constexpr (Config::k_splits > 1) UNROLL
+            for (u32 i = 0; i < EPILOGUE_WARPS; ++i)
+                Barrier{shared + Layout::EPILOGUE_BARRIERS + i * Barrier::BYTES}.init(1);
         publish_barriers();
     } else if (warp == SCALE_LOADER && elect_one()) {
         stages.init();
@@ -49,7 +54,8 @@ template <class Config> DEVICE void gemm(const Parameters& parameters) {
         if constexpr (Config::chunk_row_bytes > 0) prefetch_map(&parameters.out_map);
     }
     __syncwarp();
-    sums.first_column = share_tmem<Layout::BLOCKS>(warp == MMA_WARP, shared + Layout::TMEM_ADDRESS, Config::tensor_columns);
+    sums.first_column =
+        share_tmem<Layout::BLOCKS>(warp == MMA_WARP, shared + Layout::TMEM_ADDRESS, Config::tensor_columns);
     if constexpr (Config::cluster_size > 1) cluster_sync();
 
     if (warp < EPILOGUE_WARPS) {

@@ -6,22 +6,26 @@
 
 // `scale_column` is where this stage's scales go in TMEM.
 template <class Config>
-DEVICE void multiply_stage(const OperandStages<Config>& stages, u32 sums, u32 shape, bool accumulate, u32 k_stage, u32 scale_column) {
+DEVICE void multiply_stage(const OperandStages<Config>& stages, u32 sums, u32 shape, bool accumulate, u32 k_stage,
+                           u32 scale_column) {
     using Layout = BlockLayout<Config>;
     using Input = typename Config::Input;
-    if constexpr (Config::is_microscaled)
-        UNROLL for (u32 square = 0; square < Layout::SQUARES; ++square)
-            ScaleSquare::copy<Layout::BLOCKS>(scale_column + square * ScaleSquare::COLUMNS, stages.a_scales() + square * ScaleSquare::BYTES);
+    if constexpr (Config::is_microscaled) UNROLL
+        for (u32 square = 0; square < Layout::SQUARES; ++square)
+            ScaleSquare::copy<Layout::BLOCKS>(
+                scale_column + square * ScaleSquare::COLUMNS, stages.a_scales() + square * ScaleSquare::BYTES);
 
     UNROLL for (u32 step = 0; step < MMAS_PER_LINE; ++step) {
-        u64 a = operand_descriptor<Input, Config::a_is_k_major>(stages.a(), step), b = operand_descriptor<Input, Config::b_is_k_major>(stages.b(), step);
+        u64 a = operand_descriptor<Input, Config::a_is_k_major>(stages.a(), step),
+            b = operand_descriptor<Input, Config::b_is_k_major>(stages.b(), step);
         if constexpr (Config::is_microscaled) {
             // Which of the line's scales comes first in this step. A scale for 128 of K serves the whole line.
             u32 scale = step * Layout::SCALE_WORDS, word = scale / 4;
             auto byte = [&](u32 depth) { return (depth == 32 ? scale : k_stage) % 4; };
-            tcgen05_mma<Layout::BLOCKS, Input, true>(sums, a, b, shape_with_scale_bytes(shape, byte(Config::a_scale_depth), byte(Config::b_scale_depth)),
-                                                    accumulate || step > 0, scale_column + word * ScaleSquare::COLUMNS,
-                                                    scale_column + (Layout::SCALE_WORDS + word * Layout::B_SQUARES) * ScaleSquare::COLUMNS);
+            tcgen05_mma<Layout::BLOCKS, Input, true>(
+                sums, a, b, shape_with_scale_bytes(shape, byte(Config::a_scale_depth), byte(Config::b_scale_depth)),
+                accumulate || step > 0, scale_column + word * ScaleSquare::COLUMNS,
+                scale_column + (Layout::SCALE_WORDS + word * Layout::B_SQUARES) * ScaleSquare::COLUMNS);
         } else {
             tcgen05_mma<Layout::BLOCKS, Input>(sums, a, b, shape, accumulate || step > 0);
         }
@@ -29,12 +33,14 @@ DEVICE void multiply_stage(const OperandStages<Config>& stages, u32 sums, u32 sh
 }
 
 // An accumulator takes a whole tile, or one stage of it where the sums are promoted.
-template <class Config> DEVICE void issue_products(TileQueue tiles, OperandStages<Config> stages, TileSums<Config> sums) {
+template <class Config>
+DEVICE void issue_products(TileQueue tiles, OperandStages<Config> stages, TileSums<Config> sums) {
     using Layout = BlockLayout<Config>;
     for (; tiles.wait(); tiles.pop()) {
         Tile tile = tiles.front();
         // Work follows live columns, unless two blocks have divided them.
-        u32 shape = shape_with_cols(Config::mma_shape, Layout::BLOCKS == 2 ? Config::tile_cols : round_up(tile.cols, 16));
+        u32 shape =
+            shape_with_cols(Config::mma_shape, Layout::BLOCKS == 2 ? Config::tile_cols : round_up(tile.cols, 16));
         NO_UNROLL for (i32 k = 0; k < tile.k_count; ++k, stages.advance()) {
             bool is_first = Config::is_promoted || k == 0, is_last = Config::is_promoted || k + 1 == tile.k_count;
             if (is_first) sums.wait_until_empty();
@@ -67,7 +73,8 @@ template <class Config> DEVICE void relay_stages(TileQueue tiles, OperandStages<
 }
 
 // Returns once neither block uses TMEM any more.
-template <class Config> DEVICE void drive_tensor_cores(TileQueue tiles, OperandStages<Config> stages, TileSums<Config> sums, Barrier ended) {
+template <class Config>
+DEVICE void drive_tensor_cores(TileQueue tiles, OperandStages<Config> stages, TileSums<Config> sums, Barrier ended) {
     constexpr bool IS_PAIR = BlockLayout<Config>::BLOCKS == 2;
     if (IS_PAIR && cluster_rank() == 1) {
         relay_stages<Config>(tiles, stages);

@@ -20,17 +20,20 @@ template <class Config, u32 EXTENT, u32 SPAN, u32 DEPTH> struct ScaleWords {
         UNROLL for (u32 part = 0; part < WORDS; ++part) {
             // Past the end of K the values are zeros, and their scales must not be NaN.
             u32 word = stage / STAGES_PER_WORD * WORDS + part, bytes = clamp<i32>(count - 4 * word, 0, 4);
-            u32 target = destination + part * ceil_div(EXTENT, TMEM_LANES) * ScaleSquare::BYTES + ScaleSquare::offset_of(lane_index());
+            u32 target = destination + part * ceil_div(EXTENT, TMEM_LANES) * ScaleSquare::BYTES
+                         + ScaleSquare::offset_of(lane_index());
             UNROLL for (u32 first = 0; first < EXTENT; first += WARP_SIZE)
                 if (i32(first) < live_from_here)
-                    copy_bytes_of_word_async(target + ScaleSquare::offset_of(first),
-                                             byte_address(scales, batch, (row + first) / SPAN, bytes > 0 ? word : 0), bytes);
+                    copy_bytes_of_word_async(
+                        target + ScaleSquare::offset_of(first),
+                        byte_address(scales, batch, (row + first) / SPAN, bytes > 0 ? word : 0), bytes);
         }
         ++stage;
     }
 };
 
-template <class Config> DEVICE void fetch_scales(const Parameters& parameters, TileQueue tiles, OperandStages<Config> stages) {
+template <class Config>
+DEVICE void fetch_scales(const Parameters& parameters, TileQueue tiles, OperandStages<Config> stages) {
     auto fetch = [&](auto a, auto b, i32 k_count) {
         NO_UNROLL for (i32 k = 0; k < k_count; ++k, stages.advance()) {
             stages.wait_until_empty();

@@ -41,7 +41,8 @@ template <class Config> struct BlockLayout {
     static_assert(FIRST_SCALE_COLUMN + Config::stages * SCALE_COLUMNS <= Config::tensor_columns);
 };
 
-template <class Config> using TileSums = Accumulators<Config::accumulators, Config::tile_cols, BlockLayout<Config>::BLOCKS>;
+template <class Config>
+using TileSums = Accumulators<Config::accumulators, Config::tile_cols, BlockLayout<Config>::BLOCKS>;
 
 // A stage holds one line along K of the block's rows and columns, with their scales.
 template <class Config> struct OperandStages : Ring<Config::stages> {
@@ -53,7 +54,8 @@ template <class Config> struct OperandStages : Ring<Config::stages> {
 
     // The even block of a pair also waits for word that the odd one's stage is full.
     DEVICE void init() const {
-        u32 from_scales = Layout::SCALE_BYTES > 0 ? WARP_SIZE : 0, from_peer = Layout::BLOCKS == 2 && cluster_rank() == 0;
+        u32 from_scales = Layout::SCALE_BYTES > 0 ? WARP_SIZE : 0,
+            from_peer = Layout::BLOCKS == 2 && cluster_rank() == 0;
         Ring<Config::stages>::init(1 + from_scales + from_peer, 1 + (Config::is_promoted ? EPILOGUE_WARPS : 0));
     }
 

@@ -23,12 +23,15 @@ template <class Config> struct StagewiseSum {
     static constexpr bool SCALE_PER_COLUMN = Config::b_scale_span == 1;
     static constexpr u32 BLOCK_SCALES = SCALE_PER_COLUMN ? 1 : Config::tile_cols / Config::b_scale_span;
 
-    static DEVICE void add_stage(Fragment<Config>& total, const OperandStages<Config>& stages, const TileSums<Config>& sums) {
+    static DEVICE void add_stage(Fragment<Config>& total, const OperandStages<Config>& stages,
+                                 const TileSums<Config>& sums) {
         f32 row_scales[2], block_scales[BLOCK_SCALES];
         UNROLL for (u32 half = 0; half < 2; ++half)
-            row_scales[half] = load_shared_f32(stages.a_scales() + (total.warp_row(0) + lane_row() + half * 8) / Config::a_scale_span * 4);
+            row_scales[half] = load_shared_f32(
+                stages.a_scales() + (total.warp_row(0) + lane_row() + half * 8) / Config::a_scale_span * 4);
         if constexpr (!SCALE_PER_COLUMN) {
-            UNROLL for (u32 i = 0; i < BLOCK_SCALES; ++i) block_scales[i] = load_shared_f32(stages.b_scales() + i * 4);
+            UNROLL for (u32 i = 0; i < BLOCK_SCALES; ++i)
+                block_scales[i] = load_shared_f32(stages.b_scales() + i * 4);
             stages.release();
         }
         sums.wait_until_full();
@@ -45,7 +48,8 @@ template <class Config> struct StagewiseSum {
                 else of_cols.x = of_cols.y = block_scales[col / Config::b_scale_span];
                 UNROLL for (u32 i = 0; i < 4; ++i) {
                     f32& sum = total.values[0][col / 2 + i];
-                    sum = __fmaf_rn(partial[first + i], __fmul_rn(row_scales[i / 2], i % 2 ? of_cols.y : of_cols.x), sum);
+                    sum =
+                        __fmaf_rn(partial[first + i], __fmul_rn(row_scales[i / 2], i % 2 ? of_cols.y : of_cols.x), sum);
                     // Else the next step is loaded first, into a second set of registers.
                     asm volatile("" : "+f"(sum));
                 }
@@ -54,7 +58,8 @@ template <class Config> struct StagewiseSum {
         if constexpr (SCALE_PER_COLUMN) stages.release();
     }
 
-    static DEVICE void run(Fragment<Config>& total, const Tile& tile, OperandStages<Config>& stages, TileSums<Config>& sums) {
+    static DEVICE void run(Fragment<Config>& total, const Tile& tile, OperandStages<Config>& stages,
+                           TileSums<Config>& sums) {
         if (i32(total.warp_row(0)) < tile.rows) {
             NO_UNROLL for (i32 k = 0; k < tile.k_count; ++k, stages.advance(), sums.advance()) {
                 stages.wait_until_full();

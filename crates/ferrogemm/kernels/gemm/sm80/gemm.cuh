@@ -25,8 +25,8 @@ template <class Config, class Schedule> DEVICE void for_each_tile(const Paramete
                 passed += total;
             });
             if (index >= uniform(passed)) break;
-            visit(Tile{uniform(found.row), uniform(found.col), uniform(found.rows), uniform(found.cols), uniform(found.a_batch),
-                       uniform(found.b_batch), uniform(found.out_batch), 0, found.k_count});
+            visit(Tile{uniform(found.row), uniform(found.col), uniform(found.rows), uniform(found.cols),
+                       uniform(found.a_batch), uniform(found.b_batch), uniform(found.out_batch), 0, found.k_count});
         }
     } else {
         Schedule::for_each_tile(parameters, visit);
@@ -42,7 +42,8 @@ template <class Config> DEVICE void gemm(const Parameters& parameters) {
         WarpTile<Config> total(warp);
         if (tile.k_count > 0) {
             StageLoader<Config> loader(parameters, maps_of<Schedule>(parameters, tile), tile);
-            if (total.is_live(tile)) mainloop(typename Config::template Sum<Config>(total, tile), loader, shared, tile.k_count);
+            if (total.is_live(tile))
+                mainloop(typename Config::template Sum<Config>(total, tile), loader, shared, tile.k_count);
             else mainloop(NoSum{}, loader, shared, tile.k_count);
         }
         store_tile(parameters, tile, total);

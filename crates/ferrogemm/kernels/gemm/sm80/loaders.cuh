@@ -26,11 +26,13 @@ template <class Config, u32 EXTENT, bool K_MAJOR> struct OperandLoader {
     }
 
     DEVICE OperandLoader(const TensorMap& map, i32 origin, i32 live, i32 batch)
-        : copier(ending_at(as_plain(map), origin + live), K_MAJOR ? Corner{0, origin, batch} : Corner{origin, 0, batch}) {}
+        : copier(ending_at(as_plain(map), origin + live),
+                 K_MAJOR ? Corner{0, origin, batch} : Corner{origin, 0, batch}) {}
 
     DEVICE void load(u32 address, u32 part, u32 parts) {
         UNROLL for (u32 copy = 0; copy < COPIES; ++copy)
-            if (copy * parts / COPIES == part) copier.copy(address + copy % BOXES * LINES * LINE_BYTES, copy / BOXES, copy % BOXES);
+            if (copy * parts / COPIES == part)
+                copier.copy(address + copy % BOXES * LINES * LINE_BYTES, copy / BOXES, copy % BOXES);
         if (part + 1 < parts) return;
         if constexpr (K_MAJOR) copier.move_right();
         else copier.move_down(LINES);
@@ -63,8 +65,11 @@ struct NoScales {
 };
 
 template <class Config, u32 EXTENT, u32 SPAN> struct Scales : NoScales { using NoScales::NoScales; };
-template <class Config, u32 EXTENT, u32 SPAN> requires(bool(Config::is_scaled))
-struct Scales<Config, EXTENT, SPAN> : ScaleLoader<Config, EXTENT, SPAN> { using ScaleLoader<Config, EXTENT, SPAN>::ScaleLoader; };
+template <class Config, u32 EXTENT, u32 SPAN>
+    requires(bool(Config::is_scaled))
+struct Scales<Config, EXTENT, SPAN> : ScaleLoader<Config, EXTENT, SPAN> {
+    using ScaleLoader<Config, EXTENT, SPAN>::ScaleLoader;
+};
 
 // Loads a tile's stages one after the other. This path has no split-K.
 template <class Config> struct StageLoader {

@@ -14,7 +14,8 @@ template <class Config> struct WarpTile {
     u32 row, col;
     Values values = {};
 
-    DEVICE explicit WarpTile(u32 warp) : row(warp / ACROSS * Config::warp_rows), col(warp % ACROSS * Config::warp_cols) {}
+    DEVICE explicit WarpTile(u32 warp)
+        : row(warp / ACROSS * Config::warp_rows), col(warp % ACROSS * Config::warp_cols) {}
 
     DEVICE bool is_live(const Tile& tile) const { return i32(row) < tile.rows && i32(col) < tile.cols; }
 };
@@ -32,14 +33,17 @@ template <class Config> struct WarpSum {
     BReader b_reader;
     i32 live_rows;
 
-    DEVICE WarpSum(WarpTile<Config>& total, const Tile& tile) : total(total), a_reader(total.row), b_reader(total.col), live_rows(tile.rows - total.row) {}
+    DEVICE WarpSum(WarpTile<Config>& total, const Tile& tile)
+        : total(total), a_reader(total.row), b_reader(total.col), live_rows(tile.rows - total.row) {}
 
     DEVICE void read_b(u32 (&b)[BReader::PIECES][4], u32 stage, u32 k_step) const {
-        UNROLL for (u32 piece = 0; piece < BReader::PIECES; ++piece) b_reader.read(b[piece], stage + StageLayout<Config>::B, piece, k_step);
+        UNROLL for (u32 piece = 0; piece < BReader::PIECES; ++piece)
+            b_reader.read(b[piece], stage + StageLayout<Config>::B, piece, k_step);
     }
 
     static DEVICE void add_product(f32* sums, const u32 (&a)[4], const u32 (&b)[BReader::PIECES][4], u32 group) {
-        warp_mma<typename Config::Input>(sums + group * 4, a, b[group / 2][group % 2 * 2], b[group / 2][group % 2 * 2 + 1]);
+        warp_mma<typename Config::Input>(
+            sums + group * 4, a, b[group / 2][group % 2 * 2], b[group / 2][group % 2 * 2 + 1]);
     }
 };
 
@@ -51,7 +55,8 @@ template <class Config> struct DirectSum : WarpSum<Config> {
     u32 a[2][SLABS][4] = {}, b[2][Base::BReader::PIECES][4] = {};
 
     DEVICE void read(u32 stage, u32 step) {
-        UNROLL for (u32 slab = 0; slab < SLABS; ++slab) this->a_reader.read(a[step % 2][slab], stage, slab, step);
+        UNROLL for (u32 slab = 0; slab < SLABS; ++slab)
+            this->a_reader.read(a[step % 2][slab], stage, slab, step);
         this->read_b(b[step % 2], stage, step);
     }
 
@@ -59,7 +64,8 @@ template <class Config> struct DirectSum : WarpSum<Config> {
         const u32 earlier = 1 - step % 2;
         UNROLL for (u32 group = 0; group < GROUPS; ++group)
             // Down and up again, so that each instruction shares an operand with the one before.
-            UNROLL for (u32 turn = 0; turn < SLABS; ++turn) {
+            UNROLL
+            for (u32 turn = 0; turn < SLABS; ++turn) {
                 u32 slab = group % 2 == 0 ? turn : SLABS - 1 - turn;
                 Base::add_product(this->total.values[slab], a[earlier][slab], b[earlier], group);
             }
@@ -76,7 +82,8 @@ template <class Config> struct PromotedSum : WarpSum<Config> {
     u32 b[MMAS_PER_LINE][Base::BReader::PIECES][4];
 
     DEVICE void read(u32 stage, u32) {
-        UNROLL for (u32 k_step = 0; k_step < MMAS_PER_LINE; ++k_step) this->read_b(b[k_step], stage, k_step);
+        UNROLL for (u32 k_step = 0; k_step < MMAS_PER_LINE; ++k_step)
+            this->read_b(b[k_step], stage, k_step);
     }
 
     DEVICE void multiply(u32 stage, u32) {
@@ -93,14 +100,16 @@ template <class Config> struct PromotedSum : WarpSum<Config> {
         UNROLL for (u32 slab = 0; slab < SLABS; ++slab) {
             if (slab > 0 && i32(slab * WARP_ROWS) >= this->live_rows) break;
             u32 a[MMAS_PER_LINE][4];
-            UNROLL for (u32 k_step = 0; k_step < MMAS_PER_LINE; ++k_step) this->a_reader.read(a[k_step], stage, slab, k_step);
+            UNROLL for (u32 k_step = 0; k_step < MMAS_PER_LINE; ++k_step)
+                this->a_reader.read(a[k_step], stage, slab, k_step);
             f32 row_scales[2], partial[4 * GROUPS] = {};
             row_scales[0] = load_shared_f32(rows + SCALE_PER_ROW * slab * WARP_ROWS * 4);
             row_scales[1] = SCALE_PER_ROW ? load_shared_f32(rows + (slab * WARP_ROWS + 8) * 4) : row_scales[0];
-            UNROLL for (u32 k_step = 0; k_step < MMAS_PER_LINE; ++k_step)
-                UNROLL for (u32 group = 0; group < GROUPS; ++group) Base::add_product(partial, a[k_step], b[k_step], group);
+            UNROLL for (u32 k_step = 0; k_step < MMAS_PER_LINE; ++k_step) UNROLL
+                for (u32 group = 0; group < GROUPS; ++group) Base::add_product(partial, a[k_step], b[k_step], group);
             UNROLL for (u32 i = 0; i < 4 * GROUPS; ++i) {
-                f32 scale = __fmul_rn(row_scales[value_row(i) / 8], i % 2 == 0 ? col_scales[i / 4].x : col_scales[i / 4].y);
+                f32 scale =
+                    __fmul_rn(row_scales[value_row(i) / 8], i % 2 == 0 ? col_scales[i / 4].x : col_scales[i / 4].y);
                 total.values[slab][i] = __fmaf_rn(partial[i], scale, total.values[slab][i]);
             }
         }
@@ -127,7 +136,8 @@ template <class Config> DEVICE void mainloop(auto sum, StageLoader<Config>& load
     };
 
     const u32 last_stage = shared + (Config::stages - 1) * BYTES;
-    NO_UNROLL for (u32 stage = shared; stage != last_stage; stage += BYTES) loader.load(stage);
+    NO_UNROLL for (u32 stage = shared; stage != last_stage; stage += BYTES)
+        loader.load(stage);
     wait_for_stage();
     u32 stage = shared, freed = last_stage;
     NO_UNROLL do {

@@ -9,15 +9,18 @@ template <class Config> DEVICE Barrier epilogue_barrier(u32 shared, u32 warp) {
     return {shared + SharedLayout<Config>::EPILOGUE_BARRIERS + warp * Barrier::BYTES};
 }
 
-template <class Config> DEVICE void multiply_tiles(const Parameters& parameters, TileQueue tiles, Stages<Config> stages, u32 warp) {
+template <class Config>
+DEVICE void multiply_tiles(const Parameters& parameters, TileQueue tiles, Stages<Config> stages, u32 warp) {
     u32 shared = stages.shared();
-    typename Config::template Epilogue<Config> epilogue(shared + SharedLayout<Config>::EPILOGUE + warp * Config::epilogue_bytes_per_warp,
-                                              epilogue_barrier<Config>(shared, warp));
+    typename Config::template Epilogue<Config> epilogue(
+        shared + SharedLayout<Config>::EPILOGUE + warp * Config::epilogue_bytes_per_warp,
+        epilogue_barrier<Config>(shared, warp));
     wait_for_previous_kernel();
     for (; tiles.wait(); tiles.pop()) {
         Fragment<Config> total{warp};
         // Without this, each branch of the mainloop clears the registers again.
-        UNROLL for (auto& slab : total.values) pin(slab);
+        UNROLL for (auto& slab : total.values)
+            pin(slab);
         Tile tile = tiles.front();
         // A block that hurried through a short tile would fall out of step with those that read
         // the same weights, and from then on fetch them from memory a second time.
@@ -39,8 +42,9 @@ template <class Config> DEVICE void gemm(const Parameters& parameters) {
 
     if (warp == SCHEDULER && elect_one()) {
         tiles.init(CONSUMER_WARPS + 1 + Config::is_scaled);
-        if constexpr (Config::k_splits > 1)
-            UNROLL for (u32 consumer = 0; consumer < CONSUMER_WARPS; ++consumer) epilogue_barrier<Config>(shared, consumer).init(1);
+        if constexpr (Config::k_splits > 1) UNROLL
+            for (u32 consumer = 0; consumer < CONSUMER_WARPS; ++consumer)
+                epilogue_barrier<Config>(shared, consumer).init(1);
         publish_barriers();
     } else if (warp == SCALE_LOADER && elect_one()) {
         stages.init();

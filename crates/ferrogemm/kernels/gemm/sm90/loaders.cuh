@@ -25,7 +25,9 @@ template <class Config, u32 EXTENT, bool K_MAJOR, bool SHARED, bool GATED = fals
     // stage that this spares, in both blocks of a pair.
     DEVICE u32 trim(const OperandHints& hints, i32 live) {
         if (BOXES > 1 || !K_MAJOR || hints.box_lines == 0) return 0;
-        auto lines_for = [&](i32 live) { return live > hints.edge_lines ? hints.box_lines : live > 0 ? hints.edge_lines : 0; };
+        auto lines_for = [&](i32 live) {
+            return live > hints.edge_lines ? hints.box_lines : live > 0 ? hints.edge_lines : 0;
+        };
         const i32 first = lines_for(live), second = SHARED ? lines_for(live - hints.box_lines) : hints.box_lines;
         const i32 own = SHARED && cluster_rank() == 1 ? second : first;
         is_dead = own == 0;
@@ -38,7 +40,8 @@ template <class Config, u32 EXTENT, bool K_MAJOR, bool SHARED, bool GATED = fals
         if (is_dead) return;
         i32 k = k_stage * LINE_ELEMENTS, line = SHARED ? cluster_rank() * (LINES_PER_BOX / 2) : 0;
         UNROLL for (u32 box = 0; box < BOXES; ++box) {
-            Corner at = K_MAJOR ? Corner{k, origin + line, batch} : Corner{origin + i32(box * LINE_ELEMENTS), k + line, batch};
+            Corner at =
+                K_MAJOR ? Corner{k, origin + line, batch} : Corner{origin + i32(box * LINE_ELEMENTS), k + line, batch};
             if (GATED && box == 1) at.y += up_distance;
             visit(at, (box * LINES_PER_BOX + line) * LINE_BYTES);
         }
@@ -61,10 +64,12 @@ template <class Config, u32 EXTENT, bool K_MAJOR, bool SHARED, bool GATED = fals
 template <class Schedule> struct OperandMaps {
     DEVICE MapPair of(const Parameters& parameters, const Tile&) { return {&parameters.a_map, &parameters.b_map}; }
 };
-template <class Schedule> requires requires { typename Schedule::OperandMaps; }
+template <class Schedule>
+    requires requires { typename Schedule::OperandMaps; }
 struct OperandMaps<Schedule> : Schedule::OperandMaps {};
 
-template <class Config, class Pipeline> DEVICE void load_operands(const Parameters& parameters, TileQueue tiles, Pipeline stages) {
+template <class Config, class Pipeline>
+DEVICE void load_operands(const Parameters& parameters, TileQueue tiles, Pipeline stages) {
     // A Blackwell pair keeps half of B in each block, where a Hopper pair sends all of it to both.
     constexpr bool WHOLE_B = Pipeline::B_PARTS == 1;
     OperandMaps<typename Config::template Schedule<Config>> all_maps;
@@ -72,15 +77,18 @@ template <class Config, class Pipeline> DEVICE void load_operands(const Paramete
     for (; tiles.wait(); tiles.pop()) {
         Tile tile = tiles.front();
         MapPair maps = all_maps.of(parameters, tile);
-        OperandBoxes<Config, Config::tile_rows, Config::a_is_k_major, Config::shares_a> a(maps.a, parameters.a, tile.row, tile.a_batch);
-        OperandBoxes<Config, Config::tile_cols / Pipeline::B_PARTS, Config::b_is_k_major, Config::shares_b && WHOLE_B, Config::is_gated && WHOLE_B>
+        OperandBoxes<Config, Config::tile_rows, Config::a_is_k_major, Config::shares_a> a(
+            maps.a, parameters.a, tile.row, tile.a_batch);
+        OperandBoxes<Config, Config::tile_cols / Pipeline::B_PARTS, Config::b_is_k_major, Config::shares_b && WHOLE_B,
+                     Config::is_gated && WHOLE_B>
             b(maps.b, parameters.b, tile.col, tile.b_batch);
         if constexpr (Config::is_gated) {
             b.origin = parameters.gating.first_gate + tile.col / 2;
             b.up_distance = parameters.gating.first_up - parameters.gating.first_gate;
         }
         if constexpr (!WHOLE_B) b.origin += cluster_rank() * (Config::is_gated ? b.up_distance : Config::tile_cols / 2);
-        const u32 stage_bytes = parameters.stage_bytes - a.trim(parameters.a, tile.rows) - b.trim(parameters.b, tile.cols);
+        const u32 stage_bytes =
+            parameters.stage_bytes - a.trim(parameters.a, tile.rows) - b.trim(parameters.b, tile.cols);
         if (is_first) {
             // L2 is coherent, so it can be filled while the previous kernel still runs.
             if (elect_one()) {
@@ -103,8 +111,8 @@ template <class Config, class Pipeline> DEVICE void load_operands(const Paramete
     // Any earlier, and the next kernel's prefetches would compete with this one's loads.
     allow_next_kernel();
     // The other block of a pair signals this one's barriers to the end, so this one must stay.
-    if constexpr (Pipeline::SHARERS > 1)
-        NO_UNROLL for (u32 stage = 0; stage < Config::stages; ++stage, stages.advance()) stages.wait_until_empty();
+    if constexpr (Pipeline::SHARERS > 1) NO_UNROLL
+        for (u32 stage = 0; stage < Config::stages; ++stage, stages.advance()) stages.wait_until_empty();
 }
 
 // One lane's share of an operand's scales: one entry for each `SPAN` rows of the tile. `cp.async` takes any
@@ -127,20 +135,25 @@ template <u32 EXTENT, u32 SPAN> struct ScaleColumn {
     DEVICE void copy_and_advance(u32 destination) {
         u64 source = address;
         UNROLL for (u32 copy = 0; copy < COPIES; ++copy, source += WARP_SIZE * scales.row_bytes)
-            if (i32(copy * WARP_SIZE) < live_from_here) copy_word_async(destination + (copy * WARP_SIZE + lane_index()) * 4, source);
+            if (i32(copy * WARP_SIZE) < live_from_here)
+                copy_word_async(destination + (copy * WARP_SIZE + lane_index()) * 4, source);
         address += scales.col_bytes;
     }
 };
 
 template <class Config> DEVICE auto row_scales_of(const Parameters& parameters, const Tile& tile) {
-    return ScaleColumn<Config::tile_rows, Config::a_scale_span>(parameters.a_scales, tile.row, tile.rows, tile.a_batch, tile.k_first);
+    return ScaleColumn<Config::tile_rows, Config::a_scale_span>(
+        parameters.a_scales, tile.row, tile.rows, tile.a_batch, tile.k_first);
 }
 
 template <class Config> DEVICE auto col_scales_of(const Parameters& parameters, const Tile& tile) {
     // A gated tile's second scale, which lane 1 fetches, is that of the ups.
     const Gating& gating = parameters.gating;
-    i32 col = !Config::is_gated ? tile.col : tile.col / 2 + (lane_index() == 0 ? gating.first_gate : gating.first_up - Config::b_scale_span);
-    return ScaleColumn<Config::tile_cols, Config::b_scale_span>(parameters.b_scales, col, tile.cols, tile.b_batch, tile.k_first);
+    i32 col = !Config::is_gated
+                  ? tile.col
+                  : tile.col / 2 + (lane_index() == 0 ? gating.first_gate : gating.first_up - Config::b_scale_span);
+    return ScaleColumn<Config::tile_cols, Config::b_scale_span>(
+        parameters.b_scales, col, tile.cols, tile.b_batch, tile.k_first);
 }
 
 template <class Config> DEVICE void load_scales(const Parameters& parameters, TileQueue tiles, Stages<Config> stages) {

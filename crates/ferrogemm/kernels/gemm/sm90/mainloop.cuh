@@ -12,11 +12,13 @@ template <class Config> struct DirectSum {
             stages.wait_until_full();
             MmaOperand<Config::a_is_k_major> a(stages.a() + total.first_slab_row() * LINE_BYTES);
             MmaOperand<Config::b_is_k_major> b(stages.b());
-            UNROLL for (u32 slab = 0; slab < SLABS; ++slab) pin(total.values[slab]);
+            UNROLL for (u32 slab = 0; slab < SLABS; ++slab)
+                pin(total.values[slab]);
             wgmma_fence();
-            UNROLL for (u32 step = 0; step < MMAS_PER_LINE; ++step)
-                UNROLL for (u32 slab = 0; slab < SLABS; ++slab)
-                    Config::mma(total.values[slab], a.descriptor(slab * total.SLAB_STRIDE, step), b.descriptor(0, step), true);
+            UNROLL for (u32 step = 0; step < MMAS_PER_LINE; ++step) UNROLL
+                for (u32 slab = 0; slab < SLABS; ++slab)
+                    Config::mma(total.values[slab], a.descriptor(slab * total.SLAB_STRIDE, step), b.descriptor(0, step),
+                                true);
             wgmma_commit();
             wgmma_wait<1>();
             if (k > 0) previous.release();
@@ -24,7 +26,8 @@ template <class Config> struct DirectSum {
             stages.advance();
         }
         wgmma_wait<0>();
-        UNROLL for (u32 slab = 0; slab < SLABS; ++slab) pin(total.values[slab]);
+        UNROLL for (u32 slab = 0; slab < SLABS; ++slab)
+            pin(total.values[slab]);
         if (k_count > 0) previous.release();
     }
 };
@@ -33,7 +36,9 @@ template <class Config> struct DirectSum {
 template <class Config, u32 STEP> struct StagePart {
     u32 address;
 
-    DEVICE void advance(const Stages<Config>& stages) { address += stages.slot == Config::stages - 1 ? STEP - Config::stages * STEP : STEP; }
+    DEVICE void advance(const Stages<Config>& stages) {
+        address += stages.slot == Config::stages - 1 ? STEP - Config::stages * STEP : STEP;
+    }
 };
 
 // FP8 inputs: the tensor cores keep only about 14 bits of a sum, so each 128 of K is summed apart, then
@@ -56,7 +61,8 @@ template <class Config> struct PromotedSum {
                 scales[i + 1] = pair.y;
             }
         } else {
-            UNROLL for (u32 i = 0; i < COL_SCALES; ++i) scales[i] = load_shared_f32(address + i * 4);
+            UNROLL for (u32 i = 0; i < COL_SCALES; ++i)
+                scales[i] = load_shared_f32(address + i * 4);
         }
     }
 
@@ -71,12 +77,14 @@ template <class Config> struct PromotedSum {
 
         DEVICE void read_rows(const Fragment<Config>& total, u32 address, u32 slab) {
             UNROLL for (u32 half = 0; half < 2; ++half)
-                rows[slab][half] = load_shared_f32(address + (total.warp_row(slab) + lane_row() + half * 8) / Config::a_scale_span * 4);
+                rows[slab][half] = load_shared_f32(
+                    address + (total.warp_row(slab) + lane_row() + half * 8) / Config::a_scale_span * 4);
         }
 
         // With a scale per column there are no registers for more than one slab's.
         DEVICE void read(const Fragment<Config>& total, u32 address) {
-            UNROLL for (u32 slab = 0; slab < (SCALE_PER_COLUMN ? 1 : SLABS); ++slab) read_rows(total, address, slab);
+            UNROLL for (u32 slab = 0; slab < (SCALE_PER_COLUMN ? 1 : SLABS); ++slab)
+                read_rows(total, address, slab);
             UNROLL for (u32 col_step = 0; col_step < Config::col_steps; ++col_step)
                 read_col_scales(cols[col_step], address + Layout::A_SCALE_BYTES, col_step * MMA_COLS);
         }
@@ -88,7 +96,8 @@ template <class Config> struct PromotedSum {
 
     // A warpgroup's steps form a chain, so it finds and tests the next stage while its products run.
     template <u32 SLABS> static DEVICE void run(Fragment<Config>& total, Stages<Config>& stages, i32 k_count) {
-        StagePart<Config, (Layout::A_BYTES + Layout::B_BYTES) / 16> operands{MmaOperand<true>(stages.a()).encoded_address};
+        StagePart<Config, (Layout::A_BYTES + Layout::B_BYTES) / 16> operands{
+            MmaOperand<true>(stages.a()).encoded_address};
         StagePart<Config, Layout::A_SCALE_BYTES + Layout::B_SCALE_BYTES> stage_scales{stages.a_scales()};
         NO_UNROLL for (i32 k = 0; k < k_count;) {
             stages.wait_until_full();
@@ -107,7 +116,8 @@ template <class Config> struct PromotedSum {
                     f32 partial[VALUES];
                     wgmma_fence();
                     UNROLL for (u32 part = 0; part < MMAS_PER_LINE; ++part)
-                        Config::mma(partial, a.descriptor(slab * total.SLAB_STRIDE, part), b.descriptor(col_step * MMA_COLS, part), part > 0);
+                        Config::mma(partial, a.descriptor(slab * total.SLAB_STRIDE, part),
+                                    b.descriptor(col_step * MMA_COLS, part), part > 0);
                     wgmma_commit();
                     if (is_last) {
                         operands.advance(stages);

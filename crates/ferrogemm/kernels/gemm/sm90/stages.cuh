@@ -6,8 +6,10 @@
 template <class Config> struct SharedLayout {
     static constexpr u32 CONSUMER_WARPS = Config::warpgroups * WARPGROUP_WARPS;
     static constexpr u32 A_BYTES = Config::tile_rows * LINE_BYTES, B_BYTES = Config::tile_cols * LINE_BYTES;
-    static constexpr u32 A_SCALE_BYTES = Config::is_scaled ? round_up(Config::tile_rows / Config::a_scale_span * 4, 16u) : 0;
-    static constexpr u32 B_SCALE_BYTES = Config::is_scaled ? round_up(Config::tile_cols / Config::b_scale_span * 4, 16u) : 0;
+    static constexpr u32 A_SCALE_BYTES =
+        Config::is_scaled ? round_up(Config::tile_rows / Config::a_scale_span * 4, 16u) : 0;
+    static constexpr u32 B_SCALE_BYTES =
+        Config::is_scaled ? round_up(Config::tile_cols / Config::b_scale_span * 4, 16u) : 0;
 
     // Swizzled areas come first, since they need 1 KiB alignment.
     static constexpr u32 EPILOGUE = Config::stages * (A_BYTES + B_BYTES);

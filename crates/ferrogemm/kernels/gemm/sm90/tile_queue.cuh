@@ -36,9 +36,10 @@ struct TileQueue {
 
     // Reading again is cheaper than holding a tile in registers through the mainloop.
     DEVICE Tile front() const {
-        int4 place = load_shared_i32x4(slot()), source = load_shared_i32x4(slot() + 16), rest = load_shared_i32x4(slot() + 32);
-        return {uniform(place.x), uniform(place.y), uniform(place.z), uniform(place.w), uniform(source.x),
-                uniform(source.y), uniform(rest.x), uniform(source.z), uniform(source.w), uniform(rest.y)};
+        int4 place = load_shared_i32x4(slot()), source = load_shared_i32x4(slot() + 16),
+             rest = load_shared_i32x4(slot() + 32);
+        return {uniform(place.x),  uniform(place.y), uniform(place.z),  uniform(place.w),  uniform(source.x),
+                uniform(source.y), uniform(rest.x),  uniform(source.z), uniform(source.w), uniform(rest.y)};
     }
 
     DEVICE void pop() {
