@@ -101,8 +101,10 @@ template <class Config> struct PortableAttention {
         i32 row = warp_index() * SLABS * WARP_ROWS, key_end = tile.visible(tile.rows - 1);
         i32 own_key_end = row < tile.rows ? tile.visible(row + SLABS * WARP_ROWS - 1) : 0;
         u32 query_address = shared + Queries::lane_offset(row);
-        if constexpr (Config::queries_in_registers) UNROLL
-            for (u32 step = 0; step < HEAD_STEPS; ++step) load_queries(query_address, step);
+        if constexpr (Config::queries_in_registers) {
+            UNROLL for (u32 step = 0; step < HEAD_STEPS; ++step)
+                load_queries(query_address, step);
+        }
         NO_UNROLL for (i32 key = 0; key < key_end; key += Config::tile_keys) {
             u32 turn = u32(key) / Config::tile_keys % 2, pair = shared + QUERY_BYTES + turn * PAIR_BYTES;
             if (i32 next = key + Config::tile_keys; next < key_end) {

@@ -103,12 +103,11 @@ template <class Config> struct AttentionProducer {
             stages.producer_barrier().wait(own_parity);
             own_parity ^= 1;
             constexpr u32 PANEL_BYTES = Panels<Config::tile_keys>::PANEL_BYTES;
-            // clang-format off
             NO_UNROLL for (u32 offset = live_rows * LINE_BYTES + lane_index() * 16; offset < PANEL_BYTES;
-                           offset += WARP_SIZE * 16)
+                           offset += WARP_SIZE * 16) {
                 UNROLL for (u32 panel = 0; panel < PANELS; ++panel)
                     store_shared(stages.operand_address() + panel * PANEL_BYTES + offset, 0, 0, 0, 0);
-            // clang-format on
+            }
             publish_shared_writes();
             __syncwarp();
             if (elect_one()) full.arrive();

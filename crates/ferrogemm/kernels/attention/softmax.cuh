@@ -33,8 +33,10 @@ template <class Config> struct Softmax {
 
     // Applies the scale's sign, and hides what the rows from `row` on cannot see of the keys from `key` on.
     static DEVICE void mask(f32 (&scores)[SCORES], const QueryTile& tile, i32 row, i32 key) {
-        if constexpr (Config::negates) UNROLL
-            for (u32 i = 0; i < SCORES; ++i) scores[i] = -scores[i];
+        if constexpr (Config::negates) {
+            UNROLL for (u32 i = 0; i < SCORES; ++i)
+                scores[i] = -scores[i];
+        }
         i32 reach = tile.reach + row - key, keys = tile.keys - key;
         if (smaller(reach, keys) >= i32(Config::tile_keys)) return;
         // Hoisted out of the loop over keys, each row's limit would take a register.

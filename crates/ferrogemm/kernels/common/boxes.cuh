@@ -53,6 +53,8 @@ template <class Element, u32 THREADS, bool ZEROES_DEAD_LINES> struct BoxCopier {
 template <class Element, u32 LINES> DEVICE void copy_box(u32 address, const TensorMap& map, Corner at) {
     BoxCopier<Element, WARP_SIZE, true> copier(as_plain(map), at);
     static_assert(LINES % 8 == 0);
-    _Pragma("unroll 4") for (u32 line = 0; line < LINES; line += 8, copier.move_down(8))
-        UNROLL for (u32 pass = 0; pass < 2; ++pass) copier.copy(address + line * LINE_BYTES, pass);
+    _Pragma("unroll 4") for (u32 line = 0; line < LINES; line += 8, copier.move_down(8)) {
+        UNROLL for (u32 pass = 0; pass < 2; ++pass)
+            copier.copy(address + line * LINE_BYTES, pass);
+    }
 }

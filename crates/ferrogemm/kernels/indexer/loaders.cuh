@@ -112,14 +112,13 @@ DEVICE void load_queries(const Parameters& parameters, const Tile& tile, QuerySl
             tma_load(slots.queries(row), &parameters.query_map, {0, 0, i32((first_row + row) * parameters.query_step)},
                      slots.full_barrier(), l2_policy(false));
     }
-    // clang-format off
-    NO_UNROLL for (u32 row = 0; row < tile.rows; ++row)
+    NO_UNROLL for (u32 row = 0; row < tile.rows; ++row) {
         UNROLL for (u32 part = 0; part < Config::heads; part += WARP_SIZE) {
             u32 head = part + lane_index();
             if (head < parameters.heads)
                 copy_word_async(slots.weight(row, head), byte_address(parameters.weights, 0, first_row + row, head));
         }
-    // clang-format on
+    }
     slots.full_barrier().arrive_after_copies();
     slots.advance();
 }

@@ -24,7 +24,7 @@ template <class Config> DEVICE void fill_outside(const Parameters& parameters, u
 template <class Config> DEVICE void indexer_logits(const Parameters& parameters) {
     // The consumer warpgroups come first, then the producer, then the warps that fill. On Blackwell the MMA
     // warp is last.
-    constexpr bool HAS_MMA_WARP = Config::tensor_columns > 0;
+    constexpr bool HAS_MMA_WARP = Config::tmem_columns > 0;
     constexpr u32 LOADER = SharedLayout<Config>::CONSUMER_WARPS,
                   FILLERS = Schedule<Config>::WARPS - LOADER - 1 - HAS_MMA_WARP;
     constexpr u32 MMA_WARP = LOADER + 1 + FILLERS;

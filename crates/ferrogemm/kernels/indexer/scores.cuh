@@ -25,7 +25,7 @@ template <class Config> struct Scorer {
     static constexpr u32 RESULTS = ROWS == 4 ? 2 : 1;
     static_assert(ROWS == 1 || ROWS == 2 || ROWS == 4);
     // In TMEM a warp's keys of two slabs lie together.
-    static constexpr u32 WARP_KEYS = Config::tensor_columns > 0 ? 32 : 16;
+    static constexpr u32 WARP_KEYS = Config::tmem_columns > 0 ? 32 : 16;
     using Output = typename Config::Output;
 
     float2 weights[ROWS][OCTETS];
@@ -52,8 +52,8 @@ template <class Config> struct Scorer {
         address = byte_address(parameters.out, 0, tile.sequence * parameters.ranges.steps + step, 0)
                   + i64(parameters.is_relative ? i32(position) : key) * parameters.out.col_bytes;
 
-        UNROLL for (u32 mma_row = 0; mma_row < ROWS; ++mma_row) UNROLL
-            for (u32 octet = 0; octet < OCTETS; ++octet) {
+        UNROLL for (u32 mma_row = 0; mma_row < ROWS; ++mma_row) {
+            UNROLL for (u32 octet = 0; octet < OCTETS; ++octet) {
                 u32 head = octet * 8 + lane_index() % 4 * 2;
                 float2 pair = load_shared_f32x2(slots.weight(first_row + mma_row, head));
                 auto live = [&](f32 weight, u32 head) {
@@ -61,18 +61,22 @@ template <class Config> struct Scorer {
                 };
                 weights[mma_row][octet] = {live(pair.x, head), live(pair.y, head + 1)};
             }
+        }
     }
 
     DEVICE void sum_heads(const f32 (&products)[ROWS * OCTETS * 4]) {
-        UNROLL for (u32 octet = 0; octet < OCTETS; ++octet) UNROLL
-            for (u32 odd = 0; odd < 2; ++odd) UNROLL
-                for (u32 row = 0; row < ROWS; ++row) UNROLL
-                    for (u32 half = 0; half < 2; ++half) {
+        UNROLL for (u32 octet = 0; octet < OCTETS; ++octet) {
+            UNROLL for (u32 odd = 0; odd < 2; ++odd) {
+                UNROLL for (u32 row = 0; row < ROWS; ++row) {
+                    UNROLL for (u32 half = 0; half < 2; ++half) {
                         f32 weight = odd ? weights[row][octet].y : weights[row][octet].x;
                         f32 score = rectify(products[(row * OCTETS + octet) * 4 + half * 2 + odd]);
                         sums[row][half] =
                             octet + odd == 0 ? __fmul_rn(score, weight) : __fmaf_rn(score, weight, sums[row][half]);
                     }
+                }
+            }
+        }
         // Else the next product is issued first, into a second set of registers.
         UNROLL for (auto& pair : sums)
             pin(pair);

@@ -7,7 +7,7 @@
 // One warpgroup's ring of accumulators.
 template <class Config> struct TmemScores {
     static constexpr u32 COLS = Config::mma_rows * Config::heads, SLOTS = 2,
-                         SLOT_COLUMNS = Config::tensor_columns / (SLOTS * Config::warpgroups);
+                         SLOT_COLUMNS = Config::tmem_columns / (SLOTS * Config::warpgroups);
     static constexpr u32 BARRIERS = SharedLayout<Config>::END,
                          TMEM_ADDRESS = BARRIERS + Config::warpgroups * Ring<SLOTS>::BYTES;
     static_assert(Config::stage_keys == TMEM_LANES && COLS <= SLOT_COLUMNS && TMEM_ADDRESS + 8 == Config::shared_bytes);
@@ -28,7 +28,7 @@ template <class Config> struct TmemScores {
             publish_barriers();
         }
         __syncwarp();
-        return share_tmem<1>(is_mma_warp, shared + TMEM_ADDRESS, Config::tensor_columns);
+        return share_tmem<1>(is_mma_warp, shared + TMEM_ADDRESS, Config::tmem_columns);
     }
 
     DEVICE void multiply(u32 keys, u32 queries) {
@@ -36,9 +36,9 @@ template <class Config> struct TmemScores {
         tcgen05_fence_after_sync();
         if (elect_one()) {
             UNROLL for (u32 step = 0; step < Config::head_size / MMA_K_BYTES; ++step)
-                tcgen05_mma<1, e4m3>(
-                    products.address(), operand_descriptor<e4m3, true>(keys, step),
-                    operand_descriptor<e4m3, true>(queries, step), shape_with_cols(Config::mma_shape, COLS), step > 0);
+                tcgen05_mma<1, e4m3>(products.address(), operand_descriptor<e4m3, true>(keys, step),
+                                     operand_descriptor<e4m3, true>(queries, step),
+                                     shape_with_cols(Config::instruction_descriptor, COLS), step > 0);
             arrive_after_products<1>(products.full_barrier());
         }
         __syncwarp();
@@ -86,5 +86,5 @@ DEVICE void issue_products(QuerySlots<Config> slots, KeyStages<Config> stages, u
     }
     UNROLL for (auto& ring : rings)
         ring.products.wait_until_all_are_empty();
-    free_tmem<1>(first_column, Config::tensor_columns);
+    free_tmem<1>(first_column, Config::tmem_columns);
 }

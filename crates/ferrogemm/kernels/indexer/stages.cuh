@@ -20,7 +20,7 @@ template <class Config> struct SharedLayout {
     static constexpr u32 QUERY_BARRIERS = KEY_BARRIERS + Ring<Config::stages>::BYTES;
     // Blackwell adds the barriers of its accumulators.
     static constexpr u32 END = QUERY_BARRIERS + Ring<Config::query_slots>::BYTES;
-    static_assert(END == Config::shared_bytes || Config::tensor_columns > 0);
+    static_assert(END == Config::shared_bytes || Config::tmem_columns > 0);
 };
 
 template <class Config> struct KeyStages : Ring<Config::stages> {

@@ -13,10 +13,9 @@ template <class Output> struct SumInto {
 
         const u64 first = byte_address(parameters.terms, tile.batch, row, col);
         f32 sum = 0;
-        // clang-format off
-        _Pragma("unroll 8") for (u32 term = 0; term < parameters.count; ++term)
+        _Pragma("unroll 8") for (u32 term = 0; term < parameters.count; ++term) {
             sum += *global_pointer<f32>(first + term * parameters.term_bytes);
-        // clang-format on
+        }
         if constexpr (Config::HAS_ADDEND) sum += to_f32(element<Addend>(parameters.c, tile.batch, row, col));
         element<Output>(parameters.out, tile.batch, row, col) = round_to<Output>(sum);
     }

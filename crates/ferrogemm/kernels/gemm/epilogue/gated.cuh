@@ -16,9 +16,10 @@ template <class Config> struct GatedStore {
     DEVICE void store(const Parameters& parameters, const Tile& tile, Fragment<Config>& total) {
         if (tile.cols == 0 || i32(total.warp_row(0)) >= tile.rows) return;
         auto& values = total.values[0];
-        if (parameters.gating.has_limit) UNROLL
-            for (u32 i = 0; i < OUTPUTS; ++i)
+        if (parameters.gating.has_limit) {
+            UNROLL for (u32 i = 0; i < OUTPUTS; ++i)
                 clamp_gate_and_up(values[i], values[OUTPUTS + i], parameters.gating.limit);
+        }
 
         u32 lane = lane_index();
         // Hoisted out of the loop over tiles, the addresses would take registers from the mainloop.

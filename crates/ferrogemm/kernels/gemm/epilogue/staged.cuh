@@ -23,9 +23,12 @@ template <class Config> struct StagedStore {
 
     DEVICE void store(const Parameters& parameters, const Tile& tile, Fragment<Config>& total) {
         if (tile.cols == 0) return;
-        if (parameters.alpha != 1.0f) UNROLL
-            for (auto& slab : total.values) UNROLL
-                for (f32& value : slab) value = __fmul_rn(value, parameters.alpha);
+        if (parameters.alpha != 1.0f) {
+            UNROLL for (auto& slab : total.values) {
+                UNROLL for (f32& value : slab)
+                    value = __fmul_rn(value, parameters.alpha);
+            }
+        }
 
         u32 lane_offset =
             swizzled<ROW_BYTES>(sizeof(Output) == 4 ? lane_row() * ROW_BYTES + lane_col() * 4
@@ -48,9 +51,10 @@ template <class Config> struct StagedStore {
                     if (i < count) send(parameters, tile, total, first + i, round + i * CHUNK_BYTES);
             }
             commit_stores();
-            if constexpr (Config::template Schedule<Config>::HAS_RAGGED_ROWS) NO_UNROLL
-                for (u32 i = 0; i < count; ++i)
+            if constexpr (Config::template Schedule<Config>::HAS_RAGGED_ROWS) {
+                NO_UNROLL for (u32 i = 0; i < count; ++i)
                     copy_ragged(parameters, tile, total, first + i, round + i * CHUNK_BYTES);
+            }
         }
     }
 

@@ -113,8 +113,10 @@ private:
         const u32 words[] = {INTERLEAVES ? __byte_perm(first, second, 0x5140) : first,
                              INTERLEAVES ? __byte_perm(first, second, 0x7362) : second};
         fp8_to_f16<Values>(pairs, words);
-        if constexpr (TO_BF16) UNROLL
-            for (u32& pair : pairs) pair = pack_pair<bf16>(half_to_f32(pair, 0), half_to_f32(pair, 1));
+        if constexpr (TO_BF16) {
+            UNROLL for (u32& pair : pairs)
+                pair = pack_pair<bf16>(half_to_f32(pair, 0), half_to_f32(pair, 1));
+        }
     }
 
     // What multiplies the values of two neighbouring blocks.

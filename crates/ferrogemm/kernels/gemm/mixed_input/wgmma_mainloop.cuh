@@ -33,11 +33,13 @@ private:
             if (block >= 2) wgmma_wait<1>();
             u32 rows[Weights::OCTETS][4];
             // Warps may differ here, but must all reach the same matrix instructions.
-            if (has_small_scales) UNROLL
-                for (u32 octet = 0; octet < Weights::OCTETS; ++octet)
+            if (has_small_scales) {
+                UNROLL for (u32 octet = 0; octet < Weights::OCTETS; ++octet)
                     weights.template read<true>(rows[octet], octet, block);
-            else UNROLL
-                for (u32 octet = 0; octet < Weights::OCTETS; ++octet) weights.read(rows[octet], octet, block);
+            } else {
+                UNROLL for (u32 octet = 0; octet < Weights::OCTETS; ++octet)
+                    weights.read(rows[octet], octet, block);
+            }
             wgmma_fence();
             UNROLL for (u32 half = 0; half < 2; ++half) {
                 const u32 step = block * 2 + half;

@@ -41,9 +41,10 @@ template <class Config> DEVICE void gemm(const Parameters& parameters) {
         tiles.init(EPILOGUE_WARPS + 2 + HAS_SCALES);
         sums.init(EPILOGUE_WARPS);
         ended.init(1);
-        if constexpr (Config::k_splits > 1) UNROLL
-            for (u32 i = 0; i < EPILOGUE_WARPS; ++i)
+        if constexpr (Config::k_splits > 1) {
+            UNROLL for (u32 i = 0; i < EPILOGUE_WARPS; ++i)
                 Barrier{shared + Layout::EPILOGUE_BARRIERS + i * Barrier::BYTES}.init(1);
+        }
         publish_barriers();
     } else if (warp == SCALE_LOADER && elect_one()) {
         stages.init();
@@ -55,7 +56,7 @@ template <class Config> DEVICE void gemm(const Parameters& parameters) {
     }
     __syncwarp();
     sums.first_column =
-        share_tmem<Layout::BLOCKS>(warp == MMA_WARP, shared + Layout::TMEM_ADDRESS, Config::tensor_columns);
+        share_tmem<Layout::BLOCKS>(warp == MMA_WARP, shared + Layout::TMEM_ADDRESS, Config::tmem_columns);
     if constexpr (Config::cluster_size > 1) cluster_sync();
 
     if (warp < EPILOGUE_WARPS) {
@@ -74,6 +75,6 @@ template <class Config> DEVICE void gemm(const Parameters& parameters) {
         if constexpr (HAS_SCALES) fetch_scales<Config>(parameters, tiles, stages);
     } else {
         drive_tensor_cores<Config>(tiles, stages, sums, ended);
-        free_tmem<Layout::BLOCKS>(sums.first_column, Config::tensor_columns);
+        free_tmem<Layout::BLOCKS>(sums.first_column, Config::tmem_columns);
     }
 }

@@ -10,10 +10,11 @@ DEVICE void multiply_stage(const OperandStages<Config>& stages, u32 sums, u32 sh
                            u32 scale_column) {
     using Layout = BlockLayout<Config>;
     using Input = typename Config::Input;
-    if constexpr (Config::is_microscaled) UNROLL
-        for (u32 square = 0; square < Layout::SQUARES; ++square)
+    if constexpr (Config::is_microscaled) {
+        UNROLL for (u32 square = 0; square < Layout::SQUARES; ++square)
             ScaleSquare::copy<Layout::BLOCKS>(
                 scale_column + square * ScaleSquare::COLUMNS, stages.a_scales() + square * ScaleSquare::BYTES);
+    }
 
     UNROLL for (u32 step = 0; step < MMAS_PER_LINE; ++step) {
         u64 a = operand_descriptor<Input, Config::a_is_k_major>(stages.a(), step),
@@ -39,8 +40,8 @@ DEVICE void issue_products(TileQueue tiles, OperandStages<Config> stages, TileSu
     for (; tiles.wait(); tiles.pop()) {
         Tile tile = tiles.front();
         // Work follows live columns, unless two blocks have divided them.
-        u32 shape =
-            shape_with_cols(Config::mma_shape, Layout::BLOCKS == 2 ? Config::tile_cols : round_up(tile.cols, 16));
+        u32 shape = shape_with_cols(
+            Config::instruction_descriptor, Layout::BLOCKS == 2 ? Config::tile_cols : round_up(tile.cols, 16));
         NO_UNROLL for (i32 k = 0; k < tile.k_count; ++k, stages.advance()) {
             bool is_first = Config::is_promoted || k == 0, is_last = Config::is_promoted || k + 1 == tile.k_count;
             if (is_first) sums.wait_until_empty();

@@ -38,7 +38,7 @@ template <class Config> struct BlockLayout {
     // In TMEM each stage has its own scales: nothing orders a copy after earlier products.
     static constexpr u32 FIRST_SCALE_COLUMN = Config::accumulators * Config::tile_cols;
     static constexpr u32 SCALE_COLUMNS = SQUARES * ScaleSquare::COLUMNS;
-    static_assert(FIRST_SCALE_COLUMN + Config::stages * SCALE_COLUMNS <= Config::tensor_columns);
+    static_assert(FIRST_SCALE_COLUMN + Config::stages * SCALE_COLUMNS <= Config::tmem_columns);
 };
 
 template <class Config>

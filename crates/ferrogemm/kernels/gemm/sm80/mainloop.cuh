@@ -62,13 +62,13 @@ template <class Config> struct DirectSum : WarpSum<Config> {
 
     DEVICE void multiply(u32, u32 step) {
         const u32 earlier = 1 - step % 2;
-        UNROLL for (u32 group = 0; group < GROUPS; ++group)
+        UNROLL for (u32 group = 0; group < GROUPS; ++group) {
             // Down and up again, so that each instruction shares an operand with the one before.
-            UNROLL
-            for (u32 turn = 0; turn < SLABS; ++turn) {
+            UNROLL for (u32 turn = 0; turn < SLABS; ++turn) {
                 u32 slab = group % 2 == 0 ? turn : SLABS - 1 - turn;
                 Base::add_product(this->total.values[slab], a[earlier][slab], b[earlier], group);
             }
+        }
     }
 
     DEVICE void finish() { multiply(0, STEPS<Config>); }
@@ -105,8 +105,10 @@ template <class Config> struct PromotedSum : WarpSum<Config> {
             f32 row_scales[2], partial[4 * GROUPS] = {};
             row_scales[0] = load_shared_f32(rows + SCALE_PER_ROW * slab * WARP_ROWS * 4);
             row_scales[1] = SCALE_PER_ROW ? load_shared_f32(rows + (slab * WARP_ROWS + 8) * 4) : row_scales[0];
-            UNROLL for (u32 k_step = 0; k_step < MMAS_PER_LINE; ++k_step) UNROLL
-                for (u32 group = 0; group < GROUPS; ++group) Base::add_product(partial, a[k_step], b[k_step], group);
+            UNROLL for (u32 k_step = 0; k_step < MMAS_PER_LINE; ++k_step) {
+                UNROLL for (u32 group = 0; group < GROUPS; ++group)
+                    Base::add_product(partial, a[k_step], b[k_step], group);
+            }
             UNROLL for (u32 i = 0; i < 4 * GROUPS; ++i) {
                 f32 scale =
                     __fmul_rn(row_scales[value_row(i) / 8], i % 2 == 0 ? col_scales[i / 4].x : col_scales[i / 4].y);

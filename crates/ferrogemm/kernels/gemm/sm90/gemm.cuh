@@ -42,9 +42,10 @@ template <class Config> DEVICE void gemm(const Parameters& parameters) {
 
     if (warp == SCHEDULER && elect_one()) {
         tiles.init(CONSUMER_WARPS + 1 + Config::is_scaled);
-        if constexpr (Config::k_splits > 1) UNROLL
-            for (u32 consumer = 0; consumer < CONSUMER_WARPS; ++consumer)
+        if constexpr (Config::k_splits > 1) {
+            UNROLL for (u32 consumer = 0; consumer < CONSUMER_WARPS; ++consumer)
                 epilogue_barrier<Config>(shared, consumer).init(1);
+        }
         publish_barriers();
     } else if (warp == SCALE_LOADER && elect_one()) {
         stages.init();

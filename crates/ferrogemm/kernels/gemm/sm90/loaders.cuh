@@ -111,8 +111,10 @@ DEVICE void load_operands(const Parameters& parameters, TileQueue tiles, Pipelin
     // Any earlier, and the next kernel's prefetches would compete with this one's loads.
     allow_next_kernel();
     // The other block of a pair signals this one's barriers to the end, so this one must stay.
-    if constexpr (Pipeline::SHARERS > 1) NO_UNROLL
-        for (u32 stage = 0; stage < Config::stages; ++stage, stages.advance()) stages.wait_until_empty();
+    if constexpr (Pipeline::SHARERS > 1) {
+        NO_UNROLL for (u32 stage = 0; stage < Config::stages; ++stage, stages.advance())
+            stages.wait_until_empty();
+    }
 }
 
 // One lane's share of an operand's scales: one entry for each `SPAN` rows of the tile. `cp.async` takes any

@@ -15,10 +15,11 @@ template <class Config> struct DirectSum {
             UNROLL for (u32 slab = 0; slab < SLABS; ++slab)
                 pin(total.values[slab]);
             wgmma_fence();
-            UNROLL for (u32 step = 0; step < MMAS_PER_LINE; ++step) UNROLL
-                for (u32 slab = 0; slab < SLABS; ++slab)
+            UNROLL for (u32 step = 0; step < MMAS_PER_LINE; ++step) {
+                UNROLL for (u32 slab = 0; slab < SLABS; ++slab)
                     Config::mma(total.values[slab], a.descriptor(slab * total.SLAB_STRIDE, step), b.descriptor(0, step),
                                 true);
+            }
             wgmma_commit();
             wgmma_wait<1>();
             if (k > 0) previous.release();
