@@ -1,65 +1,40 @@
-//! The products that the command can time or explain.
+//! The arguments that name a product to time, explain or tune.
 
-use std::fmt;
+use std::ffi::OsStr;
 use std::num::NonZeroU32;
 use std::str::FromStr;
 
-use clap::ValueEnum;
-use ferrogemm::{Block, DType, Gemm, Operand, Tensor};
+use clap::builder::{PossibleValue, TypedValueParser};
+use ferrogemm::internals::{AnyProduct, Output, Part, ProductCase, ProductKind};
+use ferrogemm::{Device, Tensor};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, ValueEnum)]
-pub enum Op {
-    /// FP8 with 1x128 by 128x128 scales, into BF16
-    Fp8,
-    /// FP8 with 1x128 scales on both sides, added to FP32
-    Wgrad,
-    /// BF16 into BF16
-    Bf16,
-}
+/// The kinds that `bench` times and `doctor` checks unless told otherwise.
+pub const USUAL_KINDS: [ProductKind; 3] = [ProductKind::FP8, ProductKind::WGRAD, ProductKind::BF16];
 
-impl Op {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Fp8 => "fp8",
-            Self::Wgrad => "wgrad",
-            Self::Bf16 => "bf16",
-        }
+/// Reads any kind of product, and lists the named ones in the help.
+#[derive(Clone)]
+pub struct KindParser;
+
+impl TypedValueParser for KindParser {
+    type Value = ProductKind;
+
+    fn parse_ref(
+        &self,
+        command: &clap::Command,
+        argument: Option<&clap::Arg>,
+        text: &OsStr,
+    ) -> Result<ProductKind, clap::Error> {
+        ProductKind::from_str.parse_ref(command, argument, text)
     }
 
-    pub fn input_type(self) -> DType {
-        if self == Self::Bf16 { DType::BF16 } else { DType::E4M3 }
-    }
-
-    pub fn output_type(self) -> DType {
-        if self.accumulates() { DType::F32 } else { DType::BF16 }
-    }
-
-    /// What shares a scale in the activations and in the weights.
-    pub fn blocks(self) -> Option<[Block; 2]> {
-        match self {
-            Self::Fp8 => Some([Block::PerToken, Block::PerBlock]),
-            Self::Wgrad => Some([Block::PerToken, Block::PerToken]),
-            Self::Bf16 => None,
-        }
-    }
-
-    pub fn accumulates(self) -> bool {
-        self == Self::Wgrad
-    }
-
-    /// The product of `[M, K]` activations and `[N, K]` weights.
-    pub fn gemm<'a>(self, [a, b]: [Operand<'a>; 2]) -> Gemm<'a> {
-        let gemm = Gemm::new(a, b.t());
-        if self.accumulates() { gemm.accumulate() } else { gemm }
+    fn possible_values(&self) -> Option<Box<dyn Iterator<Item = PossibleValue> + '_>> {
+        Some(Box::new(ProductKind::NAMED.iter().map(|named| PossibleValue::new(named.0))))
     }
 }
 
+/// M, N and K.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Shape {
-    pub m: usize,
-    pub n: usize,
-    pub k: usize,
-}
+pub struct Shape(pub [usize; 3]);
 
 impl FromStr for Shape {
     type Err = &'static str;
@@ -67,84 +42,52 @@ impl FromStr for Shape {
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         let size = |part: &str| Some(part.parse::<NonZeroU32>().ok()?.get() as usize);
         match text.split(['x', 'X', ',']).map(size).collect::<Vec<_>>()[..] {
-            [Some(m), Some(n), Some(k)] => Ok(Self { m, n, k }),
+            [Some(m), Some(n), Some(k)] => Ok(Self([m, n, k])),
             _ => Err("expected MxNxK with sizes from 1 to 2^32 - 1, such as 4096x7168x2048"),
         }
     }
 }
 
-/// The sizes of one row-major factor, whose columns run along K.
-#[derive(Clone, Copy, Debug)]
-pub struct Factor {
-    pub shape: [usize; 2],
-    pub block: Option<Block>,
+#[derive(clap::Args)]
+pub struct Grouping {
+    /// Make it a grouped product. M, or for wgrad K, is then that of the mean group
+    #[arg(long, value_name = "COUNT", requires = "shapes", value_parser = clap::value_parser!(u32).range(1..=1 << 16))]
+    groups: Option<u32>,
 }
 
-impl Factor {
-    pub fn scale_shape(&self) -> Option<[usize; 2]> {
-        self.block.map(|block| block.scale_shape(self.shape[0], self.shape[1]))
-    }
-
-    /// Joins the views that `values` and `scales` give for this factor's shapes.
-    pub fn operand<'a>(
-        &self,
-        values: impl FnOnce(&[usize; 2]) -> ferrogemm::Result<Tensor<'a>>,
-        scales: impl FnOnce(&[usize; 2]) -> ferrogemm::Result<Tensor<'a>>,
-    ) -> ferrogemm::Result<Operand<'a>> {
-        let values = values(&self.shape)?;
-        Ok(match self.scale_shape() {
-            Some(shape) => Operand::scaled(values, scales(&shape)?),
-            None => values.into(),
-        })
+impl Grouping {
+    pub fn case(&self, kind: ProductKind, Shape(shape): Shape) -> ProductCase {
+        ProductCase { kind, shape, groups: self.groups.map(|count| count as usize) }
     }
 }
 
-#[derive(Clone, Copy, Debug)]
-pub struct Case {
-    pub op: Op,
-    pub shape: Shape,
-}
-
-impl Case {
-    pub const fn new(op: Op, [m, n, k]: [usize; 3]) -> Self {
-        Self { op, shape: Shape { m, n, k } }
-    }
-
-    pub fn factors(&self) -> [Factor; 2] {
-        let Shape { m, n, k } = self.shape;
-        let [a_block, b_block] = self.op.blocks().map_or([None; 2], |blocks| blocks.map(Some));
-        [Factor { shape: [m, k], block: a_block }, Factor { shape: [n, k], block: b_block }]
-    }
-
-    pub fn out_shape(&self) -> [usize; 2] {
-        [self.shape.m, self.shape.n]
-    }
-
-    pub fn flops(&self) -> f64 {
-        2.0 * bytes_of(self.out_shape(), DType::U8) * self.shape.k as f64
-    }
-
-    /// What a call must read: values, scales and the output that it adds to.
-    pub fn input_bytes(&self) -> f64 {
-        let factors = self.factors().map(|factor| {
-            let scales = factor.scale_shape().map_or(0.0, |shape| bytes_of(shape, DType::F32));
-            bytes_of(factor.shape, self.op.input_type()) + scales
-        });
-        factors[0] + factors[1] + if self.op.accumulates() { self.output_bytes() } else { 0.0 }
-    }
-
-    pub fn output_bytes(&self) -> f64 {
-        bytes_of(self.out_shape(), self.op.output_type())
-    }
-}
-
-impl fmt::Display for Case {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Shape { m, n, k } = self.shape;
-        write!(formatter, "{} {m}x{n}x{k}", self.op.name())
-    }
-}
-
-fn bytes_of([rows, cols]: [usize; 2], dtype: DType) -> f64 {
-    rows as f64 * cols as f64 * dtype.size() as f64
+/// The product and its output, with no memory behind them.
+///
+/// # Safety
+/// They must only be planned for, and never run.
+pub unsafe fn without_memory(
+    case: &ProductCase,
+) -> ferrogemm::Result<(AnyProduct<'static>, Tensor<'static>)> {
+    let placeholder = |slot: usize, Output { dtype, shape }: &Output| {
+        let stride = |axis: usize| {
+            shape[axis..].iter().fold(1, |step: usize, &size| step.saturating_mul(size))
+        };
+        let strides: Vec<_> = (1..=shape.len()).map(stride).collect();
+        // SAFETY: passed on from the caller. Slots lie far apart.
+        unsafe {
+            Tensor::from_raw_parts(
+                (slot as u64 + 1) << 59,
+                *dtype,
+                Device::Cuda(0),
+                shape,
+                &strides,
+            )
+        }
+    };
+    let inputs = case.inputs()?;
+    let view = |part: Part| {
+        let slot = inputs.iter().position(|input| input.0 == part).expect("it is an input");
+        placeholder(slot, &inputs[slot].1)
+    };
+    Ok((case.product(view)?, placeholder(inputs.len(), &case.output())?))
 }

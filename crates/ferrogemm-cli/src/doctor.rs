@@ -3,12 +3,12 @@
 use std::io::Write;
 use std::{env, thread};
 
-use clap::ValueEnum;
-use ferrogemm::internals::{DiskCache, Tuning, driver_version, nvrtc, wanted_nvcc};
+use ferrogemm::internals::{DiskCache, ProductCase, Tuning, driver_version, nvrtc, wanted_nvcc};
 use ferrogemm::{Gpu, Stream};
 
-use crate::case::{Case, Op};
-use crate::{Result, bench, cache};
+use crate::bench::Workload;
+use crate::case::USUAL_KINDS;
+use crate::{Result, cache};
 
 /// From this release on, the compiler overlaps FP8 promotion with the tensor cores well.
 const ADVISED_NVRTC: (u32, u32) = (12, 9);
@@ -111,9 +111,9 @@ fn check_gpu(ordinal: u32) -> Result<Finding> {
 }
 
 fn check_products(device: &str, stream: &Stream) -> Finding {
-    for &op in Op::value_variants() {
-        let case = Case::new(op, [64, 256, 512]);
-        if let Err(error) = bench::prepare(case, stream).and_then(|mut work| work.verify()) {
+    for kind in USUAL_KINDS {
+        let case = ProductCase { kind, shape: [64, 256, 512], groups: None };
+        if let Err(error) = Workload::new(&case, stream).and_then(|mut work| work.verify()) {
             return Finding::Fault(format!("{device}; {case}: {error}"));
         }
     }

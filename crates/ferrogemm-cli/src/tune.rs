@@ -5,12 +5,13 @@ use std::io::Write;
 use std::path::Path;
 
 use clap::value_parser;
-use ferrogemm::internals::{GemmPlan, Tiling, Tuning};
+use ferrogemm::internals::{Plan, Planned, ProductCase, ProductKind, Tuning};
 use ferrogemm::{Gpu, Settings, Stream};
 
+use crate::bench::Workload;
 use crate::cache::NO_FOLDER;
-use crate::case::{Case, Op, Shape};
-use crate::{Result, bench, explain, parallel};
+use crate::case::{Grouping, KindParser, Shape, without_memory};
+use crate::{Result, parallel};
 
 /// A smaller gain over the planner's own choice may be noise.
 const LEAST_GAIN: f64 = 1.01;
@@ -20,10 +21,12 @@ pub struct Arguments {
     /// Sizes to tune, such as 16x7168x2048
     #[arg(value_name = "MxNxK", required = true)]
     shapes: Vec<Shape>,
-    /// Operations to tune, separated by commas
-    #[arg(long = "op", value_name = "OP", value_delimiter = ',', default_value = "fp8")]
-    ops: Vec<Op>,
-    /// How many of the likeliest tilings to time for each
+    /// Operations to tune, separated by commas: names, or two formats such as row:row
+    #[arg(long = "op", value_name = "OP", value_delimiter = ',', default_value = "fp8", value_parser = KindParser)]
+    ops: Vec<ProductKind>,
+    #[command(flatten)]
+    grouping: Grouping,
+    /// How many of the likeliest plans to time for each
     #[arg(long, value_name = "COUNT", default_value = "24", value_parser = value_parser!(u32).range(1..))]
     candidates: u32,
     /// The most multiprocessors to use
@@ -42,45 +45,50 @@ pub fn run(arguments: &Arguments, out: &mut impl Write) -> Result<()> {
     writeln!(out, "{}, into {}\n", gpu.spec().name, path.display())?;
     for &op in &arguments.ops {
         for &shape in &arguments.shapes {
-            let case = Case { op, shape };
-            let (tiling, untuned, tuned) = tune(case, &gpu, &stream, arguments.candidates)
-                .map_err(|error| format!("{case}: {error}"))?;
-            let sizes = [shape.m, shape.n, shape.k].map(|size| size as u32);
-            update(&path, |tuning| tuning.insert(gpu.spec(), &settings, op.name(), sizes, tiling))?;
-            writeln!(
-                out,
-                "{case}: {:.1} us, tuned {:.1} us, {tiling}",
-                untuned * 1e6,
-                tuned * 1e6
-            )?;
+            let case = arguments.grouping.case(op, shape);
+            let Winner { op, sizes, plan, untuned, tuned } =
+                tune(&case, &gpu, &stream, arguments.candidates)
+                    .map_err(|error| format!("{case}: {error}"))?;
+            update(&path, |tuning| tuning.insert(gpu.spec(), &settings, &op, sizes, &plan))?;
+            writeln!(out, "{case}: {:.1} us, tuned {:.1} us, {plan}", untuned * 1e6, tuned * 1e6)?;
         }
     }
     Ok(())
 }
 
-/// The best tiling, then the seconds that the planner's own choice takes, and that it does.
-fn tune(case: Case, gpu: &Gpu, stream: &Stream, most: u32) -> Result<(Tiling, f64, f64)> {
-    let (gemm, output) = explain::without_memory(case)?;
-    let mut plans: Vec<GemmPlan> = gemm.candidates(gpu.spec(), stream.settings(), &output)?;
-    plans.sort_by(|first, second| first.microseconds.total_cmp(&second.microseconds));
+/// An entry of the file, with the seconds that the planner's own choice takes, and that its plan does.
+struct Winner {
+    op: String,
+    sizes: [u32; 3],
+    plan: String,
+    untuned: f64,
+    tuned: f64,
+}
+
+fn tune(case: &ProductCase, gpu: &Gpu, stream: &Stream, most: u32) -> Result<Winner> {
+    // SAFETY: it is only planned for.
+    let (gemm, output) = unsafe { without_memory(case)? };
+    let entry = gemm.tuning_entry(gpu.spec(), stream.settings(), &output)?;
+    let (op, sizes) = entry.ok_or("the tuning file cannot hold it")?;
+    let mut plans = gemm.ranked(gpu.spec(), stream.settings(), &output)?;
     plans.truncate(most as usize);
     if plans.is_empty() {
         return Err("no kernel can compute it".into());
     }
     parallel::run("compiling", plans.len(), None, |index| {
-        gpu.function(&plans[index].kernel).map(drop)
+        gpu.function(&plans[index].kernel()).map(drop)
     })?;
 
-    let forced = |plan: &GemmPlan| {
+    let forced = |plan: &Plan| {
         let mut settings = stream.settings();
-        settings.tiling = Some(plan.tiling);
+        settings.force(Some(plan.name()));
         stream.clone().with_settings(settings)
     };
     let streams: Vec<_> = plans.iter().map(forced).collect();
-    let seconds = bench::prepare(case, stream)?.seconds_per_call(&streams)?;
+    let seconds = Workload::new(case, stream)?.seconds_per_call(&streams)?;
     let best = winner(&seconds);
-    bench::prepare(case, &streams[best])?.verify()?;
-    Ok((plans[best].tiling, seconds[0], seconds[best]))
+    Workload::new(case, &streams[best])?.verify()?;
+    Ok(Winner { op, sizes, plan: plans[best].name(), untuned: seconds[0], tuned: seconds[best] })
 }
 
 /// The first time is that of the planner's own choice.

@@ -200,14 +200,15 @@ impl Device {
 
 impl Driver for SimulatedDriver {
     fn allocate(&self, bytes: usize) -> ferrogemm::Result<u64> {
-        self.allocate_async(bytes, RawStream::default())
+        // SAFETY: the default stream is always live.
+        unsafe { self.allocate_async(bytes, RawStream::default()) }
     }
 
     unsafe fn free(&self, address: u64) -> ferrogemm::Result<()> {
         self.call("cuMemFree", RawStream::default(), |device| device.global.free(address))
     }
 
-    fn allocate_async(&self, bytes: usize, stream: RawStream) -> ferrogemm::Result<u64> {
+    unsafe fn allocate_async(&self, bytes: usize, stream: RawStream) -> ferrogemm::Result<u64> {
         if bytes > LARGEST_ALLOCATION {
             return Err(Error::OutOfMemory { bytes });
         }
@@ -262,7 +263,7 @@ impl Driver for SimulatedDriver {
         })
     }
 
-    fn synchronize(&self, stream: RawStream) -> ferrogemm::Result<()> {
+    unsafe fn synchronize(&self, stream: RawStream) -> ferrogemm::Result<()> {
         self.call("cuStreamSynchronize", stream, |_| Ok(()))
     }
 

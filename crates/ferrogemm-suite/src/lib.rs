@@ -16,6 +16,7 @@ mod coded;
 mod harness;
 pub mod oracle;
 mod placed;
+mod plans;
 mod target;
 
 pub use array::{Array, Data, Factor, Scaling};
@@ -24,4 +25,5 @@ pub use coded::{Coded, Format, PlacedCoded};
 pub use fastrand::Rng;
 pub use harness::{Test, main};
 pub use placed::{Layout, Placed};
+pub use plans::{forcing, tiled_plans};
 pub use target::{Kind, Target};

@@ -4,11 +4,11 @@ use std::collections::HashMap;
 use std::error::Error;
 
 use ferrogemm::DeviceSpec;
+use ferrogemm::internals::{CostModels, Pricing};
 use rayon::prelude::*;
 
 use crate::case::Case;
 use crate::measure::noise;
-use crate::plan::{Models, Plan};
 
 const STEPS: usize = 30_000;
 /// Plans that are this much slower than a case's best count for little.
@@ -21,8 +21,15 @@ const GROUPED_WEIGHT: f32 = 2.5;
 /// Holds coefficients near their present values unless the times speak against them.
 const INERTIA: f32 = 0.02;
 
-/// One case's plans, with their measured microseconds.
-type Timings = Vec<(Plan, f32)>;
+/// A plan's work, its measured microseconds and its name.
+type Timing = (Pricing, f32, String);
+/// Those of one case.
+type Timings = Vec<Timing>;
+
+/// The coefficients of one model, with their names.
+fn coefficients(models: &mut CostModels, is_mixed: bool) -> Vec<(&'static str, &mut f32)> {
+    if is_mixed { models.mixed_input.coefficients() } else { models.hopper.coefficients() }
+}
 
 /// Reads the lines that `time` printed. Tilings that the planner no longer offers are passed over.
 fn read(
@@ -32,7 +39,7 @@ fn read(
     let mut cases: Vec<(Case, HashMap<String, f32>)> = Vec::new();
     for line in lines {
         if let [case, tiling, microseconds] = line?.split('\t').collect::<Vec<_>>()[..] {
-            let case = case.parse()?;
+            let case: Case = case.parse()?;
             let index = cases.iter().position(|(known, _)| *known == case).unwrap_or_else(|| {
                 cases.push((case, HashMap::new()));
                 cases.len() - 1
@@ -43,25 +50,26 @@ fn read(
     let mut measured = Vec::new();
     for (case, times) in cases {
         let plans = case.candidates(device)?.into_iter();
-        let timings: Timings =
-            plans.filter_map(|plan| times.get(&plan.tiling()).map(|&time| (plan, time))).collect();
+        let timings: Timings = plans
+            .filter_map(|plan| Some((plan.pricing(), *times.get(&plan.name())?, plan.name())))
+            .collect();
         measured.extend((!timings.is_empty()).then_some((case, timings)));
     }
     Ok(measured)
 }
 
-fn fastest(timings: &Timings) -> &(Plan, f32) {
+fn fastest(timings: &Timings) -> &Timing {
     timings.iter().min_by(|first, second| first.1.total_cmp(&second.1)).expect("a case has timings")
 }
 
 /// The time lost to wrong choices, plus a pull towards right estimates that keeps the model honest.
-fn loss(model: &Models, timings: &Timings) -> f32 {
+fn loss(model: &CostModels, timings: &Timings) -> f32 {
     let best = fastest(timings).1;
     let estimates: Vec<f32> =
-        timings.iter().map(|(plan, _)| plan.microseconds_under(model)).collect();
+        timings.iter().map(|(work, ..)| work.microseconds_under(model)).collect();
     let lowest = estimates.iter().copied().fold(f32::MAX, f32::min);
     let (mut regret, mut odds, mut error, mut weights) = (0.0, 0.0, 0.0, 0.0);
-    for (&(_, measured), estimate) in timings.iter().zip(estimates) {
+    for (&(_, measured, _), estimate) in timings.iter().zip(estimates) {
         let slowdown = (measured / best).ln();
         let chance = (-(estimate / lowest - 1.0) / CHOICE_NOISE).exp();
         let weight = (-slowdown / RELEVANT_SLOWDOWN).exp();
@@ -73,17 +81,18 @@ fn loss(model: &Models, timings: &Timings) -> f32 {
     regret / odds + 0.5 * error / weights
 }
 
-fn distance(mut model: Models, is_mixed: bool) -> f32 {
-    let mut present = Models::FITTED;
-    let pairs = model.coefficients(is_mixed).into_iter().zip(present.coefficients(is_mixed));
+fn distance(mut model: CostModels, is_mixed: bool) -> f32 {
+    let mut present = CostModels::FITTED;
+    let pairs =
+        coefficients(&mut model, is_mixed).into_iter().zip(coefficients(&mut present, is_mixed));
     pairs.map(|((_, new), (_, old))| (*new / *old).ln().powi(2)).sum()
 }
 
 /// Anneals from the current coefficients, and returns the best model that it met with its loss.
-fn search(seed: usize, is_mixed: bool, loss: &impl Fn(&Models) -> f32) -> (Models, f32) {
-    let start = (Models::FITTED, loss(&Models::FITTED));
+fn search(seed: usize, is_mixed: bool, loss: &impl Fn(&CostModels) -> f32) -> (CostModels, f32) {
+    let start = (CostModels::FITTED, loss(&CostModels::FITTED));
     let (mut current, mut best) = (start, start);
-    let count = current.0.coefficients(is_mixed).len();
+    let count = coefficients(&mut current.0, is_mixed).len();
     // Each coefficient's step grows when it succeeds and shrinks when it fails.
     let mut spreads = vec![0.2_f32; count];
     let mut draws = (seed << 32..).map(noise);
@@ -92,7 +101,7 @@ fn search(seed: usize, is_mixed: bool, loss: &impl Fn(&Models) -> f32) -> (Model
         let moved = [step % count, (draw().abs() * 1e4) as usize % count];
         let mut trial = current.0;
         for index in moved {
-            *trial.coefficients(is_mixed)[index].1 *= (spreads[index] * draw()).exp();
+            *coefficients(&mut trial, is_mixed)[index].1 *= (spreads[index] * draw()).exp();
         }
         let trial_loss = loss(&trial);
         let tolerance = 1e-3 * (1.0 - step as f32 / STEPS as f32).powi(2) * draw().abs();
@@ -117,12 +126,13 @@ pub fn fit(
     device: &DeviceSpec,
 ) -> Result<(), Box<dyn Error>> {
     let cases = read(lines, device)?;
-    let is_mixed = cases.iter().any(|(case, _)| case.is_mixed());
-    if cases.iter().any(|(case, _)| case.is_mixed() != is_mixed) {
+    let kinds = || cases.iter().map(|(_, timings)| matches!(timings[0].0, Pricing::MixedInput(_)));
+    let is_mixed = kinds().any(|is_mixed| is_mixed);
+    if kinds().any(|kind| kind != is_mixed) {
         return Err("expected the times of one planner, got those of both".into());
     }
-    let total = |model: &Models| {
-        let weight = |case: &Case| if case.groups > 0 { GROUPED_WEIGHT } else { 1.0 };
+    let total = |model: &CostModels| {
+        let weight = |case: &Case| if case.product.groups.is_some() { GROUPED_WEIGHT } else { 1.0 };
         cases.iter().map(|(case, timings)| weight(case) * loss(model, timings)).sum::<f32>()
             + INERTIA * distance(*model, is_mixed)
     };
@@ -134,7 +144,7 @@ pub fn fit(
 
     let mut regret = 0.0;
     for (case, timings) in &cases {
-        let estimate = |timing: &&(Plan, f32)| timing.0.microseconds_under(&model);
+        let estimate = |timing: &&Timing| timing.0.microseconds_under(&model);
         let chosen = timings
             .iter()
             .min_by(|first, second| estimate(first).total_cmp(&estimate(second)))
@@ -143,14 +153,16 @@ pub fn fit(
         regret += (chosen.1 / best.1).ln();
         println!(
             "{case}: {} {:.1} (estimate {:.1}), best {} {:.1}",
-            chosen.0.tiling(),
+            chosen.2,
             chosen.1,
             estimate(&chosen),
-            best.0.tiling(),
+            best.2,
             best.1
         );
     }
     println!("choices take {:.3} of the best time", (regret / cases.len() as f32).exp());
-    model.coefficients(is_mixed).iter().for_each(|(name, value)| println!("{name}: {value:.3e},"));
+    coefficients(&mut model, is_mixed)
+        .iter()
+        .for_each(|(name, value)| println!("{name}: {value:.3e},"));
     Ok(())
 }

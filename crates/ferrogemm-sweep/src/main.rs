@@ -3,16 +3,15 @@
 mod case;
 mod fit;
 mod measure;
-mod operand;
-mod plan;
+mod pools;
 
-use std::collections::HashMap;
+use std::collections::HashSet;
 use std::error::Error;
 use std::io::stdin;
 
 use case::Case;
+use ferrogemm::internals::{BuildOptions, KernelSpec, Plan, compile};
 use ferrogemm::{DeviceSpec, Gpu};
-use plan::Plan;
 use rayon::prelude::*;
 
 const USAGE: &str = "usage:
@@ -35,8 +34,14 @@ fn read_cases(device: &DeviceSpec, most: usize) -> Result<Work, Box<dyn Error>> 
 
 fn list_spills(work: &Work, device: &DeviceSpec) -> ferrogemm::Result<()> {
     let plans = work.iter().flat_map(|(_, plans)| plans);
-    let distinct: HashMap<_, _> = plans.map(|plan| (plan.source(), plan)).collect();
-    distinct.par_iter().try_for_each(|(_, plan)| plan.list_spills(device))
+    let distinct: HashSet<_> = plans.map(Plan::kernel).collect();
+    distinct.par_iter().try_for_each(|kernel| {
+        let report = compile(kernel, device.capability, BuildOptions::default())?.report();
+        if let Some(report) = report.filter(|report| !report.is_clean()) {
+            println!("{}: {report:?}", kernel.name());
+        }
+        Ok(())
+    })
 }
 
 fn main() -> Result<(), Box<dyn Error>> {

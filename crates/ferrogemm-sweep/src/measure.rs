@@ -1,12 +1,13 @@
 //! Times candidates on the GPU.
 
-use ferrogemm::internals::Graph;
+use std::time::{Duration, Instant};
+
+use ferrogemm::internals::{Plan, Timer};
 use ferrogemm::{E4M3, Element, Gpu, Result, Stream, bf16};
 use rayon::prelude::*;
 
 use crate::case::Case;
-use crate::operand::Pools;
-use crate::plan::{Models, Plan};
+use crate::pools::Pools;
 
 const GRAPH_MICROSECONDS: f32 = 500.0;
 const ROUNDS: usize = 3;
@@ -38,40 +39,27 @@ fn pool<T: Element>(gpu: &Gpu, bytes: usize, value: impl Fn(f32) -> T) -> Result
     Ok(address)
 }
 
-/// The median time of one call for each plan. They take turns, so that all meet the same clocks.
-fn time(stream: &Stream, pools: Pools, case: &Case, plans: &[Plan]) -> Result<Vec<f32>> {
-    let estimate = plans[0].microseconds_under(&Models::FITTED);
-    let calls = ((GRAPH_MICROSECONDS / estimate).ceil() as usize).max(case.copies());
-    let mut graphs = Vec::new();
-    for plan in plans {
-        let stream = stream.clone().with_settings(plan.settings());
-        let graph = Graph::capture(&stream, || {
-            // SAFETY: the pools were sized for every case.
-            (0..calls).try_for_each(|call| unsafe { case.run(&stream, pools, call) })
-        })?;
-        graphs.push((graph, Vec::new()));
-    }
-    for _ in 0..ROUNDS {
-        for (graph, times) in &mut graphs {
-            // SAFETY: the pools are never freed.
-            times.push(unsafe { graph.time()? }.as_secs_f32() * 1e6 / calls as f32);
-            // Sustained load would lower the clocks below those of the benchmark's short bursts.
-            std::thread::sleep(std::time::Duration::from_micros(300));
-        }
-    }
-    Ok(graphs
-        .into_iter()
-        .map(|(_, mut times)| {
-            times.sort_by(f32::total_cmp);
-            times[ROUNDS / 2]
-        })
-        .collect())
+/// The median seconds of one call for each plan.
+fn time(stream: &Stream, pools: Pools, case: &Case, plans: &[Plan]) -> Result<Vec<f64>> {
+    let calls = ((GRAPH_MICROSECONDS / plans[0].microseconds()).ceil() as usize).max(case.copies());
+    let forced = |plan: &Plan| {
+        let mut settings = stream.settings();
+        settings.force(Some(plan.name()));
+        stream.clone().with_settings(settings)
+    };
+    // Sustained load would lower the clocks below those of the benchmark's short bursts.
+    let timer = Timer { calls, rounds: ROUNDS, pause: Duration::from_micros(300) };
+    let streams: Vec<_> = plans.iter().map(forced).collect();
+    // SAFETY: the pools were sized for every case, and are never freed.
+    unsafe { timer.seconds_per_call(&streams, |stream, call| case.run(stream, pools, call)) }
 }
 
-/// Prints a line for each plan: the case, the tiling and its time in microseconds.
+/// Prints a line for each plan: the case, its name and its time in microseconds.
 pub fn measure(gpu: &Gpu, work: &[(Case, Vec<Plan>)]) -> Result<()> {
-    let start = std::time::Instant::now();
-    work.par_iter().flat_map(|(_, plans)| plans).try_for_each(|plan| plan.load(gpu))?;
+    let start = Instant::now();
+    work.par_iter()
+        .flat_map(|(_, plans)| plans)
+        .try_for_each(|plan| gpu.function(&plan.kernel()).map(drop))?;
     eprintln!("{} kernels ready after {:.1?}", gpu.loaded_kernels(), start.elapsed());
 
     let most = |part: usize| {
@@ -79,7 +67,7 @@ pub fn measure(gpu: &Gpu, work: &[(Case, Vec<Plan>)]) -> Result<()> {
     };
     let pools = Pools {
         codes: pool(gpu, most(0), |x| E4M3::from_f32(x * 160.0))?,
-        bf16: pool(gpu, most(0), bf16::from_f32)?,
+        halves: pool(gpu, most(0), bf16::from_f32)?,
         scales: pool(gpu, most(1), |x| 0.006 + 0.0005 * x)?,
         scale_codes: pool(gpu, most(1), |x| (120.0 + x) as u8)?,
         out: pool(gpu, most(2), |x| x)?,
@@ -87,11 +75,12 @@ pub fn measure(gpu: &Gpu, work: &[(Case, Vec<Plan>)]) -> Result<()> {
     };
     let stream = gpu.new_stream()?;
     for (case, plans) in work {
-        let offsets: Vec<u8> = case.offsets().into_iter().flat_map(i32::to_le_bytes).collect();
+        let offsets: Vec<u8> =
+            case.product.offsets().into_iter().flat_map(i32::to_le_bytes).collect();
         // SAFETY: a case has fewer than 2^20 groups.
         unsafe { gpu.driver().copy_to_device(pools.offsets, &offsets, Default::default())? };
-        for (plan, microseconds) in plans.iter().zip(time(&stream, pools, case, plans)?) {
-            println!("{case}\t{}\t{microseconds:.2}", plan.tiling());
+        for (plan, seconds) in plans.iter().zip(time(&stream, pools, case, plans)?) {
+            println!("{case}\t{}\t{:.2}", plan.name(), seconds * 1e6);
         }
     }
     eprintln!("finished after {:.1?}", start.elapsed());

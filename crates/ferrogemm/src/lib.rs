@@ -50,5 +50,5 @@ pub mod internals {
     pub use crate::ops::moe::internals::*;
     pub use crate::ops::pack_scales::{Grouping, PackScales};
     pub use crate::ops::samples;
-    pub use crate::sample::{Rig, Sample, decode, encode};
+    pub use crate::sample::{Array, Rig, Sample, decode, encode};
 }

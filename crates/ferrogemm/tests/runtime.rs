@@ -148,13 +148,13 @@ fn refuse<T>() -> Result<T> {
 impl Driver for IdleDriver {
     fn allocate(&self, _: usize) -> Result<u64> { refuse() }
     unsafe fn free(&self, _: u64) -> Result<()> { refuse() }
-    fn allocate_async(&self, _: usize, _: RawStream) -> Result<u64> { refuse() }
+    unsafe fn allocate_async(&self, _: usize, _: RawStream) -> Result<u64> { refuse() }
     unsafe fn free_async(&self, _: u64, _: RawStream) -> Result<()> { refuse() }
     unsafe fn copy_to_device(&self, _: u64, _: &[u8], _: RawStream) -> Result<()> { refuse() }
     unsafe fn copy_to_host(&self, _: &mut [u8], _: u64, _: RawStream) -> Result<()> { refuse() }
     fn create_stream(&self) -> Result<RawStream> { refuse() }
     unsafe fn destroy_stream(&self, _: RawStream) -> Result<()> { refuse() }
-    fn synchronize(&self, _: RawStream) -> Result<()> { refuse() }
+    unsafe fn synchronize(&self, _: RawStream) -> Result<()> { refuse() }
     fn load(&self, _: &Artifact, _: u32) -> Result<Function> { Ok(Function(1)) }
     fn encode_tensor_map(&self, _: &TensorMapSpec) -> Result<TensorMap> { Ok(TensorMap::default()) }
     unsafe fn launch(&self, _: Function, _: &Launch, _: RawStream, _: &[u8]) -> Result<()> { Ok(()) }

@@ -1,127 +1,157 @@
 //! Seeded random inputs, and the float64 check of a result.
 
 use std::f32::consts::TAU;
+use std::ops::Range;
 
 use fastrand::Rng;
-use ferrogemm::{DType, E4M3, Element, Error, bf16};
+use ferrogemm::internals::{Input, Output, Part, ProductCase, decode, encode};
+use ferrogemm::{DType, Error};
 
 use crate::Result;
-use crate::case::{Case, Factor};
 
-/// Values along K that share a scale.
-const SCALE_BLOCK: usize = 128;
-/// Spreads Gaussian values over E4M3's range, as quantizing blocks of 128 does.
-const FP8_DEVIATION: f32 = 160.0;
 const SAMPLES: usize = 256;
+/// Elements to draw from, since a logarithm for each weight would outlast the timing itself.
+const TABLE_LEN: usize = 4096;
 
-pub trait Number: Element + Into<f32> {
-    fn rounded(value: f32) -> Self;
-}
-
-impl Number for E4M3 {
-    fn rounded(value: f32) -> Self {
-        Self::from_f32(value)
+/// Spreads Gaussian values over the element's range, as quantizing does.
+fn deviation(input: Input) -> f32 {
+    match input {
+        Input::Plain(_) => 1.0,
+        Input::Scaled(format) if format.element() == DType::E2M1x2 => 2.5,
+        Input::Scaled(_) => 160.0,
     }
 }
 
-impl Number for bf16 {
-    fn rounded(value: f32) -> Self {
-        Self::from_f32(value)
+fn gaussian(random: &mut Rng) -> f32 {
+    (-2.0 * (1.0 - random.f32()).ln()).sqrt() * (TAU * random.f32()).cos()
+}
+
+/// Row-major elements.
+pub struct HostTensor {
+    pub layout: Output,
+    pub bytes: Vec<u8>,
+}
+
+impl HostTensor {
+    fn random(layout: Output, random: &mut Rng, number: impl Fn(&mut Rng) -> f32) -> Result<Self> {
+        let (dtype, size) = (layout.dtype, layout.dtype.size());
+        let numbers =
+            Vec::from_iter((0..TABLE_LEN * dtype.values_per_element()).map(|_| number(random)));
+        let (table, mut bytes) = (encode(dtype, &numbers), Vec::new());
+        let len = layout.shape.iter().fold(size, |len, &axis| len.saturating_mul(axis));
+        bytes.try_reserve_exact(len).map_err(|_| Error::OutOfMemory { bytes: len })?;
+        while bytes.len() < len {
+            bytes.extend(&table[random.usize(..) % TABLE_LEN * size..][..size]);
+        }
+        Ok(Self { layout, bytes })
+    }
+
+    /// The numbers of these elements.
+    fn numbers(&self, Range { start, end }: Range<usize>) -> Vec<f32> {
+        let size = self.layout.dtype.size();
+        decode(self.layout.dtype, &self.bytes[start * size..end * size])
+    }
+
+    /// One row of one matrix.
+    fn row(&self, matrix: usize, row: usize) -> Vec<f32> {
+        let &[rows, cols] = self.layout.shape.last_chunk().expect("it holds matrices");
+        let start = (matrix * rows + row) * cols;
+        self.numbers(start..start + cols)
     }
 }
 
-impl Number for f32 {
-    fn rounded(value: f32) -> Self {
-        value
-    }
+pub struct Inputs {
+    pub case: ProductCase,
+    pub parts: Vec<(Part, HostTensor)>,
+    /// What the output holds before the call. It is random, so that an unwritten element shows.
+    pub initial: HostTensor,
+    offsets: Vec<i32>,
 }
 
-fn widen(value: impl Number) -> f64 {
-    f64::from(value.into())
-}
-
-fn matrix<T: Element>([rows, cols]: [usize; 2], next: impl FnMut() -> T) -> Result<Vec<T>> {
-    let (len, mut values) = (rows.saturating_mul(cols), Vec::new());
-    let bytes = len.saturating_mul(size_of::<T>());
-    values.try_reserve_exact(len).map_err(|_| Error::OutOfMemory { bytes })?;
-    values.resize_with(len, next);
-    Ok(values)
-}
-
-/// Draws from a table, since a logarithm for each weight would outlast the timing itself.
-fn gaussian<T: Number>(shape: [usize; 2], deviation: f32, random: &mut Rng) -> Result<Vec<T>> {
-    let table: [T; 4096] = std::array::from_fn(|_| {
-        let radius = (-2.0 * (1.0 - random.f32()).ln()).sqrt();
-        T::rounded(deviation * radius * (TAU * random.f32()).cos())
-    });
-    matrix(shape, || table[random.usize(..) % table.len()])
-}
-
-pub struct HostFactor<In> {
-    pub values: Vec<In>,
-    /// Empty unless the values are FP8.
-    pub scales: Vec<f32>,
-    sizes: Factor,
-}
-
-impl<In: Number> HostFactor<In> {
-    fn random(sizes: Factor, random: &mut Rng) -> Result<Self> {
-        let deviation = if sizes.block.is_some() { FP8_DEVIATION } else { 1.0 };
-        let values = gaussian(sizes.shape, deviation, random)?;
-        let scale_shape = sizes.scale_shape().unwrap_or_default();
-        let scales = matrix(scale_shape, || (0.5 + random.f32()) / deviation)?;
-        Ok(Self { values, scales, sizes })
+impl Inputs {
+    pub fn random(case: ProductCase) -> Result<Self> {
+        let (random, layouts) = (&mut Rng::with_seed(1), case.inputs()?);
+        let spread = (case.shape[2] as f32).sqrt();
+        let initial =
+            HostTensor::random(case.output(), random, |random| spread * gaussian(random))?;
+        let (offsets, mut parts) = (case.offsets(), Vec::new());
+        for (part, layout) in layouts {
+            let deviation = |side: usize| deviation(case.kind.inputs[side]);
+            let tensor = match part {
+                Part::Values(side) => {
+                    HostTensor::random(layout, random, |random| deviation(side) * gaussian(random))?
+                }
+                Part::Scales(side) => HostTensor::random(layout, random, |random| {
+                    (0.5 + random.f32()) / deviation(side)
+                })?,
+                Part::Offsets => HostTensor {
+                    layout,
+                    bytes: offsets.iter().flat_map(|offset| offset.to_le_bytes()).collect(),
+                },
+            };
+            parts.push((part, tensor));
+        }
+        Ok(Self { case, parts, initial, offsets })
     }
 
-    /// One row's values times their scales.
-    fn row(&self, row: usize) -> impl Iterator<Item = f64> {
-        let [rows, k] = self.sizes.shape;
-        let scales = self.sizes.scale_shape().map(|[scale_rows, scale_cols]| {
-            &self.scales[if scale_rows == rows { row } else { row / SCALE_BLOCK } * scale_cols..]
-        });
-        self.values[row * k..][..k].iter().enumerate().map(move |(index, &value)| {
-            widen(value) * scales.map_or(1.0, |scales| f64::from(scales[index / SCALE_BLOCK]))
+    /// One row of the activations (0) or the weights (1), times its scales.
+    fn row(&self, side: usize, matrix: usize, row: usize) -> impl Iterator<Item = f64> {
+        let part =
+            |part| &self.parts.iter().find(|input| input.0 == part).expect("it is an input").1;
+        let scales = match self.case.kind.inputs[side] {
+            Input::Plain(_) => None,
+            Input::Scaled(format) => {
+                let [height, width] = format.block();
+                Some((part(Part::Scales(side)).row(matrix, row / height), width))
+            }
+        };
+        let values = part(Part::Values(side)).row(matrix, row).into_iter().enumerate();
+        values.map(move |(k, value)| {
+            f64::from(value)
+                * scales.as_ref().map_or(1.0, |(scales, width)| scales[k / width].into())
         })
     }
-}
 
-pub struct Inputs<In, Out> {
-    pub factors: [HostFactor<In>; 2],
-    /// What the output holds before the call. It is random, so that an unwritten element shows.
-    pub initial: Vec<Out>,
-    case: Case,
-}
-
-impl<In: Number, Out: Number> Inputs<In, Out> {
-    pub fn random(case: Case) -> Result<Self> {
-        let (random, [a, b]) = (&mut Rng::with_seed(1), case.factors());
-        let initial = gaussian(case.out_shape(), (case.shape.k as f32).sqrt(), random)?;
-        let factors = [HostFactor::random(a, random)?, HostFactor::random(b, random)?];
-        Ok(Self { factors, initial, case })
+    /// All that one element of the output is the sum of.
+    fn terms(&self, index: usize) -> impl Iterator<Item = f64> {
+        let ([m, n, k], accumulates) = (self.case.whole_shape(), self.case.kind.accumulates);
+        let (matrix, row, col) = (index / (m * n), index / n % m, index % n);
+        let (expert, depth) = match self.case.groups {
+            None => (0, 0..k),
+            Some(_) if accumulates => {
+                (0, self.offsets[matrix] as usize..self.offsets[matrix + 1] as usize)
+            }
+            Some(_) => (self.offsets.partition_point(|&start| start as usize <= row) - 1, 0..k),
+        };
+        let products = self.row(0, 0, row).zip(self.row(1, expert, col)).map(|(a, b)| a * b);
+        let addend = accumulates.then(|| self.initial.numbers(index..index + 1)[0].into());
+        products.take(depth.end).skip(depth.start).chain(addend)
     }
 
     /// The relative L2 error of the output's corners and of random elements, if it is tolerable.
-    pub fn verify(&self, out: &[Out]) -> Result<f64> {
-        let ([m, n], [a, b]) = (self.case.out_shape(), &self.factors);
-        let mut random = Rng::with_seed(2);
-        let corners = [(0, 0), (0, n - 1), (m - 1, 0), (m - 1, n - 1)];
-        let others = std::iter::repeat_with(|| (random.usize(..m), random.usize(..n)));
+    pub fn verify(&self, out: &[f32]) -> Result<f64> {
+        let (n, len, mut random) = (self.case.shape[1], out.len(), Rng::with_seed(2));
+        let others = std::iter::repeat_with(|| random.usize(..len));
         let (mut error_squares, mut result_squares, mut term_squares) = (0.0, 0.0, 0.0);
-        for (row, col) in corners.into_iter().chain(others).take(SAMPLES) {
-            let addend = self.case.op.accumulates().then(|| widen(self.initial[row * n + col]));
+        for index in [0, n - 1, len - n, len - 1].into_iter().chain(others).take(SAMPLES) {
             let mut expected = 0.0;
-            for term in a.row(row).zip(b.row(col)).map(|(a, b)| a * b).chain(addend) {
+            for term in self.terms(index) {
                 expected += term;
                 term_squares += term * term;
             }
-            error_squares += (widen(out[row * n + col]) - expected).powi(2);
+            error_squares += (f64::from(out[index]) - expected).powi(2);
             result_squares += expected * expected;
         }
         // With very few outputs, cancellation can leave a result far smaller than its terms.
         let error =
             (error_squares / result_squares.max(term_squares).max(f64::MIN_POSITIVE)).sqrt();
-        // The tensor cores' share, and at most half a unit of BF16's last place.
-        let tolerance = 1e-3 + if Out::DTYPE == DType::BF16 { 1.0 / 256.0 } else { 0.0 };
+        // The tensor cores' share, and at most half a unit of the output's last place.
+        let tolerance = 1e-3
+            + match self.case.kind.output() {
+                DType::BF16 => 1.0 / 256.0,
+                DType::F16 => 1.0 / 2048.0,
+                _ => 0.0,
+            };
         if error <= tolerance {
             return Ok(error);
         }
@@ -131,22 +161,25 @@ impl<In: Number, Out: Number> Inputs<In, Out> {
 
 #[cfg(test)]
 mod tests {
+    use ferrogemm::internals::ProductKind;
+
     use super::*;
-    use crate::case::Op;
 
     #[test]
     fn the_check_passes_the_right_result_and_no_other() {
-        let inputs = Inputs::<E4M3, f32>::random(Case::new(Op::Wgrad, [3, 5, 200])).unwrap();
-        let [a, b] = &inputs.factors;
-        let product = |index: usize| a.row(index / 5).zip(b.row(index % 5)).map(|(a, b)| a * b);
-        let right: Vec<_> = (0..15)
-            .map(|index| product(index).sum::<f64>() as f32 + inputs.initial[index])
-            .collect();
+        let case = ProductCase { kind: ProductKind::WGRAD, shape: [3, 5, 200], groups: None };
+        let inputs = Inputs::random(case).unwrap();
+        let initial = inputs.initial.numbers(0..15);
+        let product = |index: usize| {
+            inputs.row(0, 0, index / 5).zip(inputs.row(1, 0, index % 5)).map(|(a, b)| a * b)
+        };
+        let right: Vec<_> =
+            (0..15).map(|index| product(index).sum::<f64>() as f32 + initial[index]).collect();
         assert!(inputs.verify(&right).unwrap() < 1e-6);
 
         let one_percent_off = right.iter().map(|value| value * 1.01).collect();
         let with_nan = [&right[..14], &[f32::NAN]].concat();
-        for wrong in [one_percent_off, with_nan, inputs.initial.clone()] {
+        for wrong in [one_percent_off, with_nan, initial] {
             assert!(inputs.verify(&wrong).is_err());
         }
     }

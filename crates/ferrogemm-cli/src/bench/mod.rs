@@ -6,38 +6,40 @@ mod workload;
 use std::io::{self, Write};
 use std::time::Duration;
 
-use clap::ValueEnum;
+use ferrogemm::internals::{Output, Part, ProductCase, ProductKind};
 use ferrogemm::{Error, Gpu, Stream};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde_json::json;
-pub use workload::prepare;
+pub use workload::Workload;
 
 use crate::Result;
-use crate::case::{Case, Op, Shape};
+use crate::case::{Grouping, KindParser, Shape, USUAL_KINDS};
+
+type DefaultCase = (ProductKind, [usize; 3]);
 
 /// Layers of DeepSeek-V3 and Qwen3, from decoding to prefill.
-const GPU_CASES: &[Case] = &[
-    Case::new(Op::Fp8, [1, 4096, 7168]),
-    Case::new(Op::Fp8, [64, 24576, 1536]),
-    Case::new(Op::Fp8, [128, 7168, 16384]),
-    Case::new(Op::Fp8, [1024, 4096, 7168]),
-    Case::new(Op::Fp8, [4096, 4096, 7168]),
-    Case::new(Op::Fp8, [4096, 7168, 16384]),
-    Case::new(Op::Fp8, [4096, 10240, 5120]),
-    Case::new(Op::Wgrad, [4096, 7168, 4096]),
-    Case::new(Op::Wgrad, [7168, 2048, 4096]),
-    Case::new(Op::Bf16, [1, 4096, 7168]),
-    Case::new(Op::Bf16, [128, 7168, 2048]),
-    Case::new(Op::Bf16, [4096, 4096, 7168]),
+const GPU_CASES: &[DefaultCase] = &[
+    (ProductKind::FP8, [1, 4096, 7168]),
+    (ProductKind::FP8, [64, 24576, 1536]),
+    (ProductKind::FP8, [128, 7168, 16384]),
+    (ProductKind::FP8, [1024, 4096, 7168]),
+    (ProductKind::FP8, [4096, 4096, 7168]),
+    (ProductKind::FP8, [4096, 7168, 16384]),
+    (ProductKind::FP8, [4096, 10240, 5120]),
+    (ProductKind::WGRAD, [4096, 7168, 4096]),
+    (ProductKind::WGRAD, [7168, 2048, 4096]),
+    (ProductKind::BF16, [1, 4096, 7168]),
+    (ProductKind::BF16, [128, 7168, 2048]),
+    (ProductKind::BF16, [4096, 4096, 7168]),
 ];
 
-const CPU_CASES: &[Case] = &[
-    Case::new(Op::Fp8, [1, 1024, 1024]),
-    Case::new(Op::Fp8, [128, 1024, 1024]),
-    Case::new(Op::Fp8, [1024, 1024, 1024]),
-    Case::new(Op::Wgrad, [512, 1024, 1024]),
-    Case::new(Op::Bf16, [1, 1024, 1024]),
-    Case::new(Op::Bf16, [1024, 1024, 1024]),
+const CPU_CASES: &[DefaultCase] = &[
+    (ProductKind::FP8, [1, 1024, 1024]),
+    (ProductKind::FP8, [128, 1024, 1024]),
+    (ProductKind::FP8, [1024, 1024, 1024]),
+    (ProductKind::WGRAD, [512, 1024, 1024]),
+    (ProductKind::BF16, [1, 1024, 1024]),
+    (ProductKind::BF16, [1024, 1024, 1024]),
 ];
 
 #[derive(clap::Args)]
@@ -45,9 +47,12 @@ pub struct Arguments {
     /// Sizes to time, such as 4096x7168x2048 [default: a set that suits the device]
     #[arg(value_name = "MxNxK")]
     shapes: Vec<Shape>,
-    /// Operations to time, separated by commas [default: all]
-    #[arg(long = "op", value_name = "OP", value_delimiter = ',')]
-    ops: Vec<Op>,
+    /// Operations to time, separated by commas: names, or two formats such as row:row. The default
+    /// is fp8, wgrad and bf16
+    #[arg(long = "op", value_name = "OP", value_delimiter = ',', value_parser = KindParser)]
+    ops: Vec<ProductKind>,
+    #[command(flatten)]
+    grouping: Grouping,
     /// auto (the first GPU, or else the CPU), cpu, cuda or cuda:N
     #[arg(long, default_value = "auto", value_parser = parse_device)]
     device: DeviceChoice,
@@ -89,19 +94,26 @@ impl Arguments {
         }
     }
 
-    fn cases(&self, defaults: &[Case]) -> Vec<Case> {
-        let ops = if self.ops.is_empty() { Op::value_variants() } else { &self.ops };
-        if self.shapes.is_empty() {
-            return defaults.iter().filter(|case| ops.contains(&case.op)).copied().collect();
+    fn cases(&self, defaults: &[DefaultCase]) -> Vec<ProductCase> {
+        let kinds = if self.ops.is_empty() { &USUAL_KINDS } else { &self.ops[..] };
+        let mut cases = Vec::new();
+        for &kind in kinds {
+            // A kind without shapes of its own borrows those of block FP8.
+            let like = match kind {
+                _ if USUAL_KINDS.contains(&kind) => kind,
+                ProductKind { accumulates: true, .. } => ProductKind::WGRAD,
+                _ => ProductKind::FP8,
+            };
+            let usual = defaults.iter().filter(|case| case.0 == like && self.shapes.is_empty());
+            let shapes = usual.map(|case| Shape(case.1)).chain(self.shapes.iter().copied());
+            cases.extend(shapes.map(|shape| self.grouping.case(kind, shape)));
         }
-        ops.iter()
-            .flat_map(|&op| self.shapes.iter().map(move |&shape| Case { op, shape }))
-            .collect()
+        cases
     }
 }
 
 struct Measurement {
-    case: Case,
+    case: ProductCase,
     microseconds: f64,
     tflops: f64,
     gb_per_s: f64,
@@ -109,34 +121,39 @@ struct Measurement {
 }
 
 impl Measurement {
-    fn take(case: Case, stream: &Stream) -> Result<Self> {
-        let mut workload = prepare(case, stream)?;
+    fn take(case: ProductCase, stream: &Stream) -> Result<Self> {
+        let mut workload = Workload::new(&case, stream)?;
         let relative_error = workload.verify()?;
         let seconds = workload.seconds_per_call(std::slice::from_ref(stream))?[0];
         Ok(Self {
             case,
             microseconds: seconds * 1e6,
-            tflops: case.flops() / seconds / 1e12,
-            gb_per_s: (case.input_bytes() + case.output_bytes()) / seconds / 1e9,
+            tflops: case.whole_shape().iter().fold(2.0, |flops, &size| flops * size as f64)
+                / seconds
+                / 1e12,
+            gb_per_s: (bytes_read(&case)? + bytes(&case.output())) / seconds / 1e9,
             relative_error,
         })
     }
 
-    fn row(&self) -> String {
-        let Shape { m, n, k } = self.case.shape;
-        let [m, n, k] = [m, n, k].map(|size| size.to_string());
+    fn row(&self, op_width: usize) -> String {
+        let [m, n, k] = self.case.shape.map(|size| size.to_string());
         let [time, tflops, rate] = [self.microseconds, self.tflops, self.gb_per_s].map(figure);
         let error = format!("{:.1e}", self.relative_error);
-        table_row([self.case.op.name(), &m, &n, &k, &time, &tflops, &rate, &error])
+        table_row(
+            op_width,
+            [&self.case.kind.to_string(), &m, &n, &k, &time, &tflops, &rate, &error],
+        )
     }
 
     fn json(&self) -> serde_json::Value {
-        let Shape { m, n, k } = self.case.shape;
+        let [m, n, k] = self.case.shape;
         json!({
-            "op": self.case.op.name(),
+            "op": self.case.kind.to_string(),
             "m": m,
             "n": n,
             "k": k,
+            "groups": self.case.groups,
             "microseconds": self.microseconds,
             "tflops": self.tflops,
             "gb_per_s": self.gb_per_s,
@@ -145,13 +162,24 @@ impl Measurement {
     }
 }
 
+fn bytes(Output { dtype, shape }: &Output) -> f64 {
+    shape.iter().fold(dtype.size() as f64, |bytes, &size| bytes * size as f64)
+}
+
+/// What a call must read: values, scales and the output that it adds to.
+fn bytes_read(case: &ProductCase) -> Result<f64> {
+    let operands = case.inputs()?.into_iter().filter(|input| input.0 != Part::Offsets);
+    let addend = case.kind.accumulates.then(|| case.output());
+    Ok(operands.map(|input| input.1).chain(addend).map(|tensor| bytes(&tensor)).sum())
+}
+
 /// Three significant digits or more, whether the figure is a CPU's or a GPU's.
 fn figure(value: f64) -> String {
     format!("{value:.*}", (2.0 - value.log10().floor()).clamp(0.0, 6.0) as usize)
 }
 
-fn table_row([op, m, n, k, time, tflops, rate, error]: [&str; 8]) -> String {
-    format!("{op:<5} {m:>6} {n:>6} {k:>6} {time:>10} {tflops:>9} {rate:>8} {error:>8}")
+fn table_row(op_width: usize, [op, m, n, k, time, tflops, rate, error]: [&str; 8]) -> String {
+    format!("{op:<op_width$} {m:>6} {n:>6} {k:>6} {time:>10} {tflops:>9} {rate:>8} {error:>8}")
 }
 
 pub fn run(arguments: &Arguments, out: &mut impl Write) -> Result<()> {
@@ -160,9 +188,13 @@ pub fn run(arguments: &Arguments, out: &mut impl Write) -> Result<()> {
         None => (Stream::cpu(), crate::doctor::cpu_name(), CPU_CASES),
     };
     let cases = arguments.cases(defaults);
+    let op_width = cases.iter().map(|case| case.kind.to_string().len()).fold(5, usize::max);
     if !arguments.json {
-        let heading = table_row(["op", "M", "N", "K", "time (us)", "TFLOPS", "GB/s", "error"]);
-        writeln!(out, "{}: {name}\n\n{heading}", stream.device())?;
+        let groups =
+            cases.first().and_then(|case| case.groups).map(|count| format!(", {count} groups"));
+        let heading =
+            table_row(op_width, ["op", "M", "N", "K", "time (us)", "TFLOPS", "GB/s", "error"]);
+        writeln!(out, "{}: {name}{}\n\n{heading}", stream.device(), groups.unwrap_or_default())?;
     }
     let progress = ProgressBar::new(cases.len() as u64)
         .with_style(ProgressStyle::with_template("{spinner} {bar:30} {pos}/{len} {msg}")?)
@@ -174,7 +206,7 @@ pub fn run(arguments: &Arguments, out: &mut impl Write) -> Result<()> {
         let result =
             Measurement::take(case, &stream).map_err(|error| format!("{case}: {error}"))?;
         if !arguments.json {
-            progress.suspend(|| writeln!(out, "{}", result.row()))?;
+            progress.suspend(|| writeln!(out, "{}", result.row(op_width)))?;
         }
         results.push(result.json());
         progress.inc(1);

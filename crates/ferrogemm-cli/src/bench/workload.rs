@@ -1,13 +1,13 @@
 //! One case on one device: its buffers, its check and its timing.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use ferrogemm::internals::Graph;
-use ferrogemm::{Buffer, Device, E4M3, Stream, bf16};
+use ferrogemm::internals::{Array, Operation, Part, ProductCase, Timer};
+use ferrogemm::{Device, Stream};
 
-use super::data::{HostFactor, Inputs, Number};
+use super::bytes_read;
+use super::data::{HostTensor, Inputs};
 use crate::Result;
-use crate::case::{Case, Op};
 
 /// Several times a GPU's L2 cache, so that each call's inputs come from memory.
 const ROTATION_BYTES: f64 = 150e6;
@@ -17,100 +17,34 @@ const CPU_SECONDS: f64 = 10e-3;
 const MOST_CALLS: usize = 4096;
 const TIMINGS: usize = 7;
 
-pub trait Workload {
-    /// Runs once and returns the relative error. Call it first, while the output is as it began.
-    fn verify(&mut self) -> Result<f64>;
-
-    /// The median time of one call under the settings of each of the stream's clones. They take
-    /// turns, so that all meet the same clocks.
-    fn seconds_per_call(&mut self, streams: &[Stream]) -> Result<Vec<f64>>;
-}
-
-pub fn prepare(case: Case, stream: &Stream) -> Result<Box<dyn Workload>> {
-    Ok(match case.op {
-        Op::Fp8 => Box::new(Buffers::<E4M3, bf16>::new(case, stream)?),
-        Op::Wgrad => Box::new(Buffers::<E4M3, f32>::new(case, stream)?),
-        Op::Bf16 => Box::new(Buffers::<bf16, bf16>::new(case, stream)?),
-    })
-}
-
-struct Buffers<In: Number, Out: Number> {
-    case: Case,
+pub struct Workload {
     stream: Stream,
-    host: Inputs<In, Out>,
-    /// Copies of both factors' values and scales.
-    copies: Vec<[(Buffer<In>, Buffer<f32>); 2]>,
+    host: Inputs,
+    /// Copies of all inputs.
+    copies: Vec<Vec<(Part, Array)>>,
     /// One for each copy where the output is read too, or else one in all.
-    outputs: Vec<Buffer<Out>>,
+    outputs: Vec<Array>,
 }
 
-impl<In: Number, Out: Number> Buffers<In, Out> {
-    fn new(case: Case, stream: &Stream) -> Result<Self> {
-        let (host, stream) = (Inputs::random(case)?, stream.clone());
-        let mut buffers = Self { case, stream, host, copies: Vec::new(), outputs: Vec::new() };
-        buffers.add_copy()?;
-        Ok(buffers)
+impl Workload {
+    pub fn new(case: &ProductCase, stream: &Stream) -> Result<Self> {
+        let (host, stream) = (Inputs::random(*case)?, stream.clone());
+        let mut workload = Self { stream, host, copies: Vec::new(), outputs: Vec::new() };
+        workload.add_copy()?;
+        Ok(workload)
     }
 
-    fn add_copy(&mut self) -> ferrogemm::Result<()> {
-        let upload = |factor: &HostFactor<In>| -> ferrogemm::Result<_> {
-            Ok((self.stream.upload(&factor.values)?, self.stream.upload(&factor.scales)?))
-        };
-        self.copies.push([upload(&self.host.factors[0])?, upload(&self.host.factors[1])?]);
-        if self.outputs.is_empty() || self.case.op.accumulates() {
-            self.outputs.push(self.stream.upload(&self.host.initial)?);
-        }
-        Ok(())
+    /// Runs once and returns the relative error. Call it first, while the output is as it began.
+    pub fn verify(&mut self) -> Result<f64> {
+        self.enqueue(&self.stream.clone(), 0)?;
+        self.host.verify(&self.outputs[0].download(&self.stream)?)
     }
 
-    fn enqueue(&mut self, stream: &Stream, calls: usize) -> ferrogemm::Result<()> {
-        let sizes = self.case.factors();
-        for call in 0..calls {
-            let [a, b] = [0, 1].map(|side| {
-                let (values, scales) = &self.copies[call % self.copies.len()][side];
-                sizes[side].operand(|shape| values.tensor(shape), |shape| scales.tensor(shape))
-            });
-            let output = call % self.outputs.len();
-            let out = self.outputs[output].tensor_mut(&self.case.out_shape())?;
-            self.case.op.gemm([a?, b?]).run(stream, out)?;
-        }
-        Ok(())
-    }
-
-    /// For each stream, the median time of one call over `timings` runs of `calls` calls.
-    fn time(&mut self, streams: &[Stream], calls: usize, timings: usize) -> Result<Vec<f64>> {
-        let mut contestants = Vec::new();
-        for stream in streams {
-            let graph = (stream.device() != Device::Cpu)
-                .then(|| Graph::capture(stream, || self.enqueue(stream, calls)));
-            contestants.push((stream, graph.transpose()?, Vec::new()));
-        }
-        for _ in 0..timings {
-            for (stream, graph, times) in &mut contestants {
-                let start = Instant::now();
-                times.push(match graph {
-                    // SAFETY: the buffers outlive the graph, and timing waits for its end.
-                    Some(graph) => unsafe { graph.time()? },
-                    None => self.enqueue(stream, calls).map(|()| start.elapsed())?,
-                });
-            }
-        }
-        let median = |mut times: Vec<Duration>| *times.select_nth_unstable(timings / 2).1;
-        let per_call = |(_, _, times)| median(times).as_secs_f64() / calls as f64;
-        Ok(contestants.into_iter().map(per_call).collect())
-    }
-}
-
-impl<In: Number, Out: Number> Workload for Buffers<In, Out> {
-    fn verify(&mut self) -> Result<f64> {
-        self.enqueue(&self.stream.clone(), 1)?;
-        self.host.verify(&self.stream.download(&self.outputs[0])?)
-    }
-
-    fn seconds_per_call(&mut self, streams: &[Stream]) -> Result<Vec<f64>> {
+    /// The median time of one call under the settings of each of the stream's clones.
+    pub fn seconds_per_call(&mut self, streams: &[Stream]) -> Result<Vec<f64>> {
         let (copies, target_seconds) = match self.stream.device() {
             Device::Cpu => (1, CPU_SECONDS),
-            _ => ((ROTATION_BYTES / self.case.input_bytes()).ceil() as usize, GRAPH_SECONDS),
+            _ => ((ROTATION_BYTES / bytes_read(&self.host.case)?).ceil() as usize, GRAPH_SECONDS),
         };
         let copies = copies.clamp(1, MOST_COPIES);
         while self.copies.len() < copies {
@@ -119,5 +53,30 @@ impl<In: Number, Out: Number> Workload for Buffers<In, Out> {
         let estimate = self.time(&streams[..1], copies, 1)?[0];
         let calls = ((target_seconds / estimate) as usize).clamp(1, MOST_CALLS);
         self.time(streams, calls.next_multiple_of(copies), TIMINGS)
+    }
+
+    fn add_copy(&mut self) -> ferrogemm::Result<()> {
+        let upload = |HostTensor { layout, bytes }: &HostTensor| {
+            Array::upload(&self.stream, layout.dtype, &layout.shape, bytes)
+        };
+        let copy = self.host.parts.iter().map(|(part, tensor)| Ok((*part, upload(tensor)?)));
+        self.copies.push(copy.collect::<ferrogemm::Result<_>>()?);
+        if self.outputs.is_empty() || self.host.case.kind.accumulates {
+            self.outputs.push(upload(&self.host.initial)?);
+        }
+        Ok(())
+    }
+
+    fn enqueue(&mut self, stream: &Stream, call: usize) -> ferrogemm::Result<()> {
+        let (copy, output) = (&self.copies[call % self.copies.len()], call % self.outputs.len());
+        let view =
+            |part| Ok(copy.iter().find(|input| input.0 == part).expect("it is an input").1.view());
+        self.host.case.product(view)?.dispatch(stream, [self.outputs[output].view_mut()])
+    }
+
+    fn time(&mut self, streams: &[Stream], calls: usize, rounds: usize) -> Result<Vec<f64>> {
+        let timer = Timer { calls, rounds, pause: Duration::ZERO };
+        // SAFETY: the calls use only the workload's own arrays.
+        Ok(unsafe { timer.seconds_per_call(streams, |stream, call| self.enqueue(stream, call))? })
     }
 }

@@ -4,7 +4,6 @@ mod config;
 mod layer;
 mod model;
 
-use std::collections::BTreeSet;
 use std::io::Write;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
@@ -13,7 +12,7 @@ use std::time::Instant;
 
 use clap::value_parser;
 use ferrogemm::internals::{
-    BuildOptions, DiskCache, KernelSpec, RecordedKernel, Recorder, compile, is_cached,
+    BuildOptions, DiskCache, KernelSpec, ProductKind, RecordedKernel, Recorder, compile, is_cached,
     set_cache_folder,
 };
 use ferrogemm::{DeviceSpec, Settings};
@@ -21,7 +20,7 @@ use layer::{Layer, Weights};
 use model::Parallelism;
 
 use crate::cache::{NO_FOLDER, kernels};
-use crate::case::Op;
+use crate::case::KindParser;
 use crate::{Result, explain, parallel};
 
 const MOST_ROWS: i64 = 1 << 20;
@@ -44,8 +43,8 @@ pub struct Arguments {
     #[arg(long, value_name = "DEGREE", default_value = "1", requires = "config")]
     ep: NonZeroUsize,
     /// The operations [default: the model's, or fp8 for shapes]
-    #[arg(long, value_delimiter = ',')]
-    op: Vec<Op>,
+    #[arg(long, value_delimiter = ',', value_parser = KindParser)]
+    op: Vec<ProductKind>,
     /// The most rows or tokens in a call, and in one expert's group
     #[arg(long, value_name = "M", default_value = "16384", value_parser = value_parser!(u32).range(1..=MOST_ROWS))]
     max_m: u32,
@@ -110,12 +109,12 @@ pub fn run(arguments: &Arguments, out: &mut impl Write) -> Result<()> {
 }
 
 impl Arguments {
-    fn layers(&self) -> Result<BTreeSet<Layer>> {
-        let ops = if self.op.is_empty() { &[Op::Fp8] } else { &self.op[..] };
-        let mut layers = BTreeSet::new();
+    fn layers(&self) -> Result<Vec<Layer>> {
+        let ops = if self.op.is_empty() { &[ProductKind::FP8] } else { &self.op[..] };
+        let mut layers = Vec::new();
         for &weights in &self.shapes {
             for &op in ops {
-                layers.insert(Layer::product(op, weights)?);
+                layers.push(Layer::product(op, weights)?);
             }
         }
         if let Some(path) = &self.config {
@@ -125,10 +124,12 @@ impl Arguments {
                 .map_err(|error| format!("{}: {error}", path.display()))?;
             layers.extend(of_model);
         }
+        layers.sort_by_cached_key(Layer::place);
+        layers.dedup();
         Ok(layers)
     }
 
-    fn record(&self, layers: &BTreeSet<Layer>, device: &DeviceSpec) -> Result<Vec<RecordedKernel>> {
+    fn record(&self, layers: &[Layer], device: &DeviceSpec) -> Result<Vec<RecordedKernel>> {
         let recorder = Arc::new(Recorder::default());
         let (stream, max_m) = (recorder.stream(device.clone()), self.max_m as usize);
         let mut turns = Vec::new();

@@ -1,12 +1,12 @@
 //! The layers that one device holds of a decoder like Llama, Qwen, Mixtral or DeepSeek, with
 //! projections joined and split as serving engines do it.
 
+use ferrogemm::internals::{IndexerLayer, MoeLayer, ProductKind};
 use serde_json::{Value, json};
 
 use super::config::Config;
-use super::layer::{Experts, LARGEST_SIZE, Layer, MOST_EXPERTS, Weights};
+use super::layer::{LARGEST_SIZE, Layer, MOST_EXPERTS, Weights};
 use crate::Result;
-use crate::case::Op;
 
 #[derive(Clone, Copy)]
 pub struct Parallelism {
@@ -15,7 +15,11 @@ pub struct Parallelism {
 }
 
 /// Without `ops`, the checkpoint's type chooses.
-pub fn layers(config: &Config, ops: &[Op], parallelism: Parallelism) -> Result<Vec<Layer>> {
+pub fn layers(
+    config: &Config,
+    ops: &[ProductKind],
+    parallelism: Parallelism,
+) -> Result<Vec<Layer>> {
     let hidden = config.size(&["hidden_size"])?;
     let ops = if ops.is_empty() { vec![checkpoint_op(config)?] } else { ops.to_vec() };
     let experts = experts(config, hidden, parallelism)?;
@@ -25,15 +29,15 @@ pub fn layers(config: &Config, ops: &[Op], parallelism: Parallelism) -> Result<V
     let mut layers = Vec::new();
     if let Some(heads) = config.optional(&["index_n_heads"])? {
         let head_size = config.size(&["index_head_dim"])?;
-        layers.push(Layer::Indexer { heads, head_size });
+        layers.push(Layer::Indexer(IndexerLayer { heads, head_size }));
         let queries = config.optional(&["q_lora_rank"])?.unwrap_or(hidden);
         dense.extend([[heads * head_size, queries], [head_size, hidden]]);
     }
     let mut weights: Vec<_> = dense.iter().map(|&[n, k]| Weights { experts: None, n, k }).collect();
-    if let Some(share @ Experts { local, intermediate, .. }) = experts {
+    if let Some(share @ MoeLayer { local, intermediate, .. }) = experts {
         let shapes = gated_pair(hidden, intermediate);
         weights.extend(shapes.map(|[n, k]| Weights { experts: Some(local), n, k }));
-        layers.extend(ops.contains(&Op::Fp8).then_some(Layer::Moe(share)));
+        layers.extend(ops.contains(&ProductKind::FP8).then_some(Layer::Moe(share)));
     }
     for weights @ Weights { n, k, .. } in weights {
         if n.max(k) > LARGEST_SIZE {
@@ -46,12 +50,14 @@ pub fn layers(config: &Config, ops: &[Op], parallelism: Parallelism) -> Result<V
     Ok(layers)
 }
 
-fn checkpoint_op(config: &Config) -> Result<Op> {
-    let Some(quantization) = config.get("quantization_config") else { return Ok(Op::Bf16) };
+fn checkpoint_op(config: &Config) -> Result<ProductKind> {
+    let Some(quantization) = config.get("quantization_config") else {
+        return Ok(ProductKind::BF16);
+    };
     let method = quantization.get("quant_method").and_then(Value::as_str).unwrap_or_default();
     let block = quantization.get("weight_block_size");
     if method.eq_ignore_ascii_case("fp8") && block == Some(&json!([128, 128])) {
-        return Ok(Op::Fp8);
+        return Ok(ProductKind::FP8);
     }
     Err("quantization_config: expected \"fp8\" with a weight_block_size of [128, 128]. \
          To go on regardless, give --op"
@@ -123,7 +129,7 @@ fn feed_forward(
     Ok(sizes.into_iter().flat_map(|size| gated_pair(hidden, size)).collect())
 }
 
-fn experts(config: &Config, hidden: usize, parallelism: Parallelism) -> Result<Option<Experts>> {
+fn experts(config: &Config, hidden: usize, parallelism: Parallelism) -> Result<Option<MoeLayer>> {
     let Parallelism { tensor, expert } = parallelism;
     let Some(total) = config.optional(&["n_routed_experts", "num_experts", "num_local_experts"])?
     else {
@@ -137,5 +143,5 @@ fn experts(config: &Config, hidden: usize, parallelism: Parallelism) -> Result<O
     let intermediate =
         share(whole, "the experts' size", if expert > 1 { 1 } else { tensor }, "--tp")?;
     let top_k = config.size(&["num_experts_per_tok"])?;
-    Ok(Some(Experts { local, total, top_k, hidden, intermediate }))
+    Ok(Some(MoeLayer { local, total, top_k, hidden, intermediate }))
 }

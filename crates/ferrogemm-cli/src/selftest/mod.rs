@@ -1,15 +1,12 @@
 //! `ferrogemm selftest`.
 
-mod families;
-mod rig;
 #[cfg(test)]
 mod tests;
 
 use std::env;
 use std::io::Write;
 
-use families::{FAMILIES, Family};
-use ferrogemm::internals::{KernelPath, driver_version, nvrtc, wanted_nvcc};
+use ferrogemm::internals::{KernelPath, Sample, driver_version, nvrtc, samples, wanted_nvcc};
 use ferrogemm::{Error, Gpu, Settings, Stream};
 
 use crate::{Result, parallel};
@@ -24,16 +21,21 @@ pub struct Arguments {
 pub fn run(arguments: &Arguments, out: &mut impl Write) -> Result<()> {
     let gpu = Gpu::open(arguments.gpu)?;
     describe(&gpu, out)?;
-    let streams = streams(&gpu)?;
-    parallel::run("compiling", streams.len() * FAMILIES.len(), None, |index| {
-        let (_, stream) = &streams[index / FAMILIES.len()];
+    let (streams, families) = (streams(&gpu)?, families());
+    parallel::run("compiling", streams.len() * families.len(), None, |index| {
+        let (_, stream) = &streams[index / families.len()];
         let mut settings = stream.settings();
         settings.compile_only = true;
         // Whatever fails here fails again below, where it is reported.
-        let _ = FAMILIES[index % FAMILIES.len()].results(&stream.clone().with_settings(settings));
+        let _ = families[index % families.len()].results(&stream.clone().with_settings(settings));
         Ok(())
     })?;
-    check(&streams, FAMILIES, out)
+    check(&streams, &families, out)
+}
+
+/// The operations' samples that are meant to be run.
+fn families() -> Vec<Sample> {
+    samples().filter(|sample| sample.tolerance.is_some()).copied().collect()
 }
 
 fn describe(gpu: &Gpu, out: &mut impl Write) -> Result<()> {
@@ -76,7 +78,7 @@ fn streams(gpu: &Gpu) -> Result<Vec<(KernelPath, Stream)>> {
 
 fn check(
     streams: &[(KernelPath, Stream)],
-    families: &[Family],
+    families: &[Sample],
     out: &mut impl Write,
 ) -> Result<()> {
     let on_cpu = families.iter().map(|family| family.results(&Stream::cpu()));
@@ -90,7 +92,7 @@ fn check(
             out.flush()?;
             let results = family.results(stream);
             let fault = match &results {
-                Ok(found) => difference(found, expected, family.tolerance),
+                Ok(found) => difference(found, expected, family.tolerance.unwrap_or(0.0)),
                 Err(error) => Some(error.to_string()),
             };
             failures += usize::from(fault.is_some());

@@ -15,14 +15,14 @@ fn simulator(model: &str) -> Simulator {
 }
 
 /// The report, and the error if there is one.
-fn report(simulator: &Simulator, families: &[Family]) -> (String, Option<String>) {
+fn report(simulator: &Simulator, families: &[Sample]) -> (String, Option<String>) {
     let mut out = Vec::new();
     let error = check(&streams(&simulator.gpu()).unwrap(), families, &mut out).err();
     (String::from_utf8(out).unwrap(), error.map(|error| error.to_string()))
 }
 
-fn only(name: &str) -> &'static [Family] {
-    std::slice::from_ref(FAMILIES.iter().find(|family| family.name == name).unwrap())
+fn only(name: &str) -> &'static [Sample] {
+    std::slice::from_ref(samples().find(|family| family.name == name).unwrap())
 }
 
 /// The first card needs every fallback. The others add the instructions of FP8, and of Hopper.
@@ -33,7 +33,8 @@ fn models() -> &'static [&'static str] {
 
 #[test]
 fn every_family_passes_on_the_simulator() {
-    let runs = models().iter().map(|&model| (model, FAMILIES));
+    let all = families();
+    let runs = models().iter().map(|&model| (model, &all[..]));
     for (model, families) in runs.chain([("l4", only("grouped gemm, counts"))]) {
         let (text, error) = report(&simulator(model), families);
         assert!(error.is_none() && text.ends_with("checks passed.\n"), "{model}: {text}");
@@ -42,11 +43,11 @@ fn every_family_passes_on_the_simulator() {
 
 fn assert_compiles_cleanly(model: &str) {
     let (device, recorder) = (DeviceSpec::named(model).unwrap(), Arc::<Recorder>::default());
-    for family in FAMILIES {
+    for family in families() {
         family.results(&recorder.stream(device.clone())).unwrap();
     }
     let kernels = recorder.kernels();
-    assert!(kernels.len() > FAMILIES.len());
+    assert!(kernels.len() > families().len());
     for kernel in kernels {
         let artifact = compile(&kernel, device.capability, BuildOptions::default());
         let report = artifact.unwrap_or_else(|error| panic!("{error}")).report().unwrap();

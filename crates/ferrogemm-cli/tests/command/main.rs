@@ -64,6 +64,48 @@ fn bench_prints_a_table() {
 }
 
 #[test]
+fn bench_checks_every_format_with_and_without_groups() {
+    let ops = "fp8,wgrad,bf16,fp16,mxfp8,mxfp4,nvfp4,fp8_fp4,row:row,mxfp8_e5m2:mxfp4,mxfp8:mxfp8+";
+    for groups in [None, Some(3)] {
+        let option = groups.map(|count| format!("--groups {count}")).unwrap_or_default();
+        let (out, _) = run(&format!("bench 5x40x200 --json --op {ops} {option}"), 0);
+        let report: Value = serde_json::from_str(&out).unwrap();
+        let results = report["results"].as_array().unwrap();
+        assert!(results.iter().map(|result| result["op"].as_str().unwrap()).eq(ops.split(',')));
+        for result in results {
+            let flops =
+                result["tflops"].as_f64().unwrap() * result["microseconds"].as_f64().unwrap() * 1e6;
+            assert_eq!(
+                (result["groups"].as_u64(), flops.round() as u64),
+                (groups, 80_000 * groups.unwrap_or(1))
+            );
+        }
+    }
+    for (line, complaint) in [
+        ("bench 4x4x7 --op mxfp4", "even"),
+        ("bench 4x4x256 --op channel:block", "along K"),
+        ("bench 4x4x256 --op mxfp4:bf16", "b: expected"),
+        ("bench 2000000000x4x4 --groups 2", "groups"),
+    ] {
+        assert!(run(line, 1).1.contains(complaint), "{line}");
+    }
+    assert!(run("bench --groups 2", 2).1.contains("MxNxK"));
+}
+
+#[test]
+fn explain_shows_each_route() {
+    let folder = TempDir::new().unwrap();
+    for (line, parts) in [
+        ("16x512x1024 --op nvfp4 --groups 8", ["mixed-input", "ferrogemm_mixed_grouped_gemm"]),
+        ("512x512x1024 --op mxfp4", ["pre-pass:  dequantize to BF16", "ferrogemm_gemm_bf16"]),
+    ] {
+        let (out, _) =
+            finish(&mut command(folder.path(), &format!("explain --gpu h100 {line}")), 0);
+        assert!(parts.iter().all(|part| out.contains(part)), "{out}");
+    }
+}
+
+#[test]
 fn wrong_usage_names_the_argument() {
     for (line, named) in [
         ("bench 1x2", "MxNxK"),

@@ -51,3 +51,41 @@ fn tuning_stores_a_winner_or_asks_for_a_gpu() {
         assert!(errors.contains("driver") || errors.contains("GPU"), "{errors}");
     }
 }
+
+#[test]
+fn stored_plans_serve_every_format_and_groups() {
+    let folder = TempDir::new().unwrap();
+    let entries = [
+        ("--op mxfp4", "mxfp4", "mma_32x16_warps2_stages3"),
+        // A tiled kernel for such formats also changes the route.
+        ("--op mxfp8", "mxfp8", "64x192"),
+        ("--op row:row", "token:token", "64x96"),
+        ("--op fp8 --groups 8", "fp8/8", "64x112"),
+        ("--op wgrad --groups 8", "wgrad/8", "64x96"),
+    ];
+    let kernels =
+        || entries.map(|entry| kernel_of(&folder, &format!("16x512x1024 --gpu h100 {}", entry.0)));
+    let untuned = kernels();
+    let lines = entries.map(|(_, op, plan)| format!("132 50 3352 {op} 16 512 1024 {plan}\n"));
+    fs::write(folder.path().join("tuning.txt"), format!("ferrogemm tuning 1\n{}", lines.concat()))
+        .unwrap();
+    for ((untuned, tuned), (.., plan)) in untuned.iter().zip(kernels()).zip(entries) {
+        assert!(tuned.ends_with(plan) && !untuned.ends_with(plan), "{untuned}, then {tuned}");
+    }
+}
+
+#[test]
+fn tuning_covers_every_format_and_groups() {
+    if Gpu::count() == 0 {
+        return eprintln!("skipped: tuning needs a GPU");
+    }
+    let folder = TempDir::new().unwrap();
+    for options in
+        ["--op mxfp4", "--op nvfp4 --groups 4", "--op fp8 --groups 4", "--op wgrad --groups 4"]
+    {
+        let line = format!("tune 16x512x1024 --candidates 3 {options}");
+        let (out, _) = finish(&mut command(folder.path(), &line), 0);
+        let winner = out.split_whitespace().last().unwrap();
+        assert!(kernel_of(&folder, &format!("16x512x1024 {options}")).ends_with(winner), "{out}");
+    }
+}

@@ -62,8 +62,10 @@ fn memory_starts_as_poison_and_ends_when_freed() {
 fn a_destroyed_stream_is_refused() {
     let gpu = simulator(0).gpu();
     let stream = gpu.driver().create_stream().unwrap();
-    gpu.driver().synchronize(stream).unwrap();
     // SAFETY: the simulator checks its streams.
-    unsafe { gpu.driver().destroy_stream(stream).unwrap() };
-    assert!(gpu.driver().synchronize(stream).is_err());
+    unsafe {
+        gpu.driver().synchronize(stream).unwrap();
+        gpu.driver().destroy_stream(stream).unwrap();
+        assert!(gpu.driver().synchronize(stream).is_err());
+    }
 }

@@ -43,7 +43,7 @@ pub fn place_entries(stream: &Stream, entries: &[i32], layout: Layout) -> Placed
 pub fn with_settings(stream: &Stream, case: &Case, tiling: Option<Tiling>) -> Stream {
     let mut settings = stream.settings();
     (settings.sm_limit, settings.dependent_launch) = (case.sm_limit, case.dependent_launch);
-    settings.tiling = tiling;
+    settings.force(tiling);
     stream.clone().with_settings(settings)
 }
 

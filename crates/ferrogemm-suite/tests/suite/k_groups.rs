@@ -3,12 +3,12 @@
 use std::ops::Range;
 
 use ferrogemm::DType::{BF16, E4M3, F16, F32};
-use ferrogemm::internals::{GemmPlan, KGroupTableKernel, Tiling};
+use ferrogemm::internals::{GemmPlan, Tiling};
 use ferrogemm::{Block, DeviceSpec, KGroupedGemm, KGroups, Operand, Quantize, Stream, Tensor};
 use ferrogemm_suite::oracle::Expected;
 use ferrogemm_suite::{
     Addend, Array, Case, Data, Factor, Kind, Layout, Placed, PlacedFactor, Rng, Scaling, Target,
-    Test, tests,
+    Test, tests, tiled_plans,
 };
 
 use crate::grouping::{self, Trial, window};
@@ -204,7 +204,7 @@ impl Grouped {
         let (placed, out) = self.place(&stream, &self.generate());
         let entries = grouping::place_entries(&stream, &self.entries, Layout::ROWS);
         let gemm = self.gemm(&placed, entries.tensor());
-        gemm.candidates(device, stream.settings(), &out.tensor()).unwrap()
+        tiled_plans(&gemm, device, stream.settings(), &out.tensor())
     }
 
     /// The output must be `c` plus `times` the products.
@@ -454,9 +454,6 @@ fn every_kind_of_tiling(target: &Target) {
 fn kernels_compile_cleanly(target: &Target) {
     let trials = trials(&DeviceSpec::named("h100").unwrap());
     target.each(&trials, |_, trial| assert_compiles_cleanly(&trial.plan.kernel));
-    target.each([1, 2], |_, &element_bytes| {
-        assert_compiles_cleanly(&KGroupTableKernel { element_bytes, has_plain_maps: false })
-    });
 }
 
 fn a_graph_follows_new_groups(target: &Target) {

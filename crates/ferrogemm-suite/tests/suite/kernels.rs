@@ -5,24 +5,22 @@
 
 use std::collections::HashSet;
 use std::mem::discriminant;
+use std::sync::Arc;
 use std::{env, fmt};
 
 use ferrogemm::DType::{BF16, E4M3, F16, F32};
 use ferrogemm::internals::{
-    BuildOptions, Cluster, DequantizeKernel, GemmPlan, KernelPath, KernelSpec, KeySource,
-    LogitsKernel, LogitsProblem, PackScalesKernel, PrenormKernel, QuantizeKernel, RepackKernel,
-    SumKernel, TopKKernel, compile,
+    BuildOptions, Cluster, GemmPlan, KernelSpec, RecordedKernel, Recorder, compile, samples,
 };
-use ferrogemm::{Block, DeviceSpec, Stream};
-use ferrogemm_suite::{Addend, Case, Data, Kind, Layout, Scaling, Target, Test, tests};
-
-use crate::quantize::BLOCKS;
+use ferrogemm::{DeviceSpec, Stream};
+use ferrogemm_suite::{
+    Addend, Case, Data, Kind, Layout, Scaling, Target, Test, tests, tiled_plans,
+};
 
 pub fn tests() -> Vec<Test> {
     tests![
         Kind::KERNELS => every_tiling;
-        &[Kind::Cpu] => products_compile_cleanly, casts_compile_cleanly, small_kernels_compile_cleanly;
-        &[Kind::Cpu] => indexers_compile_cleanly;
+        &[Kind::Cpu] => products_compile_cleanly, samples_compile_cleanly;
     ]
 }
 
@@ -105,7 +103,7 @@ fn all_trials(device: &DeviceSpec) -> Vec<Trial> {
             let case = Case { sm_limit: Some(sms), ..case };
             let placed = case.generate().place(&Stream::cpu());
             let (settings, out) = (placed.stream.settings(), placed.new_output());
-            let plans = placed.gemm().candidates(device, settings, &out.tensor()).unwrap();
+            let plans = tiled_plans(&placed.gemm(), device, settings, &out.tensor());
             let keeps_to_limit = |plan: &GemmPlan| plan.blocks <= sms || sms >= device.sm_count;
             assert!(plans.iter().all(keeps_to_limit), "{case:?} has too many blocks");
             trials.extend(plans.into_iter().map(|plan| Trial { case, variant, plan }));
@@ -147,7 +145,7 @@ fn every_tiling(target: &Target) {
     assert!(target.is_portable() || trials.iter().any(splits_k));
     target.each(trials, |target, Trial { case, plan, .. }| {
         let mut settings = target.stream.settings();
-        settings.tiling = Some(plan.tiling);
+        settings.force(Some(plan.tiling));
         let inputs = case.generate();
         let out = inputs.place(&target.stream.clone().with_settings(settings)).run();
         inputs.expected().check(&out, Data::Exact);
@@ -171,63 +169,23 @@ fn products_compile_cleanly(target: &Target) {
     });
 }
 
-fn casts_compile_cleanly(target: &Target) {
-    let quantizers = BLOCKS.into_iter().flat_map(|block| {
-        [(BF16, true), (F32, true), (F32, false)].map(|(input, vectors)| QuantizeKernel {
-            input,
-            block,
-            vector_loads: vectors,
-            vector_stores: vectors,
-            transposed_stores: vectors && block == Block::PerChannel,
-        })
+/// Every kernel that any operation's samples ask for.
+fn samples_compile_cleanly(target: &Target) {
+    let recorder = Arc::<Recorder>::default();
+    for sample in samples() {
+        sample.results(&recorder.stream(DeviceSpec::named("h100").unwrap())).unwrap();
+    }
+    assert!(recorder.kernels().len() > samples().count());
+    target.each(recorder.kernels().into_iter().map(Named), |_, kernel| {
+        assert_compiles_cleanly(&kernel.0)
     });
-    target.each(quantizers, |_, kernel| assert_compiles_cleanly(kernel));
-
-    let dequantizers =
-        [([1, 128], true), ([1, 1], false)].map(|(values_per_scale, vectors)| DequantizeKernel {
-            output: F32,
-            values_per_scale,
-            vector_loads: vectors,
-            vector_stores: vectors,
-        });
-    target.each(dequantizers, |_, kernel| assert_compiles_cleanly(kernel));
-
-    let repackers = [1, 2].map(|element_bytes| {
-        [false, true].map(|transposing| RepackKernel { element_bytes, transposing })
-    });
-    target.each(repackers.into_iter().flatten(), |_, kernel| assert_compiles_cleanly(kernel));
 }
 
-fn small_kernels_compile_cleanly(target: &Target) {
-    target.each([8, 16, 24, 32], |_, &cols| {
-        assert_compiles_cleanly(&PrenormKernel { cols, stages: 8, is_portable: false })
-    });
-    target.each([(F32, None), (BF16, Some(F16))], |_, &(output, addend)| {
-        assert_compiles_cleanly(&SumKernel { output, addend });
-    });
-    assert_compiles_cleanly(&PackScalesKernel);
-}
+/// Shows a kernel's name in place of its source.
+struct Named(RecordedKernel);
 
-fn indexers_compile_cleanly(target: &Target) {
-    let shared_bytes = DeviceSpec::named("h100").unwrap().shared_bytes_per_block;
-    let problems = [
-        (64, None, KeySource::Matrix, F32),
-        (32, None, KeySource::Matrix, BF16),
-        (128, Some(5), KeySource::Words, F32),
-        (64, Some(1), KeySource::Boxes(64), F32),
-        (64, Some(2), KeySource::Boxes(64), F32),
-        (32, None, KeySource::Boxes(16), F32),
-    ];
-    target.each(problems, |_, &(heads, steps, source, output)| {
-        let problem = LogitsProblem {
-            heads,
-            head_size: 128,
-            steps,
-            source,
-            output,
-            path: KernelPath::Hopper,
-        };
-        assert_compiles_cleanly(&LogitsKernel::new(&problem, shared_bytes));
-    });
-    target.each([false, true], |_, &is_paged| assert_compiles_cleanly(&TopKKernel { is_paged }));
+impl fmt::Debug for Named {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(&self.0.name())
+    }
 }

@@ -109,7 +109,7 @@ fn takes_two_launches_at_most(target: &Target) {
             let kernels = recorder.kernels();
             let names: Vec<_> = kernels.iter().map(KernelSpec::name).collect();
             assert!(matches!(names.len(), 1 | 2), "{card}: {names:?}");
-            for kernel in kernels.iter().filter(|kernel| kernel.name().contains("widen")) {
+            for kernel in kernels.iter().filter(|kernel| kernel.name().contains("dequantize")) {
                 assert_compiles_cleanly(kernel);
             }
         }

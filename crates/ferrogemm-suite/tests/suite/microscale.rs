@@ -1,20 +1,16 @@
 //! Quantizing to the MX formats and NVFP4, and back. The Python tests hold the CPU to independent
 //! libraries, and these hold the kernels to the CPU.
 
-use ferrogemm::DType::{self, BF16, E4M3, E5M2, F16, F32, I32, U8};
-use ferrogemm::internals::{DecodeKernel, MicroscaleKernel, TensorScaleKernel, UnpackScalesKernel};
+use ferrogemm::DType::{self, BF16, E4M3, F16, F32, I32, U8};
 use ferrogemm::{Block, Dequantize, Quantize, ScaleRule, Stream, TensorScale};
 use ferrogemm_suite::{
     Array, Coded, Data, Format, Kind, Layout, Placed, Rng, Target, Test, oracle, tests,
 };
 
-use crate::kernels::assert_compiles_cleanly;
-
 pub fn tests() -> Vec<Test> {
     tests![
         Kind::KERNELS => quantizes_as_the_cpu_does;
         Kind::ALL => finds_the_scale_of_each_matrix, dequantizes_every_format;
-        &[Kind::Cpu] => casts_compile_cleanly;
     ]
 }
 
@@ -136,21 +132,4 @@ fn dequantizes_every_format(target: &Target) {
         Dequantize::new(placed.operand().t()).run(stream, out.tensor_mut().t()).unwrap();
         out.read().assert_equals(&expected);
     });
-}
-
-fn casts_compile_cleanly(target: &Target) {
-    let quantizers =
-        [(F32, E5M2, DType::E8M0, false), (BF16, U8, E4M3, false), (BF16, U8, E4M3, true)];
-    target.each(quantizers, |_, &(input, values, scales, transposes)| {
-        assert_compiles_cleanly(&MicroscaleKernel {
-            input,
-            values,
-            scales,
-            vectors: true,
-            transposes,
-        });
-    });
-    assert_compiles_cleanly(&DecodeKernel { values: U8, scales: E4M3, output: F32, vectors: true });
-    assert_compiles_cleanly(&TensorScaleKernel { input: F32, vectors: true });
-    assert_compiles_cleanly(&UnpackScalesKernel);
 }

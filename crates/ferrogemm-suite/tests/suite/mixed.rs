@@ -37,7 +37,7 @@ const FORMATS: [Format; 12] = [
     Format::new(E4M3, E8M0, [128, 128]),
 ];
 const WIDE: MixedTiling =
-    MixedTiling { is_wide: true, rows: 128, cols: 32, warps: 4, k_splits: 1, stages: 3 };
+    MixedTiling { uses_wgmma: true, rows: 128, cols: 32, warps: 4, k_splits: 1, stages: 3 };
 
 #[derive(Clone, Copy, Debug)]
 struct Case {
@@ -82,7 +82,7 @@ impl Case {
     fn stream(&self, target: &Target) -> Stream {
         let mut settings = target.stream.settings();
         (settings.portable, settings.sm_limit) = (self.portable, self.sm_limit);
-        settings.mixed_tiling = self.tiling;
+        settings.force(self.tiling);
         target.stream.clone().with_settings(settings)
     }
 
@@ -168,9 +168,9 @@ fn every_tiling(target: &Target) {
         let mut plans = problem.candidates(device, &target.stream.settings()).unwrap();
         Rng::with_seed(0).shuffle(&mut plans);
         for tiling in plans.iter().map(|plan| plan.kernel.tiling) {
-            let MixedTiling { is_wide, rows, cols, warps, k_splits, stages } = tiling;
+            let MixedTiling { uses_wgmma, rows, cols, warps, k_splits, stages } = tiling;
             let traits = [[0, rows, stages], [1, cols, 0], [2, warps, 0], [3, k_splits, 0]];
-            let is_new = traits.map(|each| seen.insert((is_wide, each))).contains(&true);
+            let is_new = traits.map(|each| seen.insert((uses_wgmma, each))).contains(&true);
             if is_new || sweeps_widely(target) {
                 let case = Case::new(formats, shape);
                 cases.push(Case { tiling: Some(tiling), terms: turn % 3, ..case });
@@ -267,8 +267,8 @@ fn groups(target: &Target) {
     target.each(cases, |target, &(form, formats, expected_rows)| {
         let (rng, [m, n, k]) = (&mut Rng::with_seed(0), [160, 140, 288]);
         let case = Case { tiling: Some(WIDE), ..Case::new(formats, [expected_rows, n, k]) };
-        let is_wide = expected_rows == MANY && case.can_run_on(target);
-        let stream = &if is_wide { case.stream(target) } else { target.stream.clone() };
+        let uses_wgmma = expected_rows == MANY && case.can_run_on(target);
+        let stream = &if uses_wgmma { case.stream(target) } else { target.stream.clone() };
         let is_stacked = form == "counts";
         let shape = |cols| [spans.len(), m, cols][usize::from(!is_stacked)..].to_vec();
         let rows_of =
@@ -398,8 +398,8 @@ fn kernels_compile_cleanly(target: &Target) {
         plans.into_iter().map(|plan| plan.kernel)
     };
     let largest = problems.into_iter().flat_map(|problem| {
-        [false, true].map(|is_wide| {
-            let of_kind = kernels(problem).filter(|kernel| kernel.tiling.is_wide == is_wide);
+        [false, true].map(|uses_wgmma| {
+            let of_kind = kernels(problem).filter(|kernel| kernel.tiling.uses_wgmma == uses_wgmma);
             of_kind.max_by_key(|kernel| kernel.tiling.rows * kernel.tiling.cols)
         })
     });

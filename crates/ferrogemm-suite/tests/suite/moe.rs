@@ -1,9 +1,11 @@
 //! The whole mixture-of-experts layer.
 
 use ferrogemm::DType::{BF16, E4M3, F16, F32, I32, I64};
-use ferrogemm::internals::{GemmPlan, Graph, MoeStep, StepKernel};
+use ferrogemm::internals::{GemmPlan, Graph};
 use ferrogemm::{DeviceSpec, Moe, Route, Stream};
-use ferrogemm_suite::{Array, Data, Kind, Layout, Placed, Rng, Scaling, Target, Test, tests};
+use ferrogemm_suite::{
+    Array, Data, Kind, Layout, Placed, Rng, Scaling, Target, Test, tests, tiled_plans,
+};
 
 use crate::FLOATS;
 use crate::faults::{assert_blames, copy};
@@ -162,7 +164,7 @@ pub fn tiled(device: &DeviceSpec) -> (Case, Vec<GemmPlan>) {
     let case = Case { fuses: Some(true), ..Case::new([150, 2, 2], [272, 384]) };
     let placed = case.generate().place(&Stream::cpu());
     let settings = Stream::cpu().settings();
-    (case, placed.moe().fused_candidates(device, settings, &placed.new_output().tensor()).unwrap())
+    (case, tiled_plans(&placed.moe(), device, settings, &placed.new_output().tensor()))
 }
 
 pub fn every_fused_tiling(target: &Target) {
@@ -175,7 +177,8 @@ pub fn every_fused_tiling(target: &Target) {
     }
     target.each(plans.iter().map(|plan| plan.tiling).enumerate(), |target, &(index, tiling)| {
         let mut settings = target.stream.settings();
-        (settings.tiling, settings.sm_limit) = (Some(tiling), Some(4));
+        settings.force(Some(tiling));
+        settings.sm_limit = Some(4);
         let layer = Case { up_first: index % 2 == 1, ..case }.generate();
         layer.check(&layer.place(&target.stream.clone().with_settings(settings)).run());
     });
@@ -185,28 +188,6 @@ fn kernels_compile_cleanly(target: &Target) {
     target.each(tiled(&DeviceSpec::named("h100").unwrap()).1, |_, plan| {
         assert_compiles_cleanly(&plan.kernel)
     });
-    let steps = [
-        (MoeStep::Sort, Some(I64), None, None),
-        (MoeStep::SortAndGather, Some(I64), Some(BF16), None),
-        (MoeStep::Gather, None, Some(BF16), None),
-        (MoeStep::Gather, None, Some(F32), None),
-        (MoeStep::Gather, None, Some(E4M3), None),
-        (MoeStep::Activate, None, Some(BF16), None),
-        (MoeStep::Activate, None, Some(F32), None),
-        (MoeStep::Combine, None, Some(F32), Some(BF16)),
-        (MoeStep::Combine, None, Some(BF16), Some(F32)),
-    ];
-    let kernels = steps.into_iter().flat_map(|(step, id, input, output)| {
-        [true, false].map(|has_vectors| StepKernel {
-            step,
-            id,
-            input,
-            output,
-            has_vectors,
-            clamps: true,
-        })
-    });
-    target.each(kernels, |_, kernel| assert_compiles_cleanly(kernel));
 }
 
 fn a_graph_follows_new_routing(target: &Target) {

@@ -3,7 +3,9 @@
 use ferrogemm::DType::{self, BF16, E4M3, F32, I32};
 use ferrogemm::{Block, Moe, Stream};
 use ferrogemm_suite::oracle::{quantize, round};
-use ferrogemm_suite::{Array, Data, Factor, Layout, Placed, PlacedFactor, Rng, Scaling, Target};
+use ferrogemm_suite::{
+    Array, Data, Factor, Layout, Placed, PlacedFactor, Rng, Scaling, Target, forcing,
+};
 
 /// Exact data needs a hidden size of 128 or more. Its gates are so large that their sigmoid is one,
 /// and each of its outputs copies one activation, so that no device rounds differently.
@@ -180,9 +182,15 @@ impl Layer {
 
     pub fn place(&self, stream: &Stream) -> PlacedLayer {
         let Case { layouts, expert_layout, .. } = self.case;
+        let products =
+            stream.settings().forced().map(|plan| format!("_{plan}")).unwrap_or_default();
+        let plan = self
+            .case
+            .fuses
+            .map(|fuses| format!("{}{products}", if fuses { "fused" } else { "unfused" }));
         PlacedLayer {
             case: self.case,
-            stream: stream.clone(),
+            stream: forcing(stream, plan),
             x: PlacedFactor::new(stream, &self.x, layouts[0], layouts[2]),
             ids: Placed::input(stream, &self.ids, layouts[1]),
             weights: Placed::input(stream, &self.weights, layouts[2]),
@@ -211,8 +219,7 @@ impl PlacedLayer {
                 .first_expert(case.first_expert)
                 .total_experts(case.total_experts)
                 .up_first(case.up_first);
-        let moe = case.limit.map_or(moe, |limit| moe.clamp(limit));
-        case.fuses.map_or(moe, |fuses| moe.fuse_activation(fuses))
+        case.limit.map_or(moe, |limit| moe.clamp(limit))
     }
 
     pub fn new_output(&self) -> Placed {

@@ -2,17 +2,14 @@
 
 use ferrogemm::DType::{self, BF16, F16, F32, I32, I64};
 use ferrogemm::Route;
-use ferrogemm::internals::RouteKernel;
 use ferrogemm_suite::{Array, Data, Kind, Layout, Placed, Rng, Target, Test, tests};
 
 use crate::faults::assert_blames;
-use crate::kernels::assert_compiles_cleanly;
 
 pub fn tests() -> Vec<Test> {
     tests![
         Kind::ALL => softmax, grouped_sigmoid, ties_go_to_the_lower_id, nan_counts_as_minus_infinity,
             bad_routes_are_refused;
-        &[Kind::Cpu] => kernels_compile_cleanly;
     ]
 }
 
@@ -185,17 +182,4 @@ fn bad_routes_are_refused(target: &Target) {
         "weights",
     );
     weights.read().assert_equals(&weights.initial);
-}
-
-fn kernels_compile_cleanly(target: &Target) {
-    let kernels = [(true, None), (false, Some(F32))].map(|(is_softmax, bias)| {
-        [8, 32].map(|experts_per_lane| RouteKernel {
-            input: F32,
-            bias,
-            id: I32,
-            is_softmax,
-            experts_per_lane,
-        })
-    });
-    target.each(kernels.into_iter().flatten(), |_, kernel| assert_compiles_cleanly(kernel));
 }

@@ -3,12 +3,12 @@
 use std::ops::Range;
 
 use ferrogemm::DType::{BF16, E4M3, F16, F32};
-use ferrogemm::internals::{GemmPlan, LabelRunsKernel, Tiling};
+use ferrogemm::internals::{GemmPlan, Tiling};
 use ferrogemm::{DeviceSpec, GroupedGemm, RowGroups, Stream, Tensor};
 use ferrogemm_suite::oracle::Expected;
 use ferrogemm_suite::{
     Array, Case, Data, Factor, Kind, Layout, Placed, PlacedFactor, Rng, Scaling, Target, Test,
-    tests,
+    tests, tiled_plans,
 };
 
 use crate::grouping::{self, Trial, window};
@@ -163,7 +163,7 @@ impl Grouped {
         let (placed, out) = self.place(&stream, &self.generate());
         let entries = grouping::place_entries(&stream, &self.entries, Layout::ROWS);
         let gemm = self.gemm(&placed, entries.tensor());
-        gemm.candidates(device, stream.settings(), &out.tensor()).unwrap()
+        tiled_plans(&gemm, device, stream.settings(), &out.tensor())
     }
 
     fn check_live_rows(&self, factors: &[Factor; 2], found: &Array) {
@@ -370,7 +370,6 @@ fn every_kind_of_tiling(target: &Target) {
 fn kernels_compile_cleanly(target: &Target) {
     let trials = trials(&DeviceSpec::named("h100").unwrap());
     target.each(&trials, |_, trial| assert_compiles_cleanly(&trial.plan.kernel));
-    assert_compiles_cleanly(&LabelRunsKernel);
 }
 
 fn a_graph_follows_new_groups(target: &Target) {

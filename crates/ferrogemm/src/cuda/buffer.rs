@@ -149,7 +149,7 @@ fn out_of_memory<T>(len: usize) -> Error {
     Error::OutOfMemory { bytes: len.saturating_mul(size_of::<T>()) }
 }
 
-fn host_room<T>(len: usize) -> Result<Vec<T>> {
+pub(crate) fn host_room<T>(len: usize) -> Result<Vec<T>> {
     let mut values = Vec::new();
     values.try_reserve_exact(len).map_err(|_| out_of_memory::<T>(len))?;
     Ok(values)

@@ -1,5 +1,6 @@
 //! A row-major tensor that owns its memory, with a type that is chosen at run time.
 
+use crate::cuda::buffer::host_room;
 use crate::tensor::Layout;
 use crate::{
     Buffer, DType, Device, E2M1x2, E4M3, E5M2, E8M0, Result, Stream, Tensor, TensorMut, bf16, f16,
@@ -7,7 +8,7 @@ use crate::{
 
 /// On a device that only records kernels, it has an address but no memory.
 #[derive(Debug)]
-pub(crate) struct Array {
+pub struct Array {
     view: Tensor<'static>,
     /// In words, so that it is aligned for every type.
     memory: Option<Buffer<i64>>,
@@ -15,16 +16,12 @@ pub(crate) struct Array {
 
 impl Array {
     /// Copies the elements' bytes to the stream's device.
-    pub(super) fn upload(
-        stream: &Stream,
-        dtype: DType,
-        shape: &[usize],
-        bytes: &[u8],
-    ) -> Result<Self> {
+    pub fn upload(stream: &Stream, dtype: DType, shape: &[usize], bytes: &[u8]) -> Result<Self> {
         let word = |bytes: &[u8]| {
             i64::from_le_bytes(std::array::from_fn(|at| bytes.get(at).copied().unwrap_or(0)))
         };
-        let words: Vec<_> = bytes.chunks(size_of::<i64>()).map(word).collect();
+        let mut words = host_room(bytes.len().div_ceil(size_of::<i64>()))?;
+        words.extend(bytes.chunks(size_of::<i64>()).map(word));
         let mut memory = stream.upload(&words)?;
         let address = memory.tensor_mut(&[words.len()])?.as_tensor().address();
         let len = bytes.len() / dtype.size();
@@ -48,17 +45,19 @@ impl Array {
         Ok(Self { view, memory: None })
     }
 
-    pub(crate) fn view(&self) -> Tensor<'_> {
+    /// All of it, to read.
+    pub fn view(&self) -> Tensor<'_> {
         self.view
     }
 
-    pub(crate) fn view_mut(&mut self) -> TensorMut<'_> {
+    /// All of it, to write.
+    pub fn view_mut(&mut self) -> TensorMut<'_> {
         // SAFETY: the array is borrowed exclusively.
         unsafe { TensorMut::assume_writable(self.view) }
     }
 
     /// Waits for the stream, then reads every number.
-    pub(super) fn download(&self, stream: &Stream) -> Result<Vec<f32>> {
+    pub fn download(&self, stream: &Stream) -> Result<Vec<f32>> {
         let Some(memory) = &self.memory else { return Ok(Vec::new()) };
         let bytes: Vec<_> =
             stream.download(memory)?.into_iter().flat_map(i64::to_le_bytes).collect();

@@ -4,8 +4,7 @@
 mod array;
 mod rig;
 
-pub(crate) use array::Array;
-pub use array::{decode, encode};
+pub use array::{Array, decode, encode};
 pub use rig::Rig;
 pub(crate) use rig::draw;
 

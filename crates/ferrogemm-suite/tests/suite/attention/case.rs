@@ -3,9 +3,10 @@
 use std::ops::Range;
 
 use ferrogemm::DType::{F16, F32, I32};
+use ferrogemm::internals::AttentionTiling;
 use ferrogemm::{Attention, Causal, DType, Stream, Tensor};
 use ferrogemm_suite::oracle::round;
-use ferrogemm_suite::{Array, Data, Layout, Placed, Rng};
+use ferrogemm_suite::{Array, Data, Layout, Placed, Rng, forcing};
 
 /// Ragged tensors have this many tokens of NaN before the first sequence and after the last.
 const MARGIN: usize = 3;
@@ -24,7 +25,7 @@ pub struct Case {
     pub scale: Option<f32>,
     /// Of the query, key, value and both outputs.
     pub layouts: [Layout; 4],
-    pub tiling: Option<usize>,
+    pub tiling: Option<AttentionTiling>,
 }
 
 impl Case {
@@ -105,7 +106,6 @@ impl Case {
         }
         attention = self.causal.map_or(attention, |causal| attention.causal(causal));
         attention = self.scale.map_or(attention, |scale| attention.scale(scale));
-        attention = self.tiling.map_or(attention, |tiling| attention.tiling(tiling));
 
         let mut outputs = [(self.dtype, 3), (F32, 2)].map(|(dtype, rank)| {
             Placed::blank(stream, dtype, &inputs[0].shape[..rank], self.layouts[3])
@@ -114,7 +114,7 @@ impl Case {
             let [shape, strides] = self.unfolded(&output.tensor(), 0);
             output.tensor_mut().as_strided(0, &shape, &strides).unwrap()
         });
-        attention.run_with_lse(stream, out, lse).unwrap();
+        attention.run_with_lse(&forcing(stream, self.tiling), out, lse).unwrap();
         outputs.each_ref().map(Placed::read)
     }
 

@@ -109,11 +109,11 @@ fn any_scale(target: &Target) {
 
 fn random_calls(target: &Target) {
     let rng = &mut Rng::with_seed(0);
-    let is_wide = target.kind == Kind::Gpu || takes_all();
-    let cases = (0..if is_wide { 60 } else { 4 }).map(|_| {
+    let uses_wgmma = target.kind == Kind::Gpu || takes_all();
+    let cases = (0..if uses_wgmma { 60 } else { 4 }).map(|_| {
         let batch = rng.bool().then(|| rng.usize(1..3));
         let sequences = if batch.is_some() { 1 } else { rng.usize(1..6) };
-        let longest = [20, 70, if is_wide { 400 } else { 140 }];
+        let longest = [20, 70, if uses_wgmma { 400 } else { 140 }];
         let mut length = || {
             let longest = longest[rng.usize(..3)];
             rng.usize(..longest)
@@ -157,9 +157,9 @@ fn every_tiling_gives_the_same_bits(target: &Target) {
         for (stream, is_portable) in streams(target, Some(1)) {
             case.check(&stream);
             let expected = case.run(&stream, &inputs);
-            let tilings = AttentionTiling::all(is_portable, case.head_size as u32).enumerate();
-            for (index, _) in tilings.filter(|(_, tiling)| tiling.suits(shared_bytes)) {
-                let found = Case { tiling: Some(index), ..case.clone() }.run(&stream, &inputs);
+            let tilings = AttentionTiling::all(is_portable, case.head_size as u32);
+            for tiling in tilings.filter(|tiling| tiling.suits(shared_bytes)) {
+                let found = Case { tiling: Some(tiling), ..case.clone() }.run(&stream, &inputs);
                 found
                     .iter()
                     .zip(&expected)

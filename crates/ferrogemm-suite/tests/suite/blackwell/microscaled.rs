@@ -3,10 +3,12 @@
 use std::ops::Range;
 
 use ferrogemm::DType::{E4M3, E5M2, E8M0, F32, I32, U8};
-use ferrogemm::internals::{Cluster, GemmPlan, KernelSpec, Tiling};
+use ferrogemm::internals::{Cluster, GemmPlan, KernelSpec, Planned, Tiling};
 use ferrogemm::{Gemm, GroupedGemm, RowGroups};
 use ferrogemm_suite::oracle::Expected;
-use ferrogemm_suite::{Array, Coded, Data, Factor, Format, Layout, Placed, Rng, Target};
+use ferrogemm_suite::{
+    Array, Coded, Data, Factor, Format, Layout, Placed, Rng, Target, tiled_plans,
+};
 
 use super::{PAIR, tiling};
 use crate::grouping::{self, window};
@@ -59,7 +61,7 @@ impl Case {
     fn check(&self, target: &Target) -> GemmPlan {
         let (&Self { formats, shape: [m, n, k], form, .. }, parts) = (self, self.parts());
         let mut settings = target.stream.settings();
-        settings.tiling = self.tiling;
+        settings.force(self.tiling);
         if self.tiling.is_some_and(|tiling| !matches!(tiling.cluster, Cluster::SplitK(_))) {
             settings.sm_limit = Some(2);
         }
@@ -86,11 +88,11 @@ impl Case {
             let groups = if batch.is_empty() { RowGroups::Offsets } else { RowGroups::Counts };
             let gemm = GroupedGemm::new(a.operand(), b.operand().t(), groups(entries.tensor()));
             gemm.run(stream, out.tensor_mut()).unwrap_or_else(|error| panic!("{error}"));
-            gemm.candidates(device, settings, &out.tensor()).unwrap()
+            tiled_plans(&gemm, device, settings, &out.tensor())
         } else {
             let gemm = Gemm::new(a.operand(), b.operand().t());
             gemm.run(stream, out.tensor_mut()).unwrap_or_else(|error| panic!("{error}"));
-            vec![gemm.plan(device, settings, &out.tensor()).unwrap()]
+            vec![gemm.plan(device, settings, &out.tensor()).unwrap().tiled().unwrap()]
         };
 
         let found = out.read();

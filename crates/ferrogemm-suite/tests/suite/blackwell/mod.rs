@@ -11,10 +11,10 @@ use std::process::Command;
 use ferrogemm::DType::{BF16, E4M3, F16, F32};
 use ferrogemm::internals::{
     BuildOptions, Cluster, GemmPlan, KernelPath, KernelSpec, KeySource, LogitsKernel,
-    LogitsProblem, Tiling, compile, nvrtc,
+    LogitsProblem, Planned, Tiling, compile, nvrtc,
 };
 use ferrogemm::{DeviceSpec, Stream};
-use ferrogemm_suite::{Addend, Case, Data, Kind, Layout, Scaling, Target, Test, tests};
+use ferrogemm_suite::{Addend, Case, Data, Kind, Layout, Scaling, Target, Test, forcing, tests};
 
 use crate::kernels::{self, takes_all_tilings};
 use crate::{indexer, k_groups, moe, row_groups};
@@ -82,22 +82,16 @@ fn dense_cases() -> [(Case, Tiling); 10] {
     ]
 }
 
-fn with_tiling(stream: &Stream, tiling: Option<Tiling>) -> Stream {
-    let mut settings = stream.settings();
-    settings.tiling = tiling;
-    stream.clone().with_settings(settings)
-}
-
 fn plan(model: &str, case: &Case, tiling: Option<Tiling>) -> GemmPlan {
-    let placed = case.generate().place(&with_tiling(&Stream::cpu(), tiling));
+    let placed = case.generate().place(&forcing(&Stream::cpu(), tiling));
     let (device, out) = (DeviceSpec::named(model).unwrap(), placed.new_output());
-    placed.gemm().plan(&device, placed.stream.settings(), &out.tensor()).unwrap()
+    placed.gemm().plan(&device, placed.stream.settings(), &out.tensor()).unwrap().tiled().unwrap()
 }
 
 fn dense_products(_: &Target) {
     let check = |target: &Target, (case, tiling): &(Case, Tiling)| {
         let inputs = case.generate();
-        let out = inputs.place(&with_tiling(&target.stream, Some(*tiling))).run();
+        let out = inputs.place(&forcing(&target.stream, Some(*tiling))).run();
         inputs.expected().check(&out, case.data);
     };
     b200().each(dense_cases(), check);

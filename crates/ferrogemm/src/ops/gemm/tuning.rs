@@ -111,7 +111,9 @@ impl TunedProduct {
 
 /// The name of the job's tuned plan, from the file as it was when this process first planned.
 pub(super) fn stored(job: &GemmJob, resources: &Resources) -> Option<&'static str> {
-    static STORED: OnceLock<FxHashMap<([u32; 3], bool, TunedProduct), String>> = OnceLock::new();
+    /// The GPU, whether its path is the portable one, and the product.
+    type Served = ([u32; 3], bool, TunedProduct);
+    static STORED: OnceLock<FxHashMap<Served, String>> = OnceLock::new();
     let names = STORED.get_or_init(|| {
         let read = Tuning::path().map(|path| Tuning::read(&path)).transpose();
         let Tuning(entries) =
