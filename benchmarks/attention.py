@@ -6,7 +6,6 @@ Each timing is a CUDA graph over one set of FP16 inputs. A ratio is the peer's t
 from __future__ import annotations
 
 import argparse
-import itertools
 import math
 import sys
 from collections.abc import Iterator
@@ -26,6 +25,7 @@ Call = Callable[[Any], Tensor]
 # A graph of about a millisecond at 500 TFLOPS, but no longer than this many calls.
 GRAPH_FLOPS, MOST_CALLS = 5e11, 100
 CHECKED_ROWS = 64
+KERNELS = {"ours": ferrogemm.Settings(), "portable": ferrogemm.Settings(portable=True)}
 
 
 class Shape(NamedTuple):
@@ -56,13 +56,11 @@ SHAPES = [
 ]
 
 
-def contestants(is_causal: bool, device: str) -> dict[str, Call]:
-    def ours(portable: bool) -> Call:
-        settings = ferrogemm.Settings(portable=portable)
-        return lambda x: ferrogemm.attention(
-            x[0], x[1], x[2], is_causal=is_causal, settings=settings
-        )
+def ours(is_causal: bool, settings: ferrogemm.Settings) -> Call:
+    return lambda x: ferrogemm.attention(x[0], x[1], x[2], is_causal=is_causal, settings=settings)
 
+
+def contestants(is_causal: bool, device: str) -> dict[str, Call]:
     def torchs(backend: SDPBackend) -> Call:
         def call(x: Any) -> Tensor:
             with sdpa_kernel(backend):
@@ -72,24 +70,19 @@ def contestants(is_causal: bool, device: str) -> dict[str, Call]:
 
     cudnn = SDPBackend.MATH if device == "cpu" else SDPBackend.CUDNN_ATTENTION
     peers = {"flash": torchs(SDPBackend.FLASH_ATTENTION), "cudnn": torchs(cudnn)}
-    return {"ours": ours(False), "portable": ours(True), **peers}
+    return {name: ours(is_causal, settings) for name, settings in KERNELS.items()} | peers
 
 
 def tilings(inputs: list[Tensor], is_causal: bool) -> Iterator[tuple[str, Call]]:
-    """Each kernel's tilings, numbered as `plan/attention/kernel.rs` lists them for a head size."""
-
-    def forced(index: int, portable: bool) -> Call:
-        settings = ferrogemm.Settings(portable=portable)
-        return lambda x: _native.attention_forced(x, is_causal, index, settings)
-
-    for name, portable in (("ours", False), ("portable", True)):
-        # The CPU takes any index.
-        for index in itertools.count() if inputs[0].is_cuda else range(1):
+    """Each kernel's tilings for the head size, without those that this GPU refuses."""
+    for name, settings in KERNELS.items():
+        for tiling in _native.attention_tilings(settings.portable, inputs[0].shape[-1]):
+            call = ours(is_causal, settings._forcing(tiling))
             try:
-                forced(index, portable)(inputs)
+                call(inputs)
             except ferrogemm.InvalidArgumentError:
-                break
-            yield f"{name} {index}", forced(index, portable)
+                continue
+            yield f"{name} {tiling}", call
 
 
 def is_right(out: Tensor, inputs: list[Tensor], is_causal: bool) -> bool:
@@ -141,12 +134,12 @@ def main() -> None:
     has_failed = False
     for shape in shapes:
         taken = contest(shape, device, arguments.tilings)
-        ours, portable, flash, cudnn = times = [taken.pop(name, math.nan) for name in names]
-        figures = *times, shape.flops / ours / 1e6, flash / ours, cudnn / ours, flash / portable
+        own, portable, flash, cudnn = times = [taken.pop(name, math.nan) for name in names]
+        figures = *times, shape.flops / own / 1e6, flash / own, cudnn / own, flash / portable
         print(f"{shape.label:<28}" + "".join(f"{figure:12.2f}" for figure in figures), flush=True)
         if taken:
             print("    " + ", ".join(f"{name}: {time:.1f}" for name, time in taken.items()))
-        has_failed |= math.isnan(ours + portable)
+        has_failed |= math.isnan(own + portable)
     sys.exit(int(has_failed))
 
 

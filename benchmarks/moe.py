@@ -21,7 +21,6 @@ import ferrogemm
 import supervisor
 import timing
 from cases import Case
-from ferrogemm import _native
 from heat import Options, Step
 from moe_layers import LAYOUTS, Batch, Model, Unfused, unfused
 from race import add_common_arguments
@@ -62,11 +61,17 @@ class Heat:
         self.in_layout = functools.cache(functools.partial(unfused, self.batches))
 
     def contestant(self, name: str) -> Contestant:
-        total = self.model.experts
-        if name == OURS:
-            return lambda b: ferrogemm.moe(*b.layer, total_experts=total, out=b.out), self.batches
-        if name in (FUSED, UNFUSED):
-            return lambda b: _native.moe_forced(name == FUSED, b.layer, total, b.out), self.batches
+        if name in (OURS, FUSED, UNFUSED):
+            total, settings = self.model.experts, None
+            if name != OURS:
+                settings = ferrogemm.Settings()._forcing("fused" if name == FUSED else "unfused")
+
+            def whole(batch: Batch) -> object:
+                return ferrogemm.moe(
+                    *batch.layer, total_experts=total, out=batch.out, settings=settings
+                )
+
+            return whole, self.batches
         if name == COPY:
             size = 1 << (16 if self.options.device == "cpu" else 28)
             source = torch.randn(size // 4, device=self.options.device)

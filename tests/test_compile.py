@@ -87,9 +87,8 @@ def test_every_native_operation_is_listed():
 
     functions = {name for name, value in vars(_native).items() if type(value) is type(len)}
     assert functions - OPERATIONS.keys() == {
-        "attention_forced",
+        "attention_tilings",
         "compile_count",
-        "moe_forced",
         "moe_step",
         "run_command",
     }

@@ -1,10 +1,9 @@
-"""`ferrogemm.moe` and `ferrogemm.route`."""
+"""`ferrogemm.moe`."""
 
 import pytest
 import torch
 
 import ferrogemm
-from ferrogemm import _native
 from oracle import E4M3, TOKEN, assert_same_bits, each, exact, quantized, relative_error
 
 # A few activations round the other way. Not requantizing them would cost 2.6%.
@@ -78,11 +77,11 @@ def test_no_tokens(device):
     assert ferrogemm.moe(**inputs).shape == (0, 256)
 
 
-@pytest.mark.parametrize("fuses", [False, True])
-def test_either_way_to_activate(device, fuses):
+@pytest.mark.parametrize("plan", ["unfused", "fused"])
+def test_either_way_to_activate(device, plan):
     inputs = layer(device)
     out = torch.empty_like(inputs["tokens"])
-    _native.moe_forced(fuses, tuple(inputs.values()), 4, out)
+    ferrogemm.moe(**inputs, total_experts=4, out=out, settings=ferrogemm.Settings()._forcing(plan))
     assert relative_error(out, expected(**inputs)) < TOLERANCE
 
 
@@ -137,58 +136,8 @@ def test_bad_layers_name_the_argument(name, change):
         ferrogemm.moe(**{**inputs, **change(inputs)})
 
 
-def best(scores, count):
-    return scores.sort(descending=True, stable=True).indices[:, :count]
-
-
-@pytest.mark.parametrize("renormalize", [False, True])
-def test_softmax_routing(device, renormalize):
-    logits = torch.randn(300, 128).bfloat16()
-    ids, weights = ferrogemm.route(logits.to(device), 8, renormalize=renormalize)
-    assert (ids.dtype, ids.tolist()) == (torch.int32, best(logits, 8).tolist())
-    scores = exact(logits).softmax(dim=1).gather(1, best(logits, 8))
-    total = scores.sum(dim=1, keepdim=True) if renormalize else 1
-    torch.testing.assert_close(weights.cpu(), (scores / total).float())
-
-
-def test_deepseek_routing(device):
-    logits, bias = torch.randn(300, 256), 0.1 * torch.randn(256)
-    routing = ferrogemm.route(
-        logits.to(device), 8, "sigmoid", bias=bias.to(device), groups=8, kept_groups=4, scale=2.5
-    )
-    scores = exact(logits).sigmoid()
-    by_group = (scores + bias).view(300, 8, 32)
-    is_kept = torch.zeros(300, 8, dtype=torch.bool)
-    is_kept.scatter_(1, best(by_group.topk(2).values.sum(dim=2), 4), True)
-    ids = best(by_group.where(is_kept[..., None], -torch.inf).flatten(1), 8)
-    assert routing.ids.tolist() == ids.tolist()
-    chosen = scores.gather(1, ids)
-    weights = 2.5 * chosen / chosen.sum(dim=1, keepdim=True)
-    torch.testing.assert_close(routing.weights.cpu(), weights.float())
-
-
-@pytest.mark.parametrize(
-    ("name", "change"),
-    [
-        ("logits", {"logits": torch.zeros(64)}),
-        ("top_k", {"top_k": 2**40}),
-        ("top_k", {"top_k": 33}),
-        ("top_k", {"top_k": None}),
-        ("scores", {"scores": "tanh"}),
-        ("bias", {"bias": torch.zeros(64)}),
-        ("groups", {"scores": "sigmoid", "groups": 5}),
-        ("kept_groups", {"scores": "sigmoid", "kept_groups": 2}),
-    ],
-)
-def test_bad_routes_name_the_argument(name, change):
-    with pytest.raises(ferrogemm.InvalidArgumentError, match=f"^{name}:"):
-        ferrogemm.route(**{"logits": torch.zeros(3, 64), "top_k": 2, **change})
-
-
 def test_every_limit_names_its_argument():
     with pytest.raises(ferrogemm.InvalidArgumentError, match=r"^ids: .*32"):
         ferrogemm.moe(**layer("cpu", hidden=8, intermediate=8, top_k=33, total=40))
     with pytest.raises(ferrogemm.UnsupportedError, match=r"4096 local experts.*gate_up"):
         ferrogemm.moe(**layer("cpu", hidden=8, intermediate=8, experts=4097))
-    with pytest.raises(ferrogemm.InvalidArgumentError, match=r"^logits: .*1024"):
-        ferrogemm.route(torch.zeros(3, 1025), 2)

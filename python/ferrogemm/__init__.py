@@ -3,32 +3,33 @@
 Importing this package touches neither CUDA nor torch.
 """
 
+# ruff: noqa: F403
+
 import importlib as _importlib
+import types as _types
 import typing as _typing
 
-from ._errors import (
-    ArgumentTypeError,
-    CheckpointError,
-    Error,
-    InvalidArgumentError,
-    OutOfMemoryError,
-    UnavailableError,
-    UnsupportedError,
-)
-from ._indexer import PagedKeys, RangedKeys, indexer_logits, indexer_topk
+from ._errors import ArgumentTypeError as ArgumentTypeError
+from ._errors import CheckpointError as CheckpointError
+from ._errors import Error as Error
+from ._errors import InvalidArgumentError as InvalidArgumentError
+from ._errors import OutOfMemoryError as OutOfMemoryError
+from ._errors import UnavailableError as UnavailableError
+from ._errors import UnsupportedError as UnsupportedError
 from ._native import VERSION as _VERSION
-from ._native import (
-    Settings,
-    attention,
-    dequantize,
-    einsum,
-    gemm,
-    grouped_gemm,
-    k_grouped_gemm,
-    moe,
-)
-from ._quantize import Quantized, TensorScaled, quantize
-from ._route import Routing, route
+from ._native import Format as Format
+from ._native import Settings as Settings
+from ._ops.attention import *
+from ._ops.dequantize import *
+from ._ops.einsum import *
+from ._ops.gemm import *
+from ._ops.grouped import *
+from ._ops.indexer import *
+from ._ops.k_grouped import *
+from ._ops.moe import *
+from ._ops.quantize import *
+from ._ops.route import *
+from ._pickles import keep_released_modules as _keep_released_modules
 from ._tracing import watch_for_compiler as _watch_for_compiler
 
 if _typing.TYPE_CHECKING:
@@ -41,6 +42,13 @@ if _typing.TYPE_CHECKING:
     from ._models.report import ModelReport as ModelReport
     from ._models.transformers import patch_transformers as patch_transformers
 else:
+    # Type checkers cannot follow this, and read the imports instead.
+    __all__ = sorted(
+        name
+        for name, value in globals().items()
+        if not name.startswith("_") and not isinstance(value, _types.ModuleType)
+    )
+
     # These need torch, so they are loaded on first use, and `import *` leaves them out.
     _ON_FIRST_USE = {
         "LayerReport": "._models.report",
@@ -64,33 +72,7 @@ else:
         return globals()[name]
 
 
+_keep_released_modules()
 _watch_for_compiler()
 
 __version__: str = _VERSION
-
-__all__ = [
-    "ArgumentTypeError",
-    "CheckpointError",
-    "Error",
-    "InvalidArgumentError",
-    "OutOfMemoryError",
-    "PagedKeys",
-    "Quantized",
-    "RangedKeys",
-    "Routing",
-    "Settings",
-    "TensorScaled",
-    "UnavailableError",
-    "UnsupportedError",
-    "attention",
-    "dequantize",
-    "einsum",
-    "gemm",
-    "grouped_gemm",
-    "indexer_logits",
-    "indexer_topk",
-    "k_grouped_gemm",
-    "moe",
-    "quantize",
-    "route",
-]

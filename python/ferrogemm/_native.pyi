@@ -11,7 +11,8 @@ LOGITS_ROW_STEP: int
 # These aliases exist for type checkers only.
 Pair: TypeAlias = tuple[Tensor, Tensor] | list[Tensor]
 Triple: TypeAlias = tuple[Tensor, Tensor, Tensor]
-Operand: TypeAlias = Tensor | Pair | Triple
+Stated: TypeAlias = tuple[Tensor, Tensor, Format] | tuple[Tensor, Tensor, Tensor, Format]
+Operand: TypeAlias = Tensor | Pair | Triple | Stated
 Recipe: TypeAlias = Sequence[int] | None
 Keys: TypeAlias = tuple[bool, Sequence[Tensor | None]]
 
@@ -28,6 +29,7 @@ class Settings:
         compile_only: bool = False,
         portable: bool = False,
     ) -> Settings: ...
+    def _forcing(self, plan: str) -> Settings: ...
     def __getnewargs_ex__(self) -> tuple[tuple[()], dict[str, Any]]: ...
     @property
     def sm_limit(self) -> int | None: ...
@@ -39,6 +41,32 @@ class Settings:
     def compile_only(self) -> bool: ...
     @property
     def portable(self) -> bool: ...
+
+@final
+class Format:
+    """How a quantized matrix stands for its numbers. It may end an operand's tuple."""
+
+    def __new__(cls, name: str | Format) -> Format: ...
+    @staticmethod
+    def of(operand: Operand) -> Format | None:
+        """The format that an operand has, stated or inferred, or None for plain floats."""
+
+    @property
+    def element(self) -> str: ...
+    @property
+    def scale(self) -> str: ...
+    @property
+    def block(self) -> tuple[int | None, int | None]: ...
+    @property
+    def T(self) -> Format: ...  # noqa: N802
+    @property
+    def _name(self) -> str: ...
+    @property
+    def _new_types(self) -> list[str]: ...
+    @property
+    def _packing(self) -> list[int]: ...
+    @property
+    def _takes_tensor_scale(self) -> bool: ...
 
 @final
 class Checkpoint:
@@ -117,8 +145,8 @@ def moe(
     tokens: Operand,
     ids: Tensor,
     weights: Tensor,
-    gate_up: Pair,
-    down: Pair,
+    gate_up: Pair | Stated,
+    down: Pair | Stated,
     *,
     first_expert: int = 0,
     total_experts: int | None = None,
@@ -131,7 +159,7 @@ def moe(
     """Runs a block-FP8 mixture-of-experts layer with SwiGLU, and returns its result."""
 
 def dequantize(
-    x: Pair | Triple,
+    x: Pair | Triple | Stated,
     *,
     out: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
@@ -141,21 +169,19 @@ def dequantize(
 
 def quantize(
     x: Tensor,
-    block: str,
+    block: str | Format,
     power_of_two: bool,
+    scale_rule: str | None,
+    tensor_scale: Tensor | None,
     out: Pair | Triple | None,
     settings: Settings | None,
-    scale_rule: str | None = None,
-    tensor_scale: Tensor | None = None,
-    /,
 ) -> tuple[Tensor, ...]: ...
 def linear(
     x: Tensor,
-    weight: Tensor | Sequence[Tensor],
+    weight: Tensor | Sequence[Tensor | Format],
     bias: Tensor | None,
     out_dtype: torch.dtype,
     settings: Settings | None,
-    /,
 ) -> Tensor: ...
 def pack_scales(
     sf: Tensor,
@@ -164,7 +190,6 @@ def pack_scales(
     gran_k: int | None,
     alignment: int | None,
     settings: Settings,
-    /,
 ) -> None: ...
 def deep_gemm_einsum(
     expr: str,
@@ -174,7 +199,6 @@ def deep_gemm_einsum(
     c: Tensor | None,
     recipe: Recipe,
     settings: Settings,
-    /,
 ) -> None: ...
 def deep_gemm_skip_head_mid(
     a: Operand,
@@ -183,10 +207,9 @@ def deep_gemm_skip_head_mid(
     head_splits: Sequence[int],
     recipe: Recipe,
     settings: Settings,
-    /,
 ) -> None: ...
 def deep_gemm_prenorm(
-    a: Tensor, b: Tensor, d: Tensor, sqr_sum: Tensor, num_splits: int | None, settings: Settings, /
+    a: Tensor, b: Tensor, d: Tensor, sqr_sum: Tensor, num_splits: int | None, settings: Settings
 ) -> None: ...
 def deep_gemm_dense(
     k_is_last: tuple[bool, bool],
@@ -197,7 +220,6 @@ def deep_gemm_dense(
     alpha: float | None,
     recipes: tuple[Recipe, Recipe, Recipe] | None,
     settings: Settings,
-    /,
 ) -> None: ...
 def deep_gemm_m_grouped(
     form: str,
@@ -210,7 +232,6 @@ def deep_gemm_m_grouped(
     expected_m: int | None,
     recipes: tuple[Recipe, Recipe, Recipe] | None,
     settings: Settings,
-    /,
 ) -> None: ...
 def indexer_logits(
     q: Operand,
@@ -221,7 +242,6 @@ def indexer_logits(
     out: Tensor | None,
     out_dtype: torch.dtype | None,
     settings: Settings | None,
-    /,
 ) -> Tensor: ...
 def indexer_topk(
     q: Operand,
@@ -232,7 +252,6 @@ def indexer_topk(
     scratch_bytes: int | None,
     out: Tensor | None,
     settings: Settings | None,
-    /,
 ) -> Tensor: ...
 def deep_gemm_logits(
     q: Operand,
@@ -242,11 +261,7 @@ def deep_gemm_logits(
     clean_logits: bool,
     logits_dtype: torch.dtype,
     settings: Settings,
-    /,
 ) -> Tensor: ...
-def moe_forced(
-    fuses: bool, layer: Sequence[Operand], total_experts: int, out: Tensor, /
-) -> None: ...
 @overload
 def attention(
     query: Tensor,
@@ -289,11 +304,9 @@ def attention(
 ) -> tuple[Tensor, Tensor]:
     """Also returns each query's FP32 log-sum-exp."""
 
-def attention_forced(
-    tensors: Sequence[Tensor], is_causal: bool, tiling: int, settings: Settings | None, /
-) -> Tensor: ...
+def attention_tilings(portable: bool, head_size: int) -> list[str]: ...
 def moe_step(
-    step: str, layer: Sequence[Operand], buffers: Sequence[Tensor], alignment: int, out: Tensor, /
+    step: str, layer: Sequence[Operand], buffers: Sequence[Tensor], alignment: int, out: Tensor
 ) -> None: ...
 def route(
     logits: Tensor,
@@ -305,7 +318,6 @@ def route(
     renormalize: bool,
     scale: float,
     settings: Settings | None,
-    /,
 ) -> tuple[Tensor, Tensor]: ...
 def deep_gemm_k_grouped(
     is_packed: bool,
@@ -318,7 +330,6 @@ def deep_gemm_k_grouped(
     alignment: int,
     recipe: Recipe,
     settings: Settings,
-    /,
 ) -> None: ...
 def run_command(arguments: Sequence[str], site_folder: str, /) -> int: ...
 def compile_count() -> int: ...

@@ -12,11 +12,11 @@ from . import _native
 from ._errors import ArgumentTypeError, InvalidArgumentError, UnsupportedError
 from ._models.linear import linear as _linear
 from ._models.precision import (
+    FLOAT_TYPES,
     FP4_TYPES,
-    WIDE_TYPES,
     Precision,
     check_precision,
-    narrowed,
+    in_precision,
     obstacle,
     precision_of,
 )
@@ -62,7 +62,7 @@ class Linear(torch.nn.Linear):
     def frozen(self) -> Linear:
         """A layer with the same results and bias, which holds the weight only in `precision`."""
         master = self.weight.detach()
-        weight = narrowed(master.T if self._is_transposed else master, self.precision)
+        weight = in_precision(master.T if self._is_transposed else master, self.precision)
         layer: Linear
         if self.precision == "bf16":
             layer = Linear(self.in_features, self.out_features, device="meta", precision="bf16")
@@ -135,7 +135,7 @@ class FrozenLinear(Linear):
             raise InvalidArgumentError(f"weight: expected shape [N, K], got {list(values.shape)}")
         if bias is not None and not isinstance(bias, Tensor):
             raise ArgumentTypeError(f"bias: expected a torch.Tensor, got {type(bias).__name__}")
-        if dtype not in WIDE_TYPES:
+        if dtype not in FLOAT_TYPES:
             raise ArgumentTypeError(f"dtype: expected bf16 or f16 or f32, got {dtype!r}")
         self.precision = precision_of(parts)
         self.out_features = values.shape[0]
@@ -190,9 +190,9 @@ class FrozenLinear(Linear):
             errors.append(f"{prefix}: written by a newer release of ferrogemm")
             return
         master = state.get(prefix + "weight")
-        if isinstance(master, Tensor) and master.dtype in WIDE_TYPES and master.ndim == 2:
+        if isinstance(master, Tensor) and master.dtype in FLOAT_TYPES and master.ndim == 2:
             master = state.pop(prefix + "weight").detach()
-            parts = narrowed(master.T if self._is_transposed else master, self.precision)
+            parts = in_precision(master.T if self._is_transposed else master, self.precision)
             state.update({prefix + name: part for name, part in zip(self._names, parts)})
         for name, own in zip(self._names, self.quantized_weight):
             new = state.get(prefix + name, own)

@@ -8,8 +8,8 @@ use pyo3::types::PyCapsule;
 
 use crate::call::Object;
 use crate::dlpack::{Description, VersionedTensor};
+use crate::dtypes;
 use crate::error::{Failure, Result};
-use crate::torch::DTYPES;
 
 pub fn is_array(object: &Object<'_>) -> PyResult<bool> {
     object.get_type().hasattr(intern!(object.py(), "__dlpack__"))
@@ -27,18 +27,12 @@ pub fn current_stream(array: &Object<'_>) -> PyResult<Option<usize>> {
 /// Converts anything that NumPy takes for a type.
 pub fn dtype(name: &'static str, object: &Object<'_>) -> Result<DType> {
     let text: String = helpers(object.py())?.call_method1("type_name", (object,))?.extract()?;
-    dtype_named(name, &text)
-}
-
-fn dtype_named(name: &'static str, text: &str) -> Result<DType> {
-    let known = DTYPES.iter().find(|known| known.1 == text);
-    known.map(|known| known.0).ok_or_else(|| crate::torch::unknown_dtype(name, text))
+    dtypes::named(name, &text)
 }
 
 /// A new row-major array of the library and the device of `like`.
 pub fn empty<'py>(like: &Object<'py>, shape: &[usize], dtype: DType) -> Result<Object<'py>> {
-    let name = DTYPES.iter().find(|known| known.0 == dtype).map_or(dtype.name(), |known| known.1);
-    Ok(helpers(like.py())?.call_method1("empty", (like, shape, name))?)
+    Ok(helpers(like.py())?.call_method1("empty", (like, shape, dtypes::name_of(dtype)))?)
 }
 
 /// An array's memory, which the capsule keeps alive.
@@ -72,11 +66,11 @@ impl<'py> Export<'py> {
             }
         };
         let dtype = match type_name {
-            Some(text) => Some(dtype_named(name, &text)?),
+            Some(text) => Some(dtypes::named(name, &text)?),
             None => description.dtype(),
         };
         let dtype = dtype.filter(|dtype| description.element_bits() == 8 * dtype.size());
-        let dtype = dtype.ok_or_else(|| crate::torch::unknown_dtype(name, "another type"))?;
+        let dtype = dtype.ok_or_else(|| dtypes::unknown(name, "another type"))?;
         let elsewhere = || Failure::invalid(name, "an array on cpu or cuda", "one elsewhere");
         let device = description.device().ok_or_else(elsewhere)?;
         // SAFETY: as above.

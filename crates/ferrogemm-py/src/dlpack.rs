@@ -84,7 +84,7 @@ impl Description {
             (TYPE_E4M3_FN, 8, 1) => DType::E4M3,
             (TYPE_E5M2, 8, 1) => DType::E5M2,
             (TYPE_E8M0_FNU, 8, 1) => DType::E8M0,
-            (TYPE_E2M1_FN, 4, 2) => DType::U8,
+            (TYPE_E2M1_FN, 4, 2) => DType::E2M1x2,
             (TYPE_BFLOAT, 16, 1) => DType::BF16,
             (TYPE_FLOAT, 16, 1) => DType::F16,
             (TYPE_FLOAT, 32, 1) => DType::F32,

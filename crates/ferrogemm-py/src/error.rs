@@ -43,7 +43,7 @@ impl Failure {
         }
     }
 
-    /// The library's complaint about a view, under the name of the argument that it came from.
+    /// The library's complaint about one value, under the name of the argument that it came from.
     #[cold]
     pub fn about(argument: &'static str, error: ferrogemm::Error) -> Self {
         match error {

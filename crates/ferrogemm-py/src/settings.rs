@@ -3,13 +3,14 @@
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
 
-use crate::call::{Object, scalar};
+use crate::call::Object;
 use crate::error::{Failure, Result};
+use crate::options::{flag, scalar};
 
 /// Choices for the calls that are given this object as `settings=`.
 ///
 /// `sm_limit` is the most multiprocessors that a GEMM may occupy. With `dependent_launch`, a
-/// kernel may start up while the one before it finishes; it never touches data early.
+/// kernel may start up while the one before it finishes (PDL); it never touches data early.
 /// `batch_invariant` makes a row's bits independent of the other rows and of `sm_limit`. With
 /// `compile_only`, a GPU call loads its kernels but launches none. `portable` takes the kernels
 /// that run on every card from Ampere on, even where there are tuned ones.
@@ -44,7 +45,7 @@ impl Settings {
             ("compile_only", compile_only, &mut settings.compile_only),
             ("portable", portable, &mut settings.portable),
         ] {
-            *switch = scalar(name, given, "a bool")?.unwrap_or(*switch);
+            *switch = flag(name, given)?.unwrap_or(*switch);
         }
         Ok(Self(settings))
     }
@@ -72,6 +73,14 @@ impl Settings {
     #[getter]
     fn portable(&self) -> bool {
         self.0.portable
+    }
+
+    /// For tests and benchmarks: these settings, under which a GPU call takes the plan of this name
+    /// or fails. Copies, pickles and compiled graphs do not keep the name.
+    fn _forcing(&self, plan: &str) -> Self {
+        let mut settings = self.0;
+        settings.force(Some(plan));
+        Self(settings)
     }
 
     /// Lets `copy` and `pickle` rebuild the object, and so any module that holds one.

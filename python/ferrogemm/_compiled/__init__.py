@@ -17,8 +17,9 @@ from torch import Tensor
 
 from .. import _native
 from .._errors import InvalidArgumentError
+from .._rules import Rule
 from .arguments import Packed, unpack
-from .operations import OPERATIONS, Operation
+from .operations import OPERATIONS
 
 _INPUTS = "str name, str template, Tensor[] inputs, SymInt[] ints, float[] floats"
 _LIBRARY = torch.library.Library("ferrogemm", "FRAGMENT")
@@ -46,18 +47,18 @@ def _parameters(name: str) -> tuple[str, ...]:
 def _describe(name: str, template: str, inputs: Sequence[Tensor], *numbers: Any) -> list[Tensor]:
     args, keywords, values = unpack(template, inputs, *numbers, with_settings=False)
     named = defaultdict(lambda: None, [*zip(_parameters(name), args), *zip(keywords, values)])
-    rule = OPERATIONS[name].results
-    assert rule is not None
+    results = OPERATIONS[name].results
+    assert results is not None
     try:
-        return rule(named)
+        return results(named)
     except (AttributeError, IndexError, KeyError, TypeError, ValueError) as error:
         advice = "the same call outside torch.compile says which"
         raise InvalidArgumentError(f"{name}: an argument is malformed; {advice}") from error
 
 
-def _stand_in(name: str, operation: Operation) -> Callable[..., Any]:
-    parameters, written = _parameters(name), operation.writes
-    returns_out, refuses_gradients = operation.results is not None, operation.refuses_gradients
+def _stand_in(name: str, rule: Rule) -> Callable[..., Any]:
+    parameters, written = _parameters(name), rule.writes
+    returns_out, refuses_gradients = rule.results is not None, rule.refuses_gradients
 
     def call(*args: Any, **kwargs: Any) -> Any:
         named = {**dict(zip(parameters, args)), **kwargs}
@@ -85,6 +86,6 @@ def register() -> None:
         _LIBRARY.define(name + schema)
         _LIBRARY.impl(name, body, "CompositeExplicitAutograd")
         torch.library.register_fake(f"ferrogemm::{name}", fake, lib=_LIBRARY)
-    for name, operation in OPERATIONS.items():
+    for name, rule in OPERATIONS.items():
         substitute = torch.compiler.substitute_in_graph
-        substitute(getattr(_native, name), skip_signature_check=True)(_stand_in(name, operation))
+        substitute(getattr(_native, name), skip_signature_check=True)(_stand_in(name, rule))

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from .._errors import ArgumentTypeError, InvalidArgumentError
-from .._native import Settings
+from .._native import Format, Settings
 
 _SETTINGS = tuple(Settings().__getnewargs_ex__()[1])
 _TEMPLATES = 4096
@@ -52,6 +52,8 @@ class Packed:
             return _appended("floats", self.floats, value)
         if isinstance(value, torch.dtype):
             return f"['dtype','{value}']"
+        if isinstance(value, Format):
+            return f"['format','{value._name}']"
         if isinstance(value, Settings):
             return f"['settings',{self.add([getattr(value, field) for field in _SETTINGS])}]"
         raise ArgumentTypeError("expected only tensors and plain Python values in torch.compile")
@@ -92,6 +94,8 @@ def unpack(
         kind, detail = node
         if kind == "dtype":
             return getattr(torch, detail.removeprefix("torch."))
+        if kind == "format":
+            return Format(detail)
         if kind == "settings":
             return Settings(**dict(zip(_SETTINGS, build(detail)))) if with_settings else None
         return lists[kind][detail]

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .. import _native
 from .._errors import ArgumentTypeError, UnsupportedError
-from .._quantize import Quantized
+from .._ops.quantize import Quantized
 
 Weight = Union[Tensor, Quantized]
 

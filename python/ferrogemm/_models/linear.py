@@ -10,15 +10,15 @@ from torch import Tensor
 
 from .. import _native
 from .._errors import ArgumentTypeError, InvalidArgumentError, UnsupportedError
-from .._quantize import quantize
+from .._ops.quantize import quantize
 from .precision import (
     BLOCK,
-    FP4_TYPES,
+    FLOAT_TYPES,
     INFERENCE_ONLY,
-    WIDE_TYPES,
     Precision,
     check_precision,
-    narrowed,
+    holds_fp4,
+    in_precision,
     obstacle,
     precision_of,
 )
@@ -30,7 +30,7 @@ _GRADIENT_GAIN = 2.0**32
 
 def linear(
     x: Tensor,
-    weight: Tensor | Sequence[Tensor],
+    weight: Tensor | Sequence[Tensor | _native.Format],
     bias: Tensor | None = None,
     *,
     precision: Precision | None = None,
@@ -39,9 +39,9 @@ def linear(
     """Computes `x @ weight.T + bias` in low precision, with gradients.
 
     `x` is [..., K] in BF16, FP16 or FP32, and so is the result. `weight` is [N, K]: either a result
-    of `quantize`, or a master weight, which each call converts to `precision` ("fp8" by default).
-    Under "bf16", "fp8" and "mxfp8", the backward products are in that precision too. FP4 has no
-    backward pass.
+    of `quantize`, perhaps followed by its `Format`, or a master weight, which each call converts to
+    `precision` ("fp8" by default). Under "bf16", "fp8" and "mxfp8", the backward products are in
+    that precision too. FP4 has no backward pass.
     """
     _check_activations(x, bias)
     if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
@@ -49,15 +49,15 @@ def linear(
     if isinstance(weight, Tensor):
         precision = "fp8" if precision is None else precision
         _check_master(weight, precision)
-        parts: Sequence[Tensor] = (weight,)
+        parts: Sequence[Any] = (weight,)
+        tensors = parts
     else:
-        _check_quantized(weight, precision)
-        parts = weight
+        parts, tensors = weight, _checked_tensors(weight, precision)
     rows = x if x.ndim == 2 else x.reshape(x.shape[:-1].numel(), x.shape[-1])
     autocast_type = _autocast_type(x)
     rows = rows if autocast_type is None else rows.to(autocast_type)
     if torch.is_grad_enabled() and any(
-        t is not None and t.requires_grad for t in (x, bias, *parts)
+        t is not None and t.requires_grad for t in (x, bias, *tensors)
     ):
         precision = precision or precision_of(parts)
         y: Tensor = _Linear.apply(rows, bias, precision, settings, *parts)  # type: ignore[no-untyped-call]
@@ -69,7 +69,7 @@ def linear(
 def _check_activations(x: object, bias: object) -> None:
     if not isinstance(x, Tensor):
         raise ArgumentTypeError(f"x: expected a torch.Tensor, got {type(x).__name__}")
-    if x.dtype not in WIDE_TYPES:
+    if x.dtype not in FLOAT_TYPES:
         raise ArgumentTypeError(f"x: expected type bf16 or f16 or f32, got {x.dtype}")
     if x.is_nested:
         raise InvalidArgumentError("x: expected a dense tensor, got a nested one")
@@ -81,7 +81,7 @@ def _check_activations(x: object, bias: object) -> None:
 
 def _check_master(weight: Tensor, precision: Precision) -> None:
     check_precision("precision", precision)
-    if weight.dtype not in WIDE_TYPES:
+    if weight.dtype not in FLOAT_TYPES:
         expected = "type bf16 or f16 or f32, or quantized values with their scales"
         raise ArgumentTypeError(f"weight: expected {expected}, got {weight.dtype}")
     if weight.ndim != 2:
@@ -90,8 +90,11 @@ def _check_master(weight: Tensor, precision: Precision) -> None:
         raise InvalidArgumentError(f"weight: {problem}, got {weight.shape[1]}")
 
 
-def _check_quantized(weight: object, precision: object) -> None:
+def _checked_tensors(weight: object, precision: object) -> Sequence[Tensor]:
+    """Those of a quantized weight, without its format."""
     parts = weight if isinstance(weight, (tuple, list)) else ()
+    if len(parts) > 2 and isinstance(parts[-1], _native.Format):
+        parts = parts[:-1]
     if len(parts) < 2 or not all(isinstance(part, Tensor) for part in parts):
         expected = "a torch.Tensor, or a result of quantize"
         raise ArgumentTypeError(f"weight: expected {expected}, got {type(weight).__name__}")
@@ -101,6 +104,7 @@ def _check_quantized(weight: object, precision: object) -> None:
         )
     if torch.is_grad_enabled() and any(part.requires_grad for part in parts):
         raise InvalidArgumentError("weight: expected a quantized weight that needs no gradient")
+    return parts
 
 
 def _autocast_type(x: Tensor) -> torch.dtype | None:
@@ -117,27 +121,28 @@ def _product(
     x: Tensor, weight: Any, bias: Tensor | None, dtype: torch.dtype, settings: Any
 ) -> Tensor:
     """Activations that meet BF16 or FP4 weights stay unquantized, so they must have 16 bits."""
-    if isinstance(weight, Tensor) or (x.dtype == torch.float32 and weight[0].dtype in FP4_TYPES):
+    if isinstance(weight, Tensor) or (x.dtype == torch.float32 and holds_fp4(weight)):
         x = x.to(torch.bfloat16)
     return _native.linear(x, weight, bias, dtype, settings)
 
 
 def _forward(
-    x: Tensor, bias: Tensor | None, precision: Any, settings: Any, parts: Sequence[Tensor]
+    x: Tensor, bias: Tensor | None, precision: Any, settings: Any, parts: Sequence[Any]
 ) -> Tensor:
-    weight = narrowed(parts[0], precision, settings) if len(parts) == 1 else parts
+    weight = in_precision(parts[0], precision, settings) if len(parts) == 1 else parts
     return _product(x, weight, bias, x.dtype, settings)
 
 
-def _transposed(parts: Sequence[Tensor], precision: Precision, settings: Any) -> Any:
+def _transposed(parts: Sequence[Any], precision: Precision, settings: Any) -> Any:
     """The weight as [K, N], with blocks that suit a sum along N."""
     if len(parts) == 1:
-        return narrowed(parts[0].T, precision, settings)
-    values, scales = parts
+        return in_precision(parts[0].T, precision, settings)
+    values, scales, *_ = parts
     if precision == "fp8" and list(scales.shape) == [-(-size // BLOCK) for size in values.shape]:
-        return values.T, scales.T
-    weight = _native.dequantize((values, scales), out_dtype=torch.float32, settings=settings)
-    return narrowed(weight.T, precision, settings)
+        # Under a stated format, the values may be raw bytes.
+        return values.view(torch.float8_e4m3fn).T, scales.T
+    weight = _native.dequantize(tuple(parts), out_dtype=torch.float32, settings=settings)
+    return in_precision(weight.T, precision, settings)
 
 
 def _no_backward_pass(what: str) -> str:
@@ -148,19 +153,20 @@ def _no_backward_pass(what: str) -> str:
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, bias: Tensor | None, precision: str, settings: Any, *parts: Tensor
+        ctx: Any, x: Tensor, bias: Tensor | None, precision: str, settings: Any, *parts: Any
     ) -> Tensor:
         ctx.precision, ctx.settings = precision, settings
         ctx.bias_type = None if bias is None else bias.dtype
         if precision not in INFERENCE_ONLY:
-            ctx.save_for_backward(x if parts[0].requires_grad else None, *parts)
+            ctx.save_for_backward(x if parts[0].requires_grad else None, *parts[:2])
+            ctx.stated_format = parts[2:]
         return _forward(x, bias, precision, settings, parts)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         if ctx.precision in INFERENCE_ONLY:
             raise UnsupportedError(_no_backward_pass(f"A linear layer in {ctx.precision}"))
-        x, *parts = ctx.saved_tensors
+        x, *parts = *ctx.saved_tensors, *ctx.stated_format
         # torch's `once_differentiable` cuts the graph, which makes most second derivatives zero.
         dx, dbias, dweight = _without_derivative(
             "A linear layer has no second derivatives",
@@ -172,7 +178,7 @@ class _Linear(torch.autograd.Function):
         return dx, dbias, None, None, dweight, *[None for _ in parts[1:]]
 
 
-def _gradients(ctx: Any, dy: Tensor, x: Tensor | None, *parts: Tensor) -> tuple[Tensor | None, ...]:
+def _gradients(ctx: Any, dy: Tensor, x: Tensor | None, *parts: Any) -> tuple[Tensor | None, ...]:
     """Those of the input, the bias and the weight."""
     precision, settings = ctx.precision, ctx.settings
     dx = dbias = dweight = None
@@ -193,7 +199,7 @@ def _gradients(ctx: Any, dy: Tensor, x: Tensor | None, *parts: Tensor) -> tuple[
         if precision == "fp8":
             features = quantize(x.T, "token", settings=settings)
         else:
-            features = narrowed(x.T, precision, settings)
+            features = in_precision(x.T, precision, settings)
         dweight = product(dy.T, features, parts[0].dtype)
     return dx, dbias, dweight
 

@@ -17,7 +17,7 @@ from .. import _native
 from .._errors import ArgumentTypeError, InvalidArgumentError
 from ..nn import FrozenLinear, Linear
 from .policy import Policy, as_policy, overridden
-from .precision import WIDE_TYPES, Precision, obstacle
+from .precision import FLOAT_TYPES, Precision, obstacle
 from .report import LayerReport, ModelReport
 
 _HOOKS = (
@@ -166,7 +166,7 @@ def _hindrance(names: list[str], module: Any) -> str | None:
         return "its weight is not a plain parameter"
     if weight.device.type not in ("cpu", "cuda"):
         return f"its weight is on {weight.device.type}"
-    if weight.dtype not in WIDE_TYPES:
+    if weight.dtype not in FLOAT_TYPES:
         return f"its weight is {weight.dtype}"
     if bias is not None and (
         type(bias) is not torch.nn.Parameter or bias.shape != _matrix(module).shape[:1]

@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, Literal, get_args
+from typing import Any, Literal, cast, get_args
 
 import torch
 from torch import Tensor
 
 from .._errors import InvalidArgumentError
-from .._quantize import quantize
+from .._native import Format
+from .._ops.quantize import quantize
+from .._rules import fp4_types
 
 Precision = Literal["bf16", "fp8", "mxfp8", "mxfp4", "nvfp4"]
 PRECISIONS: tuple[Precision, ...] = get_args(Precision)
 INFERENCE_ONLY = ("mxfp4", "nvfp4")
-WIDE_TYPES = (torch.bfloat16, torch.float16, torch.float32)
-FP4_TYPES = (torch.uint8, getattr(torch, "float4_e2m1fn_x2", torch.uint8))
-BLOCK = 128
+FLOAT_TYPES = (torch.bfloat16, torch.float16, torch.float32)
+FP4_TYPES = fp4_types()
+BLOCK = cast(int, Format("block").block[1])
+
+_FP4_ELEMENT = Format("mxfp4").element
 
 
 def check_precision(name: str, value: object) -> None:
@@ -32,7 +36,7 @@ def obstacle(precision: Precision, in_features: int) -> str | None:
     return None
 
 
-def narrowed(weight: Tensor, precision: Precision, settings: Any = None) -> Any:
+def in_precision(weight: Tensor, precision: Precision, settings: Any = None) -> Any:
     """An [N, K] weight as a product in this precision takes it."""
     if precision == "bf16":
         return weight.to(torch.bfloat16)
@@ -42,10 +46,22 @@ def narrowed(weight: Tensor, precision: Precision, settings: Any = None) -> Any:
     return quantize(weight, "block" if precision == "fp8" else precision, settings=settings)
 
 
-def precision_of(weight: Sequence[Tensor]) -> Precision:
-    """The precision that a quantized weight runs in."""
-    if weight[0].dtype in FP4_TYPES:
-        return "nvfp4" if len(weight) == 3 else "mxfp4"
+def holds_fp4(weight: Sequence[Any]) -> bool:
+    """Whether a quantized weight, which may end with its format, has FP4 values."""
+    last = weight[-1]
+    return (
+        last.element == _FP4_ELEMENT if isinstance(last, Format) else weight[0].dtype in FP4_TYPES
+    )
+
+
+def precision_of(weight: Sequence[Any]) -> Precision:
+    """The precision that such a weight runs in."""
+    last = weight[-1]
+    if holds_fp4(weight):
+        is_nvfp4 = last._takes_tensor_scale if isinstance(last, Format) else len(weight) == 3
+        return "nvfp4" if is_nvfp4 else "mxfp4"
+    if isinstance(last, Format) and last.element == "e4m3":
+        weight = weight[0].view(torch.float8_e4m3fn), weight[1]
     return "fp8" if is_block_fp8(weight) else "mxfp8"
 
 

@@ -64,8 +64,8 @@ def _queries(q: Queries) -> Operand:
 
 
 def _widened(weights: Tensor) -> Tensor:
-    is_narrow = isinstance(weights, Tensor) and weights.dtype is torch.bfloat16
-    return weights.float() if is_narrow else weights
+    is_bf16 = isinstance(weights, Tensor) and weights.dtype is torch.bfloat16
+    return weights.float() if is_bf16 else weights
 
 
 def _ranged_logits(

@@ -1,12 +1,13 @@
 //! `ferrogemm.einsum`, and the calls of `ferrogemm.deep_gemm` that take an expression.
 
-use ferrogemm::{DType, Einsum};
+use ferrogemm::Einsum;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
 
-use super::recipe::Recipe;
-use crate::call::{Call, Factor, Gradients, Names, Object};
+use crate::call::{Call, Gradients, Names, Object};
+use crate::deep_gemm::{Recipe, has_packed_scales};
 use crate::error::{Failure, Result};
+use crate::options::Given;
 
 /// Computes `einsum(expr, a, b) + c`, summed in FP32 and rounded once, and returns it.
 ///
@@ -25,17 +26,14 @@ pub fn einsum<'py>(
     settings: Option<&Object<'py>>,
 ) -> Result<Object<'py>> {
     Call::with(a.py(), settings, Gradients::Refuse, |call| {
-        let (a, b) = (call.factor(Names::A, a)?, call.factor(Names::B, b)?);
-        let einsum = read(call, expr, [a, b], c)?;
-        let dtype = if a.values.dtype() == DType::F16 { DType::F16 } else { DType::BF16 };
-        let shape = || einsum.output_shape().to_vec();
-        call.run_into(out, out_dtype, dtype, shape, |stream, out| einsum.run(stream, out))
+        let (a, b) = (call.operand(Names::A, a)?, call.operand(Names::B, b)?);
+        let einsum = Einsum::new(&text(expr)?, a, b)?.given(call.optional("c", c)?, Einsum::c);
+        call.run(&einsum, ["out"], out, out_dtype)
     })
 }
 
 /// `d = einsum(expr, a, b) + c`. A `recipe` demands quantized operands whose scales follow it.
 #[pyfunction]
-#[pyo3(signature = (expr, a, b, d, c, recipe, settings, /))]
 pub fn deep_gemm_einsum<'py>(
     expr: &Object<'py>,
     a: &Object<'py>,
@@ -46,27 +44,19 @@ pub fn deep_gemm_einsum<'py>(
     settings: &Object<'py>,
 ) -> Result<()> {
     Call::with(a.py(), Some(settings), Gradients::Ignore, |call| {
-        let (mut a, mut b) = (call.factor(Names::A, a)?, call.factor(Names::B, b)?);
-        let mut einsum = read(call, expr, [a, b], c)?;
+        let (mut a, mut b) = (call.operand(Names::A, a)?, call.operand(Names::B, b)?);
+        let expr = text(expr)?;
+        let mut einsum = Einsum::new(&expr, a, b)?;
         if recipe.is_some() {
             Recipe::apply_along([recipe, None, None], [&mut a, &mut b], einsum.matrix_axes())?;
-            if a.scale_block.or(b.scale_block).is_some() {
-                einsum = read(call, expr, [a, b], c)?;
+            if has_packed_scales(&a) || has_packed_scales(&b) {
+                einsum = Einsum::new(&expr, a, b)?;
             }
         }
-        let d = call.output("d", d)?;
-        call.run(|stream| einsum.run(stream, d))
+        call.write(&einsum.given(call.optional("c", c)?, Einsum::c), [("d", d)])
     })
 }
 
-fn read<'a, 'py>(
-    call: &'a Call<'py>,
-    expr: &Object<'py>,
-    [a, b]: [Factor<'a>; 2],
-    c: Option<&'a Object<'py>>,
-) -> Result<Einsum<'a>> {
-    let text = expr.extract::<PyBackedStr>();
-    let einsum =
-        Einsum::new(&text.map_err(|_| Failure::wrong_class("expr", "a str", expr))?, a, b)?;
-    Ok(call.optional("c", c)?.map_or(einsum, |c| einsum.c(c)))
+fn text(expr: &Object<'_>) -> Result<PyBackedStr> {
+    expr.extract().map_err(|_| Failure::wrong_class("expr", "a str", expr))
 }

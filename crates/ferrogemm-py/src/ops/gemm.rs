@@ -1,10 +1,12 @@
-//! `ferrogemm.gemm`.
+//! `ferrogemm.gemm`, and the dense calls of `ferrogemm.deep_gemm`.
 
-use ferrogemm::{DType, Gemm, Operand, Tensor};
+use ferrogemm::Gemm;
 use pyo3::prelude::*;
 
-use crate::call::{Call, Gradients, Names, Object, scalar};
+use crate::call::{Call, Gradients, Names, Object};
+use crate::deep_gemm::{Recipe, Recipes, check_depths};
 use crate::error::Result;
+use crate::options::{Given, float};
 
 /// Computes `alpha * a @ b + c + bias`, summed in FP32 and rounded once, and returns it.
 ///
@@ -17,7 +19,6 @@ use crate::error::Result;
 #[pyo3(
     text_signature = "(a, b, *, out=None, c=None, bias=None, alpha=1.0, out_dtype=None, settings=None)"
 )]
-#[allow(clippy::too_many_arguments)]
 pub fn gemm<'py>(
     a: &Object<'py>,
     b: &Object<'py>,
@@ -29,37 +30,38 @@ pub fn gemm<'py>(
     settings: Option<&Object<'py>>,
 ) -> Result<Object<'py>> {
     Call::with(a.py(), settings, Gradients::Refuse, |call| {
-        let (a, b) = (call.factor(Names::A, a)?, call.factor(Names::B, b)?);
-        let mut gemm = with_epilogue(call, Gemm::new(a, b), c, alpha)?;
-        if let Some(bias) = call.optional("bias", bias)? {
-            gemm = gemm.bias(bias);
-        }
-        let dtype = if a.values.dtype() == DType::F16 { DType::F16 } else { DType::BF16 };
-        let shape = || product_shape(&a.values, &b.values);
-        call.run_into(out, out_dtype, dtype, shape, |stream, out| gemm.run(stream, out))
+        let (a, b) = (call.operand(Names::A, a)?, call.operand(Names::B, b)?);
+        let gemm = Gemm::new(a, b)
+            .given(float("alpha", alpha)?, Gemm::alpha)
+            .given(call.optional("c", c)?, Gemm::c)
+            .given(call.optional("bias", bias)?, Gemm::bias);
+        call.run(&gemm, ["out"], out, out_dtype)
     })
 }
 
-/// Adds the optional `c` and `alpha` arguments to a product.
-pub fn with_epilogue<'a, 'py>(
-    call: &'a Call<'py>,
-    gemm: Gemm<'a>,
-    c: Option<&'a Object<'py>>,
+/// `d = alpha * a @ b + c`, where each operand is stored with K as its last axis or its first.
+/// `recipes` is (recipe, recipe_a, recipe_b), or None to leave the scales' shapes unchecked.
+#[pyfunction]
+pub fn deep_gemm_dense<'py>(
+    k_is_last: (bool, bool),
+    a: &Object<'py>,
+    b: &Object<'py>,
+    d: &Object<'py>,
+    c: Option<&Object<'py>>,
     alpha: Option<&Object<'py>>,
-) -> Result<Gemm<'a>> {
-    let gemm = gemm.alpha(scalar("alpha", alpha, "a float")?.unwrap_or(1.0));
-    Ok(call.optional("c", c)?.map_or(gemm, |c| gemm.c(c)))
-}
-
-/// Operands that do not multiply get an empty output, and then the library's complaint.
-pub fn product_shape(a: &Tensor<'_>, b: &Tensor<'_>) -> Vec<usize> {
-    let depth = |values: &Tensor<'_>, stored: usize| {
-        stored.saturating_mul(Operand::from(*values).values_per_element())
-    };
-    match (a.shape(), b.shape()) {
-        ([rows @ .., a_k], [.., b_k, n]) if depth(a, *a_k) == depth(b, *b_k) => {
-            [rows, &[*n]].concat()
+    recipes: Option<Recipes<'py>>,
+    settings: &Object<'py>,
+) -> Result<()> {
+    Call::with(a.py(), Some(settings), Gradients::Ignore, |call| {
+        let (mut a, mut b) = (call.operand(Names::A, a)?, call.operand(Names::B, b)?);
+        if let Some(recipes) = &recipes {
+            Recipe::apply(recipes, [&mut a, &mut b], k_is_last)?;
         }
-        _ => vec![0],
-    }
+        check_depths(&a, &b, k_is_last)?;
+        let gemm =
+            Gemm::new(if k_is_last.0 { a } else { a.t() }, if k_is_last.1 { b.t() } else { b })
+                .given(float("alpha", alpha)?, Gemm::alpha)
+                .given(call.optional("c", c)?, Gemm::c);
+        call.write(&gemm, [("d", d)])
+    })
 }

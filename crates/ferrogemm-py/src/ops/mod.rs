@@ -1,15 +1,35 @@
-//! One module for each operation.
+//! One file for each operation, named as its folder in the library.
 
-pub mod attention;
-pub mod deep_gemm;
-pub mod einsum;
-pub mod gemm;
-pub mod grouped;
-pub mod indexer;
-pub mod k_grouped;
-pub mod linear;
-pub mod moe;
-pub mod pack_scales;
-pub mod projections;
-pub mod quantize;
-mod recipe;
+// Python's keyword arguments are a function's parameters.
+#![allow(clippy::too_many_arguments)]
+
+use pyo3::prelude::*;
+
+/// Declares each file, and adds its functions to the module.
+macro_rules! operations {
+    ($($file:ident { $($function:ident),* })*) => {
+        $(mod $file;)*
+
+        pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+            $($(module.add_function(wrap_pyfunction!($file::$function, module)?)?;)*)*
+            Ok(())
+        }
+    };
+}
+
+operations! {
+    gemm { gemm, deep_gemm_dense }
+    grouped { grouped_gemm, deep_gemm_m_grouped }
+    k_grouped { k_grouped_gemm, deep_gemm_k_grouped }
+    linear { linear }
+    einsum { einsum, deep_gemm_einsum }
+    gapped { deep_gemm_skip_head_mid }
+    prenorm { deep_gemm_prenorm }
+    quantize { quantize }
+    dequantize { dequantize }
+    pack_scales { pack_scales }
+    indexer { indexer_logits, indexer_topk, deep_gemm_logits }
+    route { route }
+    moe { moe, moe_step }
+    attention { attention, attention_tilings }
+}

@@ -14,21 +14,8 @@ use pyo3::types::{PyDict, PyTuple};
 pub use reader::Reader;
 
 use crate::call::Object;
-use crate::error::{Failure, Result};
-
-/// torch and NumPy agree on these names. A new tensor gets the first of its type.
-pub const DTYPES: [(DType, &str); 10] = [
-    (DType::E4M3, "float8_e4m3fn"),
-    (DType::E5M2, "float8_e5m2"),
-    (DType::E8M0, "float8_e8m0fnu"),
-    (DType::BF16, "bfloat16"),
-    (DType::F16, "float16"),
-    (DType::F32, "float32"),
-    (DType::U8, "uint8"),
-    (DType::I32, "int32"),
-    (DType::I64, "int64"),
-    (DType::U8, "float4_e2m1fn_x2"),
-];
+use crate::dtypes::{self, DTYPES};
+use crate::error::Result;
 
 /// The torch objects that calls use, looked up once.
 pub struct Torch {
@@ -60,10 +47,12 @@ impl Torch {
             })?;
             let attribute = |name: &str| torch.getattr(name).map(Bound::unbind);
             // Releases before 2.8 lack types whose codes then go as plain bytes.
-            let dtypes = DTYPES.iter().map(|&(dtype, name)| match (attribute(name), dtype) {
-                (Err(_), DType::E8M0 | DType::U8) => Ok((dtype, attribute("uint8")?)),
-                (found, _) => Ok((dtype, found?)),
-            });
+            let dtypes =
+                DTYPES.iter().filter_map(|&(dtype, name)| match (attribute(name), dtype) {
+                    (Err(_), DType::E2M1x2) => None,
+                    (Err(_), DType::E8M0) => Some(attribute("uint8").map(|bytes| (dtype, bytes))),
+                    (found, _) => Some(found.map(|found| (dtype, found))),
+                });
             Ok(Self {
                 internals: attribute("_C")?,
                 tensor_class: attribute("Tensor")?,
@@ -96,7 +85,7 @@ impl Torch {
     pub fn dtype(&self, name: &'static str, object: &Object<'_>) -> Result<DType> {
         match self.dtypes.iter().rfind(|(_, known)| object.is(known)) {
             Some(&(dtype, _)) => Ok(dtype),
-            None => Err(unknown_dtype(name, &object.repr()?.to_string())),
+            None => Err(dtypes::unknown(name, &object.repr()?.to_string())),
         }
     }
 
@@ -108,7 +97,7 @@ impl Torch {
         device: Device,
     ) -> Result<Object<'py>> {
         let known = self.dtypes.iter().find(|(known, _)| *known == dtype);
-        let (_, torch_dtype) = known.ok_or_else(|| unknown_dtype("out", dtype.name()))?;
+        let (_, torch_dtype) = known.ok_or_else(|| dtypes::unknown("out", dtype.name()))?;
         let options = PyDict::new(py);
         options.set_item(intern!(py, "dtype"), torch_dtype)?;
         match device {
@@ -118,15 +107,4 @@ impl Torch {
         }
         Ok(self.empty.bind(py).call((PyTuple::new(py, shape)?,), Some(&options))?)
     }
-}
-
-/// Other quantized types are a missing feature, which lets callers fall back; the rest are mistakes.
-#[cold]
-pub fn unknown_dtype(name: &'static str, found: &str) -> Failure {
-    let bare = found.trim_start_matches("torch.");
-    if ["int8", "float8_", "float4_"].iter().any(|low| bare.starts_with(low)) {
-        return Failure::unsupported(name, format!("type {found}"));
-    }
-    let known = DTYPES.map(|(_, name)| name).join(", ");
-    Failure::wrong_type(name, format!("one of the types {known}"), found)
 }

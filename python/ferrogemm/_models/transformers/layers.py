@@ -18,7 +18,7 @@ from transformers.pytorch_utils import Conv1D
 
 from ... import _native
 from ..._errors import UnsupportedError
-from ..._quantize import quantize
+from ..._ops.quantize import quantize
 from ..linear import inference_only, linear
 from ..precision import BLOCK, is_block_fp8
 
@@ -60,7 +60,7 @@ def _in_16_bits(x: Tensor) -> Tensor:
 
 
 def _operand(values: Tensor, scales: Tensor) -> Any:
-    """A weight as our calls take it. An FP8 module may have been given a wide one."""
+    """A weight as our calls take it. An FP8 module may have been given an unquantized one."""
     if values.requires_grad or scales.requires_grad:
         values, scales = values.detach(), scales.detach()
     if values.element_size() > 1:

@@ -20,7 +20,7 @@ from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQu
 
 from ... import _native
 from ..._errors import CheckpointError, UnsupportedError
-from ..._quantize import quantize
+from ..._ops.quantize import quantize
 from ..checkpoint import Checkpoint
 from ..optimize import is_conv1d
 from ..precision import BLOCK
@@ -82,10 +82,10 @@ class Quantizer(FineGrainedFP8HfQuantizer):
         """The tensors say what is FP8 more surely than a list in any dialect."""
         config = self.quantization_config
         chosen = fp8_modules(checkpoint, model, get_model_conversion_mapping(model))
-        wide = []
+        unquantized = []
         for name, module in list(model.named_modules()):
             if name not in chosen and is_replaceable(name, module):
-                wide.append(name)
+                unquantized.append(name)
             elif name in chosen and is_conv1d(module) and not config.dequantize:
                 with torch.device("meta"):
                     model.set_submodule(name, FP8Conv1D(module.nf, module.nx))
@@ -97,9 +97,9 @@ class Quantizer(FineGrainedFP8HfQuantizer):
         )
         config.weight_block_size = [1, 32] if has_small_blocks else [BLOCK, BLOCK]
         # transformers would match bare names as prefixes.
-        config.modules_to_not_convert = [f"{re.escape(name)}$" for name in wide]
+        config.modules_to_not_convert = [f"{re.escape(name)}$" for name in unquantized]
         super()._process_model_before_weight_loading(model, **kwargs)
-        config.modules_to_not_convert = wide
+        config.modules_to_not_convert = unquantized
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
         self.checkpoint = None

@@ -53,7 +53,7 @@ def fp8_modules(checkpoint: Checkpoint, model: Any, mapping: list[Any]) -> set[s
     """The modules whose every matrix arrives quantized, and with its blocks intact."""
     tied = model.all_tied_weights_keys
     shared = {*tied, *tied.values()}
-    quantized, wide, expected = set(), odd_experts(model), model.state_dict()
+    quantized, unquantized, expected = set(), odd_experts(model), model.state_dict()
     for name, place in places(checkpoint, model, mapping).items():
         entry, module = checkpoint.entries[name], place.target.rpartition(".")[0]
         if place.conversion:
@@ -63,8 +63,8 @@ def fp8_modules(checkpoint: Checkpoint, model: Any, mapping: list[Any]) -> set[s
         if (entry.scales or entry.dtype == "int8") and is_intact and place.target not in shared:
             quantized.add(module)
         elif len(entry.shape) > 1:
-            wide.add(module)
-    return quantized - wide
+            unquantized.add(module)
+    return quantized - unquantized
 
 
 def layers_read_directly(model: Any) -> set[str]:
@@ -109,7 +109,7 @@ def _is_usual(experts: Any, config: Any) -> bool:
     activation = "_apply_gate" if has_gate else "act_fn"
     if not hasattr(experts, activation):
         return True
-    # Wide enough to meet any clamp.
+    # Large enough to meet any clamp.
     sample = torch.linspace(-40, 40, 2 * twin.intermediate_dim, dtype=torch.float32, device="cpu")
     sample = torch.stack([sample, -sample])
     ours, theirs = (getattr(module, activation)(sample) for module in (twin, experts))

@@ -11,7 +11,7 @@ import torch
 from ... import _native
 from ..._errors import CheckpointError
 from ..checkpoint import Checkpoint
-from ..precision import BLOCK, WIDE_TYPES
+from ..precision import BLOCK, FLOAT_TYPES
 from .placement import Place, places
 
 # Activations are always scaled as they come.
@@ -61,13 +61,15 @@ def standardized(
             theirs = scales[...]
             if (theirs.dtype, theirs.shape) != (ours.dtype, ours.shape):
                 changed.append(f"{place.target}_scale_inv")
-        elif placeholder.dtype in WIDE_TYPES:
+        elif placeholder.dtype in FLOAT_TYPES:
             wanted = _planned_type(place, load_config) or placeholder.dtype
             stored_type = getattr(torch, entry.dtype, None)
             # With a quantizer, transformers casts no tensor that it renames.
-            is_uncast = place.target != name and stored_type in WIDE_TYPES and stored_type != wanted
+            is_uncast = (
+                place.target != name and stored_type in FLOAT_TYPES and stored_type != wanted
+            )
             if scales is not None or is_uncast:
-                state[name] = _Wide(checkpoint, name, wanted)
+                state[name] = _Dequantized(checkpoint, name, wanted)
             if scales is not None:
                 changed.append(place.target)
     return state, changed
@@ -105,7 +107,7 @@ def _planned_type(place: Place, load_config: Any) -> torch.dtype | None:
     return next((to for glob, to in plan if re.search(glob.replace("*", ".*"), place.target)), None)
 
 
-class _Wide:
+class _Dequantized:
     """Stands in for one of safetensors' slices, so that a tensor is converted only in its turn."""
 
     def __init__(self, checkpoint: Checkpoint, name: str, dtype: torch.dtype) -> None:

@@ -203,7 +203,8 @@ def _cast(x: Tensor, block: str, use_ue8m0: bool, gran_k: int = 128) -> tuple[Te
     if isinstance(x, Tensor) and x.requires_grad:
         x = x.detach()
     if gran_k == 128:
-        values, scales = _native.quantize(x, block, bool(use_ue8m0), None, _settings.launching)
+        settings = _settings.launching
+        values, scales = _native.quantize(x, block, bool(use_ue8m0), None, None, None, settings)
         return values, scales
     # Blocks of other sizes each become a row.
     height, width = (1 if block == "token" else gran_k), (1 if block == "channel" else gran_k)

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Literal, NamedTuple, overload
 
-from . import _native
+from .. import _native
+from .._rules import Named, Rule, new
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+__all__ = ["Quantized", "TensorScaled", "quantize"]
 
 Block = Literal["token", "channel", "block", "row", "mxfp8", "mxfp8_e5m2", "mxfp4"]
 ScaleRule = Literal["floor", "ceil"]
@@ -75,9 +79,20 @@ def quantize(
     out: _native.Pair | _native.Triple | None = None,
     settings: _native.Settings | None = None,
 ) -> TensorScaled: ...
+@overload
 def quantize(
     x: Tensor,
-    block: str = "token",
+    block: _native.Format,
+    *,
+    power_of_two: bool = False,
+    scale_rule: ScaleRule | None = None,
+    tensor_scale: Tensor | None = None,
+    out: _native.Pair | _native.Triple | None = None,
+    settings: _native.Settings | None = None,
+) -> Quantized | TensorScaled: ...
+def quantize(
+    x: Tensor,
+    block: str | _native.Format = "token",
     *,
     power_of_two: bool = False,
     scale_rule: ScaleRule | None = None,
@@ -94,11 +109,30 @@ def quantize(
     OCP standard's and the default, or "ceil", under which nothing saturates. "nvfp4" is 1x16 with
     E4M3 scales, and finds its `tensor_scale` unless one is given. FP4 values are two to a byte.
 
-    `out` has the tensors to fill, in any strides.
+    `block` may also be the `Format` of such a name. `out` has the tensors to fill, in any strides.
     """
-    results = _native.quantize(x, block, power_of_two, out, settings, scale_rule, tensor_scale)
-    if block != "nvfp4":
+    results = _native.quantize(x, block, power_of_two, scale_rule, tensor_scale, out, settings)
+    if tensor_scale is not None:
+        return TensorScaled(results[0], results[1], tensor_scale)
+    if len(results) == 2:
         return Quantized(results[0], results[1])
-    return TensorScaled(
-        results[0], results[1], results[2] if tensor_scale is None else tensor_scale
-    )
+    return TensorScaled(results[0], results[1], results[2])
+
+
+def _results(named: Named) -> list[Tensor]:
+    x, block = named["x"], named["block"]
+    target = block if isinstance(block, _native.Format) else _native.Format(block)
+    batch = x.shape[:-2]
+
+    def with_one_for_each(sides: Sequence[int | None], type_name: str) -> Tensor:
+        sizes = zip((x.shape[-2], x.shape[-1]), sides)
+        counts = [1 if side is None else (size + side - 1) // side for size, side in sizes]
+        return new(x, (*batch, *counts), type_name)
+
+    results = list(map(with_one_for_each, (target._packing, target.block), target._new_types))
+    if target._takes_tensor_scale and named["tensor_scale"] is None:
+        results.append(new(x, batch, "float32"))
+    return results
+
+
+RULES = {"quantize": Rule(("out",), _results, refuses_gradients=True)}

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from . import _native
-from ._errors import ArgumentTypeError
+from .. import _native
+from .._errors import ArgumentTypeError
+from .._rules import Named, Rule, new, new_floats
 
 if TYPE_CHECKING:
     import torch
     from torch import Tensor
+
+__all__ = ["PagedKeys", "RangedKeys", "indexer_logits", "indexer_topk"]
 
 
 class RangedKeys(NamedTuple):
@@ -91,3 +94,34 @@ def indexer_topk(
     return _native.indexer_topk(
         q, weights, _tagged(keys), k, physical, scratch_bytes, out, settings
     )
+
+
+def _capacity(named: Named) -> Any:
+    is_paged, (keys, table, *_) = named["keys"]
+    return keys.shape[1] * table.shape[1] if is_paged else keys.shape[0]
+
+
+def _logits(named: Named) -> list[Tensor]:
+    weights = named["weights"]
+    cols = _capacity(named) if named["max_keys"] is None else named["max_keys"]
+    return new_floats(named, weights, (weights.shape[0], cols), "float32")
+
+
+def _padded_logits(named: Named) -> list[Tensor]:
+    weights, cols, is_paged = named["weights"], named["cols"], named["keys"][0]
+    cols = cols if is_paged or cols > 0 else _capacity(named)
+    step = _native.LOGITS_ROW_STEP
+    shape, strides = (weights.shape[0], cols), ((cols + step - 1) // step * step, 1)
+    return [weights.new_empty_strided(shape, strides, dtype=named["logits_dtype"])]
+
+
+def _top_k(named: Named) -> list[Tensor]:
+    weights = named["weights"]
+    return [new(weights, (weights.shape[0], named["k"]), "int32")]
+
+
+RULES = {
+    "indexer_logits": Rule(("out",), _logits, refuses_gradients=True),
+    "indexer_topk": Rule(("out",), _top_k),
+    "deep_gemm_logits": Rule((), _padded_logits),
+}

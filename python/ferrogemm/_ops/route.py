@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
-from . import _native
+from .. import _native
+from .._rules import Named, Rule, new
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+__all__ = ["Routing", "route"]
 
 
 class Routing(NamedTuple):
@@ -41,3 +44,11 @@ def route(
             logits, top_k, scores, bias, groups, kept_groups, renormalize, scale, settings
         )
     )
+
+
+def _results(named: Named) -> list[Tensor]:
+    logits = named["logits"]
+    return [new(logits, (logits.shape[0], named["top_k"]), name) for name in ("int32", "float32")]
+
+
+RULES = {"route": Rule((), _results, refuses_gradients=True)}

@@ -3,7 +3,7 @@
 use ferrogemm::{DType, Operand, Tensor};
 use pyo3::prelude::*;
 
-use crate::call::{Factor, Names, Object};
+use crate::call::{Names, Object};
 use crate::error::{Failure, Result};
 
 /// A call's `recipe`, `recipe_a` and `recipe_b`.
@@ -20,7 +20,7 @@ impl Recipe {
     /// Checks operands whose rows and K are their last two axes, and tells them their blocks.
     pub fn apply(
         (recipe, recipe_a, recipe_b): &Recipes<'_>,
-        [a, b]: [&mut Factor<'_>; 2],
+        [a, b]: [&mut Operand<'_>; 2],
         k_is_last: (bool, bool),
     ) -> Result<()> {
         let axes = [last_axes(a, k_is_last.0), last_axes(b, k_is_last.1)];
@@ -30,27 +30,28 @@ impl Recipe {
     /// The same, where each operand's rows and K are these two of its axes.
     pub fn apply_along(
         recipes: [Option<&Object<'_>>; 3],
-        [a, b]: [&mut Factor<'_>; 2],
+        [a, b]: [&mut Operand<'_>; 2],
         [a_axes, b_axes]: [[usize; 2]; 2],
     ) -> Result<()> {
-        let is_packed =
-            |factor: &Factor<'_>| factor.scales.is_some_and(|words| words.dtype() == DType::I32);
-        let [for_a, for_b] = Self::read(recipes, [if is_packed(b) { 1 } else { 128 }, 128])?;
-        for (recipe, names, factor, axes) in
+        let [for_a, for_b] =
+            Self::read(recipes, [if has_packed_scales(b) { 1 } else { 128 }, 128])?;
+        for (recipe, names, operand, axes) in
             [(for_a, Names::A, a, a_axes), (for_b, Names::B, b, b_axes)]
         {
-            recipe.check_shape(names, factor, axes)?;
-            factor.scale_block = is_packed(factor).then_some(recipe.k);
+            recipe.check_shape(names, operand, axes)?;
+            if has_packed_scales(operand) {
+                *operand = operand.scale_block(recipe.k);
+            }
         }
         Ok(())
     }
 
     /// For groups along K, which decide the scales' shape.
-    pub fn apply_to_groups(recipe: &Object<'_>, [a, b]: [&mut Factor<'_>; 2]) -> Result<()> {
+    pub fn apply_to_groups(recipe: &Object<'_>, [a, b]: [&mut Operand<'_>; 2]) -> Result<()> {
         let [Self { k, .. }, _] = Self::read([Some(recipe), None, None], [1, 128])?;
-        for (names, factor) in [(Names::A, a), (Names::B, b)] {
-            scales_of(names, factor)?;
-            factor.scale_block = Some(k);
+        for (names, operand) in [(Names::A, a), (Names::B, b)] {
+            scales_of(names, operand)?;
+            *operand = operand.scale_block(k);
         }
         Ok(())
     }
@@ -78,9 +79,10 @@ impl Recipe {
         }
     }
 
-    fn check_shape(self, names: Names, factor: &Factor<'_>, axes: [usize; 2]) -> Result<()> {
-        let scales = scales_of(names, factor)?;
-        let values = factor.values.shape();
+    fn check_shape(self, names: Names, operand: &Operand<'_>, axes: [usize; 2]) -> Result<()> {
+        let scales = scales_of(names, operand)?;
+        let values = operand.values();
+        let values = values.shape();
         if values.len() < 2 {
             return Ok(()); // The operation refuses the values themselves.
         }
@@ -90,8 +92,7 @@ impl Recipe {
             _ => 1,
         };
         let scales_per_entry = if scales.dtype() == DType::I32 { 4 } else { 1 };
-        let elements_along_k =
-            self.k * scales_per_entry / Operand::from(*factor).values_per_element();
+        let elements_along_k = self.k * scales_per_entry / operand.values_per_element();
         let step = |axis| if axis == axes[1] { elements_along_k } else { block(axis) };
         let counts = values.iter().enumerate().map(|(axis, size)| size.div_ceil(step(axis)));
         if !counts.clone().eq(scales.shape().iter().copied()) {
@@ -108,14 +109,19 @@ impl Recipe {
     }
 }
 
-fn scales_of<'a>(names: Names, factor: &Factor<'a>) -> Result<Tensor<'a>> {
+/// Only such operands need to be told their blocks.
+pub fn has_packed_scales(operand: &Operand<'_>) -> bool {
+    operand.scales().is_some_and(|words| words.dtype() == DType::I32)
+}
+
+fn scales_of<'a>(names: Names, operand: &Operand<'a>) -> Result<Tensor<'a>> {
     let lone = || Failure::wrong_type(names.values, "a pair (values, scales)", "a tensor");
-    factor.scales.ok_or_else(lone)
+    operand.scales().ok_or_else(lone)
 }
 
 /// The last two axes, as those of the rows and of K.
-fn last_axes(factor: &Factor<'_>, k_is_last: bool) -> [usize; 2] {
-    let first = factor.values.shape().len().saturating_sub(2);
+fn last_axes(operand: &Operand<'_>, k_is_last: bool) -> [usize; 2] {
+    let first = operand.values().shape().len().saturating_sub(2);
     if k_is_last { [first, first + 1] } else { [first + 1, first] }
 }
 

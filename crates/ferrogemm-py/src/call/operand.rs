@@ -1,0 +1,49 @@
+//! Operands: a tensor, or `(values, scales[, tensor_scale][, format])`.
+
+use ferrogemm::Operand;
+use pyo3::prelude::*;
+use pyo3::types::{PyList, PyTuple};
+
+use super::{Call, Object};
+use crate::error::{Failure, Result};
+use crate::format::Format;
+
+/// What messages call the parts of a quantized operand.
+#[derive(Clone, Copy)]
+pub struct Names {
+    pub values: &'static str,
+    pub scales: &'static str,
+}
+
+impl Names {
+    pub const A: Self = Self { values: "a", scales: "a's scales" };
+    pub const B: Self = Self { values: "b", scales: "b's scales" };
+    pub const ALONE: Self = Self { values: "values", scales: "scales" };
+}
+
+impl<'py> Call<'py> {
+    pub fn operand<'a>(&'a self, names: Names, object: &'a Object<'py>) -> Result<Operand<'a>> {
+        let Some(length) = sequence_length(object) else {
+            return Ok(self.tensor(names.values, object)?.into());
+        };
+        let format = if length > 2 { Format::cast(&object.get_item(length - 1)?) } else { None };
+        let tensors = length - usize::from(format.is_some());
+        if !(2..=3).contains(&tensors) {
+            let expected = "a pair (values, scales), which a tensor scale and a Format may follow";
+            let found = format!("a sequence of length {length}");
+            return Err(Failure::invalid(names.values, expected, found));
+        }
+        let part = |name, index: usize| self.tensor(name, self.keep(object.get_item(index)?));
+        let mut operand = Operand::scaled(part(names.values, 0)?, part(names.scales, 1)?);
+        if tensors == 3 {
+            operand = operand.tensor_scale(part("tensor_scale", 2)?);
+        }
+        Ok(format.map_or(operand, |format| operand.with_format(format)))
+    }
+}
+
+/// `None` for anything but a tuple or a list.
+pub(super) fn sequence_length(object: &Object<'_>) -> Option<usize> {
+    let of_list = || object.cast::<PyList>().ok().map(|list| list.len());
+    object.cast::<PyTuple>().ok().map(|tuple| tuple.len()).or_else(of_list)
+}

@@ -1,0 +1,5 @@
+"""The product behind `deep_gemm.tf32_hc_prenorm_gemm`."""
+
+from .._rules import Rule
+
+RULES = {"deep_gemm_prenorm": Rule(("d", "sqr_sum"))}

@@ -1,0 +1,149 @@
+"""The results that torch.compile is told to expect are those of eager calls, on random shapes."""
+
+import inspect
+import random
+from collections import defaultdict
+from typing import get_args
+
+import pytest
+import torch
+
+import ferrogemm as fg
+from ferrogemm import _native
+from ferrogemm._compiled.operations import OPERATIONS
+from ferrogemm._ops.quantize import Block
+from oracle import E4M3
+
+NAMES = [*get_args(Block), "nvfp4"]
+HALVES = [torch.bfloat16, torch.float16]
+FLOATS = [*HALVES, torch.float32]
+ROUNDS = 150
+
+
+def zeros(*shape, dtype=torch.int32):
+    return torch.zeros(shape, dtype=dtype)
+
+
+class Draw(random.Random):
+    """Each method with the name of a native function gives random arguments for it."""
+
+    def size(self):
+        return self.choice([0, 1, 1, 2, 3, 17, 32, 33, 130])
+
+    def even(self):
+        return 2 * self.size()
+
+    def maybe(self, value):
+        return self.choice([None, value])
+
+    def batch(self):
+        return self.choice([(), (1,), (3,)])
+
+    def out_dtype(self):
+        return {"out_dtype": self.choice([None, *FLOATS])}
+
+    def floats(self, *shape, types=FLOATS):
+        return zeros(*shape, dtype=self.choice(types))
+
+    def quantized(self, *shape, names=NAMES, transposed=False):
+        format = fg.Format(self.choice(names))
+        operand = fg.quantize(self.floats(*shape), format)
+        operand, format = (operand.T, format.T) if transposed else (operand, format)
+        return self.choice([operand, (*operand, format)])
+
+    def factors(self, a_rows, b_rows, transposed=True):
+        k, names = self.even(), [name for name in NAMES if name != "channel"]
+        a = self.floats(*a_rows, k, types=HALVES)
+        if self.random() < 0.3:
+            b = zeros(*b_rows, k, dtype=a.dtype)
+            return {"a": a, "b": b.mT if transposed else b}
+        b = self.quantized(*b_rows, k, names=names, transposed=transposed)
+        return {"a": self.choice([a, self.quantized(*a.shape, names=names)]), "b": b}
+
+    def gemm(self):
+        return self.factors((*self.batch(), self.size()), (self.size(),)) | self.out_dtype()
+
+    def grouped_gemm(self):
+        m = self.size()
+        rows, groups = self.choice([((m,), {"labels": zeros(m)}), ((2, m), {"counts": zeros(2)})])
+        return self.factors(rows, (2, self.size())) | groups | self.out_dtype()
+
+    def k_grouped_gemm(self):
+        k, dtype = self.size(), self.choice(HALVES)
+        groups = {self.choice(["sizes", "ends", "offsets"]): zeros(self.randint(1, 4))}
+        a, b = zeros(self.size(), k, dtype=dtype), zeros(k, self.size(), dtype=dtype)
+        return {"a": a, "b": b} | groups | self.out_dtype()
+
+    def einsum(self):
+        expr = "hmk,hnk->" + self.choice(["hmn", "mhn", "mn"])
+        factors = self.factors((2, self.size()), (2, self.size()), transposed=False)
+        return {"expr": expr} | factors | self.out_dtype()
+
+    def linear(self):
+        k = self.even()
+        weight = self.quantized(self.size(), k, names=["block", "mxfp8"])
+        return {"x": self.floats(self.size(), k), "weight": weight} | self.out_dtype()
+
+    def quantize(self):
+        name, x = self.choice(NAMES), self.floats(*self.batch(), self.size(), self.even())
+        given = self.maybe(torch.ones(())) if name == "nvfp4" else None
+        return {"x": x, "block": self.choice([name, fg.Format(name)]), "tensor_scale": given}
+
+    def dequantize(self):
+        x = self.quantized(*self.batch(), self.size(), self.even(), transposed=self.random() < 0.5)
+        return {"x": x} | self.out_dtype()
+
+    def route(self):
+        logits = self.floats(self.size(), 8)
+        return {"logits": logits, "top_k": self.randint(0, 8), "scores": "softmax"}
+
+    def moe(self):
+        t, h = self.size(), self.size()
+        tokens = self.choice([self.floats(t, h), self.quantized(t, h, names=["token"])])
+        experts = {
+            name: self.quantized(2, *shape, names=["block"])
+            for name, shape in (("gate_up", (6, h)), ("down", (h, 3)))
+        }
+        routing = {"ids": zeros(t, 2), "weights": self.floats(t, 2)}
+        return {"tokens": tokens} | routing | experts | self.out_dtype()
+
+    def attention(self):
+        leading, dtype = self.choice([(), (2,), (1, 2)]), self.choice(HALVES)
+        query, key = (zeros(*leading, self.size(), 64, dtype=dtype) for _ in range(2))
+        return {"query": query, "key": key, "value": key, "return_lse": self.maybe(True)}
+
+    def scoring(self):
+        rows, count = self.size(), self.randint(1, 5)
+        if self.random() < 0.5:
+            q, stored = (rows, 4, 32), zeros(count, 32, dtype=E4M3)
+            keys = False, (stored, torch.ones(count), zeros(rows), zeros(rows))
+        else:
+            q, cache = (rows, 1, 4, 32), zeros(2, 8, 1, 36, dtype=torch.uint8)
+            keys = True, (cache, zeros(rows, count), zeros(rows), None)
+        return {"q": zeros(*q, dtype=E4M3), "weights": torch.ones(rows, 4), "keys": keys}
+
+    def indexer_logits(self):
+        options = {"max_keys": self.maybe(self.size()), "fill": True}
+        return self.scoring() | options | self.out_dtype()
+
+    def indexer_topk(self):
+        return self.scoring() | {"k": self.size(), "physical": False}
+
+    def deep_gemm_logits(self):
+        options = {"cols": self.size(), "clean_logits": True, "settings": fg.Settings()}
+        return self.scoring() | options | {"logits_dtype": self.choice(FLOATS)}
+
+
+@pytest.mark.parametrize("name", [name for name, rule in OPERATIONS.items() if rule.results])
+def test_a_rule_agrees_with_the_core(name):
+    function, draw = getattr(_native, name), Draw(name)
+    omitted = dict.fromkeys(inspect.signature(function).parameters)
+    for round in range(ROUNDS):
+        named = getattr(draw, name)()
+        eager = function(**omitted | named)
+        predicted = OPERATIONS[name].results(defaultdict(lambda: None, named))
+        expected, found = (
+            [(tensor.dtype, tensor.shape) for tensor in results]
+            for results in (eager if isinstance(eager, tuple) else [eager], predicted)
+        )
+        assert found == expected, f"round {round}"
