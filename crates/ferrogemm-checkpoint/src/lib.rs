@@ -30,3 +30,7 @@ pub use role::Role;
 pub use scales::Scales;
 #[doc(hidden)]
 pub use scheme::is_known_scheme;
+
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+struct Readme;

@@ -27,3 +27,13 @@ pub use harness::{Test, main};
 pub use placed::{Layout, Placed};
 pub use plans::{forcing, tiled_plans};
 pub use target::{Kind, Target};
+
+/// The Rust snippets of the docs, as doctests.
+#[cfg(doctest)]
+mod docs {
+    #[doc = include_str!("../../../docs/rust.md")]
+    struct Rust;
+
+    #[doc = include_str!("../../../docs/internals/simulator.md")]
+    struct Simulator;
+}
