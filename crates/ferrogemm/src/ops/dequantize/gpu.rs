@@ -56,7 +56,10 @@ impl DequantizeKernel {
             ("Scale", Some(self.scales)),
             ("Output", Some(self.output)),
         ];
-        TILE.source_with_types::<P>(
+        // A scale for each value takes more registers.
+        let is_crowded = self.has_scale_per_column && !self.rows_share_scales;
+        let tile = TileShape { blocks_per_sm: TILE.blocks_per_sm - u32::from(is_crowded), ..TILE };
+        tile.source_with_types::<P>(
             name,
             function,
             &types,
