@@ -11,6 +11,7 @@ import typing as _typing
 
 from ._errors import ArgumentTypeError as ArgumentTypeError
 from ._errors import CheckpointError as CheckpointError
+from ._errors import CompileError as CompileError
 from ._errors import Error as Error
 from ._errors import InvalidArgumentError as InvalidArgumentError
 from ._errors import OutOfMemoryError as OutOfMemoryError

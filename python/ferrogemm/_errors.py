@@ -2,7 +2,7 @@
 
 
 class Error(RuntimeError):
-    """The base of this package's exceptions, and the class of compiler and driver failures."""
+    """The base of this package's exceptions, and the class of the driver's failures."""
 
     __module__ = "ferrogemm"
 
@@ -33,6 +33,12 @@ class UnsupportedError(Error, NotImplementedError):
 
 class UnavailableError(Error):
     """The driver, NVRTC or torch is missing. The message says what to install."""
+
+    __module__ = "ferrogemm"
+
+
+class CompileError(Error):
+    """The compiler refused a kernel, or did not finish in time. The message names the kernel."""
 
     __module__ = "ferrogemm"
 

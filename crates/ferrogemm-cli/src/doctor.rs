@@ -75,7 +75,7 @@ fn check_driver(gpu_count: u32) -> Finding {
 }
 
 fn check_compiler(gpu_count: u32) -> Finding {
-    match nvrtc() {
+    match nvrtc(Gpu::open(0).ok().map(|gpu| gpu.spec().capability)) {
         Ok(nvrtc) => {
             let (major, minor) = nvrtc.version;
             let text = format!("{major}.{minor} from {}", nvrtc.path.display());

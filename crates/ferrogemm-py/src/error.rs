@@ -10,6 +10,7 @@ mod exceptions {
 
     import_exception!(ferrogemm._errors, ArgumentTypeError);
     import_exception!(ferrogemm._errors, CheckpointError);
+    import_exception!(ferrogemm._errors, CompileError);
     import_exception!(ferrogemm._errors, Error);
     import_exception!(ferrogemm._errors, InvalidArgumentError);
     import_exception!(ferrogemm._errors, OutOfMemoryError);
@@ -63,13 +64,14 @@ impl Failure {
 impl From<ferrogemm::Error> for Failure {
     #[cold]
     fn from(error: ferrogemm::Error) -> Self {
-        use ferrogemm::Error::{InvalidArgument, OutOfMemory, Unavailable, Unsupported};
+        use ferrogemm::Error::{Compile, InvalidArgument, OutOfMemory, Unavailable, Unsupported};
         let message = error.to_string();
         Self(match error {
             InvalidArgument { .. } => exceptions::InvalidArgumentError::new_err(message),
             Unsupported(_) => exceptions::UnsupportedError::new_err(message),
             Unavailable(_) => exceptions::UnavailableError::new_err(message),
             OutOfMemory { .. } => exceptions::OutOfMemoryError::new_err(message),
+            Compile { .. } => exceptions::CompileError::new_err(message),
             _ => exceptions::Error::new_err(message),
         })
     }

@@ -42,7 +42,7 @@ fn describe(gpu: &Gpu, out: &mut impl Write) -> Result<()> {
     let (spec, release) = (gpu.spec(), |(major, minor): (u32, u32)| format!("{major}.{minor}"));
     let compiler = match wanted_nvcc()? {
         Some(nvcc) => format!("nvcc {}", release(nvcc.version)),
-        None => format!("NVRTC {}", release(nvrtc()?.version)),
+        None => format!("NVRTC {}", release(nvrtc(Some(spec.capability))?.version)),
     };
     let (version, driver) = (env!("CARGO_PKG_VERSION"), release(driver_version()?));
     writeln!(

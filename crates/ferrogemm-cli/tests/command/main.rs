@@ -132,7 +132,9 @@ fn impossible_requests_fail_with_a_message() {
 #[test]
 fn doctor_checks_every_part() {
     let (out, _) = run("doctor", 0);
-    for line in ["ok    cpu", "ok    cache", " driver ", &nvrtc().unwrap().path.to_string_lossy()] {
+    for line in
+        ["ok    cpu", "ok    cache", " driver ", &nvrtc(None).unwrap().path.to_string_lossy()]
+    {
         assert!(out.contains(line), "{out}");
     }
     assert_eq!(out.matches("ok    cuda:").count(), Gpu::count() as usize);
@@ -140,7 +142,7 @@ fn doctor_checks_every_part() {
 
 #[test]
 fn nvrtc_is_found_in_wheels_and_toolkits() {
-    let real = nvrtc().unwrap();
+    let real = nvrtc(None).unwrap();
     let name = format!("libnvrtc.so.{}", real.version.0);
     if !real.path.is_absolute() {
         return eprintln!("skipped: the system's loader found NVRTC, so its folder is unknown");

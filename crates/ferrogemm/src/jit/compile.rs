@@ -2,8 +2,9 @@
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use super::deadline::within_deadline;
 use super::entry::Key;
-use super::environment::{Topic, Wish};
+use super::environment::{Topic, Wish, compile_timeout};
 use super::nvcc::{Nvcc, nvcc};
 use super::nvrtc::{Nvrtc, Request};
 use super::{Artifact, BuildOptions, DiskCache, HEADERS, KernelSpec, nvrtc};
@@ -28,7 +29,8 @@ enum Compiler {
 impl Compiler {
     /// The compilers that may serve a request, best first. There is at least one.
     fn all(request: &Request) -> Result<Vec<Self>> {
-        let (nvrtc, nvcc) = (|| nvrtc().map(Self::Nvrtc), || nvcc().map(Self::Nvcc));
+        let (nvrtc, nvcc) =
+            (|| nvrtc(Some(request.capability)).map(Self::Nvrtc), || nvcc().map(Self::Nvcc));
         Ok(match Wish::current()? {
             _ if request.ptx_only => vec![nvrtc()?],
             Wish::Nvrtc => vec![nvrtc()?],
@@ -95,16 +97,20 @@ pub fn compile(
     options: BuildOptions,
 ) -> Result<Artifact> {
     let request = request(kernel.name(), kernel.source(), capability, options);
-    let compilers = Compiler::all(&request)?;
+    within_deadline(compile_timeout()?, request, find_or_compile)
+}
+
+fn find_or_compile(request: &Request) -> Result<Artifact> {
+    let compilers = Compiler::all(request)?;
     Topic::Kernels.print(format_args!("using {}", request.name));
-    if let Some(artifact) = find_cached(&request, &compilers) {
+    if let Some(artifact) = find_cached(request, &compilers) {
         return Ok(artifact);
     }
-    compilers[0].compile_and_store(&request).or_else(|error| {
+    compilers[0].compile_and_store(request).or_else(|error| {
         let Some(fallback) = compilers.get(1) else { return Err(error) };
         log::warn!("falling back on NVRTC: {error}");
         Topic::Commands.print(format_args!("falling back on NVRTC: {error}"));
-        fallback.compile_and_store(&request)
+        fallback.compile_and_store(request)
     })
 }
 
@@ -130,7 +136,7 @@ pub(super) fn request(
         options.push(format!("--define-macro=FERROGEMM_ARCH={major}{minor}0"));
     }
     let headers = included_headers(&source, HEADERS);
-    Request { name, source, headers, options, ptx_only: build.ptx_only }
+    Request { name, source, headers, options, capability, ptx_only: build.ptx_only }
 }
 
 /// The headers that `source` reaches. The compiler sees no others, so none can be missing from

@@ -5,8 +5,13 @@ use std::env;
 use std::fmt::Display;
 use std::io::{self, Write};
 use std::path::PathBuf;
+use std::time::Duration;
 
 use crate::{Error, Result};
+
+pub(super) const TIMEOUT_VARIABLE: &str = "FERROGEMM_COMPILE_TIMEOUT";
+/// A kernel takes about a second, so this leaves room for a host that is badly overloaded.
+const USUAL_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// A variable's value, unless it is unset or empty.
 pub(super) fn path_from(variable: &str) -> Option<PathBuf> {
@@ -23,6 +28,14 @@ pub(super) fn cache_folder() -> Option<PathBuf> {
 
 pub(super) fn nvcc_path() -> Option<PathBuf> {
     path_from("FERROGEMM_NVCC").or_else(|| path_from("DG_JIT_NVCC_COMPILER"))
+}
+
+/// How long a caller waits for one kernel.
+pub(super) fn compile_timeout() -> Result<Duration> {
+    let Some(text) = path_from(TIMEOUT_VARIABLE) else { return Ok(USUAL_TIMEOUT) };
+    let seconds = text.to_string_lossy().trim().parse().ok().filter(|&seconds| seconds > 0.0);
+    let refuse = || Error::invalid(TIMEOUT_VARIABLE, "seconds, above 0", format!("{text:?}"));
+    seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok()).ok_or_else(refuse)
 }
 
 /// Which compiler has been asked for.

@@ -2,6 +2,7 @@
 
 mod cache;
 mod compile;
+mod deadline;
 mod entry;
 mod environment;
 mod kernel;

@@ -88,6 +88,8 @@ impl Nvcc {
         Topic::Commands.print(format_args!("{command:?}"));
         // These would change the output without changing its cache key.
         command.env_remove("NVCC_PREPEND_FLAGS").env_remove("NVCC_APPEND_FLAGS");
+        #[cfg(unix)]
+        end_after(&mut command, super::environment::compile_timeout().map_err(io::Error::other)?);
         let output =
             command.current_dir(folder).env("TMPDIR", ".").stdin(Stdio::null()).output()?;
         Ok(Artifact {
@@ -101,6 +103,22 @@ impl Nvcc {
             ptx: String::new(),
         })
     }
+}
+
+/// Has the system end each of nvcc's programs that computes for longer, even once this one is gone.
+#[cfg(unix)]
+fn end_after(command: &mut Command, timeout: std::time::Duration) {
+    use std::os::unix::process::CommandExt;
+
+    let seconds = timeout.as_secs().min(u32::MAX.into()) + 1;
+    let limit = libc::rlimit { rlim_cur: seconds, rlim_max: seconds };
+    // SAFETY: one system call is safe between fork and exec. It fails only under a lower limit.
+    unsafe {
+        command.pre_exec(move || {
+            libc::setrlimit(libc::RLIMIT_CPU, &limit);
+            Ok(())
+        })
+    };
 }
 
 /// Reads "Cuda compilation tools, release 13.0, V13.0.88".

@@ -18,6 +18,8 @@ type TextOf = unsafe extern "C" fn(RawProgram, *mut c_char) -> c_int;
 symbol_table! {
     struct Functions {
         fn nvrtcVersion(major: *mut c_int, minor: *mut c_int);
+        fn nvrtcGetNumSupportedArchs(count: *mut c_int);
+        fn nvrtcGetSupportedArchs(architectures: *mut c_int);
         fn nvrtcCreateProgram(
             program: *mut RawProgram,
             source: *const c_char,
@@ -44,6 +46,7 @@ pub(crate) struct Request {
     pub source: String,
     pub headers: Vec<(&'static str, &'static str)>,
     pub options: Vec<String>,
+    pub capability: (u32, u32),
     pub ptx_only: bool,
 }
 
@@ -55,6 +58,8 @@ pub struct Nvrtc {
     pub version: (u32, u32),
     /// Tells releases apart in cache keys, wherever they are installed.
     pub(super) identity: String,
+    /// The capabilities that it compiles for, as in 103 for 10.3.
+    architectures: Vec<c_int>,
     functions: Functions,
     _libraries: (Library, Option<Library>),
 }
@@ -72,6 +77,14 @@ impl Nvrtc {
         if unsafe { (functions.nvrtcVersion)(&mut major, &mut minor) } != 0 {
             return Err("it does not give its version".into());
         }
+        let mut count = 0;
+        // SAFETY: the pointers are to a live integer, and to as many as that says.
+        let architectures = unsafe {
+            (functions.nvrtcGetNumSupportedArchs)(&mut count);
+            let mut architectures = vec![0; count as usize];
+            (functions.nvrtcGetSupportedArchs)(architectures.as_mut_ptr());
+            architectures
+        };
         // NVRTC opens this sibling by bare name, which finds it only once it is loaded.
         let builtins = path.with_file_name(format!("libnvrtc-builtins.so.{major}.{minor}"));
         // SAFETY: as above.
@@ -83,9 +96,14 @@ impl Nvrtc {
             path: path.into(),
             version,
             identity,
+            architectures,
             functions,
             _libraries: (library, builtins),
         })
+    }
+
+    pub(super) fn knows(&self, (major, minor): (u32, u32)) -> bool {
+        self.architectures.contains(&((10 * major + minor) as c_int))
     }
 
     pub(super) fn compile(&self, request: &Request) -> Result<Artifact> {

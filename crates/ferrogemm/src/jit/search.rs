@@ -1,14 +1,18 @@
-//! Finds an NVRTC that suits the driver.
+//! Finds an NVRTC that suits the driver and knows the card.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
-use std::sync::{Mutex, OnceLock, PoisonError};
+use std::sync::{Mutex, PoisonError};
 
 use super::environment::path_from;
 use super::nvrtc::Nvrtc;
 use crate::dylib::driver_version;
 use crate::{Error, Result};
+
+/// A compute capability, or `None` if any will do.
+type Card = Option<(u32, u32)>;
 
 const OLDEST_VERSION: (u32, u32) = (12, 3);
 /// Major versions, best first.
@@ -16,7 +20,8 @@ const MAJORS: [u32; 2] = [13, 12];
 /// Where NVIDIA's wheels put the library, under site-packages.
 const WHEEL_FOLDERS: [&str; 2] = ["nvidia/cu13/lib", "nvidia/cuda_nvrtc/lib"];
 
-static CHOSEN: OnceLock<Nvrtc> = OnceLock::new();
+/// By the capability that each was found for.
+static CHOSEN: Mutex<BTreeMap<Card, &Nvrtc>> = Mutex::new(BTreeMap::new());
 static HINTS: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
 
 /// Names folders to search first. Each may hold the library itself, or be a site-packages folder.
@@ -25,25 +30,35 @@ pub fn add_nvrtc_folders(folders: impl IntoIterator<Item = PathBuf>) {
     HINTS.lock().unwrap_or_else(PoisonError::into_inner).extend(folders);
 }
 
-/// The process's compiler. A failed search is made again by the next call.
-pub fn nvrtc() -> Result<&'static Nvrtc> {
-    if let Some(nvrtc) = CHOSEN.get() {
+/// The first compiler that knows such a card. A failed search is made again by the next call.
+pub fn nvrtc(card: Card) -> Result<&'static Nvrtc> {
+    let chosen = || CHOSEN.lock().unwrap_or_else(PoisonError::into_inner);
+    if let Some(nvrtc) = chosen().get(&card) {
         return Ok(nvrtc);
     }
     let hints = HINTS.lock().unwrap_or_else(PoisonError::into_inner).clone();
     let driver_major = driver_version().ok().map(|version| version.0);
     let found = match path_from("FERROGEMM_NVRTC") {
-        Some(path) => try_file(&path, driver_major).map_err(|reason| {
+        Some(path) => try_file(&path, driver_major, card).map_err(|reason| {
             Error::Unavailable(format!("FERROGEMM_NVRTC is {path:?}, but {reason}"))
         }),
-        None => first_usable(candidates(hints), driver_major),
+        None => first_usable(candidates(hints), driver_major, card),
     }?;
-    Ok(CHOSEN.get_or_init(|| found))
+    Ok(chosen().entry(card).or_insert_with(|| Box::leak(Box::new(found))))
 }
 
-fn try_file(path: &Path, driver_major: Option<u32>) -> std::result::Result<Nvrtc, String> {
+fn try_file(
+    path: &Path,
+    driver_major: Option<u32>,
+    card: Card,
+) -> std::result::Result<Nvrtc, String> {
     let nvrtc = Nvrtc::load(path)?;
-    check_version(nvrtc.version, driver_major).map(|()| nvrtc)
+    let version @ (major, minor) = nvrtc.version;
+    check_version(version, driver_major)?;
+    match card.filter(|&card| !nvrtc.knows(card)) {
+        Some(card) => Err(format!("version {major}.{minor} does not know sm_{}{}", card.0, card.1)),
+        None => Ok(nvrtc),
+    }
 }
 
 /// Says why a compiler of this version will not do.
@@ -69,10 +84,11 @@ pub(super) fn toolkits() -> impl Iterator<Item = PathBuf> {
 fn first_usable(
     candidates: impl Iterator<Item = PathBuf>,
     driver_major: Option<u32>,
+    card: Card,
 ) -> Result<Nvrtc> {
     let mut refusals = String::new();
     for path in candidates {
-        match try_file(&path, driver_major) {
+        match try_file(&path, driver_major, card) {
             Ok(nvrtc) => return Ok(nvrtc),
             Err(reason) if path.exists() => refusals += &format!("\nSkipped {path:?}: {reason}."),
             Err(_) => {}
@@ -82,10 +98,16 @@ fn first_usable(
         Some(..=12) => "nvidia-cuda-nvrtc-cu12",
         _ => "nvidia-cuda-nvrtc",
     };
-    let (major, minor) = OLDEST_VERSION;
+    let release = |(major, minor)| format!("NVRTC {major}.{minor} or later");
+    let wanted = match card {
+        None | Some((..=9, _)) => release(OLDEST_VERSION),
+        Some((10 | 12, 0)) => release((12, 8)),
+        Some((10, 3) | (12, 1)) => release((12, 9)),
+        Some((major, minor)) => format!("An NVRTC that knows sm_{major}{minor}"),
+    };
     Err(Error::Unavailable(format!(
-        "NVRTC {major}.{minor} or later was not found. Run `pip install {wheel}`, install the CUDA \
-         toolkit, or set FERROGEMM_NVRTC to the path of libnvrtc.so.{refusals}"
+        "{wanted} was not found. Run `pip install {wheel} --upgrade`, install the CUDA toolkit, or \
+         set FERROGEMM_NVRTC to the path of libnvrtc.so.{refusals}"
     )))
 }
 
@@ -147,13 +169,26 @@ mod tests {
 
     #[test]
     fn a_compiler_newer_than_the_driver_is_passed_over() {
-        let real = nvrtc().unwrap();
+        let real = nvrtc(None).unwrap();
         let search = |driver_major| {
             let files = [PathBuf::from("/nowhere/libnvrtc.so.13"), real.path.clone()];
-            first_usable(files.into_iter(), Some(driver_major))
+            first_usable(files.into_iter(), Some(driver_major), None)
         };
         assert_eq!(search(real.version.0).unwrap().path, real.path);
         let advice = search(real.version.0 - 1).err().unwrap().to_string();
         assert!(advice.contains("pip install nvidia-cuda-nvrtc-cu12"), "{advice}");
+    }
+
+    #[test]
+    fn a_compiler_that_does_not_know_the_card_is_passed_over() {
+        let real = nvrtc(None).unwrap();
+        let search = |card| first_usable([real.path.clone()].into_iter(), None, Some(card));
+        assert_eq!(search((9, 0)).unwrap().path, real.path);
+        let advice = search((99, 1)).err().unwrap().to_string();
+        for words in ["An NVRTC that knows sm_991", "pip install", "does not know sm_991"] {
+            assert!(advice.contains(words), "{advice}");
+        }
+        let advice = first_usable([].into_iter(), None, Some((10, 3))).err().unwrap().to_string();
+        assert!(advice.starts_with("NVRTC 12.9 or later"), "{advice}");
     }
 }

@@ -30,7 +30,7 @@ fn sample(number: u8) -> (Key, Artifact) {
 /// The tests below also run this one in processes of their own, each with a troubled cache.
 #[test]
 fn gives_what_the_compiler_gives() {
-    let expected = nvrtc().unwrap().compile(&probe_request()).unwrap().cubin;
+    let expected = nvrtc(None).unwrap().compile(&probe_request()).unwrap().cubin;
     for _ in 0..2 {
         let artifact = compile(&Probe::storing(7), (9, 0), BuildOptions::default()).unwrap();
         assert!(artifact.cubin == expected && artifact.report().is_some());
@@ -43,7 +43,7 @@ fn compiler_process(folder: &Path, limits: &str) -> Command {
     command.args(["-c", &format!("{limits}\nexec \"$@\""), "sh"]);
     command.arg(std::env::current_exe().unwrap());
     command.args(["--exact", "jit::cache::tests::gives_what_the_compiler_gives"]);
-    command.env("FERROGEMM_CACHE_DIR", folder).env("FERROGEMM_NVRTC", &nvrtc().unwrap().path);
+    command.env("FERROGEMM_CACHE_DIR", folder).env("FERROGEMM_NVRTC", &nvrtc(None).unwrap().path);
     command.stdout(Stdio::piped()).stderr(Stdio::piped());
     command
 }
@@ -83,8 +83,8 @@ fn a_truncated_entry_is_replaced() {
 #[test]
 fn a_hit_skips_the_compiler() {
     let (folder, cache) = empty_cache();
-    let key = Key::new(&probe_request(), &nvrtc().unwrap().identity);
-    let mut marked = nvrtc().unwrap().compile(&probe_request()).unwrap();
+    let key = Key::new(&probe_request(), &nvrtc(None).unwrap().identity);
+    let mut marked = nvrtc(None).unwrap().compile(&probe_request()).unwrap();
     marked.log += "a new compile would not say this";
     cache.store(&key, &marked).unwrap();
     assert_right(compiler_process(folder.path(), "").spawn());
