@@ -31,6 +31,8 @@ pub struct Device {
     kernels: Vec<LoadedKernel>,
     streams: HashSet<usize>,
     streams_created: usize,
+    /// The multiprocessors and the largest cluster of a green context that has every stream.
+    pub partition: Option<(u32, u32)>,
     pub last_fault: Option<Fault>,
     pub edit_ptx: Box<dyn Fn(&str) -> String + Send>,
     pub edit_tensor_map: Box<dyn Fn(&mut TensorMapSpec) + Send>,
@@ -47,6 +49,7 @@ impl SimulatedDriver {
             kernels: Vec::new(),
             streams: HashSet::from([RawStream::default().0]),
             streams_created: 0,
+            partition: None,
             last_fault: None,
             edit_ptx: Box::new(str::to_owned),
             edit_tensor_map: Box::new(|_| ()),
@@ -150,10 +153,12 @@ impl Device {
                 Swizzle::Bytes64 => 2,
                 Swizzle::Bytes128 | Swizzle::PaddedFp4 => 3,
             },
+            flags: 0,
         };
         let is_known = map.data_type != TensorMap::PADDED_FP4 || self.spec.capability >= (10, 0);
         ensure!(is_known, InvalidCall, "tensor maps of FP4 need capability 10.0");
         map.validate()?;
+        let map = if self.spec.capability >= (10, 0) { map.marked_large() } else { map };
         Ok(table::TensorMap(map.encode()))
     }
 
@@ -179,6 +184,13 @@ impl Device {
             InvalidCall,
             "clusters and dependent launches need capability 9.0"
         );
+        let (sms, largest) = self.partition.unwrap_or((self.spec.sm_count, u32::MAX));
+        ensure!(
+            shape.cluster <= largest,
+            InvalidCall,
+            "a cluster of {} in a partition that allows {largest}",
+            shape.cluster
+        );
         let launch = Launch {
             kernel: &loaded.kernel,
             module_data: loaded.module_data,
@@ -191,9 +203,7 @@ impl Device {
         };
         launch
             .validate()
-            .and_then(|()| {
-                launch.run(self.spec.sm_count as usize, &mut self.global, &mut self.random)
-            })
+            .and_then(|()| launch.run(sms as usize, &mut self.global, &mut self.random))
             .map_err(|fault| fault.with_note(format_args!("in kernel {}", loaded.kernel.name)))
     }
 }
@@ -270,6 +280,21 @@ impl Driver for SimulatedDriver {
     fn load(&self, artifact: &Artifact, shared_bytes: u32) -> ferrogemm::Result<Function> {
         self.call("cuModuleLoadData", RawStream::default(), |device| {
             device.load(artifact, shared_bytes)
+        })
+    }
+
+    unsafe fn partition(&self, stream: RawStream) -> ferrogemm::Result<Option<u32>> {
+        self.call("cuStreamGetGreenCtx", stream, |device| Ok(device.partition.map(|(sms, _)| sms)))
+    }
+
+    unsafe fn largest_cluster(
+        &self,
+        _: Function,
+        launch: &table::Launch,
+        stream: RawStream,
+    ) -> ferrogemm::Result<u32> {
+        self.call("cuOccupancyMaxPotentialClusterSize", stream, |device| {
+            Ok(device.partition.map_or(launch.cluster, |(_, largest)| largest))
         })
     }
 

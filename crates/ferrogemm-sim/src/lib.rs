@@ -1,6 +1,6 @@
 //! A strict PTX simulator that runs ferrogemm's kernels in tests, behind the driver table.
 //!
-//! It models behaviour, not time. `docs/simulator.md` says what it checks and what it cannot show.
+//! It models behaviour, not time. `docs/internals/simulator.md` says what it checks and what it cannot show.
 
 #![warn(missing_docs)]
 
@@ -47,6 +47,11 @@ impl Simulator {
     /// The fault behind the latest driver error.
     pub fn last_fault(&self) -> Option<Fault> {
         self.driver.device().last_fault.clone()
+    }
+
+    /// From now on, every stream belongs to a green context with these limits.
+    pub fn partition(&self, sms: u32, largest_cluster: u32) {
+        self.driver.device().partition = Some((sms, largest_cluster));
     }
 
     /// Rewrites the PTX of each kernel that is loaded from now on, to plant a fault in it.

@@ -57,7 +57,7 @@ impl Target {
         Self::with_gpu(Kind::Sim, Some(simulator.gpu()))
     }
 
-    fn with_gpu(kind: Kind, gpu: Option<Gpu>) -> Self {
+    pub fn with_gpu(kind: Kind, gpu: Option<Gpu>) -> Self {
         let mut target = Self { kind, gpu, stream: Stream::cpu() };
         target.stream = target.new_stream();
         target

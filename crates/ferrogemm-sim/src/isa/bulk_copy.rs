@@ -50,6 +50,7 @@ impl Region {
             Self::Tiled { map, corner } => {
                 let map = read_map(context, *map, lane)?;
                 map.validate()?;
+                map.check_size_flag()?;
                 let corner: Vec<i64> =
                     corner.iter().map(|&axis| context.read(axis)[lane] as i64).collect();
                 Ok((Transfer::tiled(&map, &corner, offset)?, Some(map)))

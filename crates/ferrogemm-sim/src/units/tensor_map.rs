@@ -4,6 +4,9 @@ use crate::fault::{Result, bail, ensure};
 use crate::memory::{read_value, write_value};
 
 const TAG: u64 = u64::from_le_bytes(*b"TiledMap");
+/// Bit 85 of the encoding, where Blackwell has it.
+const LARGE_FLAG: u64 = 1 << 21;
+const LARGE_BYTES: u64 = 128 << 10;
 
 /// The arguments of `cuTensorMapEncodeTiled`, innermost dimension first.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -18,6 +21,8 @@ pub struct TensorMap {
     pub box_sizes: [u64; 5],
     /// A `CUtensorMapSwizzle`.
     pub swizzle: u64,
+    /// The second word of the encoding.
+    pub flags: u64,
 }
 
 impl TensorMap {
@@ -43,6 +48,25 @@ impl TensorMap {
     /// The width of the rows that the swizzle permutes; 16 without a swizzle.
     pub fn swizzle_span(&self) -> usize {
         16 << self.swizzle
+    }
+
+    /// Marks the tensor as large whatever its size, as the worst of Blackwell's drivers might.
+    pub fn marked_large(self) -> Self {
+        Self { flags: self.flags | LARGE_FLAG, ..self }
+    }
+
+    /// TMA strays outside a small tensor that is marked as large.
+    pub fn check_size_flag(&self) -> Result<()> {
+        let bytes = self.without_padding().unwrap_or_else(|| self.clone());
+        let outer = self.sizes[1..self.rank as usize].iter().zip(self.strides);
+        let last_row: u64 = outer.map(|(size, stride)| size.saturating_sub(1) * stride).sum();
+        let span = last_row + bytes.sizes[0] * bytes.element_bytes() as u64;
+        ensure!(
+            self.flags & LARGE_FLAG == 0 || span >= LARGE_BYTES,
+            OutOfBounds,
+            "bit 85 is set in the tensor map of only {span} bytes"
+        );
+        Ok(())
     }
 
     /// Enforces what the driver documents.
@@ -105,7 +129,8 @@ impl TensorMap {
     /// Each field with its width in the encoding. All of the map lies in its 128 bytes, so a
     /// kernel can copy and edit it.
     fn fields(&mut self) -> impl Iterator<Item = (&mut u64, usize)> {
-        let wide = [&mut self.address].into_iter().chain(&mut self.sizes).chain(&mut self.strides);
+        let wide = [&mut self.flags, &mut self.address].into_iter();
+        let wide = wide.chain(&mut self.sizes).chain(&mut self.strides);
         let narrow = [&mut self.data_type, &mut self.rank, &mut self.swizzle];
         let narrow = narrow.into_iter().chain(&mut self.box_sizes);
         wide.map(|field| (field, 8)).chain(narrow.map(|field| (field, 4)))

@@ -255,6 +255,12 @@ fn tiles_stay_in_their_groups(target: &Target) {
     target.each(all.into_iter().chain(constant), Grouped::check);
 }
 
+/// The maps of the groups are copies of one whose tensor is over 128 KiB.
+pub fn small_groups_of_large_operands(target: &Target) {
+    let grouped = Grouped::at(fp8([144, 144, 1040]), Form::Sizes(1), &[0..1024, 1024..1040]);
+    Grouped::check(target, &grouped);
+}
+
 fn every_form_and_layout(target: &Target) {
     let wide = Case { input: BF16, ..small(0) };
     let layouts = [

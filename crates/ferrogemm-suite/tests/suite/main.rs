@@ -39,6 +39,7 @@ suite! {
     odd_views
     settings
     streams
+    partitions
     moe
     route
     indexer

@@ -139,6 +139,10 @@ fn every_pair_of_formats(target: &Target) {
     target.each(cases, Case::check);
 }
 
+pub fn check_deep_product(target: &Target, shape: [usize; 3]) {
+    Case::check(target, &Case::new([Format::BF16, Format::MXFP4], shape));
+}
+
 fn divided_k(target: &Target) {
     let weights_only = |shape| Case::new([Format::BF16, Format::MXFP4], shape);
     let cases = [

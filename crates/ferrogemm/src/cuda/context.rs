@@ -5,6 +5,7 @@ use std::ptr;
 
 use super::api::call;
 use super::driver::{Driver, Function, Launch, RawStream};
+use super::green::GreenContext;
 use super::sys;
 use super::sys::{Api, Handle, LaunchAttribute, LaunchConfig};
 use super::tensor_map::{Swizzle, TensorMap, TensorMapSpec};
@@ -16,6 +17,7 @@ use crate::{DeviceSpec, Error, Result};
 #[derive(Clone, Copy)]
 pub(super) struct Context {
     api: &'static Api,
+    device: c_int,
     handle: Handle,
 }
 
@@ -40,7 +42,7 @@ impl Context {
             call!(api, cuDeviceGet(&mut device, ordinal as c_int))?;
             call!(api, cuDevicePrimaryCtxRetain(&mut handle, device))?;
         }
-        Ok((Self { api, handle }, describe(api, device)?))
+        Ok((Self { api, device, handle }, describe(api, device)?))
     }
 
     fn encode(&self, spec: &TensorMapSpec) -> Result<TensorMap> {
@@ -81,10 +83,27 @@ impl Context {
 
     /// Runs `work` with this context current, then puts the thread's own back.
     pub fn enter<T>(&self, work: impl FnOnce(&Api) -> Result<T>) -> Result<T> {
+        self.enter_unless(|| Ok(false), work)
+    }
+
+    /// Like [`Context::enter`], for work on a stream. A current green context stays so for a default
+    /// stream, since it has its own, on which the caller's other work is.
+    fn enter_for<T>(&self, stream: RawStream, work: impl FnOnce(&Api) -> Result<T>) -> Result<T> {
+        let is_default = stream.0 <= sys::STREAM_PER_THREAD;
+        let stays = || Ok(is_default && GreenContext::is_current_on(self.api, self.device)?);
+        self.enter_unless(stays, work)
+    }
+
+    /// `stays` is asked only if another context is current.
+    fn enter_unless<T>(
+        &self,
+        stays: impl FnOnce() -> Result<bool>,
+        work: impl FnOnce(&Api) -> Result<T>,
+    ) -> Result<T> {
         let (api, mut current) = (self.api, 0);
         // SAFETY: the pointer is to a live handle.
         unsafe { call!(api, cuCtxGetCurrent(&mut current))? };
-        if current == self.handle {
+        if current == self.handle || (current != 0 && stays()?) {
             return work(api);
         }
         // SAFETY: the context is retained.
@@ -117,7 +136,7 @@ impl Context {
         enqueue: impl FnOnce(&Api) -> Result<()>,
     ) -> Result<()> {
         if bytes > 0 {
-            self.enter(enqueue)?;
+            self.enter_for(stream, enqueue)?;
         }
         // SAFETY: passed on from the caller.
         unsafe { self.synchronize(stream) }
@@ -150,6 +169,18 @@ fn describe(api: &Api, device: c_int) -> Result<DeviceSpec> {
     })
 }
 
+/// The result points to `attributes`.
+fn configure(launch: &Launch, stream: RawStream, attributes: &[LaunchAttribute]) -> LaunchConfig {
+    LaunchConfig {
+        grid: launch.grid,
+        block: [launch.threads, 1, 1],
+        shared_bytes: launch.shared_bytes,
+        stream: stream.0,
+        attributes: if attributes.is_empty() { ptr::null() } else { attributes.as_ptr() },
+        attribute_count: attributes.len() as c_uint,
+    }
+}
+
 fn name_exhaustion(error: Error, bytes: usize) -> Error {
     match error {
         Error::Driver { code: sys::ERROR_OUT_OF_MEMORY, .. } => Error::OutOfMemory { bytes },
@@ -177,14 +208,16 @@ impl Driver for Context {
     unsafe fn allocate_async(&self, bytes: usize, stream: RawStream) -> Result<u64> {
         let mut address = 0;
         // SAFETY: the pointer is to a live integer, and the caller vouches for the stream.
-        self.enter(|api| unsafe { call!(api, cuMemAllocAsync(&mut address, bytes, stream.0)) })
-            .map_err(|error| name_exhaustion(error, bytes))?;
+        self.enter_for(stream, |api| unsafe {
+            call!(api, cuMemAllocAsync(&mut address, bytes, stream.0))
+        })
+        .map_err(|error| name_exhaustion(error, bytes))?;
         Ok(address)
     }
 
     unsafe fn free_async(&self, address: u64, stream: RawStream) -> Result<()> {
         // SAFETY: passed on from the caller.
-        self.enter(|api| unsafe { call!(api, cuMemFreeAsync(address, stream.0)) })
+        self.enter_for(stream, |api| unsafe { call!(api, cuMemFreeAsync(address, stream.0)) })
     }
 
     unsafe fn copy_to_device(&self, address: u64, bytes: &[u8], stream: RawStream) -> Result<()> {
@@ -230,7 +263,7 @@ impl Driver for Context {
 
     unsafe fn synchronize(&self, stream: RawStream) -> Result<()> {
         // SAFETY: passed on from the caller.
-        self.enter(|api| unsafe { call!(api, cuStreamSynchronize(stream.0)) })
+        self.enter_for(stream, |api| unsafe { call!(api, cuStreamSynchronize(stream.0)) })
     }
 
     fn load(&self, artifact: &Artifact, shared_bytes: u32) -> Result<Function> {
@@ -245,6 +278,41 @@ impl Driver for Context {
             call!(api, cuFuncSetAttribute(function, attribute, shared_bytes as c_int))
         })?;
         Ok(Function(function))
+    }
+
+    unsafe fn partition(&self, stream: RawStream) -> Result<Option<u32>> {
+        // SAFETY: passed on from the caller.
+        self.enter_for(stream, |api| match unsafe { GreenContext::of(api, stream) }? {
+            Some(green) => green.sm_count(api),
+            None => Ok(None),
+        })
+    }
+
+    unsafe fn largest_cluster(
+        &self,
+        function: Function,
+        launch: &Launch,
+        stream: RawStream,
+    ) -> Result<u32> {
+        thread_local! {
+            static ON_WHOLE_DEVICE: Memo<Function, u32> = Memo::default();
+        }
+        self.enter_for(stream, |api| {
+            let ask = || {
+                let (config, mut size) = (configure(launch, stream, &[]), 0);
+                // SAFETY: the pointers are to live values, and the caller vouches for the stream.
+                unsafe {
+                    call!(api, cuOccupancyMaxPotentialClusterSize(&mut size, function.0, &config))?
+                };
+                Ok(size as u32)
+            };
+            // SAFETY: passed on from the caller.
+            match unsafe { GreenContext::of(api, stream) }? {
+                // Its handle may later stand for another, so nothing is kept under it.
+                Some(_) => ask(),
+                None => Memo::get_or_try(&ON_WHOLE_DEVICE, function, ask),
+            }
+        })
     }
 
     fn encode_tensor_map(&self, spec: &TensorMapSpec) -> Result<TensorMap> {
@@ -266,17 +334,10 @@ impl Driver for Context {
             LaunchAttribute::new(sys::LAUNCH_PROGRAMMATIC_SERIALIZATION, &[1]),
         ];
         let attributes = &both[usize::from(launch.cluster <= 1)..1 + usize::from(launch.dependent)];
-        let config = LaunchConfig {
-            grid: launch.grid,
-            block: [launch.threads, 1, 1],
-            shared_bytes: launch.shared_bytes,
-            stream: stream.0,
-            attributes: if attributes.is_empty() { ptr::null() } else { attributes.as_ptr() },
-            attribute_count: attributes.len() as c_uint,
-        };
+        let config = configure(launch, stream, attributes);
         let mut arguments = [parameters.as_ptr().cast_mut().cast()];
         // SAFETY: the driver copies the parameter before returning; the caller vouches for the rest.
-        self.enter(|api| unsafe {
+        self.enter_for(stream, |api| unsafe {
             let arguments = arguments.as_mut_ptr();
             call!(api, cuLaunchKernelEx(&config, function.0, arguments, ptr::null_mut()))
         })

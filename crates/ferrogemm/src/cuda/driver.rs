@@ -9,7 +9,7 @@ use crate::{Result, Settings};
 pub struct RawStream(pub usize);
 
 /// A loaded kernel. It stays valid as long as its driver.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Function(pub usize);
 
 /// The geometry of one launch.
@@ -96,6 +96,23 @@ pub trait Driver: Send + Sync {
 
     /// Loads the artifact's one kernel and allows it `shared_bytes` of dynamic shared memory.
     fn load(&self, artifact: &Artifact, shared_bytes: u32) -> Result<Function>;
+
+    /// The multiprocessors of the stream's green context, if it has one.
+    ///
+    /// # Safety
+    /// `stream` must be live.
+    unsafe fn partition(&self, _stream: RawStream) -> Result<Option<u32>> {
+        Ok(None)
+    }
+
+    /// The most blocks of this launch that a cluster may have on the stream. A share of a GPU may
+    /// allow fewer than the whole.
+    ///
+    /// # Safety
+    /// `stream` must be live.
+    unsafe fn largest_cluster(&self, _: Function, launch: &Launch, _: RawStream) -> Result<u32> {
+        Ok(launch.cluster)
+    }
 
     /// `cuTensorMapEncodeTiled`.
     fn encode_tensor_map(&self, spec: &TensorMapSpec) -> Result<TensorMap>;

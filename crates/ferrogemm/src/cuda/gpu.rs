@@ -9,6 +9,7 @@ use super::functions::Functions;
 use super::notice;
 use super::queue::Queue;
 use super::recorder::Recorder;
+use super::tensor_map::{TensorMap, TensorMapSpec};
 use crate::jit::{BuildOptions, KernelSpec, compile};
 use crate::{Device, DeviceSpec, Error, Result, Stream};
 
@@ -138,6 +139,11 @@ impl Gpu {
     #[doc(hidden)]
     pub fn driver(&self) -> &dyn Driver {
         &*self.0.driver
+    }
+
+    pub(crate) fn tensor_map(&self, spec: &TensorMapSpec) -> Result<TensorMap> {
+        let map = self.driver().encode_tensor_map(spec)?;
+        Ok(if spec.is_small() { map.for_small_tensor(self.spec().capability) } else { map })
     }
 
     /// Whether kernels are only listed, so that no memory is ever touched.

@@ -9,6 +9,7 @@ pub(crate) mod driver;
 mod functions;
 pub(crate) mod gpu;
 pub(crate) mod graph;
+mod green;
 mod notice;
 pub(crate) mod queue;
 pub(crate) mod recorder;

@@ -5,8 +5,9 @@ use std::sync::Arc;
 
 use super::driver::{Function, Launch, RawStream};
 use super::scratch::ScratchAllocator;
+use crate::device::Resources;
 use crate::jit::KernelField;
-use crate::{Gpu, Result};
+use crate::{Gpu, Result, Settings};
 
 /// More than any kernel's parameter struct.
 const PARAMETER_BYTES: usize = 1024;
@@ -50,6 +51,27 @@ impl Queue {
     pub fn synchronize(&self) -> Result<()> {
         // SAFETY: a queue's stream is live.
         unsafe { self.gpu.driver().synchronize(self.raw) }
+    }
+
+    /// What a call on this stream may plan with.
+    pub(crate) fn resources(&self, settings: &Settings) -> Result<Resources> {
+        // SAFETY: a queue's stream is live.
+        let partition = unsafe { self.gpu.driver().partition(self.raw) }?;
+        Resources::within(partition, self.gpu.spec(), settings)
+    }
+
+    /// The largest cluster that would fit, if the launch's own does not.
+    pub(crate) fn lower_cluster_limit(
+        &self,
+        function: Function,
+        launch: &Launch,
+    ) -> Result<Option<u32>> {
+        if launch.cluster <= 1 {
+            return Ok(None);
+        }
+        // SAFETY: a queue's stream is live.
+        let largest = unsafe { self.gpu.driver().largest_cluster(function, launch, self.raw) }?;
+        Ok((largest < launch.cluster).then_some(largest.max(1)))
     }
 
     /// # Safety

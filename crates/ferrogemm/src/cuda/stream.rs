@@ -23,7 +23,8 @@ impl Stream {
     /// Enqueues on a `CUstream` that something else owns. Zero is the default stream.
     ///
     /// # Safety
-    /// `handle` must be a stream of `gpu`'s primary context that outlives the result and its clones.
+    /// `handle` must be a stream of `gpu`'s primary context, or of a green context within it, that
+    /// outlives the result and its clones.
     pub unsafe fn from_raw(gpu: &Gpu, handle: usize) -> Self {
         Self::on(Queue::borrowed(gpu.clone(), RawStream(handle)))
     }

@@ -1,4 +1,4 @@
-//! The part of cuda.h that the library uses. It is the same from CUDA 12.3 to 13.
+//! The part of cuda.h that the library uses. It is the same from CUDA 12.3 to 13, unless noted.
 
 use std::ffi::{c_char, c_int, c_uint, c_void};
 
@@ -28,6 +28,9 @@ pub const CAPTURE_THREAD_LOCAL: c_uint = 1;
 pub const CAPTURE_RELAXED: c_uint = 2;
 pub const INTERLEAVE_NONE: c_uint = 0;
 pub const FILL_WITH_ZEROS: c_uint = 0;
+pub const RESOURCE_SM: c_uint = 1;
+/// Stream handles up to this one stand for a default stream of whichever context is current.
+pub const STREAM_PER_THREAD: Handle = 2;
 
 /// The data type of [`Swizzle::PaddedFp4`].
 pub const PADDED_FP4_TYPE: c_uint = 14;
@@ -88,6 +91,23 @@ pub struct LaunchConfig {
     pub attribute_count: c_uint,
 }
 
+/// `CUdevResource`, for multiprocessors.
+#[derive(Default)]
+#[repr(C, align(8))]
+pub struct SmResource {
+    head: [c_uint; 24],
+    pub sm_count: c_uint,
+    tail: [c_uint; 11],
+}
+
+symbol_table! {
+    /// What CUDA 12.4 added for green contexts.
+    pub struct GreenApi {
+        fn cuStreamGetGreenCtx(stream: Handle, context: *mut Handle);
+        fn cuGreenCtxGetDevResource(context: Handle, resource: *mut SmResource, kind: c_uint);
+    }
+}
+
 symbol_table! {
     /// The driver's functions, under the versioned names that cuda.h's macros stand for.
     pub struct Api {
@@ -99,6 +119,7 @@ symbol_table! {
         fn cuDeviceGetAttribute(value: *mut c_int, attribute: c_uint, device: c_int);
         fn cuDevicePrimaryCtxRetain(context: *mut Handle, device: c_int);
         fn cuCtxGetCurrent(context: *mut Handle);
+        fn cuCtxGetDevice(device: *mut c_int);
         fn cuCtxPushCurrent_v2(context: Handle);
         fn cuCtxPopCurrent_v2(context: *mut Handle);
         fn cuCtxSynchronize();
@@ -115,6 +136,11 @@ symbol_table! {
         fn cuModuleLoadData(module: *mut Handle, image: *const u8);
         fn cuModuleGetFunction(function: *mut Handle, module: Handle, name: *const c_char);
         fn cuFuncSetAttribute(function: Handle, attribute: c_uint, value: c_int);
+        fn cuOccupancyMaxPotentialClusterSize(
+            size: *mut c_int,
+            function: Handle,
+            config: *const LaunchConfig,
+        );
         fn cuLaunchKernelEx(
             config: *const LaunchConfig,
             function: Handle,

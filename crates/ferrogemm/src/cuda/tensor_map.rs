@@ -3,6 +3,12 @@
 use crate::DType;
 use crate::jit::KernelField;
 
+/// Blackwell's maps have a flag that the tensor spans this much, which lets TMA touch memory
+/// beyond its bounds. Drivers up to CUDA 13.3 at least also set it for smaller tensors with gaps,
+/// and stray illegal accesses follow. The release notes of driver 595.71.05 say to clear it.
+const LARGE_TENSOR_BYTES: u64 = 128 << 10;
+const LARGE_TENSOR_BIT: usize = 85;
+
 /// An encoded `CUtensorMap`.
 #[derive(Clone, Copy, Debug)]
 #[repr(C, align(128))]
@@ -11,6 +17,17 @@ pub struct TensorMap(pub [u8; 128]);
 impl Default for TensorMap {
     fn default() -> Self {
         Self([0; 128])
+    }
+}
+
+impl TensorMap {
+    /// The map of a tensor that is small, or that a kernel may retarget at a small one.
+    pub(crate) fn for_small_tensor(mut self, capability: (u32, u32)) -> Self {
+        // The bit is reserved on Hopper, and later cards may give it another meaning.
+        if (10..=12).contains(&capability.0) {
+            self.0[LARGE_TENSOR_BIT / 8] &= !(1 << (LARGE_TENSOR_BIT % 8));
+        }
+        self
     }
 }
 
@@ -69,4 +86,15 @@ pub struct TensorMapSpec {
     pub swizzle: Swizzle,
     /// The granularity of fills from memory into L2: 0, 64, 128 or 256 bytes.
     pub l2_fill_bytes: u32,
+}
+
+impl TensorMapSpec {
+    /// Whether its map must go through [`TensorMap::for_small_tensor`].
+    pub(super) fn is_small(&self) -> bool {
+        let values = if self.swizzle == Swizzle::PaddedFp4 { 2 } else { 1 };
+        let row = (self.sizes[0] / values).saturating_mul(self.dtype.size() as u64);
+        let outer = self.sizes[1..self.rank].iter().zip(self.strides);
+        let steps = outer.map(|(size, stride)| size.saturating_sub(1).saturating_mul(stride));
+        steps.fold(row, u64::saturating_add) < LARGE_TENSOR_BYTES
+    }
 }

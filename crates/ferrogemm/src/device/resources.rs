@@ -5,14 +5,18 @@ use crate::{Error, Result, Settings};
 
 /// Shared memory that the system keeps for each resident block.
 const RESERVED_BYTES: u32 = 1024;
+/// What every whole GPU with clusters allows.
+const LARGEST_CLUSTER: u32 = 8;
 
 /// All that a planner knows of the device and the settings.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Resources {
     pub path: KernelPath,
     pub sms: u32,
-    /// Whether the GPU has further multiprocessors, which must stay free.
+    /// Whether the stream has further multiprocessors, which must stay free.
     pub is_limited: bool,
+    /// The most blocks in a cluster.
+    pub largest_cluster: u32,
     pub shared_bytes: u32,
     pub l2_bytes: u32,
     pub memory_gb_per_s: u32,
@@ -22,14 +26,25 @@ pub(crate) struct Resources {
 
 impl Resources {
     pub fn new(device: &DeviceSpec, settings: &Settings) -> Result<Self> {
+        Self::within(None, device, settings)
+    }
+
+    /// For a stream that may have only a `partition` of so many multiprocessors.
+    pub fn within(
+        partition: Option<u32>,
+        device: &DeviceSpec,
+        settings: &Settings,
+    ) -> Result<Self> {
         device.check_is_supported()?;
         if settings.sm_limit == Some(0) {
             return Err(Error::invalid("sm_limit", "at least 1", 0));
         }
+        let available = device.sm_count.min(partition.unwrap_or(u32::MAX));
         Ok(Self {
             path: KernelPath::of(device, settings),
-            sms: device.sm_count.min(settings.sm_limit.unwrap_or(u32::MAX)),
-            is_limited: settings.sm_limit.is_some_and(|limit| limit < device.sm_count),
+            sms: available.min(settings.sm_limit.unwrap_or(u32::MAX)),
+            is_limited: settings.sm_limit.is_some_and(|limit| limit < available),
+            largest_cluster: LARGEST_CLUSTER,
             shared_bytes: device.shared_bytes_per_block,
             l2_bytes: device.l2_bytes,
             memory_gb_per_s: device.memory_gb_per_s,

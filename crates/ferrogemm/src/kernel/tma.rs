@@ -39,7 +39,7 @@ pub(crate) fn encode(
     box_rows: u32,
     box_row_bytes: u32,
 ) -> Result<TensorMap> {
-    queue.gpu.driver().encode_tensor_map(&spec(stack, shape, box_rows, box_row_bytes))
+    queue.gpu.tensor_map(&spec(stack, shape, box_rows, box_row_bytes))
 }
 
 /// The map of a paddable stack whose rows are whole boxes of 128 values.
@@ -52,7 +52,7 @@ pub(crate) fn encode_padded_fp4(
     let mut spec =
         TensorMapSpec { swizzle: Swizzle::PaddedFp4, ..spec(stack, shape, box_rows, 128) };
     spec.sizes[0] *= 2;
-    queue.gpu.driver().encode_tensor_map(&spec)
+    queue.gpu.tensor_map(&spec)
 }
 
 fn spec(

@@ -21,7 +21,8 @@ use crate::{indexer, k_groups, moe, row_groups};
 
 pub fn tests() -> Vec<Test> {
     tests![
-        &[Kind::Sim] => dense_products, microscaled_products, groups, fused_experts, indexer_logits;
+        &[Kind::Sim] => dense_products, microscaled_products, groups, fused_experts, indexer_logits,
+            small_maps_are_not_marked_large;
         &[Kind::Cpu] => machine_code_uses_tensor_memory, large_products_take_pairs;
     ]
 }
@@ -43,6 +44,13 @@ fn tiling(cols: u32, cluster: Cluster) -> Tiling {
 
 fn b200() -> Target {
     Target::simulating("b200", 0)
+}
+
+/// The simulator's driver marks every map, as Blackwell's drivers wrongly do for some.
+fn small_maps_are_not_marked_large(_: &Target) {
+    let case = Case { layouts: [Layout::PADDED_ROWS; 2], ..Case::new(BF16, [9, 40, 72]) };
+    Case::check(&b200(), &case);
+    k_groups::small_groups_of_large_operands(&b200());
 }
 
 /// Two multiprocessors take several ragged tiles each, with more of K than the stages hold.
@@ -140,7 +148,7 @@ fn assert_machine_code(kernel: &impl KernelSpec, capability: (u32, u32), opcodes
     assert!(report.is_clean() && report.stack_bytes == 0, "{name}: {report:?}");
 
     let beside_nvrtc =
-        nvrtc().unwrap().path.ancestors().nth(2).map(|root| root.join("bin/nvdisasm"));
+        nvrtc(None).unwrap().path.ancestors().nth(2).map(|root| root.join("bin/nvdisasm"));
     let program = beside_nvrtc.filter(|path| path.exists()).unwrap_or("nvdisasm".into());
     let file = tempfile::NamedTempFile::new().unwrap();
     fs::write(&file, &artifact.cubin).unwrap();

@@ -39,6 +39,7 @@ fn constants_match() {
         CAPTURE_RELAXED => CU_STREAM_CAPTURE_MODE_RELAXED;
         INTERLEAVE_NONE => cuda::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE;
         FILL_WITH_ZEROS => cuda::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE;
+        RESOURCE_SM => cuda::CUdevResourceType::CU_DEV_RESOURCE_TYPE_SM;
         tensor_map_type(DType::E4M3) => CU_TENSOR_MAP_DATA_TYPE_UINT8;
         tensor_map_type(DType::U8) => CU_TENSOR_MAP_DATA_TYPE_UINT8;
         tensor_map_type(DType::I32) => CU_TENSOR_MAP_DATA_TYPE_INT32;
@@ -68,6 +69,7 @@ fn layouts_match() {
         };
     }
     same!(TensorMap => cuda::CUtensorMap {});
+    same!(SmResource => cuda::CUdevResource { sm_count => __bindgen_anon_1 });
     same!(LaunchAttribute => cuda::CUlaunchAttribute { id => id, value => value });
     same!(LaunchConfig => cuda::CUlaunchConfig {
         grid => gridDimX,
@@ -104,17 +106,23 @@ signatures!(A, B, C, D, E, F, G, H, I, J, K, L);
 
 #[test]
 fn functions_match() {
-    fn agree<Ours: Signature, Theirs: Signature>(_: fn(&Api) -> Ours, _: Theirs) -> bool {
+    fn agree<Table, Ours: Signature, Theirs: Signature>(_: fn(&Table) -> Ours, _: Theirs) -> bool {
         Ours::argument_sizes() == Theirs::argument_sizes()
     }
     macro_rules! same {
-        ($($name:ident($($argument:ty),*);)*) => {
+        ($table:ty: $($name:ident($($argument:ty),*);)*) => {
             $(let theirs = cuda::$name as unsafe fn($($argument),*) -> cuda::CUresult;
-            assert!(agree(|api| api.$name, theirs), stringify!($name));)*
-            assert_eq!([$(stringify!($name)),*].len(), size_of::<Api>() / size_of::<usize>());
+            assert!(agree(|api: &$table| api.$name, theirs), stringify!($name));)*
+            assert_eq!([$(stringify!($name)),*].len(), size_of::<$table>() / size_of::<usize>());
         };
     }
     same! {
+        GreenApi:
+        cuStreamGetGreenCtx(_, _);
+        cuGreenCtxGetDevResource(_, _, _);
+    }
+    same! {
+        Api:
         cuInit(_);
         cuGetErrorString(_, _);
         cuDeviceGetCount(_);
@@ -123,6 +131,7 @@ fn functions_match() {
         cuDeviceGetAttribute(_, _, _);
         cuDevicePrimaryCtxRetain(_, _);
         cuCtxGetCurrent(_);
+        cuCtxGetDevice(_);
         cuCtxPushCurrent_v2(_);
         cuCtxPopCurrent_v2(_);
         cuCtxSynchronize();
@@ -139,6 +148,7 @@ fn functions_match() {
         cuModuleLoadData(_, _);
         cuModuleGetFunction(_, _, _);
         cuFuncSetAttribute(_, _, _);
+        cuOccupancyMaxPotentialClusterSize(_, _, _);
         cuLaunchKernelEx(_, _, _, _);
         cuTensorMapEncodeTiled(_, _, _, _, _, _, _, _, _, _, _, _);
         cuThreadExchangeStreamCaptureMode(_);

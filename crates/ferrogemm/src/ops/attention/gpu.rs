@@ -6,14 +6,13 @@ use super::plan::{AttentionPlan, has_vectors, plan};
 use crate::cuda::queue::Queue;
 use crate::cuda::scratch::Scratch;
 use crate::cuda::tensor_map::{Swizzle, TensorMap, TensorMapSpec};
-use crate::device::Resources;
 use crate::kernel::{LINE_BYTES, repack, tma};
 use crate::{Result, Settings};
 
 /// # Safety
 /// `job` must describe borrowed views on the queue's device, and have at least one query.
 pub(crate) unsafe fn run(queue: &Queue, settings: Settings, job: &AttentionJob) -> Result<()> {
-    let resources = Resources::new(queue.gpu.spec(), &settings)?;
+    let resources = queue.resources(&settings)?;
     let AttentionPlan { kernel, launch, work, units, is_paired } = plan(job, &resources, settings)?;
     let (function, tiling) = (queue.gpu.function(&kernel)?, kernel.tiling);
 
@@ -74,7 +73,7 @@ fn encode(queue: &Queue, view: &Heads, head_size: usize, box_rows: u32) -> Resul
         0 => (1, (head_size * size) as u64),
         stride => (view.shape[axis] as u64, (stride * size) as u64),
     });
-    queue.gpu.driver().encode_tensor_map(&TensorMapSpec {
+    queue.gpu.tensor_map(&TensorMapSpec {
         address: view.address,
         dtype: view.dtype,
         rank: 4,

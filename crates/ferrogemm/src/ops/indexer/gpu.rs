@@ -9,7 +9,6 @@ use crate::cuda::driver::{Function, Launch};
 use crate::cuda::queue::Queue;
 use crate::cuda::scratch::{Scratch, Scratches};
 use crate::cuda::tensor_map::TensorMap;
-use crate::device::Resources;
 use crate::jit::KernelSpec;
 use crate::kernel::plain_map::PlainMap;
 use crate::kernel::repack::{self, repack};
@@ -129,7 +128,7 @@ impl<'q> Scorer<'q> {
         };
         let is_fixed = source != KeySource::Matrix && scoring.ids.is_none();
         let steps = is_fixed.then_some(scoring.steps);
-        let resources = Resources::new(queue.gpu.spec(), &settings)?;
+        let resources = queue.resources(&settings)?;
         let problem =
             LogitsProblem { heads, head_size, steps, source, output, path: resources.path };
         let kernel = LogitsKernel::new(&problem, resources.shared_bytes);

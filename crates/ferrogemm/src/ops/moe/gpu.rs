@@ -66,7 +66,7 @@ pub(crate) unsafe fn run(queue: &Queue, settings: Settings, layer: &Layer) -> Re
         // SAFETY: without slots, this step writes zeros and reads no workspace.
         return unsafe { step(queue, settings, layer, &nothing, MoeStep::Combine) };
     }
-    let resources = Resources::new(queue.gpu.spec(), &settings)?;
+    let resources = queue.resources(&settings)?;
     let (forced, settings) = split_forced(settings);
     let is_fused = fuses_activation(layer, forced, &resources, settings)?;
     let scratch = Scratch::new(queue, Workspace::at(0, layer, is_fused).1)?;

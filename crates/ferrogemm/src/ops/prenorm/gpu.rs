@@ -4,7 +4,6 @@ use super::Prenorm;
 use super::plan::{TILE_ROWS, plan};
 use crate::cuda::queue::Queue;
 use crate::cuda::scratch::Scratches;
-use crate::device::Resources;
 use crate::kernel::plain_map::PlainMap;
 use crate::kernel::repack::repack;
 use crate::kernel::{LINE_BYTES, tma};
@@ -17,7 +16,7 @@ use crate::{Result, Settings};
 /// `job` must describe borrowed views on the queue's device.
 pub(crate) unsafe fn run(queue: &Queue, settings: Settings, job: &Prenorm) -> Result<()> {
     let &Prenorm { splits, m, n, k, .. } = job;
-    let resources = Resources::new(queue.gpu.spec(), &settings)?;
+    let resources = queue.resources(&settings)?;
     let (kernel, launch, mut parameters) = plan(job, &resources, settings)?;
     let function = queue.gpu.function(&kernel)?;
 

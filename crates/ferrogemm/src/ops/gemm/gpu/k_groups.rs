@@ -32,9 +32,10 @@ pub(super) unsafe fn enqueue_table(
     if plan.tiling.is_swapped {
         (a, b) = (b, a);
     }
+    let capability = queue.gpu.spec().capability;
     let parameters = k_group_table::Parameters {
-        a: GroupedOperand { map: gemm.a_map, ..a },
-        b: GroupedOperand { map: gemm.b_map, ..b },
+        a: GroupedOperand { map: gemm.a_map.for_small_tensor(capability), ..a },
+        b: GroupedOperand { map: gemm.b_map.for_small_tensor(capability), ..b },
         table,
         groups: KGroupsView::new(product, split),
     };

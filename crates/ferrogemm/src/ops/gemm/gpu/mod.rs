@@ -5,12 +5,12 @@ mod mixed_input;
 mod tiled;
 
 use super::job::{GemmJob, Grouping, RowForm};
-use super::plan::MainKernel;
+use super::plan::{MainKernel, Plan};
 use super::pre_pass::label_runs;
 use super::tiled::parameters::RowGroupsView;
+use crate::cuda::driver::{Function, Launch};
 use crate::cuda::queue::Queue;
 use crate::cuda::scratch::Scratches;
-use crate::device::Resources;
 use crate::{Result, Settings};
 
 /// Quantized activations, three copies for each operand, and a list or table of groups.
@@ -19,8 +19,7 @@ const MOST_ALLOCATIONS: usize = 8;
 /// # Safety
 /// The job must describe memory of the queue's device that outlasts the work.
 pub(super) unsafe fn run(job: &GemmJob, queue: &Queue, settings: Settings) -> Result<()> {
-    let plan = job.plan(&Resources::new(queue.gpu.spec(), &settings)?, settings)?;
-    let function = queue.gpu.function(&plan.kernel())?;
+    let (plan, function, launch) = plan_that_fits(job, queue, settings)?;
     let (mut job, mut scratch) = (*job, Scratches::<MOST_ALLOCATIONS>::new(queue));
     let mut allocate = |bytes| scratch.allocate(bytes);
     // SAFETY: passed on from the caller. Scratch is released in stream order, and kernels clamp
@@ -40,7 +39,7 @@ pub(super) unsafe fn run(job: &GemmJob, queue: &Queue, settings: Settings) -> Re
         match &plan.main {
             MainKernel::MixedInput(plan) => {
                 let parameters = mixed_input::parameters(&job.product, plan, row_groups);
-                queue.launch(function, &mixed_input::launch(plan, settings), &parameters)
+                queue.launch(function, &launch, &parameters)
             }
             MainKernel::Tiled(problem, plan) => {
                 let mut parameters = match &job.grouping {
@@ -58,8 +57,30 @@ pub(super) unsafe fn run(job: &GemmJob, queue: &Queue, settings: Settings) -> Re
                     (parameters.gating, parameters.out_scales) =
                         (gated.gating, gated.scales.into());
                 }
-                queue.launch(function, &tiled::launch(plan, settings), &parameters)
+                queue.launch(function, &launch, &parameters)
             }
+        }
+    }
+}
+
+/// The driver tells how large a cluster may be only of a loaded kernel, so a share of a GPU may
+/// take a second plan.
+fn plan_that_fits(
+    job: &GemmJob,
+    queue: &Queue,
+    settings: Settings,
+) -> Result<(Plan, Function, Launch)> {
+    let mut resources = queue.resources(&settings)?;
+    loop {
+        let plan = job.plan(&resources, settings)?;
+        let function = queue.gpu.function(&plan.kernel())?;
+        let launch = match &plan.main {
+            MainKernel::MixedInput(plan) => mixed_input::launch(plan, settings),
+            MainKernel::Tiled(_, plan) => tiled::launch(plan, settings),
+        };
+        match queue.lower_cluster_limit(function, &launch)? {
+            Some(limit) => resources.largest_cluster = limit,
+            None => return Ok((plan, function, launch)),
         }
     }
 }

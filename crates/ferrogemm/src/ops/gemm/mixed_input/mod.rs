@@ -147,8 +147,9 @@ impl MixedPlan {
         let most = resources.blocks_per_sm(footprint::most_blocks(&types, &tiling, resources)?);
         let blocks_per_sm = (1..most).find(|&blocks| room(blocks) >= needed).unwrap_or(most);
         let room = room(blocks_per_sm);
+        let fits = resources.path != KernelPath::Portable && k_splits <= resources.largest_cluster;
         // A block's inbox for partial sums serves one tile.
-        if k_splits > 1 && (resources.path == KernelPath::Portable || room < needed) {
+        if k_splits > 1 && (!fits || room < needed) {
             return None;
         }
         // Where it may, the hardware hands out the tiles, and so evens out the multiprocessors.

@@ -174,7 +174,8 @@ impl Problem {
 
     /// The cluster tiles and the blocks of a launch, unless the resources rule it out.
     pub fn tiles_and_blocks(&self, tiling: &Tiling, resources: &Resources) -> Option<(u32, u32)> {
-        let tiles = self.cluster_tiles(tiling)?;
+        let fits = tiling.cluster.size() <= resources.largest_cluster;
+        let tiles = self.cluster_tiles(tiling).filter(|_| fits)?;
         let room =
             resources.sms * resources.blocks_per_sm(tiling.blocks_per_sm()) / tiling.cluster.size();
         // A block's inbox for partial sums serves one tile.
