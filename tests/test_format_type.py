@@ -138,18 +138,21 @@ def test_moe(device, stated):
     assert_same_bits(found, fg.moe(tokens, *routing, *experts))
 
 
-def test_indexer(device):
+@pytest.mark.parametrize("stated", [MXFP4, MXFP8])
+def test_indexer(device, stated):
     def with_words(*shape):
-        values, scales = as_bytes(fg.quantize(floats(*shape, 128, device=device), MXFP4))
+        values, scales = fg.quantize(floats(*shape, 128, device=device), stated)
         return values, scales.view(torch.int32)[..., 0]
 
     q, weights = with_words(3, 16), floats(3, 16, device=device).float()
     starts = torch.zeros(3, dtype=torch.int32, device=device)
     keys = fg.RangedKeys(*with_words(10), starts, starts + 10)
     for call in (fg.indexer_logits, lambda *inputs: fg.indexer_topk(*inputs, 4)):
-        assert_same_bits(call((*q, MXFP4), weights, keys), call(q, weights, keys))
+        assert_same_bits(
+            call((q[0].view(torch.uint8), q[1], stated), weights, keys), call(q, weights, keys)
+        )
     with pytest.raises(fg.UnsupportedError, match=r"^q: "):
-        fg.indexer_logits((*q, MXFP8), weights, keys)
+        fg.indexer_logits((*q, fg.Format("nvfp4")), weights, keys)
 
 
 @pytest.mark.skipif(FP4 is None, reason="needs torch 2.8")

@@ -66,8 +66,8 @@ def indexer_logits(
     With `max_keys` there are that many instead, and column 0 is each row's first key. `fill` writes
     -inf outside each row's range. Without `out` or `out_dtype` the result is FP32.
 
-    For FP4, `q` is a pair of packed values and int32 scales, one for each head with an E8M0 for
-    each 32 values. The keys are then packed and scaled in the same way.
+    For MXFP8 and FP4, `q` is a pair of E4M3 or packed values and int32 scales, one for each head
+    with an E8M0 for each 32 values. The keys are then stored and scaled in the same way.
     """
     return _native.indexer_logits(
         q, weights, _tagged(keys), max_keys, fill, out, out_dtype, settings

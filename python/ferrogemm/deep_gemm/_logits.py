@@ -103,7 +103,7 @@ def fp8_mqa_logits(q: Tensor, kv: Pair, weights: Tensor, *args: Any, **kwargs: A
 
 
 def fp8_fp4_mqa_logits(q: Queries, kv: Pair, weights: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """As `fp8_mqa_logits`, where q may be (E4M3 values, None) or (FP4 values, scales).
+    """As `fp8_mqa_logits`, where q may be (E4M3, None) or (E4M3 or FP4, scales).
 
     After the two bounds come either (clean_logits, max_seqlen_k, logits_dtype) or
     (max_seqlen_k, logits_dtype, schedule_meta). Their types tell which.
@@ -184,7 +184,7 @@ def fp8_fp4_paged_mqa_logits(
     *args: Any,
     **kwargs: Any,
 ) -> Tensor:
-    """As `fp8_paged_mqa_logits`, where q may be (E4M3 values, None) or (FP4 values, scales).
+    """As `fp8_paged_mqa_logits`, where q may be (E4M3, None) or (E4M3 or FP4, scales).
 
     The last arguments are (clean_logits, logits_dtype, indices), or those without the first.
     """

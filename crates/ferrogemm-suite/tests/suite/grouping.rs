@@ -35,6 +35,16 @@ pub fn random_sizes(rng: &mut Rng) -> Vec<usize> {
         .collect()
 }
 
+/// An index as this type holds it. In I64 the extremes move to where their low halves are one.
+pub fn widened(index: i32, dtype: DType) -> f64 {
+    match index {
+        i32::MIN | i32::MAX if dtype == DType::I64 => {
+            f64::from(index.signum()) * 2_f64.powi(32) + 1.0
+        }
+        _ => index.into(),
+    }
+}
+
 pub fn place_entries(stream: &Stream, entries: &[i32], layout: Layout) -> Placed {
     let array = Array::from_fn(DType::I32, &[entries.len()], |index| entries[index].into());
     Placed::input(stream, &array, layout)

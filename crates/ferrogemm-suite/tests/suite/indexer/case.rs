@@ -1,9 +1,11 @@
 //! Indexer inputs, and their logits in float64.
 
 use ferrogemm::DType::{self, E4M3, F32, I32};
-use ferrogemm::{Buffer, IndexerKeys, IndexerLogits, IndexerTopK, Stream, Tensor};
+use ferrogemm::{Buffer, IndexerKeys, IndexerLogits, IndexerTopK, Operand, Stream, Tensor};
 use ferrogemm_suite::oracle::round;
 use ferrogemm_suite::{Array, Data, Layout, Placed, Rng};
+
+use crate::grouping::widened;
 
 /// Every key is one of this many vectors under its own scale, which keeps the oracle quick.
 const VECTORS: usize = 41;
@@ -87,6 +89,10 @@ pub struct Case {
     pub out_layout: Layout,
     /// Whether the queries of a sequence are the first few of a longer list.
     pub sliced_queries: bool,
+    /// Whether heads and keys have a scale for each 32 values.
+    pub is_mxfp8: bool,
+    /// Of ranges, lengths, page numbers and ids.
+    pub indices: DType,
 }
 
 impl Case {
@@ -102,6 +108,8 @@ impl Case {
             layout: Layout::ROWS,
             out_layout: Layout::ROWS,
             sliced_queries: false,
+            is_mxfp8: false,
+            indices: I32,
         }
     }
 
@@ -143,6 +151,26 @@ impl Case {
             seen,
         }
     }
+
+    /// What MXFP8 multiplies a value of a head by, as a power of two. A key's is the opposite, so the
+    /// logits are those without. A row's scales lie too far apart for any one scale to stand in.
+    fn block_exponent(block: usize) -> i32 {
+        [0, 40, -25, 9][block]
+    }
+
+    /// The word for a vector with this common scale, with NaN in the spare bytes.
+    fn word(&self, scale: f64, sign: i32) -> i32 {
+        let code = |block| match block * 32 < self.head_size && !scale.is_nan() {
+            true => (127 + scale.log2() as i32 + sign * Self::block_exponent(block)) as u8,
+            false => 0xff,
+        };
+        i32::from_le_bytes(std::array::from_fn(code))
+    }
+
+    /// The common scale of one head of a row.
+    fn head_scale(&self, row: usize, head: usize) -> f64 {
+        if self.is_mxfp8 { [1.0, 0.5, 2.0][(row + head) % 3] } else { 1.0 }
+    }
 }
 
 pub struct Inputs {
@@ -168,7 +196,7 @@ impl Inputs {
                     product += query[index] * key[index];
                     index += 1;
                 }
-                weight * if product < 0.0 { 0.0 } else { product }
+                self.case.head_scale(row, head) * weight * if product < 0.0 { 0.0 } else { product }
             };
             self.weights.row(0, row).iter().enumerate().map(head).sum()
         };
@@ -230,8 +258,11 @@ impl Inputs {
             for key in &self.keys[first..][..paging.page] {
                 bytes.extend(&key.map_or(&dead[..], |(vector, _)| &codes[vector * size..])[..size]);
             }
-            let scales = (first..first + paging.page).map(|key| self.key_scale(key) as f32);
-            bytes.extend(scales.flat_map(f32::to_le_bytes));
+            let scales = (first..first + paging.page).map(|key| self.key_scale(key));
+            bytes.extend(scales.flat_map(|scale| match self.case.is_mxfp8 {
+                true => self.case.word(scale, -1).to_le_bytes(),
+                false => (scale as f32).to_le_bytes(),
+            }));
         }
         bytes
     }
@@ -240,8 +271,8 @@ impl Inputs {
         let Case { heads, head_size, layout, .. } = self.case;
         let place = |array: &Array| Placed::input(stream, array, layout);
         let integers = |shape: &[usize], values: &[i32]| {
-            let values = values.iter().map(|&value| value.into()).collect();
-            place(&Array { dtype: I32, shape: shape.to_vec(), values })
+            let values = values.iter().map(|&value| widened(value, self.case.indices)).collect();
+            place(&Array { dtype: self.case.indices, shape: shape.to_vec(), values })
         };
         let count = self.keys.len();
         let (q, cache, parts) = match &self.case.form {
@@ -250,7 +281,11 @@ impl Inputs {
                     .map(|index| self.key_value(index / head_size, index % head_size))
                     .collect();
                 let values = Array { dtype: E4M3, shape: vec![count, head_size], values };
-                let scales = Array::from_fn(F32, &[count], |key| self.key_scale(key));
+                let word = |key| self.case.word(self.key_scale(key), -1).into();
+                let scales = match self.case.is_mxfp8 {
+                    true => Array::from_fn(I32, &[count], word),
+                    false => Array::from_fn(F32, &[count], |key| self.key_scale(key)),
+                };
                 let bounds = |side: usize| {
                     let bounds: Vec<_> = ranges.iter().map(|range| range[side]).collect();
                     integers(&[ranges.len()], &bounds)
@@ -276,7 +311,10 @@ impl Inputs {
             }
         };
         let (case, stream, weights) = (self.case.clone(), stream.clone(), place(&self.weights));
-        PlacedInputs { case, stream, q, weights, cache, parts }
+        let word = |at| case.word(case.head_scale(at / heads, at % heads), 1).into();
+        let words = Array::from_fn(I32, &self.weights.shape, word);
+        let q_words = case.is_mxfp8.then(|| place(&words));
+        PlacedInputs { case, stream, q, q_words, weights, cache, parts }
     }
 }
 
@@ -284,6 +322,7 @@ pub struct PlacedInputs {
     case: Case,
     stream: Stream,
     q: Placed,
+    q_words: Option<Placed>,
     pub weights: Placed,
     cache: Option<Buffer<u8>>,
     /// The other tensors of the keys, in the order that their constructor takes them.
@@ -298,6 +337,20 @@ impl PlacedInputs {
         let sequence = row * (paging.next_n + usize::from(self.case.sliced_queries));
         let shape = [paging.sequences(), paging.next_n, heads, size];
         q.as_strided(0, &shape, &[sequence, row, head, value]).unwrap()
+    }
+
+    fn queries(&self) -> Operand<'_> {
+        let Some(words) = self.q_words.as_ref().map(Placed::tensor) else { return self.q().into() };
+        let Form::Paged(paging) = &self.case.form else { return Operand::scaled(self.q(), words) };
+        let (shape, &[row, head]) =
+            ([paging.sequences(), paging.next_n, self.case.heads], words.strides())
+        else {
+            panic!()
+        };
+        Operand::scaled(
+            self.q(),
+            words.as_strided(0, &shape, &[row * shape[1], row, head]).unwrap(),
+        )
     }
 
     pub fn cache(&self) -> Tensor<'_> {
@@ -323,7 +376,7 @@ impl PlacedInputs {
     pub fn logits(&self, shape: &[usize]) -> Array {
         let Case { output, out_layout, relative_cols, fill, .. } = self.case;
         let mut out = Placed::blank(&self.stream, output, shape, out_layout);
-        IndexerLogits::new(self.q(), self.weights.tensor(), self.keys())
+        IndexerLogits::new(self.queries(), self.weights.tensor(), self.keys())
             .relative(relative_cols.is_some())
             .fill(fill)
             .run(&self.stream, out.tensor_mut())
@@ -334,7 +387,7 @@ impl PlacedInputs {
     pub fn top_k(&self, k: usize, physical: bool, scratch_bytes: usize) -> Array {
         let stale = Array::filled(I32, &[self.weights.initial.shape[0], k], -7.0);
         let mut out = Placed::output(&self.stream, &stale, self.case.out_layout);
-        IndexerTopK::new(self.q(), self.weights.tensor(), self.keys())
+        IndexerTopK::new(self.queries(), self.weights.tensor(), self.keys())
             .physical(physical)
             .scratch_bytes(scratch_bytes)
             .run(&self.stream, out.tensor_mut())

@@ -2,18 +2,20 @@
 
 mod case;
 mod fp4;
+mod mxfp8;
 
 use case::{Case, Form, Paging};
 use ferrogemm::DType::{BF16, F16, F32, I32};
 use ferrogemm::{Error, IndexerKeys, IndexerLogits, IndexerTopK};
 use ferrogemm_suite::{Array, Data, Kind, Layout, Placed, Rng, Target, Test, tests};
 use fp4::fp4_inputs;
+use mxfp8::{mxfp8_inputs, mxfp8_top_k};
 
 pub fn tests() -> Vec<Test> {
     tests![
         Kind::ALL => ranged_keys, paged_keys, rows_grouped_by_ids, random_sizes_and_strides,
             indices_outside_the_keys, nothing_to_score, ones_give_2048, gaussian_data,
-            a_nan_spoils_only_its_row, fp4_inputs,
+            a_nan_spoils_only_its_row, fp4_inputs, mxfp8_inputs, mxfp8_top_k,
             top_k_with_ties, top_k_in_chunks, top_k_of_extreme_logits, top_k_of_long_rows,
             bad_arguments;
         Kind::KERNELS => bits_do_not_depend_on_the_division;

@@ -6,7 +6,7 @@ use std::ops::Range;
 use super::job::{Logits, Scoring, Selection, Store};
 use crate::cpu::matmul::add_product;
 use crate::cpu::{factor, lines, threads, zeros};
-use crate::format::{Factor, Scales};
+use crate::format::{Factor, MX_BLOCK, Scales};
 use crate::tensor::Matrices;
 use crate::{DType, Format, Result};
 
@@ -152,10 +152,11 @@ unsafe fn read_index(entries: &Matrices, row: usize, col: usize) -> usize {
     unsafe { *(entries.address_of(0, row, col) as *const i32) }.max(0) as usize
 }
 
-/// A query or a key. FP4 is multiplied by the scales at address `word`. Both must exist.
+/// A query or a key, times the E8M0 scales at address `word` if it has any. Both must exist.
 unsafe fn read_vector(values: Matrices, word: Option<u64>, line: &mut [f32]) {
     let entries = |address| Matrices { address, dtype: DType::E8M0, col_stride: 1, ..values };
-    let scales = word.map(|address| Scales::of(entries(address), Format::MXFP4));
+    let format = Format::of(values.dtype, DType::E8M0, [1, MX_BLOCK]);
+    let scales = word.map(|address| Scales::of(entries(address), format));
     // SAFETY: passed on from the caller.
     unsafe { factor::read(&Factor { values, scales }, [0; 3], line) }
 }

@@ -2,9 +2,9 @@
 
 use super::job::{Logits, Scoring, Selection, Store};
 use super::logits_kernel::{KeySource, LogitsKernel, LogitsProblem};
-use super::parameters;
 use super::restate::in_e4m3;
 use super::top_k_kernel::{self, TopKKernel};
+use super::{mxfp8, parameters};
 use crate::cuda::driver::{Function, Launch};
 use crate::cuda::queue::Queue;
 use crate::cuda::scratch::{Scratch, Scratches};
@@ -87,8 +87,49 @@ fn map(
     }
 }
 
-/// The logits kernel, bound to the keys.
-struct Scorer<'q> {
+/// The kernel for the inputs' format.
+#[allow(clippy::large_enum_variant)]
+enum Scorer<'q> {
+    RowScaled(RowScaledScorer<'q>),
+    Mxfp8 { queue: &'q Queue, settings: Settings, sms: u32 },
+}
+
+impl<'q> Scorer<'q> {
+    /// # Safety
+    /// As for [`logits`].
+    unsafe fn new(
+        queue: &'q Queue,
+        settings: Settings,
+        scoring: &Scoring,
+        output: DType,
+    ) -> Result<Self> {
+        if scoring.q_scales.is_some() {
+            let sms = queue.resources(&settings)?.sms;
+            return Ok(Self::Mxfp8 { queue, settings, sms });
+        }
+        // SAFETY: passed on from the caller.
+        unsafe { RowScaledScorer::new(queue, settings, scoring, output) }.map(Self::RowScaled)
+    }
+
+    /// Scores some of the rows that this was made for.
+    ///
+    /// # Safety
+    /// As for [`logits`].
+    unsafe fn launch(&self, scoring: &Scoring, logits: &Logits) -> Result<()> {
+        // SAFETY: passed on from the caller, and the kernels clamp their indices.
+        unsafe {
+            match self {
+                Self::RowScaled(scorer) => scorer.launch(scoring, logits),
+                Self::Mxfp8 { queue, settings, sms } => {
+                    mxfp8::plan(scoring, logits, *sms, *settings).enqueue(queue)
+                }
+            }
+        }
+    }
+}
+
+/// The logits kernel for keys with one scale each, bound to the keys.
+struct RowScaledScorer<'q> {
     queue: &'q Queue,
     settings: Settings,
     kernel: LogitsKernel,
@@ -98,7 +139,7 @@ struct Scorer<'q> {
     _repacked: Scratches<'q, 1>,
 }
 
-impl<'q> Scorer<'q> {
+impl<'q> RowScaledScorer<'q> {
     /// # Safety
     /// As for [`logits`].
     unsafe fn new(
@@ -147,8 +188,6 @@ impl<'q> Scorer<'q> {
         Ok(Self { queue, settings, kernel, function, blocks: resources.sms, key_map, _repacked })
     }
 
-    /// Scores some of the rows that this was made for.
-    ///
     /// # Safety
     /// As for [`logits`].
     unsafe fn launch(&self, scoring: &Scoring, logits: &Logits) -> Result<()> {

@@ -12,7 +12,7 @@ pub(crate) struct Scoring {
     /// The first sequence's `[steps, heads, head_size]`.
     pub q: Matrices,
     pub q_sequence_stride: usize,
-    /// Words of E8M0 scales by sequence, step and head, if the queries and keys are FP4.
+    /// Words of E8M0 scales by sequence, step and head, if the queries and keys are MXFP8 or FP4.
     pub q_scales: Option<Matrices>,
     pub weights: Matrices,
     pub store: Store,
@@ -80,7 +80,7 @@ impl Scoring {
     }
 
     /// Consecutive pieces of at most `most` rows, each with its first row. A piece is either whole
-    /// sequences or a part of one. There must be rows, in E4M3.
+    /// sequences or a part of one. There must be rows.
     pub fn chunks(&self, most: usize) -> impl Iterator<Item = (usize, Self)> {
         let (sequences, steps) = ((most / self.steps).max(1), most.min(self.steps));
         (0..self.sequences).step_by(sequences).flat_map(move |sequence| {
@@ -102,6 +102,8 @@ impl Scoring {
         };
         let mut rest = *self;
         rest.q.address = self.query(sequence, step).address;
+        rest.q_scales = (self.q_scales)
+            .map(|words| Matrices { address: words.address_of(sequence, step, 0), ..words });
         rest.weights = from(self.weights, sequence * self.steps + step, 0);
         rest.ranges.starts = self.ranges.starts.map(|starts| from(starts, sequence, step));
         rest.ranges.ends = from(self.ranges.ends, sequence, step);

@@ -5,14 +5,16 @@ use crate::format::{MX_BLOCK, Role};
 use crate::tensor::{Matrices, check};
 use crate::{DType, Device, Error, Format, Operand, Result, Tensor};
 
-const MAX_HEADS: usize = 128;
+pub(super) const MAX_HEADS: usize = 128;
 const HEAD_SIZES: [usize; 3] = [32, 64, 128];
+const FORMATS: [Format; 2] = [Format::MXFP8, Format::MXFP4];
 const SCALE_BYTES: usize = size_of::<f32>();
 
 /// E4M3 keys with one FP32 scale each, and the part of them that each query sees.
 ///
-/// FP4 queries go with FP4 keys. Those have `D / 2` bytes in place of each `D` below, and for a
-/// scale an `i32` with one E8M0 for each 32 values, the first in the lowest byte.
+/// MXFP8 queries go with MXFP8 keys, and FP4 queries with FP4 keys. Both have for a scale an `i32`
+/// with one E8M0 for each 32 values, the first in the lowest byte. FP4 has `D / 2` bytes in place
+/// of each `D` below.
 ///
 /// Ranges, lengths and page numbers are `i32` tensors on the keys' device. The host never reads
 /// them, and any that points outside the keys is clamped.
@@ -84,10 +86,13 @@ impl<'a> IndexerKeys<'a> {
         };
         let q = &queries.values;
         let (value_types, scale_type): (&[_], _) = match queries.scales {
-            Some(_) => (&[DType::U8, DType::E2M1x2], DType::I32),
+            Some(_) if queries.element() == DType::E2M1x2 => {
+                (&[DType::U8, DType::E2M1x2], DType::I32)
+            }
+            Some(_) => (&[DType::E4M3, DType::U8], DType::I32),
             None => (&[DType::E4M3], DType::F32),
         };
-        if let Some(format) = queries.format.filter(|&format| format != Format::MXFP4) {
+        if let Some(format) = queries.format.filter(|format| !FORMATS.contains(format)) {
             return Err(Error::Unsupported(format!("q: the indexer takes no {format}")));
         }
         queries.check_stated_types(Role { values: "q", scales: "q's scales", k_is_last: true })?;

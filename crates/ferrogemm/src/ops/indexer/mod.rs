@@ -5,6 +5,7 @@ mod gpu;
 mod job;
 mod keys;
 mod logits_kernel;
+mod mxfp8;
 mod parameters;
 mod restate;
 pub(crate) mod sample;
@@ -58,7 +59,8 @@ impl<'a> IndexerLogits<'a> {
     /// `q` is E4M3 in the shape that `keys` names, with up to 128 heads of size 32, 64 or 128.
     /// `weights` is FP32, with a row for each query and a column for each head.
     ///
-    /// For FP4, `q` is [`Operand::scaled`] of E2M1x2 or U8 pairs and an `i32` of scales for each head.
+    /// For MXFP8 and FP4, `q` is [`Operand::scaled`] of E4M3 values, or of E2M1x2 or U8 pairs, and
+    /// an `i32` of scales for each head.
     pub fn new(q: impl Into<Operand<'a>>, weights: Tensor<'a>, keys: IndexerKeys<'a>) -> Self {
         Self { q: q.into(), weights, keys, relative: false, max_keys: None, fill: true }
     }

@@ -84,7 +84,9 @@ pub(super) unsafe fn in_e4m3<'q>(
     settings: Settings,
     scoring: &Scoring,
 ) -> Result<(Scoring, Option<[Scratch<'q>; 2]>)> {
-    let Some(q_scales) = scoring.q_scales else { return Ok((*scoring, None)) };
+    let Some(q_scales) = scoring.q_scales.filter(|_| scoring.q.dtype == DType::E2M1x2) else {
+        return Ok((*scoring, None));
+    };
     let &Scoring { steps, heads, head_size, .. } = scoring;
     let restater = Restater { queue, settings, head_size };
     let (queries, q, weights) = restater.rows(Parameters {
