@@ -34,6 +34,9 @@ impl<'py> Call<'py> {
             }
         };
         self.dispatch(operation, array::from_fn(|index| (names[index], &outputs[index])), asked)?;
+        if out.is_some() {
+            self.mark_written(&outputs)?;
+        }
         match &outputs[..] {
             [only] => Ok(only.clone()),
             several => Ok(PyTuple::new(self.py, several)?.into_any()),
@@ -46,7 +49,17 @@ impl<'py> Call<'py> {
         operation: &(impl Operation<N> + Sync),
         outputs: [(&'static str, &Object<'py>); N],
     ) -> Result<()> {
-        self.dispatch(operation, outputs, None)
+        self.dispatch(operation, outputs, None)?;
+        self.mark_written(outputs.map(|(_, output)| output))
+    }
+
+    /// So that a backward pass which needs what the outputs held fails, as after torch's own writes.
+    pub fn mark_written<'a>(&self, outputs: impl IntoIterator<Item = &'a Object<'py>>) -> Result<()>
+    where
+        'py: 'a,
+    {
+        let Some(torch) = self.torch else { return Ok(()) };
+        Ok(outputs.into_iter().try_for_each(|output| torch.mark_written(output))?)
     }
 
     fn dispatch<const N: usize>(
@@ -71,6 +84,9 @@ impl<'py> Call<'py> {
         };
         match dtype? {
             dtype @ (DType::BF16 | DType::F16 | DType::F32) => Ok(dtype),
+            dtype @ (DType::E4M3 | DType::E5M2 | DType::E2M1x2) => {
+                Err(Failure::unsupported(name, format!("type {dtype}")))
+            }
             dtype => Err(Failure::invalid(name, "bf16, f16 or f32", dtype)),
         }
     }

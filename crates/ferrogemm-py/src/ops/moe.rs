@@ -81,8 +81,9 @@ pub fn moe_step<'py>(
         let (step, moe) = (choice("step", step, STEPS)?, read_layer(call, layer.each_ref())?);
         let [a, b, c, d, e, f, g, h] =
             buffers.each_ref().map(|buffer| call.writable("buffers", buffer));
-        let buffers = MoeBuffers { alignment, tensors: [a?, b?, c?, d?, e?, f?, g?, h?] };
-        let out = call.writable("out", out)?;
-        call.on_stream(|stream| moe.run_step(stream, step, buffers, out))
+        let views = MoeBuffers { alignment, tensors: [a?, b?, c?, d?, e?, f?, g?, h?] };
+        let out_view = call.writable("out", out)?;
+        call.on_stream(|stream| moe.run_step(stream, step, views, out_view))?;
+        call.mark_written(buffers.iter().chain([out]))
     })
 }

@@ -3,6 +3,7 @@
 mod allocator;
 mod exchange;
 mod reader;
+mod versions;
 
 pub use allocator::TorchAllocator;
 use exchange::ExchangeApi;
@@ -12,6 +13,7 @@ use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyDict, PyTuple};
 pub use reader::Reader;
+use versions::Versions;
 
 use crate::call::Object;
 use crate::dtypes::{self, DTYPES};
@@ -25,6 +27,7 @@ pub struct Torch {
     dtypes: Vec<(DType, Py<PyAny>)>,
     is_grad_enabled: Py<PyAny>,
     empty: Py<PyAny>,
+    versions: Versions,
 }
 
 static TORCH: PyOnceLock<Torch> = PyOnceLock::new();
@@ -60,12 +63,19 @@ impl Torch {
                 dtypes: dtypes.collect::<PyResult<_>>()?,
                 is_grad_enabled: attribute("is_grad_enabled")?,
                 empty: attribute("empty")?,
+                versions: Versions::new(&torch.getattr("_C")?)?,
             })
         })
     }
 
     pub fn is_grad_enabled(&self, py: Python<'_>) -> PyResult<bool> {
         self.is_grad_enabled.bind(py).call0()?.is_truthy()
+    }
+
+    /// Tells autograd that `object` was written, if it is a tensor.
+    pub fn mark_written(&self, object: &Object<'_>) -> PyResult<()> {
+        let is_tensor = object.get_type().is_subclass(self.tensor_class.bind(object.py()))?;
+        if is_tensor { self.versions.advance(object) } else { Ok(()) }
     }
 
     /// The way to read `object`, if it is a tensor.
