@@ -4,7 +4,7 @@ use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
 use pyo3::types::PyType;
 
-use crate::call::{Call, Gradients, Names, Object};
+use crate::call::{Call, Gradients, Object};
 use crate::dtypes;
 use crate::error::{Failure, Result};
 
@@ -28,7 +28,7 @@ impl Format {
     #[staticmethod]
     fn of(operand: &Object<'_>) -> Result<Option<Self>> {
         Call::with(operand.py(), None, Gradients::Ignore, |call| {
-            Ok(call.operand(Names::ALONE, operand)?.format()?.map(Self))
+            Ok(call.lone_operand(operand)?.format()?.map(Self))
         })
     }
 

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from .._errors import ArgumentTypeError, InvalidArgumentError
 from .._native import Format, Settings
+from .._ops.quantize import TransposedPairs, TransposedQuantized, TransposedTensorScaled
 
 _SETTINGS = tuple(Settings().__getnewargs_ex__()[1])
 _TEMPLATES = 4096
@@ -43,7 +44,8 @@ class Packed:
                     return f"['outputs',{index}]"
             return _appended("inputs", self.inputs, _plain(value))
         if isinstance(value, (tuple, list)):
-            return "(" + "".join([self.add(item) + "," for item in value]) + ")"
+            items = "(" + "".join([self.add(item) + "," for item in value]) + ")"
+            return f"['transposed',{items}]" if isinstance(value, TransposedPairs) else items
         if value is None or isinstance(value, (bool, str)):
             return f"{value!r}"
         if isinstance(value, int):
@@ -96,6 +98,9 @@ def unpack(
             return getattr(torch, detail.removeprefix("torch."))
         if kind == "format":
             return Format(detail)
+        if kind == "transposed":
+            marked = TransposedQuantized if len(detail) == 2 else TransposedTensorScaled
+            return marked(*build(detail))
         if kind == "settings":
             return Settings(**dict(zip(_SETTINGS, build(detail)))) if with_settings else None
         return lists[kind][detail]

@@ -36,7 +36,9 @@ class Quantized(_Pair):
         """The same memory with the last two axes exchanged."""
         values, scales = self
         scales = scales.swapaxes(-1, -2) if scales.ndim >= 2 else scales
-        return Quantized(values.swapaxes(-1, -2), scales)
+        values = values.swapaxes(-1, -2)
+        is_marked = _hides_its_pairs(values, scales) and not isinstance(self, TransposedPairs)
+        return TransposedQuantized(values, scales) if is_marked else Quantized(values, scales)
 
 
 class _Triple(NamedTuple):
@@ -57,7 +59,34 @@ class TensorScaled(_Triple):
     def T(self) -> TensorScaled:  # noqa: N802
         """The same memory with the last two axes exchanged."""
         values, scales, tensor_scale = self
-        return TensorScaled(values.swapaxes(-1, -2), scales.swapaxes(-1, -2), tensor_scale)
+        values, scales = values.swapaxes(-1, -2), scales.swapaxes(-1, -2)
+        if _hides_its_pairs(values, scales) and not isinstance(self, TransposedPairs):
+            return TransposedTensorScaled(values, scales, tensor_scale)
+        return TensorScaled(values, scales, tensor_scale)
+
+
+def _hides_its_pairs(values: Tensor, scales: Tensor) -> bool:
+    """Whether this is FP4 whose shapes leave open which axis is packed, as those of 1x2 do."""
+    if scales.ndim >= 2:
+        (rows, cols), (down, across) = values.shape[-2:], scales.shape[-2:]
+        if (down == rows) != (across == cols):
+            return False
+    return "float8" not in str(values.dtype)
+
+
+class TransposedPairs:
+    """Marks such FP4 as the result of `.T`."""
+
+    __slots__ = ()
+    _is_transposed = True
+
+
+class TransposedQuantized(Quantized, TransposedPairs):
+    __slots__ = ()
+
+
+class TransposedTensorScaled(TensorScaled, TransposedPairs):
+    __slots__ = ()
 
 
 @overload

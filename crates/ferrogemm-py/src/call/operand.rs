@@ -1,6 +1,7 @@
 //! Operands: a tensor, or `(values, scales[, tensor_scale][, format])`.
 
 use ferrogemm::Operand;
+use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyList, PyTuple};
 
@@ -39,6 +40,16 @@ impl<'py> Call<'py> {
             operand = operand.tensor_scale(part("tensor_scale", 2)?);
         }
         Ok(format.map_or(operand, |format| operand.with_format(format)))
+    }
+
+    /// An operand outside any product, where nothing else says which axis its pairs of FP4 lie along.
+    pub fn lone_operand<'a>(&'a self, object: &'a Object<'py>) -> Result<Operand<'a>> {
+        let is_marked = sequence_length(object).is_some()
+            && object.hasattr(intern!(self.py, "_is_transposed"))?;
+        if !is_marked {
+            return self.operand(Names::ALONE, object);
+        }
+        Ok(self.operand(Names::ALONE, self.keep(object.getattr("T")?))?.t())
     }
 }
 

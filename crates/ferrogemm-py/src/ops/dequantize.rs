@@ -3,7 +3,7 @@
 use ferrogemm::Dequantize;
 use pyo3::prelude::*;
 
-use crate::call::{Call, Gradients, Names, Object};
+use crate::call::{Call, Gradients, Object};
 use crate::error::Result;
 
 /// Multiplies FP8 or FP4 values by their scales, and returns the result.
@@ -19,6 +19,6 @@ pub fn dequantize<'py>(
     settings: Option<&Object<'py>>,
 ) -> Result<Object<'py>> {
     Call::with(x.py(), settings, Gradients::Refuse, |call| {
-        call.run(&Dequantize::new(call.operand(Names::ALONE, x)?), ["out"], out, out_dtype)
+        call.run(&Dequantize::new(call.lone_operand(x)?), ["out"], out, out_dtype)
     })
 }

@@ -1,7 +1,7 @@
 //! A factor of a product: values, with scales if they are FP8 or FP4.
 
-use super::{Factor, Format, MX_BLOCK, NV_BLOCK, Role, SCALE_BLOCK};
-use crate::tensor::check;
+use super::{Factor, Format, MX_BLOCK, NV_BLOCK, PER_WORD, Role, SCALE_BLOCK};
+use crate::tensor::{Matrices, check};
 use crate::{DType, Error, Result, Tensor};
 
 /// One factor of a product. BF16 and FP16 tensors convert with `into`.
@@ -14,6 +14,8 @@ pub struct Operand<'a> {
     pub(crate) scale_block: Option<usize>,
     /// The whole format, likewise.
     pub(crate) format: Option<Format>,
+    /// Whether [`Operand::t`] made it, which the shapes of FP4 cannot always show.
+    pub(crate) is_transposed: bool,
 }
 
 impl<'a> Operand<'a> {
@@ -85,7 +87,7 @@ impl<'a> Operand<'a> {
     #[must_use]
     pub fn t(self) -> Self {
         let (scales, format) = (self.scales.map(Tensor::t), self.format.map(Format::t));
-        Self { values: self.values.t(), scales, format, ..self }
+        Self { values: self.values.t(), scales, format, is_transposed: !self.is_transposed, ..self }
     }
 
     /// The values, as they were given.
@@ -141,12 +143,41 @@ impl<'a> Operand<'a> {
         let scales = self.scales.as_ref().map_or(&[][..], Tensor::shape);
         let runs_down = match (self.format, self.values.shape(), scales) {
             (Some(format), ..) => !format.runs_along_rows(),
-            // A single row of FP4 pairs has as many rows as its scales.
-            (None, [.., 1, cols], [.., 1, across]) => across == cols && *cols > 1,
-            (None, [.., rows, cols], [.., down, across]) => down != rows && across == cols,
-            _ => false,
+            (None, &[.., rows, cols], &[.., down, across]) => {
+                match (down == rows, across == cols) {
+                    (true, false) => rows == 1 && self.has_only_row_blocks(cols, across),
+                    (false, true) => !(cols == 1 && self.has_only_row_blocks(rows, down)),
+                    // A single element along K has as many scales.
+                    (true, true) if rows > 1 => false,
+                    (true, true) if rows == 1 && cols > 1 => true,
+                    _ => self.has_transposed_pairs(),
+                }
+            }
+            _ => self.has_transposed_pairs(),
         };
         Role { k_is_last: !runs_down, ..Role::ALONE }
+    }
+
+    /// Whether so many scales suit an axis of `size` elements as blocks of rows, but not as K.
+    fn has_only_row_blocks(&self, size: usize, entries: usize) -> bool {
+        const USUAL: &[usize] = &[MX_BLOCK, SCALE_BLOCK, Format::WHOLE];
+        let k_blocks = match self.scales.map(|scales| scales.dtype()) {
+            Some(DType::E4M3) => &[NV_BLOCK],
+            Some(DType::I32) => &[PER_WORD * MX_BLOCK, PER_WORD * SCALE_BLOCK][..],
+            _ => USUAL,
+        };
+        let fit = |size: usize, blocks: &[usize]| {
+            blocks.iter().any(|&block| size.div_ceil(block) == entries)
+        };
+        fit(size, USUAL) && !fit(size.saturating_mul(self.values_per_element()), k_blocks)
+    }
+
+    /// Whether pairs of FP4 lay along contiguous rows until [`Operand::t`] turned them.
+    fn has_transposed_pairs(&self) -> bool {
+        let values = Matrices::of(&self.values);
+        self.is_transposed
+            && self.element() == DType::E2M1x2
+            && (values.row_stride <= 1 || values.col_stride == 0)
     }
 
     /// The tensors have the types of the stated format, if there is one.
@@ -185,6 +216,13 @@ impl<'a> Operand<'a> {
 
 impl<'a> From<Tensor<'a>> for Operand<'a> {
     fn from(values: Tensor<'a>) -> Self {
-        Self { values, scales: None, tensor_scale: None, scale_block: None, format: None }
+        Self {
+            values,
+            scales: None,
+            tensor_scale: None,
+            scale_block: None,
+            format: None,
+            is_transposed: false,
+        }
     }
 }

@@ -34,7 +34,7 @@ impl<'a> Dequantize<'a> {
     /// scales have one entry for each index, for each 128, or one in all; a scalar serves too.
     ///
     /// The other [formats](Operand::scaled) run their blocks, and their pairs of FP4, along the last
-    /// axis. They run down the columns if only those have a scale each, as after [`Operand::t`],
+    /// axis. They run down the columns after [`Operand::t`], if only the columns have a scale each,
     /// or if a [stated format](Operand::with_format) says so.
     pub fn new(operand: Operand<'a>) -> Self {
         Self { operand }
