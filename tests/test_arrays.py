@@ -66,13 +66,12 @@ def read_only(x):
 @pytest.mark.parametrize(
     ("name", "spoil", "error"),
     [
-        ("a", lambda x: x[::-1], ValueError),
+        ("a", lambda x: x[::-1], NotImplementedError),
         ("a", lambda x: x.astype(">f2"), ValueError),
         ("a", lambda x: x.astype(np.float64), TypeError),
         ("a", lambda x: x.astype(object), ValueError),
         ("a", lambda x: x.astype(np.int8), NotImplementedError),
         ("a", lambda x: x.reshape(1, 1, 1, 1, 4, 4), ValueError),
-        ("a", lambda x: np.frombuffer(bytes(33), np.float16, 16, 1).reshape(4, 4), ValueError),
         ("out", read_only, ValueError),
         ("out", lambda x: np.broadcast_to(x[0].copy(), (4, 4)), ValueError),
         ("out_dtype", lambda x: np.int32, ValueError),
@@ -95,3 +94,9 @@ def test_torch_is_not_needed():
         print(ferrogemm.gemm(x, x.T), sys.getrefcount(x) - references)
     """
     assert run_python("-c", script) == "[[8.]] 0\n"
+
+
+def test_an_array_at_an_odd_address():
+    x = np.arange(16, dtype=np.float16).reshape(4, 4)
+    moved = np.frombuffer(b"\0" + x.tobytes(), np.float16, offset=1).reshape(4, 4)
+    assert (ferrogemm.gemm(moved, moved) == x @ x).all()

@@ -187,7 +187,6 @@ def test_only_a_stated_format_shows_which_way_a_single_pair_lies(device):
         ("b: expected type e5m2", lambda b: (*b, Format("mxfp8_e5m2").T)),
         ("b's scales: expected type f32", lambda b: (*b, TOKEN.T)),
         ("b's scales: expected shape", lambda b: (*b, Format("e4m3_e8m0_128x1"))),
-        ("b: expected a format whose blocks run along K", lambda b: (*b, MXFP8)),
         ("b: expected shape", lambda b: (*as_bytes(b), MXFP4.T)),
         ("tensor_scale: expected none", lambda b: (*b, torch.ones(()), MXFP8.T)),
         ("b's scales: expected a torch.Tensor", lambda b: (b.values, MXFP8.T)),
@@ -247,3 +246,33 @@ def test_a_compiled_function_follows_its_format(device, stated):
         assert len(found) == len(expected)
         for actual, wanted in zip(found, expected):
             assert_same_bits(actual, wanted)
+
+
+@pytest.mark.parametrize("name", ["mxfp4", "nvfp4"])
+@pytest.mark.parametrize("shape", [(1, 2), (3, 1, 2), (2, 2), (1, 4), (3, 0), (0, 2)])
+def test_transposed_pairs_that_shapes_cannot_show(device, name, shape):
+    q = fg.quantize(floats(*shape, device=device), name)
+    assert_same_bits(fg.dequantize(q.T), fg.dequantize(q).mT)
+    assert_same_bits(fg.dequantize(q.T.T), fg.dequantize(q))
+    assert isinstance(q.T, type(q))
+    assert fg.Format.of(q.T) == fg.Format.of(q).T
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+@pytest.mark.parametrize(
+    ("shape", "scales"), [((1, 1), (1, 1)), ((3, 5), ()), ((4, 4), (1, 1)), ((200, 1), (7, 1))]
+)
+def test_transposed_pairs_under_one_scale(device, compiles, shape, scales):
+    if compiles and not hasattr(torch.compiler, "substitute_in_graph"):
+        pytest.skip("needs torch 2.5")
+    codes = torch.randint(256, shape, dtype=torch.uint8).to(device)
+    q = fg.Quantized(codes, torch.ones(scales, device=device))
+
+    def turned_twice(q, transposed):
+        return fg.dequantize(q.T).T.clone(), fg.dequantize(transposed).T.clone()
+
+    if compiles:
+        torch.compiler.reset()
+        turned_twice = torch.compile(turned_twice, backend="aot_eager", fullgraph=True)
+    for found in turned_twice(q, q.T):
+        assert_same_bits(found, fg.dequantize(q))

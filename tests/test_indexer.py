@@ -238,7 +238,7 @@ def test_mistakes_name_the_argument(device):
     mistakes = [
         ("keys", lambda: logits(q, weights, tuple(keys))),
         ("q", lambda: logits(q[0], weights, keys)),
-        ("ends", lambda: logits(q, weights, keys._replace(ends=keys.ends.long()))),
+        ("ends", lambda: logits(q, weights, keys._replace(ends=keys.ends.float()))),
         ("scales", lambda: logits(q, weights, keys._replace(scales=None))),
         ("max_keys", lambda: logits(*inputs, max_keys=-1)),
         ("max_keys", lambda: logits(*inputs, max_keys=9, out=out)),
@@ -246,7 +246,7 @@ def test_mistakes_name_the_argument(device):
         ("k", lambda: topk(*inputs, 2**40)),
         ("k", lambda: topk(*inputs, 9, out=out.int())),
         ("scratch_bytes", lambda: topk(*inputs, 9, scratch_bytes=-1)),
-        ("q", lambda: prefill((q, q), *good[1:])),
+        ("q's scales", lambda: prefill((q, q), *good[1:])),
         ("kv", lambda: prefill(q, keys.values, *good[2:])),
         ("kv's scales", lambda: prefill(q, (keys.values, keys.scales[1:]), *good[2:])),
         ("cu_seq_len_k_end", lambda: prefill(*good[:4], keys.ends[1:])),

@@ -159,7 +159,7 @@ def test_errors_name_the_argument(device):
         ("sizes", {"sizes": None}),
         ("sizes", {"ends": sizes}),
         ("sizes", {"sizes": sizes[:1]}),
-        ("sizes", {"sizes": sizes.long()}),
+        ("sizes", {"sizes": sizes.float()}),
         ("offsets", {"sizes": None, "offsets": sizes}),
         ("alignment", {"alignment": 0}),
         ("a", {"a": (flat[0][1:], flat[1])}),

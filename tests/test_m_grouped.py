@@ -150,7 +150,7 @@ def test_errors_name_the_argument(device):
     for name, keywords in [
         ("labels", {}),
         ("labels", {"labels": labels, "offsets": labels}),
-        ("labels", {"labels": labels.long()}),
+        ("labels", {"labels": labels.float()}),
         ("offsets", {"offsets": labels[:3]}),
         ("alignment", {"labels": labels, "alignment": 128}),
         ("alignment", {"ends": labels[:3], "alignment": 0}),

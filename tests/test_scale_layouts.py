@@ -89,7 +89,7 @@ def test_mistakes_name_the_argument(device):
         ("sf", lambda: layout.get_mn_major_tma_aligned_tensor(sf[0])),
         ("sf", lambda: transform(sf, 5, 512, (1, 128))),
         ("recipe", lambda: transform(sf, 4, 512, (128,))),
-        ("psum_layout", lambda: pack(sf, sizes.long())),
+        ("psum_layout", lambda: pack(sf, sizes.float())),
         ("grouped_layout", lambda: pack_k_groups(sf, [256, 256], None)),
         ("ks_cpu", lambda: pack_k_groups(sf, sizes, [128, 128])),
         ("gran_k", lambda: pack_k_groups(sf, sizes, [256, 256], 0)),

@@ -58,4 +58,10 @@ impl Error {
     pub fn invalid(argument: &'static str, expected: impl Display, found: impl Display) -> Self {
         Self::InvalidArgument { argument, expected: expected.to_string(), found: found.to_string() }
     }
+
+    /// A sound argument that lies outside what the kernels are made for.
+    #[cold]
+    pub(crate) fn unsupported(argument: &str, taken: impl Display, found: impl Display) -> Self {
+        Self::Unsupported(format!("{argument}: no kernel takes {found} here, only {taken}"))
+    }
 }

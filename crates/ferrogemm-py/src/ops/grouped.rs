@@ -10,7 +10,7 @@ use crate::options::{Given, count, group_alignment, one_of};
 
 /// Multiplies each group's rows of `a` by that group's matrix of `b`, and returns the result.
 ///
-/// `a` is [M, K] and `b` is [G, K, N], with the types and scales of `gemm`. One int32 tensor, read
+/// `a` is [M, K] and `b` is [G, K, N], with the types and scales of `gemm`. One integer tensor, read
 /// on the device, says which rows are whose: `labels` [M], `offsets` [G + 1], `ends` [G] of groups
 /// that start at multiples of `alignment`, or `counts` [G] of the live rows in an `a` [G, M, K].
 /// Dead rows of the result are not written, except that zeros follow each group up to a multiple of

@@ -10,7 +10,7 @@ use crate::options::{Given, group_alignment, one_of};
 
 /// Computes `a[:, K of g] @ b[K of g, :] + c[g]` for each group `g`, and returns them as [G, M, N].
 ///
-/// `a` is [M, K] and `b` is [K, N], both BF16, FP16, block FP8 or MXFP8. One int32 tensor, read on
+/// `a` is [M, K] and `b` is [K, N], both BF16, FP16, block FP8 or MXFP8. One integer tensor, read on
 /// the device, divides K: `sizes` [G] or `ends` [G] of groups that start at multiples of
 /// `alignment`, or `offsets` [G + 1]. Each group starts a new block of scales, which is 128 values
 /// for FP32 scales and 32 for E8M0, whose alignment is at most 32. Given `out`, an operand may be a

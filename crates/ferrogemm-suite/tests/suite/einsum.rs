@@ -9,7 +9,7 @@ use ferrogemm_suite::{
 };
 
 pub fn tests() -> Vec<Test> {
-    tests![Kind::ALL => batch_kept, batch_summed, gaps_stay_untouched, other_formats]
+    tests![Kind::ALL => batch_kept, batch_summed, scales_choose_k, gaps_stay_untouched, other_formats]
 }
 
 /// The array, whose axes `from` names, with them in the order of `to`.
@@ -88,6 +88,36 @@ fn batch_summed(target: &Target) {
         let addend = |[_, row, col]: [usize; 3]| c.row(0, row)[col];
         Expected::product(&along_k(&inputs.a), &along_k(&inputs.b), 1.0, addend)
             .check(&out.read(), case.data);
+    });
+}
+
+/// Of two summed axes, the scales are blocked along the first, and may be shared along the second.
+fn scales_choose_k(target: &Target) {
+    target.each([(3, false), (1, false), (3, true)], |target, &(batch, is_shared)| {
+        let stream = &target.stream;
+        let mut inputs = Case { batch: Some(batch), ..Case::new(E4M3, [10, 136, 272]) }.generate();
+        let [a, b] = [&mut inputs.a, &mut inputs.b].map(|factor| {
+            let scales = factor.scales.as_mut().unwrap();
+            let mut given = scales.clone();
+            if is_shared {
+                given.shape[0] = 1;
+                given.values.truncate(scales.values.len() / batch);
+                scales.values = given.values.repeat(batch);
+            }
+            let [values, scales] =
+                [&factor.values, &given].map(|part| permuted(part, "hrk", "rkh"));
+            PlacedFactor::new(
+                stream,
+                &Factor { values, scales: Some(scales) },
+                Layout::ROWS,
+                Layout::ROWS,
+            )
+        });
+        let mut out = Placed::blank(stream, F32, &[10, 136], Layout::ROWS);
+        let einsum = Einsum::new("mkh,nkh->mn", a.operand(), b.operand()).unwrap();
+        einsum.run(stream, out.tensor_mut()).unwrap();
+        Expected::product(&along_k(&inputs.a), &along_k(&inputs.b), 1.0, |_| 0.0)
+            .check(&out.read(), Data::Exact);
     });
 }
 

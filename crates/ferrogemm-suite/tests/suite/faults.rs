@@ -125,6 +125,14 @@ pub fn assert_blames(result: Result<()>, name: &str) {
     assert_eq!(argument, name, "expected {expected}, got {found}");
 }
 
+#[track_caller]
+pub fn assert_lacks_kernel(result: Result<()>, name: &str) {
+    let Err(Error::Unsupported(message)) = result else {
+        panic!("{name} should be unsupported, but the call gave {result:?}");
+    };
+    assert!(message.starts_with(&format!("{name}: ")), "{message}");
+}
+
 fn bad_products_are_refused(target: &Target) {
     let stream = &target.stream;
     let inputs = Case::new(E4M3, [40, 136, 256]).generate();
@@ -137,16 +145,21 @@ fn bad_products_are_refused(target: &Target) {
     let mut out = placed.new_output();
     for (gemm, name) in [
         (Gemm::new(Operand::scaled(a_values, three_blocks.tensor()), b), "a's scales"),
-        (Gemm::new(Operand::scaled(a_values, narrow_scales.tensor()), b), "a's scales"),
         (Gemm::new(a_values, b), "a's scales"),
         (Gemm::new(vector.tensor(), b), "a"),
         (Gemm::new(a, b.t()), "b"),
-        (Gemm::new(a, wide_b.tensor()), "b"),
         (Gemm::new(a, a.t()), "out"),
         (Gemm::new(a, b).c(three_blocks.tensor()), "c"),
         (Gemm::new(a, b).bias(vector.tensor()), "bias"),
     ] {
         assert_blames(gemm.run(stream, out.tensor_mut()), name);
+    }
+    for (gemm, name) in [
+        (Gemm::new(Operand::scaled(a_values, narrow_scales.tensor()), b), "a's scales"),
+        (Gemm::new(a.scale_block(64), b), "scale_block"),
+        (Gemm::new(a, wide_b.tensor()), "b"),
+    ] {
+        assert_lacks_kernel(gemm.run(stream, out.tensor_mut()), name);
     }
     let one_row_for_all = out.tensor_mut().as_strided(0, &[40, 136], &[0, 1]).unwrap();
     assert_blames(Gemm::new(a, b).run(stream, one_row_for_all), "out");

@@ -8,11 +8,12 @@ use ferrogemm::{
 };
 use ferrogemm_suite::{Kind, Rng, Target, Test, tests};
 
-use crate::faults::assert_blames;
+use crate::faults::{assert_blames, assert_lacks_kernel};
 
 pub fn tests() -> Vec<Test> {
     tests![
-        Kind::ALL => raw_bytes_take_the_stated_format, finding_the_tensor_scale_equals_two_calls;
+        Kind::ALL => raw_bytes_take_the_stated_format, finding_the_tensor_scale_equals_two_calls,
+            transposed_pairs_run_down;
         &[Kind::Cpu] => inference_finds_a_format_that_means_the_same, misfits_are_refused,
             a_format_settles_what_shapes_cannot;
     ]
@@ -146,14 +147,15 @@ fn misfits_are_refused(target: &Target) {
         (weight.inferred().with_format(Format::MXFP8_E5M2).t(), "b"),
         (weight.inferred().with_format(Format::FP8_TOKEN).t(), "b's scales"),
         (weight.inferred().with_format(by_blocks).t(), "b's scales"),
-        // Stated after transposing, its blocks would run along N.
-        (weight.inferred().t().with_format(Format::MXFP8), "b"),
         (weight.stated().scale_block(128).t(), "b"),
         (Operand::from(weight.typed[0].view()).with_format(Format::MXFP8).t(), "b's scales"),
     ];
     for (b, blamed) in wrong {
         assert_blames(results(stream, &Gemm::new(x.view(), b)).map(drop), blamed);
     }
+    // Stated after transposing, its blocks would run along N.
+    let along_n = weight.inferred().t().with_format(Format::MXFP8);
+    assert_lacks_kernel(results(stream, &Gemm::new(x.view(), along_n)).map(drop), "b");
     let plain = Operand::from(x.view()).with_format(Format::MXFP8);
     assert_blames(results(stream, &Gemm::new(plain, weight.inferred().t())).map(drop), "a");
     assert!(matches!(
@@ -184,5 +186,28 @@ fn a_format_settles_what_shapes_cannot(target: &Target) {
         assert_eq!(results(stream, &Gemm::new(stated, stated.t())).unwrap(), [[sum]]);
         let grouped = KGroupedGemm::new(stated, stated.t(), KGroups::Offsets(offsets.view()));
         assert_eq!(results(stream, &grouped).unwrap(), [[sum]]);
+    }
+}
+
+/// Shapes that would fit pairs along either axis.
+fn transposed_pairs_run_down(target: &Target) {
+    let stream = &target.stream;
+    let shapes: [([usize; 2], &[usize]); 6] = [
+        ([200, 1], &[7, 1]),
+        ([1, 1], &[1, 1]),
+        ([3, 0], &[3, 0]),
+        ([0, 1], &[0, 1]),
+        ([3, 5], &[]),
+        ([4, 4], &[1, 1]),
+    ];
+    for (shape @ [rows, bytes], scales) in shapes {
+        let values = array(stream, E2M1x2, &shape, &[0.5, -1.0, 2.0, 3.0, 6.0]);
+        let scales = array(stream, E8M0, scales, &[1.0]);
+        let operand = Operand::scaled(values.view(), scales.view());
+        assert_eq!(Dequantize::new(operand.t()).shape(), [2 * bytes, rows]);
+        assert_eq!(Dequantize::new(operand.t().t()).shape(), [rows, 2 * bytes]);
+        let mut out = array(stream, F32, &[rows, 2 * bytes], &[f32::NAN]);
+        Dequantize::new(operand.t()).run(stream, out.view_mut().t()).unwrap();
+        assert_eq!(out.download(stream).unwrap(), values.download(stream).unwrap());
     }
 }

@@ -46,7 +46,11 @@ pub fn widened(index: i32, dtype: DType) -> f64 {
 }
 
 pub fn place_entries(stream: &Stream, entries: &[i32], layout: Layout) -> Placed {
-    let array = Array::from_fn(DType::I32, &[entries.len()], |index| entries[index].into());
+    place_entries_as(DType::I32, stream, entries, layout)
+}
+
+pub fn place_entries_as(dtype: DType, stream: &Stream, entries: &[i32], layout: Layout) -> Placed {
+    let array = Array::from_fn(dtype, &[entries.len()], |index| widened(entries[index], dtype));
     Placed::input(stream, &array, layout)
 }
 

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use ferrogemm::DType::{BF16, E4M3, F16, F32};
+use ferrogemm::DType::{self, BF16, E4M3, F16, F32, I32, I64};
 use ferrogemm::internals::{GemmPlan, Tiling};
 use ferrogemm::{Block, DeviceSpec, KGroupedGemm, KGroups, Operand, Quantize, Stream, Tensor};
 use ferrogemm_suite::oracle::Expected;
@@ -42,6 +42,7 @@ struct Grouped {
     case: Case,
     form: Form,
     entries: Vec<i32>,
+    indices: DType,
     /// What the entries must be read as.
     spans: Vec<Range<usize>>,
     is_packed: [bool; 2],
@@ -86,6 +87,7 @@ impl Grouped {
             case,
             form,
             entries,
+            indices: I32,
             spans: spans.to_vec(),
             is_packed: [false; 2],
             spare_blocks: case.k.div_ceil(128).saturating_sub(needed),
@@ -193,7 +195,12 @@ impl Grouped {
     fn run(&self, target: &Target, inputs: &Inputs) -> Array {
         let stream = grouping::with_settings(&target.stream, &self.case, self.tiling);
         let (placed, mut out) = self.place(&stream, inputs);
-        let entries = grouping::place_entries(&stream, &self.entries, self.case.scale_layouts[0]);
+        let entries = grouping::place_entries_as(
+            self.indices,
+            &stream,
+            &self.entries,
+            self.case.scale_layouts[0],
+        );
         let result = self.gemm(&placed, entries.tensor()).run(&stream, out.tensor_mut());
         result.unwrap_or_else(|error| panic!("{error}"));
         out.read()
@@ -302,9 +309,10 @@ fn entries_out_of_range(target: &Target) {
         read_as(Form::Ends(16), &[5, 9, most], &[0..5, 16..16, 16..200]),
     ];
     let packed = all.clone().map(Grouped::packed);
+    let wide = all.clone().map(|grouped| Grouped { indices: I64, ..grouped });
     // These groups would need four blocks of scales, and there are two.
     let cut = read_as(Form::Sizes(1), &[10, 180, 10], &[0..10, 10..138, 190..190]);
-    target.each(all.into_iter().chain(packed).chain([cut]), Grouped::check);
+    target.each(all.into_iter().chain(packed).chain(wide).chain([cut]), Grouped::check);
 }
 
 fn many_groups(target: &Target) {

@@ -190,15 +190,15 @@ fn mistakes(_: &Target) {
         KGroupedGemm::new(a, b.t(), groups).run(stream, out.tensor_mut()).unwrap_err()
     };
     for (a, b, start) in [
-        (mx, token, "b's scales: expected unpacked scales for blocks of 32, as for a"),
-        (words, mx, "b's scales: expected packed scales"),
+        (mx, token, "b's scales: no kernel takes unpacked scales for blocks of 128"),
+        (words, mx, "b's scales: no kernel takes unpacked scales"),
         (bare_words, words, "a's scales: expected a stated block size"),
-        (mx, plain, "b: expected type e4m3 or e5m2"),
-        (plain, mx, "b: expected type bf16"),
+        (mx, plain, "b: no kernel takes type bf16 against e4m3"),
+        (plain, mx, "b: no kernel takes type e4m3 against bf16"),
         (too_few, mx, "a's scales: expected shape [8, 16]"),
         (too_many, token, "a's scales: expected shape [8, 4]"),
         (mx.scale_block(128), token, "a's scales: expected shape [8, 4]"),
-        (mx.scale_block(0), mx, "scale_block: expected one of [128, 32], got 0"),
+        (mx.scale_block(0), mx, "scale_block: expected at least 1, got 0"),
         (mx, mx.scale_block(usize::MAX), "scale_block"),
     ] {
         let message = run(a, b, 24).to_string();

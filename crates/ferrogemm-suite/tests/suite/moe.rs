@@ -8,7 +8,7 @@ use ferrogemm_suite::{
 };
 
 use crate::FLOATS;
-use crate::faults::{assert_blames, copy};
+use crate::faults::{assert_blames, assert_lacks_kernel, copy};
 use crate::kernels::assert_compiles_cleanly;
 use crate::moe_case::Case;
 
@@ -238,7 +238,6 @@ fn bad_layers_are_refused(target: &Target) {
         ("tokens", Moe::new(gate_up, ids, weights, gate_up, down)),
         ("ids", Moe::new(x, weights, weights, gate_up, down)),
         ("ids", Moe::new(x, other.ids.tensor(), weights, gate_up, down)),
-        ("ids", Moe::new(x, too_many.tensor(), weights, gate_up, down)),
         ("weights", Moe::new(x, ids, other.weights.tensor(), gate_up, down)),
         ("gate_up", Moe::new(x, ids, weights, gate_up.t(), down)),
         (
@@ -254,6 +253,14 @@ fn bad_layers_are_refused(target: &Target) {
     let mut out = placed.new_output();
     for (name, moe) in calls {
         assert_blames(moe.run(stream, out.tensor_mut()), name);
+    }
+    let [wide_weights, plain] = [&[21, 33][..], placed.down.values.tensor().shape()]
+        .map(|shape| Placed::blank(stream, BF16, shape, Layout::ROWS));
+    for (name, moe) in [
+        ("ids", Moe::new(x, too_many.tensor(), wide_weights.tensor(), gate_up, down)),
+        ("down", Moe::new(x, ids, weights, gate_up, plain.tensor().into())),
+    ] {
+        assert_lacks_kernel(moe.run(stream, out.tensor_mut()), name);
     }
     assert_blames(placed.moe().run(stream, other.new_output().tensor_mut()), "out");
     out.read().assert_equals(&out.initial);

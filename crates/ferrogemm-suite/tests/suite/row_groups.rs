@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use ferrogemm::DType::{BF16, E4M3, F16, F32};
+use ferrogemm::DType::{self, BF16, E4M3, F16, F32, I32, I64};
 use ferrogemm::internals::{GemmPlan, Tiling};
 use ferrogemm::{DeviceSpec, GroupedGemm, RowGroups, Stream, Tensor};
 use ferrogemm_suite::oracle::Expected;
@@ -21,7 +21,7 @@ pub fn tests() -> Vec<Test> {
     let mut tests = tests![
         Kind::ALL => tiles_stay_in_their_groups, every_form_and_type, entries_out_of_range,
             many_groups, few_rows_in_a_large_buffer, zero_padding, empty_axes, bits_repeat,
-            random_groups;
+            random_groups, zeros_only_follow_groups;
         &[Kind::Cpu] => kernels_compile_cleanly;
         Kind::KERNELS => every_kind_of_tiling;
     ];
@@ -47,6 +47,7 @@ struct Grouped {
     form: Form,
     count: usize,
     entries: Vec<i32>,
+    indices: DType,
     /// What the entries must be read as: each run of live rows, with its group.
     runs: Vec<(usize, Range<usize>)>,
     zero_padding: usize,
@@ -82,6 +83,7 @@ impl Grouped {
             form,
             count: spans.len(),
             entries,
+            indices: I32,
             runs: spans.iter().cloned().enumerate().collect(),
             zero_padding: 1,
             expected_rows: None,
@@ -152,7 +154,12 @@ impl Grouped {
     fn run(&self, target: &Target, factors: &[Factor; 2]) -> Array {
         let stream = grouping::with_settings(&target.stream, &self.case, self.tiling);
         let (placed, mut out) = self.place(&stream, factors);
-        let entries = grouping::place_entries(&stream, &self.entries, self.case.scale_layouts[0]);
+        let entries = grouping::place_entries_as(
+            self.indices,
+            &stream,
+            &self.entries,
+            self.case.scale_layouts[0],
+        );
         let result = self.gemm(&placed, entries.tensor()).run(&stream, out.tensor_mut());
         result.unwrap_or_else(|error| panic!("{error}"));
         out.read()
@@ -245,6 +252,20 @@ fn entries_out_of_range(target: &Target) {
         read_as(Form::Offsets, &[most, 1, 2, 3], &nothing),
         read_as(Form::Ends(16), &[5, 9, most], &[0..5, 16..16, 16..40]),
         read_as(Form::Ends(1 << 30), &[5, most, least], &[0..5, 40..40, 40..40]),
+    ];
+    let wide = all.clone().map(|grouped| Grouped { indices: I64, ..grouped });
+    target.each(all.into_iter().chain(wide), Grouped::check);
+}
+
+fn zeros_only_follow_groups(target: &Target) {
+    let labelled = |labels: &[i32], spans: &[Range<usize>], zero_padding| Grouped {
+        entries: labels.to_vec(),
+        zero_padding,
+        ..Grouped::at(fp8(labels.len()), Form::Labels, spans)
+    };
+    let all = [
+        labelled(&[-1, 5, 5, 5, 5, 5, 0, 0], &[6..8, 0..0], 5),
+        labelled(&[1, -1, 7, 7, 7, -2, -2, 2, 0], &[8..9, 0..1], 4),
     ];
     target.each(all, Grouped::check);
 }

@@ -5,6 +5,7 @@ use std::slice;
 
 use half::slice::HalfFloatSliceExt;
 
+use super::element::Unaligned;
 use crate::tensor::Matrices;
 use crate::{DType, E4M3, E5M2, E8M0, bf16, f16};
 
@@ -33,7 +34,7 @@ pub(crate) unsafe fn read(source: &Matrices, [batch, row, col]: [usize; 3], line
             DType::BF16 => gather(address, stride, line, |bits: u16| {
                 f32::from_bits((bits as u32) << u16::BITS)
             }),
-            DType::F16 if stride == 1 => {
+            DType::F16 if is_slice::<f16>(address, stride) => {
                 slice::from_raw_parts(address as *const f16, line.len()).convert_to_f32_slice(line);
             }
             DType::F16 => gather(address, stride, line, f16::to_f32),
@@ -65,7 +66,7 @@ pub(crate) unsafe fn write(target: &Matrices, [batch, row, col]: [usize; 3], lin
             DType::E4M3 => scatter(address, stride, line, E4M3::from_f32),
             DType::E5M2 => scatter(address, stride, line, E5M2::from_f32),
             DType::BF16 => scatter(address, stride, line, bf16::from_f32),
-            DType::F16 if stride == 1 => {
+            DType::F16 if is_slice::<f16>(address, stride) => {
                 slice::from_raw_parts_mut(address as *mut f16, line.len())
                     .convert_from_f32_slice(line);
             }
@@ -76,6 +77,10 @@ pub(crate) unsafe fn write(target: &Matrices, [batch, row, col]: [usize; 3], lin
             }
         }
     }
+}
+
+fn is_slice<T>(address: u64, stride: usize) -> bool {
+    stride == 1 && (address as *const T).is_aligned()
 }
 
 // The compiler gives these loops a vectorised version for a stride of one. They are `while` loops
@@ -90,7 +95,7 @@ unsafe fn gather<T: Copy>(
     let mut index = 0;
     while index < line.len() {
         // SAFETY: the caller of `read` vouches for the element.
-        line[index] = to_f32(unsafe { *(address as *const T).add(index * stride) });
+        line[index] = to_f32(unsafe { (*(address as *const Unaligned<T>).add(index * stride)).0 });
         index += 1;
     }
 }
@@ -99,7 +104,7 @@ unsafe fn scatter<T: Copy>(address: u64, stride: usize, line: &[f32], round: imp
     let mut index = 0;
     while index < line.len() {
         // SAFETY: the caller of `write` vouches for the element.
-        unsafe { *(address as *mut T).add(index * stride) = round(line[index]) };
+        unsafe { (*(address as *mut Unaligned<T>).add(index * stride)).0 = round(line[index]) };
         index += 1;
     }
 }

@@ -1,5 +1,6 @@
 //! What the operations share on the host.
 
+pub(crate) mod element;
 pub(crate) mod factor;
 pub(crate) mod lines;
 pub(crate) mod matmul;

@@ -41,7 +41,7 @@ impl Role {
     }
 }
 
-/// The formats that an operation takes.
+/// The formats that an operation takes. An operand in any other is unsupported.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Accepted {
     /// BF16, FP16, and E4M3 with FP32 scales for each 128 of K.
@@ -49,28 +49,20 @@ pub(crate) enum Accepted {
     All,
 }
 
-impl Accepted {
+impl Factor {
     /// The types of values.
-    pub fn values(self) -> &'static [DType] {
-        use DType::{BF16, E2M1x2, E4M3, E5M2, F16, U8};
-        match self {
-            Self::BlockFp8 => &[E4M3, BF16, F16],
-            Self::All => &[E4M3, BF16, F16, E5M2, U8, E2M1x2],
-        }
-    }
+    pub const VALUE_TYPES: &[DType] =
+        &[DType::E4M3, DType::BF16, DType::F16, DType::E5M2, DType::U8, DType::E2M1x2];
 
     /// The types of scales for such elements.
-    pub fn scales(self, element: DType) -> &'static [DType] {
+    pub fn scale_types(element: DType) -> &'static [DType] {
         use DType::{E2M1x2, E4M3, E8M0, F32, I32, U8};
-        match (self, element) {
-            (Self::BlockFp8, _) => &[F32],
-            (Self::All, E2M1x2) => &[F32, E8M0, U8, I32, E4M3],
-            (Self::All, _) => &[F32, E8M0, U8, I32],
+        match element {
+            E2M1x2 => &[F32, E8M0, U8, I32, E4M3],
+            _ => &[F32, E8M0, U8, I32],
         }
     }
-}
 
-impl Factor {
     pub fn plain(values: Matrices) -> Self {
         Self { values, scales: None }
     }
@@ -88,10 +80,17 @@ impl Factor {
     /// Both factors of a product in any formats. A plain `b` needs an `a` of its own type.
     pub fn pair(a: &Operand<'_>, b: &Operand<'_>, device: Device) -> Result<[Self; 2]> {
         let a_factor = Self::new(a, Role::A, device, Accepted::All)?;
-        if b.scales.is_none() {
-            check::input("b", &b.values, device, &[a.values.dtype()])?;
+        check::same_floats("b", &b.values, a.values.dtype())?;
+        a_factor.with(Self::new(b, Role::B, device, Accepted::All)?)
+    }
+
+    /// This factor and `b`, if some kernel multiplies them.
+    pub fn with(self, b: Self) -> Result<[Self; 2]> {
+        if self.scales.is_some() && b.scales.is_none() {
+            let found = format!("type {}", b.values.dtype);
+            return Err(Error::unsupported("b", "quantized values, since a has those", found));
         }
-        Ok([a_factor, Self::new(b, Role::B, device, Accepted::All)?])
+        Ok([self, b])
     }
 
     /// As [`Factor::new`], where the scales must suit values of this shape.
@@ -102,19 +101,17 @@ impl Factor {
         device: Device,
         accepted: Accepted,
     ) -> std::result::Result<Self, Misfit> {
-        check::input(role.values, &operand.values, device, accepted.values())?;
+        check::input(role.values, &operand.values, device, Self::VALUE_TYPES)?;
         operand.check_stated_types(role)?;
         let (stored, element) = (operand.values.dtype(), operand.element());
         if shape[shape.len() - role.order([2, 1])[1]] > check::MAX_AXIS / 2
             && element.values_per_element() > 1
         {
-            let expected = format!("a K of at most {}", check::MAX_AXIS);
-            return Err(check::wrong_shape(role.values, expected, &operand.values).into());
+            let taken = format!("a K of at most {}", check::MAX_AXIS);
+            return Err(check::unsupported_shape(role.values, taken, &operand.values).into());
         }
         let scales = match (&operand.scales, element.size() == 1) {
-            (Some(scales), true) => {
-                Some(Scales::new(operand, scales, shape, role, device, accepted)?)
-            }
+            (Some(scales), true) => Some(Scales::new(operand, scales, shape, role, device)?),
             (None, false) => None,
             (None, true) => {
                 let expected = format!("scales for {stored} values");
@@ -129,19 +126,24 @@ impl Factor {
             operand.refuse_tensor_scale()?;
         }
         let values = Matrices { dtype: element, ..role.orient(Matrices::of(&operand.values)) };
-        Ok(Self { values, scales })
+        let factor = Self { values, scales };
+        if let Some(Scales { format, .. }) = scales
+            && accepted == Accepted::BlockFp8
+            && !factor.is_plain_or_block_fp8()
+        {
+            let (taken, found) = ("block FP8", role.orient_format(format));
+            return Err(Error::unsupported(role.values, taken, found).into());
+        }
+        Ok(factor)
     }
 
     /// Checks a quantized operand outside any product, whose own blocks say where K lies. Also
     /// returns that role, and the batch, rows and K.
     pub fn alone(operand: &Operand<'_>, device: Device) -> Result<(Self, Role, [usize; 3])> {
         let values = &operand.values;
-        check::input(
-            "values",
-            values,
-            device,
-            &[DType::E4M3, DType::E5M2, DType::U8, DType::E2M1x2],
-        )?;
+        let quantized = &[DType::E4M3, DType::E5M2, DType::U8, DType::E2M1x2];
+        check::implied_type("values", values, quantized)?;
+        check::input("values", values, device, quantized)?;
         let shape @ [batch, rows, cols] = check::matrix_stack("values", values)?;
         operand.check_stated_types(Role::ALONE)?;
         if let Some(scales) = Scales::fp8_along_either_axis(operand, device)? {
@@ -155,7 +157,7 @@ impl Factor {
         Ok((factor, role, [batch, lines, len * operand.values_per_element()]))
     }
 
-    /// Whether [`Accepted::BlockFp8`] would have taken it.
+    /// Whether [`Accepted::BlockFp8`] takes it.
     pub fn is_plain_or_block_fp8(&self) -> bool {
         self.scales.is_none_or(|scales| scales.has_fp8_blocks() && scales.dtype() == DType::F32)
     }

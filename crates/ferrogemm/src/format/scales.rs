@@ -1,6 +1,6 @@
 //! Which values each scale of an operand multiplies: the one place that infers a format.
 
-use super::{Accepted, Format, MX_BLOCK, NV_BLOCK, Operand, PER_WORD, Role, SCALE_BLOCK};
+use super::{Factor, Format, MX_BLOCK, NV_BLOCK, Operand, PER_WORD, Role, SCALE_BLOCK};
 use crate::tensor::{Matrices, check};
 use crate::{DType, Device, Error, Result, Tensor};
 
@@ -95,25 +95,18 @@ impl Scales {
         values: &[usize],
         role: Role,
         device: Device,
-        accepted: Accepted,
     ) -> std::result::Result<Self, Misfit> {
-        check::input(role.scales, scales, device, accepted.scales(operand.element()))?;
+        check::input(role.scales, scales, device, Factor::scale_types(operand.element()))?;
         let entries = role.orient(Matrices::of(&scales.bytes_as(DType::E8M0)));
         let (batch, matrix) = values.split_at(values.len() - 2);
         let [rows, stored_k] = role.order([matrix[0], matrix[1]]);
         let grid = Grid { rows, k: stored_k * operand.values_per_element(), entry: entries.dtype };
-        let blocks: &[usize] = match accepted {
-            Accepted::BlockFp8 => &[SCALE_BLOCK],
-            Accepted::All => &[SCALE_BLOCK, MX_BLOCK],
-        };
+        let blocks: &[usize] = &[SCALE_BLOCK, MX_BLOCK];
         let k_blocks = if grid.entry == DType::E4M3 { &[NV_BLOCK] } else { blocks };
         let k_blocks = match &operand.scale_block {
             None => k_blocks,
             Some(block) if k_blocks.contains(block) => std::slice::from_ref(block),
-            Some(block) => {
-                let expected = format!("one of {k_blocks:?}");
-                return Err(Error::invalid("scale_block", expected, block).into());
-            }
+            Some(block) => return Err(other_block(*block, k_blocks).into()),
         };
 
         let sizes = match scales.shape().strip_prefix(batch) {
@@ -122,8 +115,13 @@ impl Scales {
         };
         let stated = operand.format.map(|format| role.orient_format(format));
         if let Some(format) = stated.filter(|&format| !grid.takes(format, blocks, k_blocks)) {
-            let expected = format!("a format whose blocks run along K, {k_blocks:?} at a time");
-            return Err(Error::invalid(role.values, expected, role.orient_format(format)).into());
+            let taken = format!("a format whose blocks run along K, {k_blocks:?} at a time");
+            let found = role.orient_format(format);
+            let is_contradicted = operand.scale_block.is_some() && format.runs_along_rows();
+            return Err(Misfit::Other(match is_contradicted {
+                true => Error::invalid(role.values, taken, found),
+                false => Error::unsupported(role.values, taken, found),
+            }));
         }
         let block = sizes.and_then(|sizes| match stated {
             Some(format) => grid.stated_block(sizes, format),
@@ -188,6 +186,15 @@ impl Scales {
         check::input("scales", &scales, device, &[DType::F32])?;
         let format = Format::of(DType::E4M3, DType::F32, [down, across]);
         Ok(Some(Self::of(Matrices::of(&scales), format)))
+    }
+}
+
+/// The error for a stated block that is none of those that are `taken`.
+#[cold]
+pub(crate) fn other_block(block: usize, taken: &[usize]) -> Error {
+    match block {
+        0 => Error::invalid("scale_block", "at least 1", block),
+        _ => Error::unsupported("scale_block", format!("one of {taken:?}"), block),
     }
 }
 

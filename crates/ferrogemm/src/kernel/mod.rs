@@ -1,6 +1,7 @@
 //! What the operations share on a GPU.
 
 pub(crate) mod elementwise;
+pub(crate) mod narrow;
 pub(crate) mod plain_map;
 pub(crate) mod repack;
 pub(crate) mod scale_view;

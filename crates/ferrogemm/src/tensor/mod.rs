@@ -65,7 +65,7 @@ impl<'a> Tensor<'a> {
         unsafe { Self::whole(data.as_ptr() as u64, data.len(), T::DTYPE, Device::Cpu, shape) }
     }
 
-    /// Views memory that something else owns.
+    /// Views memory that something else owns. On the host it may lie at any address.
     ///
     /// # Safety
     /// Every element that `shape` and `strides` reach from `address` must be initialised memory
@@ -86,8 +86,9 @@ impl<'a> Tensor<'a> {
             let found = format!("shape {shape:?} with strides {strides:?}");
             return Err(Error::invalid("strides", "a view that fits the address space", found));
         }
-        if !layout.is_empty() && (address == 0 || !address.is_multiple_of(dtype.size() as u64)) {
-            let expected = format!("a non-null address aligned for {dtype}");
+        let is_readable = device == Device::Cpu || address.is_multiple_of(dtype.size() as u64);
+        if !layout.is_empty() && (address == 0 || !is_readable) {
+            let expected = format!("a non-null address, which on a GPU is aligned for {dtype}");
             return Err(Error::invalid("address", expected, format!("{address:#x}")));
         }
         Ok(Self { address, dtype, device, layout, capacity: 0, name: None, borrow: PhantomData })

@@ -5,11 +5,13 @@ mod fp4;
 mod mxfp8;
 
 use case::{Case, Form, Paging};
-use ferrogemm::DType::{BF16, F16, F32, I32};
+use ferrogemm::DType::{BF16, F16, F32, I32, I64};
 use ferrogemm::{Error, IndexerKeys, IndexerLogits, IndexerTopK};
 use ferrogemm_suite::{Array, Data, Kind, Layout, Placed, Rng, Target, Test, tests};
 use fp4::fp4_inputs;
 use mxfp8::{mxfp8_inputs, mxfp8_top_k};
+
+use crate::faults::assert_lacks_kernel;
 
 pub fn tests() -> Vec<Test> {
     tests![
@@ -106,7 +108,11 @@ fn with_ids(rows: usize, rng: &mut Rng) -> Form {
 
 fn rows_grouped_by_ids(target: &Target) {
     let rng = &mut Rng::with_seed(3);
-    let cases = [Case::new(64, 32, with_ids(23, rng)), Case::new(8, 32, with_ids(70, rng))];
+    let cases = [
+        Case::new(64, 32, with_ids(23, rng)),
+        Case::new(8, 32, with_ids(70, rng)),
+        Case { indices: I64, layout: Layout::SPACED, ..Case::new(8, 32, with_ids(9, rng)) },
+    ];
     target.each(cases, check);
 }
 
@@ -143,7 +149,9 @@ fn indices_outside_the_keys(target: &Target) {
         Form::Paged(Paging { per_sequence: true, next_n: 3, ..paging.clone() }),
         Form::Paged(paging),
     ];
-    target.each(forms.map(|form| Case::new(8, 32, form)), |target, case| {
+    let cases = [I32, I64]
+        .map(|indices| forms.clone().map(|form| Case { indices, ..Case::new(8, 32, form) }));
+    target.each(cases.into_iter().flatten(), |target, case| {
         check(target, case);
         check_top_k(target, case, 20, usize::MAX);
     });
@@ -330,9 +338,8 @@ fn bad_arguments(target: &Target) {
     let odd_pages = cache.as_strided(2, &[2, 16, 1, 36], &[576, 36, 36, 1]).unwrap();
     let (in_rows, in_pages) = (IndexerKeys::ranged, IndexerKeys::paged);
     let calls = [
-        ("q", narrow_heads, weights, ranged.keys()),
         ("q", q, weights, paged.keys()),
-        ("q", weights, weights, ranged.keys()),
+        ("q", starts, weights, ranged.keys()),
         ("weights", q, weights.t(), ranged.keys()),
         ("values", q, weights, in_rows(q, scales, starts, ends)),
         ("scales", q, weights, in_rows(values, weights, starts, ends)),
@@ -340,7 +347,6 @@ fn bad_arguments(target: &Target) {
         ("ends", q, weights, in_rows(values, scales, starts, table)),
         ("cache", steps, weights, in_pages(values, table, lengths)),
         ("cache", steps, weights, in_pages(split_pages, table, lengths)),
-        ("cache", steps, weights, in_pages(odd_pages, table, lengths)),
         ("block_table", steps, weights, in_pages(cache, table.t(), lengths)),
         ("lengths", steps, weights, in_pages(cache, table, ends)),
         ("sequence_ids", steps, weights, paged.keys().sequence_ids(ends)),
@@ -356,6 +362,12 @@ fn bad_arguments(target: &Target) {
         assert_eq!(refused(result), name);
         let result = IndexerTopK::new(q, weights, keys).run(stream, chosen.tensor_mut());
         assert_eq!(refused(result), name);
+    }
+    let narrow = IndexerLogits::new(narrow_heads, weights, ranged.keys());
+    assert_lacks_kernel(narrow.run(stream, logits.tensor_mut()), "q");
+    if target.kind != Kind::Cpu {
+        let odd = IndexerLogits::new(steps, weights, in_pages(odd_pages, table, lengths));
+        assert_lacks_kernel(odd.run(stream, logits.tensor_mut()), "cache");
     }
     let scoring = IndexerLogits::new(q, weights, ranged.keys());
     assert_eq!(refused(scoring.run(stream, logits.tensor_mut().t())), "out");

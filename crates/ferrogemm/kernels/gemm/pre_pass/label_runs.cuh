@@ -14,8 +14,10 @@ DEVICE void find_label_runs(const Parameters& parameters) {
 
     // Calls `visit` for each 32 of the warp's rows, with a bit for every one that starts a run.
     auto for_each_word = [&](auto visit) {
+        // Dead rows make one run whatever their labels, so zeros only ever follow a group.
         auto label = [&](u32 row) {
-            return *global_pointer<i32>(groups.address + smaller(row, rows - 1) * groups.entry_bytes);
+            const u64 address = groups.address + smaller(row, rows - 1) * groups.entry_bytes;
+            return smaller<u32>(*global_pointer<u32>(address), groups.count);
         };
         NO_UNROLL for (u32 first = begin; first < end; first += BATCH * WARP_SIZE) {
             bool differs[BATCH];

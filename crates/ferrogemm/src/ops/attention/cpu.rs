@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use super::job::{AttentionJob, Heads, Offsets};
 use crate::cpu::matmul::add_product;
-use crate::cpu::{lines, threads, zeros};
-use crate::{Causal, DType, Result};
+use crate::cpu::{element, lines, threads, zeros};
+use crate::{Causal, Result};
 
 const TILE_ROWS: usize = 128;
 const TILE_KEYS: usize = 256;
@@ -66,17 +66,9 @@ pub(crate) unsafe fn run(job: &AttentionJob) -> Result<()> {
 /// # Safety
 /// The offsets must be host memory for as long as the iterator lives.
 unsafe fn sequences(offsets: Offsets, tokens: usize) -> impl Iterator<Item = Range<usize>> {
-    let entry = move |index| {
-        let address = offsets.entries.address_of(0, 0, index);
-        // SAFETY: passed on from the caller.
-        let entry = unsafe {
-            match offsets.entries.dtype {
-                DType::I32 => i64::from(*(address as *const i32)),
-                _ => *(address as *const i64),
-            }
-        };
-        entry.clamp(0, tokens as i64) as usize
-    };
+    // SAFETY: passed on from the caller.
+    let entry =
+        move |index| unsafe { element::read_count(&offsets.entries, [0, index]) }.min(tokens);
     (1..=offsets.sequences).scan(entry(0), move |reached, index| {
         let range = *reached..entry(index).max(*reached);
         *reached = range.end;

@@ -25,6 +25,11 @@ impl Axes {
         2 + usize::from(self.batch.is_some())
     }
 
+    /// The same axes with the batch and K exchanged.
+    fn with_k_as_batch(self) -> Option<Self> {
+        Some(Self { batch: Some(self.matrix[1]), matrix: [self.matrix[0], self.batch?] })
+    }
+
     /// Sizes or strides in the stack's order, with `absent` for a missing batch.
     pub fn gather(self, own: &[usize], absent: usize) -> [usize; 3] {
         [self.batch.map_or(absent, |axis| own[axis]), own[self.matrix[0]], own[self.matrix[1]]]
@@ -57,6 +62,17 @@ impl Expression {
                  most one more axis, which both inputs have"
             ))
         })
+    }
+
+    /// Whether the inputs have a batch that the output lacks.
+    pub fn sums_batch(self) -> bool {
+        self.out.rank() < self.a.rank()
+    }
+
+    /// The same sum with the other of its two summed axes as K, if it has two.
+    pub fn with_other_k(self) -> Option<Self> {
+        let (a, b) = (self.a.with_k_as_batch()?, self.b.with_k_as_batch()?);
+        self.sums_batch().then_some(Self { a, b, ..self })
     }
 
     fn as_product(a: &str, b: &str, out: &str) -> Option<Self> {

@@ -19,7 +19,8 @@ use crate::{Device, Error, Operand, Result, Stream, Tensor, TensorMut};
 /// have, and which the output keeps (`bhr,hdr->bhd`) or sums over (`bmk,bnk->mn`). Types, strides
 /// and scales are as for [`Gemm`](crate::Gemm); scales have their axes in their values' order.
 /// A stated format's block is that of the two matrix axes, in their own order.
-/// Of two summed axes, the one that comes last in `a` is the K that scales are blocked along.
+/// Of two summed axes, K is the one that the scales are blocked along, or else the last in `a`. Along
+/// the other the scales have an entry for each index, or one in all.
 ///
 /// ```
 /// use ferrogemm::{Einsum, Stream, Tensor, TensorMut, bf16};
@@ -54,8 +55,10 @@ impl<'a> Einsum<'a> {
             }
             Ok(axes.gather(values.shape(), 1))
         };
-        let [batch, m, k] = sizes("a", &a.values, expression.a)?;
+        sizes("a", &a.values, expression.a)?;
         let [_, n, _] = sizes("b", &b.values, expression.b)?;
+        let expression = following_scales(expression, &a, &b)?;
+        let [batch, m, k] = expression.a.gather(a.values.shape(), 1);
         let k = k.saturating_mul(a.values_per_element());
         let b_shape = expression.b.scatter([batch, n, b.stored_depth(k, "a", &a.values)?]);
         check::shape("b", &b.values, &b_shape[..expression.b.rank()])?;
@@ -96,11 +99,11 @@ impl Operation<1> for Einsum<'_> {
     }
 
     fn validate(&self, [out]: [&Tensor<'_>; 1], device: Device) -> Result<impl Job> {
-        let a = factor(&self.a, self.expression.a, Role::A, device)?;
-        if self.b.scales.is_none() {
-            check::input("b", &self.b.values, device, &[a.values.dtype])?;
-        }
-        let b = factor(&self.b, self.expression.b, Role { k_is_last: true, ..Role::B }, device)?;
+        let (sums_batch, b_role) =
+            (self.expression.sums_batch(), Role { k_is_last: true, ..Role::B });
+        let a = factor(&self.a, self.expression.a, sums_batch, Role::A, device)?;
+        check::same_floats("b", &self.b.values, a.values.dtype)?;
+        let [a, b] = a.with(factor(&self.b, self.expression.b, sums_batch, b_role, device)?)?;
         check::output("out", out, device, check::FLOATS)?;
         check::shape("out", out, self.output_shape())?;
         let c = self.addend.validate(out)?;
@@ -110,8 +113,46 @@ impl Operation<1> for Einsum<'_> {
         };
         let c = c.map(stack).transpose()?;
         let product = Product { c, ..Product::plain(self.sizes, a, b, stack(out)?) };
-        let keeps_batch = self.expression.out.rank() == self.expression.a.rank();
-        Ok(Contraction { product, sums_batch: !keeps_batch && product.batch != 1 })
+        Ok(Contraction { product, sums_batch: sums_batch && product.batch != 1 })
+    }
+}
+
+/// How an operand's scales cover its batch, from worst to best.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum BatchScales {
+    Blocked,
+    Shared,
+    /// An entry for each index, a scalar, or no scales.
+    Whole,
+}
+
+impl BatchScales {
+    fn of(operand: &Operand<'_>, axes: Axes) -> Self {
+        let batch = |tensor: Tensor<'_>| axes.gather(tensor.shape(), 1)[0];
+        let has_axes = |scales: &Tensor<'_>| {
+            scales.shape().len() == axes.rank() && scales.shape().iter().any(|&size| size != 1)
+        };
+        match operand.scales.filter(has_axes).map(batch) {
+            Some(entries) if entries == batch(operand.values) => Self::Whole,
+            Some(1) => Self::Shared,
+            Some(_) => Self::Blocked,
+            None => Self::Whole,
+        }
+    }
+}
+
+/// The expression, with a K along which both operands' scales can be blocked.
+fn following_scales(usual: Expression, a: &Operand<'_>, b: &Operand<'_>) -> Result<Expression> {
+    use BatchScales::{Blocked, Whole};
+    let Some(other) = usual.with_other_k() else { return Ok(usual) };
+    let cover = |axes: Expression| [BatchScales::of(a, axes.a), BatchScales::of(b, axes.b)];
+    match (cover(usual), cover(other)) {
+        ([Blocked, Whole], [Whole, Blocked]) | ([Whole, Blocked], [Blocked, Whole]) => {
+            let found = "blocks along another summed axis than a's";
+            Err(Error::unsupported(Role::B.scales, "blocks along the same one", found))
+        }
+        (of_usual, of_other) if of_other.iter().min() > of_usual.iter().min() => Ok(other),
+        _ => Ok(usual),
     }
 }
 
@@ -124,9 +165,25 @@ fn as_stack<'t>(tensor: &Tensor<'t>, axes: Axes) -> Result<Tensor<'t>> {
     }
 }
 
+/// A stack of one matrix as a `batch` of it.
+fn repeated<'t>(stack: &Tensor<'t>, batch: usize) -> Result<Tensor<'t>> {
+    let (shape, strides) = (stack.shape(), stack.strides());
+    let (shape, strides) = ([batch, shape[1], shape[2]], [0, strides[1], strides[2]]);
+    // SAFETY: the view reaches the same elements.
+    unsafe {
+        Tensor::from_raw_parts(stack.address(), stack.dtype(), stack.device(), &shape, &strides)
+    }
+}
+
 /// Checks an operand, and describes its faults in the caller's order of axes.
-fn factor(operand: &Operand<'_>, axes: Axes, role: Role, device: Device) -> Result<Factor> {
-    check::input(role.values, &operand.values, device, Accepted::All.values())?;
+fn factor(
+    operand: &Operand<'_>,
+    axes: Axes,
+    sums_batch: bool,
+    role: Role,
+    device: Device,
+) -> Result<Factor> {
+    check::input(role.values, &operand.values, device, Factor::VALUE_TYPES)?;
     // A format follows the tensor's own order of the two matrix axes.
     let own_role = Role { k_is_last: axes.matrix[0] < axes.matrix[1], ..role };
     let format = operand.format.map(|format| own_role.orient_format(format));
@@ -134,7 +191,7 @@ fn factor(operand: &Operand<'_>, axes: Axes, role: Role, device: Device) -> Resu
     let Some(own) = operand.scales.filter(|_| stack.values.dtype().size() == 1) else {
         return Factor::new(&stack, role, device, Accepted::All);
     };
-    check::input(role.scales, &own, device, Accepted::All.scales(stack.element()))?;
+    check::input(role.scales, &own, device, Factor::scale_types(stack.element()))?;
     let misshapen = || -> Error {
         let [batch, rows, k] = axes.gather(operand.values.shape(), 1);
         let entries = (k * operand.values_per_element())
@@ -148,6 +205,9 @@ fn factor(operand: &Operand<'_>, axes: Axes, role: Role, device: Device) -> Resu
         check::wrong_shape(role.scales, expected, &own)
     };
     let scales = match own.shape() {
+        _ if sums_batch && BatchScales::of(operand, axes) == BatchScales::Shared => {
+            repeated(&as_stack(&own, axes)?, stack.values.shape()[0])?
+        }
         shape if shape.len() == axes.rank() => as_stack(&own, axes)?,
         [] | [1] => own,
         _ => return Err(misshapen()),

@@ -6,9 +6,9 @@ use super::job::{GemmJob, Grouping, Groups, Product, RowForm};
 use crate::format::{Factor, Role};
 use crate::op::{Job, Operation, Output};
 use crate::tensor::{Matrices, check};
-use crate::{DType, Device, Operand, Result, Stream, Tensor, TensorMut};
+use crate::{Device, Operand, Result, Stream, Tensor, TensorMut};
 
-/// Which rows belong to which group. The tensor holds `i32`s on the stream's device and is read
+/// Which rows belong to which group. The tensor holds `i32`s or `i64`s on the stream's device and is read
 /// there, so a captured graph follows its changes. No value in it can cause an access out of bounds.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
@@ -76,7 +76,7 @@ impl<'a> GroupedGemm<'a> {
     }
 
     /// Writes zeros to the padding after each group, up to the next multiple of `alignment` rows
-    /// or the start of the next group.
+    /// or the start of the next group. Dead rows that follow no group are left alone.
     pub fn zero_padding(self, alignment: usize) -> Self {
         Self { zeros_alignment: alignment, ..self }
     }
@@ -130,7 +130,7 @@ impl Planned for GroupedGemm<'_> {
             && scales.rows_per_scale() > 1
             && scales.entries.row_stride != 0
         {
-            return Err(check::wrong_shape(
+            return Err(check::unsupported_shape(
                 Role::A.scales,
                 format!("scales for each of the {m} rows"),
                 &view,
@@ -145,7 +145,7 @@ impl Planned for GroupedGemm<'_> {
             RowGroups::Ends { ends, alignment } => (RowForm::Ends, "ends", ends, count, *alignment),
             RowGroups::Counts(counts) => (RowForm::Counts, "counts", counts, count, 1),
         };
-        check::input(name, entries, device, &[DType::I32])?;
+        check::input(name, entries, device, check::INDICES)?;
         check::shape(name, entries, &[len])?;
         check::alignment("alignment", alignment)?;
         check::alignment("zero_padding", self.zeros_alignment)?;

@@ -27,6 +27,22 @@ pub(crate) enum Grouping {
 }
 
 impl GemmJob {
+    /// The entries that describe the groups, and how many there are.
+    pub(crate) fn group_entries(&mut self) -> Option<(&mut Matrices, usize)> {
+        let Product { batch, m, .. } = self.product;
+        match &mut self.grouping {
+            Grouping::None => None,
+            Grouping::Rows(Groups { form: RowForm::Labels, entries, .. }) => Some((entries, m)),
+            Grouping::Rows(Groups { form: RowForm::Offsets, entries, .. })
+            | Grouping::K(Split { form: KForm::Offsets, entries, .. }) => {
+                Some((entries, batch + 1))
+            }
+            Grouping::Rows(Groups { entries, .. }) | Grouping::K(Split { entries, .. }) => {
+                Some((entries, batch))
+            }
+        }
+    }
+
     /// Batch, M, N and K. Groups are known only on the device, so these describe a typical one.
     pub(crate) fn typical_sizes(&self) -> [usize; 4] {
         let Product { batch, m, n, k, .. } = self.product;
@@ -128,7 +144,7 @@ pub(crate) enum RowForm {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Groups {
     pub form: RowForm,
-    /// One row of `i32`s.
+    /// One row of `i32`s or `i64`s.
     pub entries: Matrices,
     pub alignment: usize,
     /// One if no padding is to be zeroed.
@@ -183,7 +199,7 @@ pub(crate) enum KForm {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Split {
     pub form: KForm,
-    /// One row of `i32`s.
+    /// One row of `i32`s or `i64`s.
     pub entries: Matrices,
     pub alignment: usize,
     pub blocks: Blocks,

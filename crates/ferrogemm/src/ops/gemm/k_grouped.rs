@@ -8,9 +8,7 @@ use crate::op::{Job, Operation, Output};
 use crate::tensor::{Matrices, check};
 use crate::{DType, Device, Error, Operand, Result, Stream, Tensor, TensorMut};
 
-const FP8: &[DType] = &[DType::E4M3, DType::E5M2];
-
-/// Which part of K belongs to which group. The tensor holds `i32`s on the stream's device and is
+/// Which part of K belongs to which group. The tensor holds `i32`s or `i64`s on the stream's device and is
 /// read there, so a captured graph follows its changes. Groups are cut off where K ends, so no
 /// value can cause an access out of bounds.
 #[derive(Clone, Copy, Debug)]
@@ -156,21 +154,22 @@ impl Operation<1> for KGroupedGemm<'_> {
 impl Planned for KGroupedGemm<'_> {
     fn job(&self, out: &Tensor<'_>, device: Device) -> Result<GemmJob> {
         let (form, name, entries, alignment) = self.description();
-        check::input(name, entries, device, &[DType::I32])?;
+        check::input(name, entries, device, check::INDICES)?;
         check::alignment("alignment", alignment)?;
 
         let (a, b) = self.matrices(out)?;
         let [m, n, k] = sizes(&a.values, &b.values)?;
         let depth = Depth { k, alignment, most_groups: *entries.shape().first().unwrap_or(&0) };
         let (a_factor, a_blocks) = factor(&a, Role::A, m, depth, device)?;
-        match a_factor.scales {
-            Some(_) => check::input("b", &b.values, device, FP8)?,
-            None => check::input("b", &b.values, device, &[a.values.dtype()])?,
-        }
+        check::same_floats("b", &b.values, a.values.dtype())?;
         let (b_factor, b_blocks) = factor(&b, Role::B, n, depth, device)?;
+        if a_factor.scales.is_some() != b_factor.scales.is_some() {
+            let found = format!("type {} against {}", b.values.dtype(), a.values.dtype());
+            return Err(Error::unsupported("b", "two quantized operands or two plain ones", found));
+        }
         let [of_a, of_b] = [a_factor, b_factor].map(|factor| Blocks::of(factor.scales));
         if of_a != of_b {
-            return Err(Error::invalid(Role::B.scales, format!("{of_a}, as for a"), of_b));
+            return Err(Error::unsupported(Role::B.scales, format!("{of_a}, as for a"), of_b));
         }
 
         check::output("out", out, device, check::FLOATS)?;

@@ -9,7 +9,7 @@ use super::k_grouped::{KGroupedGemm, KGroups};
 use super::kind::{Input, ProductKind};
 use super::pre_pass::k_group_table::KGroupTableKernel;
 use super::pre_pass::unpack_scales::UnpackScalesKernel;
-use crate::DType::{self, BF16, F16, F32, I32};
+use crate::DType::{self, BF16, F16, F32, I32, I64};
 use crate::kernel::repack::RepackKernel;
 use crate::ops::quantize;
 use crate::sample::{Array, Rig, Sample};
@@ -33,6 +33,7 @@ pub(crate) const SAMPLES: &[Sample] = &[
     }),
     Sample::exact("grouped gemm, labels", labelled_groups),
     Sample::exact("grouped gemm, counts", masked_groups),
+    Sample::exact("grouped gemm, int64 offsets", wide_offsets),
     Sample::exact("k-grouped gemm", k_groups),
     Sample::exact("k-grouped gemm, MXFP8", microscaled_k_groups),
     Sample::compiled("gemm, pre-passes", pre_passes),
@@ -143,6 +144,14 @@ fn masked_groups(rig: &mut Rig) -> Result<()> {
     let counts = rig.indices(&[groups], &[16, 3, 0, 11])?;
     rig.run(&GroupedGemm::new(a.operand(), b.operand().t(), RowGroups::Counts(counts.view())))
         .map(drop)
+}
+
+/// The last one would be 1 in 32 bits.
+fn wide_offsets(rig: &mut Rig) -> Result<()> {
+    let (a, b) = (rig.integers(BF16, &[20, 64])?, rig.integers(BF16, &[2, 24, 64])?);
+    let offsets =
+        rig.filled(I64, &[3], |_, _| [2, 9, (1 << 32) + 1].map(i64::to_le_bytes).concat())?;
+    rig.run(&GroupedGemm::new(a.view(), b.view().t(), RowGroups::Offsets(offsets.view()))).map(drop)
 }
 
 fn k_groups(rig: &mut Rig) -> Result<()> {

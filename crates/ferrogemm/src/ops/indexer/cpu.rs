@@ -4,6 +4,7 @@ use std::cmp::Reverse;
 use std::ops::Range;
 
 use super::job::{Logits, Scoring, Selection, Store};
+use crate::cpu::element::{read_count, write_index};
 use crate::cpu::matmul::add_product;
 use crate::cpu::{factor, lines, threads, zeros};
 use crate::format::{Factor, MX_BLOCK, Scales};
@@ -55,7 +56,7 @@ pub(crate) unsafe fn top_k(scoring: &Scoring, selection: &Selection) -> Result<(
                     let key = row.keys.start + position;
                     (if selection.is_physical { row.locate(key).index } else { position }) as i32
                 });
-                *(selection.out.address_of(0, row.index, slot) as *mut i32) = index;
+                write_index(&selection.out, [row.index, slot], index);
             }
         }
     });
@@ -108,7 +109,7 @@ impl<'s> Row<'s> {
     unsafe fn new(scoring: &'s Scoring, sequence: usize, step: usize) -> Self {
         let ranges = &scoring.ranges;
         // SAFETY: every row has its bounds.
-        let bound = |bounds: &Matrices| unsafe { read_index(bounds, sequence, step) };
+        let bound = |bounds: &Matrices| unsafe { read_count(bounds, [sequence, step]) };
         let start = ranges.starts.as_ref().map_or(0, bound).min(ranges.keys);
         let shortfall = ranges.shortfall.map_or(0, |first| first - step);
         let end = bound(&ranges.ends).saturating_sub(shortfall).clamp(start, ranges.keys);
@@ -126,7 +127,8 @@ impl<'s> Row<'s> {
             },
             Store::Pages { address, step_bytes, size, count, table } => {
                 // SAFETY: ranges end within the table.
-                let page = unsafe { read_index(&table, self.sequence, key / size) }.min(count - 1);
+                let page =
+                    unsafe { read_count(&table, [self.sequence, key / size]) }.min(count - 1);
                 let (offset, dtype) = (key % size, self.scoring.q.dtype);
                 let key_bytes = self.scoring.head_size / dtype.values_per_element();
                 let at = |byte: usize| address + (page * step_bytes + byte) as u64;
@@ -144,12 +146,6 @@ impl<'s> Row<'s> {
             }
         }
     }
-}
-
-/// An `i32` element, or zero if it is negative. The element must exist.
-unsafe fn read_index(entries: &Matrices, row: usize, col: usize) -> usize {
-    // SAFETY: passed on from the caller.
-    unsafe { *(entries.address_of(0, row, col) as *const i32) }.max(0) as usize
 }
 
 /// A query or a key, times the E8M0 scales at address `word` if it has any. Both must exist.
@@ -207,7 +203,11 @@ impl Workspace {
                 for (slot, key) in panel.map(|key| row.locate(key)).enumerate() {
                     let word = row.scoring.q_scales.map(|_| key.scale);
                     read_vector(key.values, word, &mut self.keys[slot * head_size..][..head_size]);
-                    scales[slot] = if word.is_some() { 1.0 } else { *(key.scale as *const f32) };
+                    scales[slot] = if word.is_some() {
+                        1.0
+                    } else {
+                        (key.scale as *const f32).read_unaligned()
+                    };
                 }
                 let (query, keys) = ((&*self.query, [head_size, 1]), (&*self.keys, [head_size, 1]));
                 self.products.fill(0.0);

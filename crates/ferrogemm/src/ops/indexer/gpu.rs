@@ -10,6 +10,7 @@ use crate::cuda::queue::Queue;
 use crate::cuda::scratch::{Scratch, Scratches};
 use crate::cuda::tensor_map::TensorMap;
 use crate::jit::KernelSpec;
+use crate::kernel::narrow::narrow;
 use crate::kernel::plain_map::PlainMap;
 use crate::kernel::repack::{self, repack};
 use crate::kernel::strided::Strided;
@@ -27,6 +28,7 @@ pub(super) unsafe fn logits(
 ) -> Result<()> {
     // SAFETY: passed on from the caller, and the copies are released in stream order.
     unsafe {
+        let (scoring, _indices) = &with_i32_indices(queue, settings, scoring)?;
         let (scoring, _copies) = &in_e4m3(queue, settings, scoring)?;
         Scorer::new(queue, settings, scoring, logits.out.dtype)?.launch(scoring, logits)
     }
@@ -41,6 +43,8 @@ pub(super) unsafe fn top_k(
     selection: &Selection,
 ) -> Result<()> {
     // SAFETY: passed on from the caller.
+    let (scoring, _indices) = &unsafe { with_i32_indices(queue, settings, scoring)? };
+    // SAFETY: likewise.
     let (scoring, _copies) = &unsafe { in_e4m3(queue, settings, scoring)? };
     // SAFETY: likewise, and the copies are released in stream order.
     let scorer = unsafe { Scorer::new(queue, settings, scoring, DType::F32)? };
@@ -71,6 +75,31 @@ pub(super) unsafe fn top_k(
         unsafe { queue.launch(function, &launch, &parameters)? };
     }
     Ok(())
+}
+
+/// The same scoring with indices as the kernels read them, and the memory of those that were copied.
+///
+/// # Safety
+/// As for [`logits`].
+unsafe fn with_i32_indices<'q>(
+    queue: &'q Queue,
+    settings: Settings,
+    scoring: &Scoring,
+) -> Result<(Scoring, Scratches<'q, 2>)> {
+    let (mut scoring, mut copies) = (*scoring, Scratches::new(queue));
+    let Scoring { sequences, steps, ranges, store, .. } = &mut scoring;
+    // SAFETY: passed on from the caller.
+    let mut narrow = |indices: &mut Matrices, cols| unsafe {
+        narrow(queue, settings, indices, [*sequences, cols], |bytes| copies.allocate(bytes))
+    };
+    narrow(&mut ranges.ends, if ranges.shortfall.is_some() { 1 } else { *steps })?;
+    if let Some(starts) = &mut ranges.starts {
+        narrow(starts, *steps)?;
+    }
+    if let Store::Pages { size, table, .. } = store {
+        narrow(table, ranges.keys.div_ceil(*size))?;
+    }
+    Ok((scoring, copies))
 }
 
 /// A map of the kind that the kernel reads, for boxes of `lines` lines.

@@ -1,7 +1,7 @@
 //! The keys that an indexer scores, and the checks of all its inputs.
 
 use super::job::{Ranges, Scoring, Store};
-use crate::format::{MX_BLOCK, Role};
+use crate::format::{Factor, MX_BLOCK, Role, other_block};
 use crate::tensor::{Matrices, check};
 use crate::{DType, Device, Error, Format, Operand, Result, Tensor};
 
@@ -16,7 +16,7 @@ const SCALE_BYTES: usize = size_of::<f32>();
 /// with one E8M0 for each 32 values, the first in the lowest byte. FP4 has `D / 2` bytes in place
 /// of each `D` below.
 ///
-/// Ranges, lengths and page numbers are `i32` tensors on the keys' device. The host never reads
+/// Ranges, lengths and page numbers are `i32` or `i64` tensors on the keys' device. The host never reads
 /// them, and any that points outside the keys is clamped.
 #[derive(Clone, Copy, Debug)]
 #[must_use]
@@ -56,7 +56,7 @@ impl<'a> IndexerKeys<'a> {
 
     /// For paged keys with a `next_n` of one, where sequences differ in their number of queries.
     /// Neighbours with equal entries in `ids`, which is `[B]`, must have equal rows in the block
-    /// table, and then share the reading of their pages.
+    /// table, and then share the reading of their pages if the ids are `i32`.
     pub fn sequence_ids(self, ids: Tensor<'a>) -> Self {
         Self { sequence_ids: Some(ids), ..self }
     }
@@ -105,25 +105,35 @@ impl<'a> IndexerKeys<'a> {
             Form::Paged { .. } => check::sizes("q", q, "[B, next_n, H, D]"),
         }?;
         let head_size = key_bytes * queries.values_per_element();
-        if !(1..=MAX_HEADS).contains(&heads) || !HEAD_SIZES.contains(&head_size) {
-            let expected = format!("1 to {MAX_HEADS} heads of size 32, 64 or 128");
-            return Err(check::wrong_shape("q", expected, q));
-        }
         if let Some(scales) = &queries.scales {
+            refuse_other_scales("q's scales", scales, scale_type)?;
             input("q's scales", scales, &[scale_type])?;
             check::shape("q's scales", scales, &q.shape()[..q.shape().len() - 1])?;
         }
         if let Some(block) = queries.scale_block.filter(|&block| block != MX_BLOCK) {
-            return Err(Error::invalid("scale_block", MX_BLOCK, block));
+            return Err(other_block(block, &[MX_BLOCK]));
         }
         input("weights", weights, &[DType::F32])?;
         check::shape("weights", weights, &[sequences * steps, heads])?;
+        if !(1..=MAX_HEADS).contains(&heads) || !HEAD_SIZES.contains(&head_size) {
+            let taken = format!("1 to {MAX_HEADS} heads of size 32, 64 or 128");
+            return Err(check::unsupported_shape("q", taken, q));
+        }
 
         let (store, ranges) = match &self.form {
             Form::Ranged { values, scales, starts, ends } => {
+                let [keys, stored] = check::sizes("values", values, "[N, D]")?;
+                let element = Operand::from(*values).element();
+                if element != queries.element()
+                    && Factor::VALUE_TYPES.contains(&element)
+                    && stored.checked_mul(element.values_per_element()) == Some(head_size)
+                {
+                    let (name, taken) = (values.name_or("values"), "keys of the type of q");
+                    return Err(Error::unsupported(name, taken, format!("type {element}")));
+                }
                 input("values", values, value_types)?;
-                let [keys, _] = check::sizes("values", values, "[N, D]")?;
                 check::shape("values", values, &[keys, key_bytes])?;
+                refuse_other_scales("scales", scales, scale_type)?;
                 input("scales", scales, &[scale_type])?;
                 let scales = if scales.shape() == [keys, 1] {
                     Matrices::of(scales).transposed()
@@ -132,7 +142,7 @@ impl<'a> IndexerKeys<'a> {
                     Matrices::of(scales)
                 };
                 for (name, bounds) in [("starts", starts), ("ends", ends)] {
-                    input(name, bounds, &[DType::I32])?;
+                    input(name, bounds, check::INDICES)?;
                     check::shape(name, bounds, &[steps])?;
                 }
                 let store = Store::Matrix {
@@ -144,10 +154,10 @@ impl<'a> IndexerKeys<'a> {
             Form::Paged { cache, block_table, lengths } => {
                 input("cache", cache, &[DType::U8, DType::E4M3, DType::E2M1x2])?;
                 let [count, size] = check_pages(cache, key_bytes)?;
-                input("block_table", block_table, &[DType::I32])?;
+                input("block_table", block_table, check::INDICES)?;
                 let [_, listed] = check::sizes("block_table", block_table, "[B, pages]")?;
                 check::shape("block_table", block_table, &[sequences, listed])?;
-                input("lengths", lengths, &[DType::I32])?;
+                input("lengths", lengths, check::INDICES)?;
                 let (ends, shortfall) = match *lengths.shape() {
                     [count] if count == sequences => {
                         (Matrices::of(lengths).transposed(), Some(steps.saturating_sub(1)))
@@ -171,7 +181,7 @@ impl<'a> IndexerKeys<'a> {
         };
 
         if let Some(ids) = &self.sequence_ids {
-            input("sequence_ids", ids, &[DType::I32])?;
+            input("sequence_ids", ids, check::INDICES)?;
             if steps != 1 || matches!(self.form, Form::Ranged { .. }) {
                 let found = format!("q of shape {:?}", q.shape());
                 return Err(Error::invalid(
@@ -193,9 +203,19 @@ impl<'a> IndexerKeys<'a> {
             weights: Matrices::of(weights),
             store,
             ranges,
-            ids: self.sequence_ids.as_ref().map(Matrices::of),
+            // Narrowing could make different ids equal, and they only save time.
+            ids: self.sequence_ids.as_ref().map(Matrices::of).filter(|ids| ids.dtype == DType::I32),
         })
     }
+}
+
+/// Scales of another format than the queries call for are sound, but have no kernel.
+fn refuse_other_scales(name: &'static str, scales: &Tensor<'_>, taken: DType) -> Result<()> {
+    let found = scales.dtype();
+    if found != taken && Factor::scale_types(DType::E4M3).contains(&found) {
+        return Err(Error::unsupported(scales.name_or(name), taken, format!("type {found}")));
+    }
+    Ok(())
 }
 
 /// The number of pages and the keys in each.
@@ -212,13 +232,13 @@ fn check_pages(cache: &Tensor<'_>, value_bytes: usize) -> Result<[usize; 2]> {
     let is_whole = strides[3] == 1 && (size == 1 || strides[1] == key_bytes);
     let is_aligned = cache.address().is_multiple_of(SCALE_BYTES as u64)
         && (count == 1 || strides[0].is_multiple_of(SCALE_BYTES));
-    if count > 0 && !(is_whole && is_aligned) {
-        let found = format!("strides {strides:?} at address {:#x}", cache.address());
-        return Err(Error::invalid(
-            cache.name_or("cache"),
-            "contiguous pages, each aligned to 4 bytes",
-            found,
-        ));
+    let name = cache.name_or("cache");
+    let found = || format!("strides {strides:?} at address {:#x}", cache.address());
+    if count > 0 && !is_whole {
+        return Err(Error::invalid(name, "contiguous pages", found()));
+    }
+    if count > 0 && !is_aligned && cache.device() != Device::Cpu {
+        return Err(Error::unsupported(name, "pages that are aligned to 4 bytes", found()));
     }
     Ok([count, size])
 }

@@ -85,6 +85,7 @@ impl Planned for Linear<'_> {
             _ if weight.is_plain_or_block_fp8() => (Some(Format::FP8_TOKEN), check::FLOATS),
             _ => (Some(Format::MXFP8), check::FLOATS),
         };
+        check::same_floats("x", x, weight.values.dtype)?;
         check::input("x", x, device, x_types)?;
         if let Some(bias) = &self.bias {
             check::input("bias", bias, device, check::FLOATS)?;

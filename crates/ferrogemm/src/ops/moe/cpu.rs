@@ -6,11 +6,11 @@ use std::ops::Range;
 use super::Layer;
 use super::steps::MoeStep;
 use super::workspace::{QuantizedRows, Workspace};
-use crate::cpu::{lines, threads};
+use crate::cpu::{element, lines, threads};
 use crate::format::SCALE_BLOCK;
 use crate::op::Job;
 use crate::ops::quantize::block_scale;
-use crate::{DType, Error, Result, Settings};
+use crate::{Error, Result, Settings};
 
 /// # Safety
 /// The layer must describe host memory, with an output that nothing else uses.
@@ -68,15 +68,8 @@ impl Steps<'_> {
 
     fn local_expert(&self, token: usize, slot: usize) -> Option<usize> {
         let Layer { ids, first_expert, experts, .. } = *self.layer;
-        let address = ids.address_of(0, token, slot);
-        // SAFETY: the slot lies within the ids, which have one of these two types.
-        let id = unsafe {
-            if ids.dtype == DType::I64 {
-                *(address as *const i64)
-            } else {
-                i64::from(*(address as *const i32))
-            }
-        };
+        // SAFETY: the slot lies within the ids.
+        let id = unsafe { element::read_index(&ids, [token, slot]) };
         usize::try_from(id).ok()?.checked_sub(first_expert).filter(|&expert| expert < experts)
     }
 

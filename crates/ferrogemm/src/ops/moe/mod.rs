@@ -137,29 +137,32 @@ impl<'a> Moe<'a> {
             Factor::new(&self.tokens, TOKENS, device, Accepted::BlockFp8)?
         };
 
-        check::input("ids", &self.ids, device, &[DType::I32, DType::I64])?;
+        check::input("ids", &self.ids, device, check::INDICES)?;
         let top_k = match *self.ids.shape() {
-            [rows, top_k] if rows == tokens && top_k <= MAX_TOP_K => top_k,
+            [rows, top_k] if rows == tokens => top_k,
             _ => {
-                let expected = format!("shape [{tokens}, top_k] with top_k up to {MAX_TOP_K}");
-                return Err(check::wrong_shape("ids", expected, &self.ids));
+                return Err(check::wrong_shape(
+                    "ids",
+                    format!("shape [{tokens}, top_k]"),
+                    &self.ids,
+                ));
             }
         };
         check::input("weights", &self.weights, device, check::FLOATS)?;
         check::shape("weights", &self.weights, &[tokens, top_k])?;
 
-        check::input("gate_up", gate_up, device, &[DType::E4M3])?;
+        let stored = hidden.div_ceil(self.gate_up.values_per_element());
         let (experts, intermediate) = match *gate_up.shape() {
-            [experts, both, cols] if both % 2 == 0 && cols == hidden => (experts, both / 2),
+            [experts, both, cols] if both % 2 == 0 && cols == stored => (experts, both / 2),
             _ => {
-                let expected = format!("shape [E, 2 I, {hidden}]");
+                let expected = format!("shape [E, 2 I, {stored}]");
                 return Err(check::wrong_shape("gate_up", expected, gate_up));
             }
         };
-        check::input("down", down, device, &[DType::E4M3])?;
-        check::shape("down", down, &[experts, hidden, intermediate])?;
-        let gate_up_factor = Factor::new(&self.gate_up, GATE_UP, device, Accepted::BlockFp8)?;
-        let down_factor = Factor::new(&self.down, DOWN, device, Accepted::BlockFp8)?;
+        let stored = intermediate.div_ceil(self.down.values_per_element());
+        check::shape("down", down, &[experts, hidden, stored])?;
+        let gate_up_factor = block_fp8(&self.gate_up, GATE_UP, device)?;
+        let down_factor = block_fp8(&self.down, DOWN, device)?;
 
         if self.first_expert > check::MAX_AXIS {
             let expected = format!("at most {}", check::MAX_AXIS);
@@ -177,6 +180,10 @@ impl<'a> Moe<'a> {
         check::output("out", out, device, check::FLOATS)?;
         check::shape("out", out, &[tokens, hidden])?;
         check::disjoint("out", out, &self.inputs())?;
+        if top_k > MAX_TOP_K {
+            let taken = format!("a top_k of up to {MAX_TOP_K}");
+            return Err(check::unsupported_shape("ids", taken, &self.ids));
+        }
         if experts > MAX_LOCAL_EXPERTS
             || tokens * top_k > check::MAX_AXIS
             || hidden.max(intermediate) > MAX_WIDTH
@@ -228,6 +235,15 @@ impl<'a> Moe<'a> {
             (DOWN.scales, self.down.scales.as_ref()),
         ]
     }
+}
+
+/// Checks a stack of weights.
+fn block_fp8(weights: &Operand<'_>, role: Role, device: Device) -> Result<Factor> {
+    let dtype = weights.values.dtype();
+    if check::FLOATS.contains(&dtype) && weights.scales.is_none() {
+        return Err(Error::unsupported(role.values, "block FP8", format!("type {dtype}")));
+    }
+    Factor::new(weights, role, device, Accepted::BlockFp8)
 }
 
 impl Operation<1> for Moe<'_> {

@@ -3,8 +3,7 @@
 use std::iter::repeat_n;
 
 use super::Routing;
-use crate::DType;
-use crate::cpu::{lines, threads};
+use crate::cpu::{element, lines, threads};
 
 /// # Safety
 /// `job` must describe host memory, with outputs that nothing else uses.
@@ -23,11 +22,7 @@ pub(crate) unsafe fn run(job: &Routing) {
             let chosen = choose(job, logits, &bias);
             lines::write(&job.weights, [0, token, 0], &weigh(job, logits, &chosen));
             for (slot, &expert) in chosen.iter().enumerate() {
-                let address = job.ids.address_of(0, token, slot);
-                match job.ids.dtype {
-                    DType::I64 => *(address as *mut i64) = expert as i64,
-                    _ => *(address as *mut i32) = expert as i32,
-                }
+                element::write_index(&job.ids, [token, slot], expert as i32);
             }
         }
     });

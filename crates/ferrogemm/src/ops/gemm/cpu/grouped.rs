@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use super::dense;
+use crate::cpu::element::read_index;
 use crate::cpu::lines;
 use crate::format::{Factor, Scales};
 use crate::ops::gemm::job::{Groups, Product, RowForm};
@@ -22,16 +23,18 @@ struct Segment {
 /// `groups` must describe host memory.
 unsafe fn segments(groups: &Groups, count: usize, rows: usize) -> Vec<Segment> {
     // SAFETY: validation checked the number of entries that each form reads.
-    let entry = |index| unsafe { *(groups.entries.address_of(0, 0, index) as *const i32) };
+    let entry = |index| unsafe { read_index(&groups.entries, [0, index]) };
     let row = |index| usize::try_from(entry(index)).unwrap_or(0).min(rows);
     let aligned = |row: usize| row.next_multiple_of(groups.alignment).min(rows);
     let mut segments = Vec::new();
     match groups.form {
         RowForm::Labels => {
+            // Dead rows make one run whatever their labels, so zeros only ever follow a group.
+            let label = |row| usize::try_from(entry(row)).ok().filter(|&group| group < count);
             let mut start = 0;
             while start < rows {
-                let end = (start..rows).find(|&row| entry(row) != entry(start)).unwrap_or(rows);
-                let group = usize::try_from(entry(start)).ok().filter(|&group| group < count);
+                let group = label(start);
+                let end = (start..rows).find(|&row| label(row) != group).unwrap_or(rows);
                 let live = start..if group.is_some() { end } else { start };
                 segments.push(Segment {
                     group: group.unwrap_or(0),

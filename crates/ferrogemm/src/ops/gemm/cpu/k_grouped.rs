@@ -1,7 +1,8 @@
 //! K-grouped products on the host: one dense product for each group.
 
 use super::dense;
-use crate::cpu::zeros;
+use crate::cpu::element::read_count;
+use crate::cpu::{lines, zeros};
 use crate::format::{Factor, Scales};
 use crate::ops::gemm::job::{KForm, Product, Split};
 use crate::tensor::Matrices;
@@ -41,9 +42,9 @@ unsafe fn keep_powers_of_two(scales: &mut Scales, [rows, k]: [usize; 2]) -> Resu
     let (down, across) = (rows.div_ceil(scales.rows_per_scale()), k.div_ceil(scales.k_per_scale()));
     let mut copy = zeros(down * across)?;
     for (index, kept) in copy.iter_mut().enumerate() {
-        let address = scales.entries.address_of(0, index / across, index % across);
         // SAFETY: passed on from the caller.
-        let scale = unsafe { *(address as *const f32) };
+        let scale =
+            unsafe { lines::read_one(&scales.entries, [0, index / across, index % across]) };
         *kept = if scale.is_normal() && scale.to_bits() & FRACTION != 0 { f32::NAN } else { scale };
     }
     let address = copy.as_ptr() as u64;
@@ -54,11 +55,8 @@ unsafe fn keep_powers_of_two(scales: &mut Scales, [rows, k]: [usize; 2]) -> Resu
 /// # Safety
 /// Both must describe host memory, with an output that nothing else uses.
 pub(crate) unsafe fn run(product: &Product, split: &Split, settings: Settings) -> Result<()> {
-    let entry = |index| {
-        // SAFETY: validation checked the number of entries that each form reads.
-        let entry = unsafe { *(split.entries.address_of(0, 0, index) as *const i32) };
-        usize::try_from(entry).unwrap_or(0)
-    };
+    // SAFETY: validation checked the number of entries that each form reads.
+    let entry = |index| unsafe { read_count(&split.entries, [0, index]) };
     let aligned = |index: usize| index.next_multiple_of(split.alignment).min(product.k);
     let has_start = split.form == KForm::Offsets;
     let mut reached = if has_start { entry(0).min(product.k) } else { 0 };

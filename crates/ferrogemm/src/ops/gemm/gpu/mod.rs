@@ -11,10 +11,11 @@ use super::tiled::parameters::RowGroupsView;
 use crate::cuda::driver::{Function, Launch};
 use crate::cuda::queue::Queue;
 use crate::cuda::scratch::Scratches;
+use crate::kernel::narrow::narrow;
 use crate::{Result, Settings};
 
-/// Quantized activations, three copies for each operand, and a list or table of groups.
-const MOST_ALLOCATIONS: usize = 8;
+/// Quantized activations, three copies for each operand, and the groups' entries and list or table.
+const MOST_ALLOCATIONS: usize = 9;
 
 /// # Safety
 /// The job must describe memory of the queue's device that outlasts the work.
@@ -25,6 +26,9 @@ pub(super) unsafe fn run(job: &GemmJob, queue: &Queue, settings: Settings) -> Re
     // SAFETY: passed on from the caller. Scratch is released in stream order, and kernels clamp
     // what they read of groups.
     unsafe {
+        if let Some((entries, len)) = job.group_entries() {
+            narrow(queue, settings, entries, [1, len], &mut allocate)?;
+        }
         plan.pre_passes.enqueue(queue, settings, &mut job, &mut allocate)?;
         let row_groups = match &job.grouping {
             Grouping::Rows(groups) if groups.form == RowForm::Labels => label_runs::enqueue(
