@@ -67,11 +67,14 @@ class TensorScaled(_Triple):
 
 def _hides_its_pairs(values: Tensor, scales: Tensor) -> bool:
     """Whether this is FP4 whose shapes leave open which axis is packed, as those of 1x2 do."""
-    if scales.ndim >= 2:
-        (rows, cols), (down, across) = values.shape[-2:], scales.shape[-2:]
-        if (down == rows) != (across == cols):
-            return False
-    return "float8" not in str(values.dtype)
+    if "float8" in str(values.dtype):
+        return False
+    if scales.ndim < 2:
+        return True
+    # torch.compile cannot compare two symbolic truths.
+    if scales.shape[-2] == values.shape[-2]:
+        return scales.shape[-1] == values.shape[-1]
+    return scales.shape[-1] != values.shape[-1]
 
 
 class TransposedPairs:
