@@ -1,7 +1,7 @@
 //! MXFP8 queries and keys.
 
 use ferrogemm::DType::{BF16, F16};
-use ferrogemm_suite::{Layout, Target};
+use ferrogemm_suite::{Kind, Layout, Target};
 
 use super::case::{Case, Form, Paging};
 use super::check;
@@ -17,7 +17,11 @@ fn ranged() -> Form {
 pub fn mxfp8_inputs(target: &Target) {
     let by_ids = Paging { ids: Some(vec![4, 4, 9]), ..Paging::new(64, 1, &[299, 300, 0]) };
     let odd = Paging { gap: 4, per_sequence: true, wild: true, ..Paging::new(5, 3, &[41, 1]) };
+    // With so many queries each has one block, which goes round a long range several times.
+    let queries = if target.kind == Kind::Gpu { 2000 } else { 70 };
+    let crowd = (0..queries).map(|row| [row % 50, if row % 32 == 1 { 600 } else { 52 }]).collect();
     let cases = [
+        mxfp8(2, 128, Form::Ranged(600, crowd)),
         mxfp8(64, 128, ranged()),
         Case { relative_cols: Some(270), fill: false, ..mxfp8(3, 128, ranged()) },
         Case {
