@@ -9,12 +9,10 @@ from calls import calls
 from oracle import assert_rounds_to, assert_same_bits, exact, integers, run_python
 
 NAMES = list(calls(5, "cpu"))
-# DeepGEMM's own helpers take only int32.
 WITH_INDICES = [
     name
     for name, (_, inputs) in calls(5, "cpu").items()
     if any(tensor.dtype == torch.int32 for tensor in tree_leaves(inputs))
-    and name not in ("dg helpers", "dg paged logits")
 ]
 
 
@@ -120,9 +118,7 @@ def test_indices_at_odd_addresses(name, indices):
     assert_same_results(call, inputs, copied(inputs, moved))
 
 
-@pytest.mark.parametrize(
-    "name", [name for name in NAMES if name not in WITH_INDICES and name != "dg helpers"]
-)
+@pytest.mark.parametrize("name", [name for name in NAMES if name not in WITH_INDICES])
 def test_host_tensors_at_odd_addresses(name):
     call, inputs = calls(5, "cpu")[name]
     assert_same_results(call, inputs, copied(inputs, at_odd_address))

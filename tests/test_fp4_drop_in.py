@@ -180,3 +180,20 @@ def test_mistakes():
     ]:
         with pytest.raises(ferrogemm.InvalidArgumentError, match=f"^{message}"):
             call()
+
+
+@pytest.mark.parametrize(("n", "k"), [(1, 64), (2, 64), (8, 2), (2, 2), (1, 2)])
+def test_an_axis_of_one(device, n, k):
+    a, a_numbers = operand("fp8", (M, k), (1, 128), device)
+    (values, scales), b_numbers = operand("fp4", (n, k), (1, 32), device)
+    stored = [values.T, values.T.flatten().view(k // 2, n)] if 1 in values.shape else [values.T]
+    if n % 2 == 0:
+        stored.append(deep_gemm.transpose_packed_fp4(values))
+    for b in stored:
+        for call, pair in [
+            (deep_gemm.fp8_fp4_gemm_nn, (b, scales.T)),
+            (deep_gemm.fp8_fp4_gemm_nt, (b.T, scales)),
+        ]:
+            d = torch.empty(M, n, device=device)
+            call(a, pair, d, recipe_a=(1, 128), recipe_b=(1, 32))
+            assert_rounds_to(d, a_numbers @ b_numbers.T)

@@ -127,14 +127,14 @@ def get_paged_mqa_logits_metadata(
     for name, tensor in (("context_lens", context_lens), ("indices", indices)):
         if name == "indices" and tensor is None:
             continue
-        if not isinstance(tensor, Tensor) or tensor.dtype is not torch.int32:
+        if not isinstance(tensor, Tensor) or tensor.dtype not in (torch.int32, torch.int64):
             found = getattr(tensor, "dtype", type(tensor).__name__)
-            raise ArgumentTypeError(f"{name}: expected an int32 tensor, got {found}")
+            raise ArgumentTypeError(f"{name}: expected an int32 or int64 tensor, got {found}")
     for name, count in (("block_kv", block_kv), ("num_sms", num_sms)):
         if not _is_count(count) or not 1 <= count <= _LARGEST_COUNT:
             expected = f"an int from 1 to {_LARGEST_COUNT}"
             raise InvalidArgumentError(f"{name}: expected {expected}, got {count!r}")
-    return context_lens.new_zeros(num_sms + 1, 2)
+    return context_lens.new_zeros(num_sms + 1, 2, dtype=torch.int32)
 
 
 def _paged_logits(

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::{GroupAxis, Packing};
-use crate::cpu::{lines, threads};
+use crate::cpu::{element, lines, threads};
 use crate::format::PER_WORD;
 
 const FRACTION_BITS: u32 = f32::MANTISSA_DIGITS - 1;
@@ -14,10 +14,10 @@ const NAN: u8 = 0xFF;
 pub(crate) unsafe fn run(job: &Packing) {
     let mut start = 0;
     let groups: Vec<Range<usize>> = (job.entries.iter())
-        .flat_map(|entries| (0..job.groups).map(|group| entries.address_of(0, 0, group)))
-        .map(|address| {
-            // SAFETY: the address is that of one entry.
-            let group = start..unsafe { *(address as *const i32) }.max(0) as usize;
+        .flat_map(|entries| (0..job.groups).map(move |group| (entries, [0, group])))
+        .map(|(entries, at)| {
+            // SAFETY: each group has an entry.
+            let group = start..unsafe { element::read_count(entries, at) }.min(i32::MAX as usize);
             start = job.alignment.map_or(0, |alignment| group.end.next_multiple_of(alignment));
             group
         })

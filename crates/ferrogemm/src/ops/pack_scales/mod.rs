@@ -5,7 +5,9 @@ mod gpu;
 pub(crate) mod sample;
 
 use crate::cuda::queue::Queue;
+use crate::cuda::scratch::Scratches;
 use crate::format::PER_WORD;
+use crate::kernel::narrow::narrow;
 use crate::op::{Job, Operation, Output};
 use crate::tensor::{Matrices, check};
 use crate::{DType, Device, Result, Settings, Stream, Tensor, TensorMut};
@@ -23,7 +25,7 @@ pub struct PackScales<'a> {
     entries: Option<Tensor<'a>>,
 }
 
-/// How the entries of an I32 vector divide the scales. Negative entries count as zero.
+/// How the entries of an I32 or I64 vector divide the scales. Negative entries count as zero.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Grouping {
     /// Not at all.
@@ -86,7 +88,7 @@ impl Operation<1> for PackScales<'_> {
         let [batch, rows, k] = check::matrix_stack("scales", &self.scales)?;
         let mut groups = 0;
         if let Some(entries) = &self.entries {
-            check::input("groups", entries, device, &[DType::I32])?;
+            check::input("groups", entries, device, check::INDICES)?;
             [groups] = check::sizes("groups", entries, "[groups]")?;
         }
         check::output("out", out, device, &[DType::I32])?;
@@ -145,7 +147,13 @@ impl Job for Packing {
     }
 
     unsafe fn gpu(&self, queue: &Queue, settings: Settings) -> Result<()> {
-        // SAFETY: passed on from the caller.
-        unsafe { gpu::plan(self, settings)?.enqueue(queue) }
+        let (mut job, mut copy) = (*self, Scratches::<1>::new(queue));
+        // SAFETY: passed on from the caller, and the copy is released in stream order.
+        unsafe {
+            if let Some(entries) = &mut job.entries {
+                narrow(queue, settings, entries, [1, self.groups], |bytes| copy.allocate(bytes))?;
+            }
+            gpu::plan(&job, settings)?.enqueue(queue)
+        }
     }
 }
