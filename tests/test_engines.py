@@ -61,10 +61,18 @@ def test_blocks_without_a_kernel_let_callers_fall_back():
         )
 
 
-def test_alignment_probes():
-    theoretical = deep_gemm.get_theoretical_mk_alignment_for_contiguous_layout
-    assert deep_gemm.get_mk_alignment_for_contiguous_layout() == theoretical() == 128
-    assert theoretical(8, 256) == theoretical(1) == 32
+@pytest.mark.parametrize(
+    ("capability", "expected"),
+    [(None, 128), (8, 128), (9, 128), (10, 256), (12, 128)],
+    indirect=["capability"],
+)
+def test_no_alignment_probe_leads_an_engine_below_128(capability, expected):
+    theoretical = deep_gemm.utils.get_theoretical_mk_alignment_for_contiguous_layout
+    # vLLM asks about all routed rows and the experts, and SGLang about one expert's rows.
+    answers = {theoretical(), theoretical(None), theoretical(24 * 8, 128), theoretical(2)}
+    answers |= {theoretical(expected_m=rows, num_groups=8) for rows in range(0, 4096, 7)}
+    assert answers == {expected}
+    assert deep_gemm.get_mk_alignment_for_contiguous_layout() == 128
 
 
 @pytest.mark.parametrize("padding", ["minus one", "own id", "zero in the tail"])

@@ -127,9 +127,6 @@ def test_deep_gemm_masked(device, name, kind, extra):
 
 def test_the_alignment_setting(device):
     assert deep_gemm.get_mk_alignment_for_contiguous_layout() == 128
-    theoretical = deep_gemm.utils.get_theoretical_mk_alignment_for_contiguous_layout
-    assert [theoretical(), theoretical(8), theoretical(33), theoretical(999)] == [128, 32, 64, 128]
-    assert theoretical(999, 32) == 32
     with pytest.raises(ValueError, match="new_value"):
         deep_gemm.set_mk_alignment_for_contiguous_layout(0)
 

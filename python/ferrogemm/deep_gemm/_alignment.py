@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from ._device import arch_major
 from ._settings import _checked
 
 __all__ = [
@@ -13,6 +14,7 @@ __all__ = [
 ]
 
 _DEFAULT = 128
+_ON_CAPABILITY_10 = 256
 _LARGEST = 1 << 30
 
 current = _DEFAULT
@@ -36,12 +38,8 @@ def set_mk_alignment_for_contiguous_layout(new_value: int) -> None:
 def get_theoretical_mk_alignment_for_contiguous_layout(
     expected_m: int | None = None, num_groups: int | None = None
 ) -> int:
-    """An alignment for `expected_m` rows in one group, or spread over `num_groups`.
+    """DeepGEMM 2.9's answer: 256 on compute capability 10, and else 128, for any rows and groups.
 
-    Padding only costs memory, so this is the least that covers a group, among the values from
-    32 to 128 that callers' own kernels are written for.
+    Our kernels take any alignment, but engines adopt a smaller answer and pass it to their own.
     """
-    if expected_m is None:
-        return _DEFAULT
-    groups = max(num_groups or 1, 1)
-    return next((rows for rows in (32, 64) if rows * groups >= expected_m), _DEFAULT)
+    return _ON_CAPABILITY_10 if arch_major() == 10 else _DEFAULT
