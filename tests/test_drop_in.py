@@ -1,5 +1,6 @@
 """Standing in for an installed DeepGEMM: its name, its switches and its helpers."""
 
+import functools
 import os
 import subprocess
 import sys
@@ -172,3 +173,8 @@ def test_timing_helpers_find_our_kernels():
     assert testing.bench(call, high_precision=True) > 0
     ours, absent = testing.bench_kineto(call, ("fp8_gemm", "nvjet"), num_tests=3)
     assert (ours > 0, absent, testing.get_arch_major()) == (True, 0, 9)
+    unscaled = functools.partial(deep_gemm.cublaslt_gemm_nt, a[0], b[0], d)
+    ours, *absent = testing.bench_kineto(unscaled, ("nvjet", "gemv", "gemm"), num_tests=3)
+    assert (ours > 0, absent) == (True, [0, 0])
+    transpose = functools.partial(deep_gemm.get_mn_major_tma_aligned_tensor, a[1])
+    assert testing.bench_kineto(transpose, "transpose", num_tests=3) > 0

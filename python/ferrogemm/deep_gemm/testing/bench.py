@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import os
 import warnings
-from typing import Callable
+from typing import Any, Callable, cast
 
 import torch
 from torch import Tensor
-from torch.profiler import DeviceType, ProfilerActivity, profile
+from torch.profiler import ProfilerActivity, profile
 
 from ..._errors import UnavailableError
+from ._launches import launches_in, mean_times
 
 __all__ = ["bench", "bench_kineto"]
 
@@ -18,9 +19,8 @@ __all__ = ["bench", "bench_kineto"]
 _EVICTING_BYTES = 256 << 20
 # Some milliseconds, in which the host gets ahead of the GPU.
 _HEAD_START_CYCLES = 20_000_000
-_OWN_PREFIX = "ferrogemm_"
-# One of these is in the name of each of DeepGEMM's main kernels.
-_PEER_WORDS = ("gemm", "mqa_logits", "ue8m0")
+# About one millisecond.
+_SETTLING_CYCLES = 2_000_000
 
 
 def _evicting_buffer() -> Tensor:
@@ -62,8 +62,9 @@ def bench_kineto(
 ) -> float | tuple[float, ...]:
     """For each name, the mean time of the kernels whose names contain it, or zero without any.
 
-    A name of one of DeepGEMM's kernels stands for all of ferrogemm's in one call of `fn`. Several
-    kernels may always match. Under `DG_USE_NVIDIA_TOOLS=1` nothing is profiled, and times are 1.
+    The first name of one of DeepGEMM's kernels, or of a cuBLASLt kernel that did not run, stands
+    for all of ferrogemm's in one call of `fn`. Several kernels may always match. Under
+    `DG_USE_NVIDIA_TOOLS=1` nothing is profiled, and times are 1.
     """
     names = [kernel_names] if isinstance(kernel_names, str) else kernel_names
     times = tuple(1.0 for _ in names)
@@ -74,6 +75,8 @@ def bench_kineto(
             if suppress_kineto_output:
                 warnings.simplefilter("ignore")
             with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+                # Launches right after the start can be stamped as before it, and are then dropped.
+                torch.cuda._sleep(_SETTLING_CYCLES)
                 for _ in range(num_tests):
                     if flush_l2:
                         buffer.zero_()
@@ -84,15 +87,7 @@ def bench_kineto(
                 torch.cuda.synchronize()
         if trace_path is not None:
             profiler.export_chrome_trace(trace_path)
-        events = [event for event in profiler.events() if event.device_type == DeviceType.CUDA]
-        launches = [(event.name, event.time_range.elapsed_us() * 1e-6) for event in events]
-        times = tuple(_mean_time(name, launches, num_tests) for name in names)
+        # torch is slow to turn these into its events.
+        records = cast(Any, profiler.profiler).kineto_results.events()
+        times = mean_times(names, launches_in(records), num_tests)
     return times[0] if isinstance(kernel_names, str) else times
-
-
-def _mean_time(name: str, launches: list[tuple[str, float]], calls: int) -> float:
-    own = [time for kernel, time in launches if kernel.startswith(_OWN_PREFIX)]
-    if own and not name.startswith(_OWN_PREFIX) and any(word in name for word in _PEER_WORDS):
-        return sum(own) / calls
-    times = [time for kernel, time in launches if name in kernel]
-    return sum(times) / max(len(times), 1)
