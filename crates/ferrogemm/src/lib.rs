@@ -49,6 +49,8 @@ pub mod internals {
     pub use crate::ops::indexer::internals::*;
     pub use crate::ops::moe::internals::*;
     pub use crate::ops::pack_scales::{Grouping, PackScales};
+    pub use crate::ops::prenorm::DualPrenormGemm;
+    pub use crate::ops::quantize::{QuantizePacked, WordOrder};
     pub use crate::ops::samples;
     pub use crate::sample::{Array, Rig, Sample, decode, encode};
 }

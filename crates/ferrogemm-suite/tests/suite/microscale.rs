@@ -2,6 +2,7 @@
 //! libraries, and these hold the kernels to the CPU.
 
 use ferrogemm::DType::{self, BF16, E4M3, F16, F32, I32, U8};
+use ferrogemm::internals::{Operation, QuantizePacked, WordOrder};
 use ferrogemm::{Block, Dequantize, Quantize, ScaleRule, Stream, TensorScale};
 use ferrogemm_suite::{
     Array, Coded, Data, Format, Kind, Layout, Placed, Rng, Target, Test, oracle, tests,
@@ -9,7 +10,7 @@ use ferrogemm_suite::{
 
 pub fn tests() -> Vec<Test> {
     tests![
-        Kind::KERNELS => quantizes_as_the_cpu_does;
+        Kind::KERNELS => quantizes_as_the_cpu_does, packs_scales_as_the_cpu_does;
         Kind::ALL => finds_the_scale_of_each_matrix, dequantizes_every_format;
     ]
 }
@@ -132,4 +133,29 @@ fn dequantizes_every_format(target: &Target) {
         Dequantize::new(placed.operand().t()).run(stream, out.tensor_mut().t()).unwrap();
         out.read().assert_equals(&expected);
     });
+}
+
+fn packs_scales_as_the_cpu_does(target: &Target) {
+    let cases = [
+        (&[133, 3, 96][..], [Layout::ROWS, Layout::ROWS, Layout::PADDED_COLUMNS]),
+        (&[5, 2, 288], [Layout::SPACED, Layout::ODD_OFFSET, Layout::SPACED]),
+        (&[136, 144], [Layout::COLUMNS, Layout::ROWS, Layout::ROWS]),
+        (&[3, 1, 37], [Layout::ROWS; 3]),
+    ];
+    for (shape, layouts) in cases {
+        let x = awkward(BF16, shape);
+        for order in [WordOrder::Rows, WordOrder::Tiles] {
+            let [found, expected] = [&target.stream, &Stream::cpu()].map(|stream| {
+                let x = Placed::input(stream, &x, layouts[0]);
+                let quantize = QuantizePacked::new(x.tensor(), order);
+                let [mut values, mut words] = quantize.outputs().unwrap().map(|output| {
+                    let layout = layouts[if output.dtype == I32 { 2 } else { 1 }];
+                    Placed::output(stream, &Array::filled(output.dtype, &output.shape, 2.0), layout)
+                });
+                quantize.run(stream, values.tensor_mut(), words.tensor_mut()).unwrap();
+                [values.read(), words.read()]
+            });
+            found.iter().zip(&expected).for_each(|(found, cpu)| found.assert_equals(cpu));
+        }
+    }
 }

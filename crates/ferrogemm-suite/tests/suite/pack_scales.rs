@@ -5,7 +5,7 @@ use ferrogemm::internals::{Grouping, PackScales};
 use ferrogemm_suite::{Array, Kind, Layout, Placed, Rng, Target, Test, tests};
 
 pub fn tests() -> Vec<Test> {
-    tests![Kind::ALL => exponents_are_kept_or_marked, groups_along_k_start_new_words]
+    tests![Kind::ALL => exponents_are_kept_or_marked, groups_along_k_start_new_words, each_row_gets_its_blocks_scales]
 }
 
 /// Mostly powers of two, among values that the format cannot hold.
@@ -65,4 +65,20 @@ fn groups_along_k_start_new_words(target: &Target) {
     check(target, &scales, Grouping::KSizes { block: 128 }, &[600, -1, 128, i32::MAX], &expected);
     let ends = Grouping::KEnds { block: 32, alignment: 64 };
     check(target, &scales, ends, &[150, 192, 200, 256 + 7 * 32], &expected);
+}
+
+fn each_row_gets_its_blocks_scales(target: &Target) {
+    let (stream, rows) = (&target.stream, 261);
+    let scales = scales(&[2, 3, 5]);
+    let values = (0..2 * rows)
+        .flat_map(|row| scales.row(row / rows, row % rows / 128).chunks(4).map(word))
+        .collect();
+    let expected = Array { dtype: I32, shape: vec![2, rows, 2], values };
+    let scales = Placed::input(stream, &scales, Layout::SPACED);
+    let mut out = Placed::blank(stream, I32, &expected.shape, Layout::PADDED_COLUMNS);
+    let pack = PackScales::new(scales.tensor());
+    let error = pack.repeated(32, rows).run(stream, out.tensor_mut()).unwrap_err();
+    assert!(error.to_string().starts_with("scales: expected shape [2, 9, 5]"), "{error}");
+    pack.repeated(128, rows).run(stream, out.tensor_mut()).unwrap();
+    out.read().assert_equals(&expected);
 }

@@ -2,6 +2,8 @@
 #pragma once
 #include "ptx/convert.cuh"
 
+constexpr f32 SMALLEST_AMAX = 1e-4f;
+
 // The largest magnitude of some values of type T. It compares bits, which rank NaN above
 // infinity, because a floating-point maximum would drop a NaN.
 template <class T> struct Amax {
@@ -30,7 +32,7 @@ struct BlockScale {
     f32 reciprocal;
 
     template <class T> DEVICE static BlockScale of(Amax<T> amax, bool power_of_two) {
-        constexpr f32 SMALLEST_AMAX = 1e-4f, E4M3_MAX = 448.0f;
+        constexpr f32 E4M3_MAX = 448.0f;
         constexpr u32 FRACTION = 0x7fffff, INFINITE = 0x7f800000, NOT_A_NUMBER = 0x7fc00000;
         const f32 largest = amax.value();
         u32 bits = __float_as_uint(__fdiv_rn(fmaxf(largest, SMALLEST_AMAX), E4M3_MAX));

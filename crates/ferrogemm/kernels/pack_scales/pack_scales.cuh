@@ -62,10 +62,12 @@ template <class Config> DEVICE void pack_scales(const Parameters& parameters) {
         const u32 row = tile.col + turn * WARP_SIZE + lane_index();
         if (row >= parameters.grid.cols) return;
         const u64 end = is_live(parameters, row) ? sources.end : 0;
+        const u32 source_row = row / parameters.height;
         u32 packed = 0;
         UNROLL for (u32 place = 0; place < SCALES_PER_WORD; ++place) {
             const u64 k = sources.first + place;
-            packed |= ue8m0_code(k < end ? element<f32>(parameters.scales, tile.batch, k, row) : 0.0f) << 8 * place;
+            const f32 scale = k < end ? element<f32>(parameters.scales, tile.batch, k, source_row) : 0.0f;
+            packed |= ue8m0_code(scale) << 8 * place;
         }
         element<typename Config::Word>(parameters.out, tile.batch, word, row) = packed;
     }

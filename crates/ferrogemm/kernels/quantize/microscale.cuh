@@ -10,6 +10,7 @@ template <class Config> struct Microscaler {
     static constexpr u32 CHUNK = Config::CHUNK, BLOCK = IS_NV ? 16 : 32, PER_ELEMENT = VALUES_PER_ELEMENT<Values>;
 
     TileOrigin tile;
+    const Strided& words;
     GlobalMatrix<Input, Config::VECTORS> x;
     GlobalMatrix<Byte, Config::VECTORS> values;
     GlobalMatrix<Byte> scales;
@@ -17,7 +18,8 @@ template <class Config> struct Microscaler {
     bool rounds_up;
 
     // The values have `rows` and `cols`, which `x` has either way round.
-    DEVICE Microscaler(const Parameters& parameters, u32 rows, u32 cols) : tile(begin_tile<Config>(parameters.grid)) {
+    DEVICE Microscaler(const Parameters& parameters, u32 rows, u32 cols)
+        : tile(begin_tile<Config>(parameters.grid)), words(parameters.scales) {
         x = x.of(parameters.x, tile.batch, parameters.grid.rows, parameters.grid.cols);
         values = values.of(parameters.values, tile.batch, rows, cols / PER_ELEMENT);
         scales = scales.of(parameters.scales, tile.batch, rows, ceil_div(cols, BLOCK));
@@ -26,15 +28,32 @@ template <class Config> struct Microscaler {
         rounds_up = parameters.rounds_scales_up;
     }
 
+    // Packed scales lie as `WordOrder` of ops/quantize/packed.rs says.
+    DEVICE Byte& scale_at(u32 row, u32 block) const {
+        if constexpr (Config::PACKS_SCALES) {
+            constexpr u32 PER_WORD = 4, WORD_TILE_ROWS = 128, BANDS = 4, BAND_ROWS = WORD_TILE_ROWS / BANDS;
+            const u32 index = tile.batch * scales.cols + block, word = index / PER_WORD;
+            const u32 place = row % BAND_ROWS * BANDS + row % WORD_TILE_ROWS / BAND_ROWS;
+            const u64 address = Config::TILES_WORDS ? byte_address(words, row / WORD_TILE_ROWS, word, place)
+                                                    : byte_address(words, 0, row, word);
+            return *global_pointer<Byte>(address + index % PER_WORD);
+        } else {
+            return scales.at(row, block);
+        }
+    }
+
     // Quantizes a run of COUNT values. The other runs of its block are in lanes that lie STEP apart.
     template <u32 COUNT, u32 STEP, class F> DEVICE void quantize_run(u32 row, u32 col, F value) const {
         Amax<Input> amax;
         UNROLL for (u32 index = 0; index < COUNT; ++index)
             amax.include(value(index));
         amax.template merge_lanes<BLOCK / COUNT, STEP>();
+        f32 largest = amax.value();
+        if constexpr (Config::PACKS_SCALES)
+            largest = __uint_as_float(larger(__float_as_uint(largest), __float_as_uint(SMALLEST_AMAX)));
         const Microscale scale =
-            IS_NV ? Microscale::nv(amax.value(), of_tensor) : Microscale::mx<Values>(amax.value(), rounds_up);
-        if (col % BLOCK == 0 && scales.contains(row, col / BLOCK)) scales.at(row, col / BLOCK) = {scale.bits};
+            IS_NV ? Microscale::nv(largest, of_tensor) : Microscale::mx<Values>(largest, rounds_up);
+        if (col % BLOCK == 0 && scales.contains(row, col / BLOCK)) scale_at(row, col / BLOCK) = {scale.bits};
         values.store(row, col / PER_ELEMENT, scale.apply<Values, COUNT>(value));
     }
 

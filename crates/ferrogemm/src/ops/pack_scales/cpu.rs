@@ -31,8 +31,9 @@ pub(crate) unsafe fn run(job: &Packing) {
             let mut codes = [0; PER_WORD];
             if job.axis != GroupAxis::Rows || groups.iter().any(|group| group.contains(&row)) {
                 for (code, k) in codes.iter_mut().zip(sources.clone()) {
+                    let at = [batch, k, row / job.height];
                     // SAFETY: the sources lie within the row.
-                    *code = encode(unsafe { lines::read_one(&job.scales, [batch, k, row]) });
+                    *code = encode(unsafe { lines::read_one(&job.scales, at) });
                 }
             }
             // SAFETY: the word is this task's alone.

@@ -16,6 +16,7 @@ kernel_struct! {
         entries: Strided,
         grid: TileGrid,
         k: u32,
+        height: u32,
         groups: u32,
         /// Whether the groups divide the rows.
         groups_rows: u32,
@@ -57,6 +58,7 @@ pub(crate) fn plan(
         entries: job.entries.map(Strided::from).unwrap_or_default(),
         grid,
         k: job.k as u32,
+        height: job.height as u32,
         groups: job.groups as u32,
         groups_rows: u32::from(job.axis == GroupAxis::Rows),
         groups_k: u32::from(job.axis == GroupAxis::K),

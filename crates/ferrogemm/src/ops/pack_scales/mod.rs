@@ -21,6 +21,8 @@ pub struct PackScales<'a> {
     scales: Tensor<'a>,
     grouping: Grouping,
     entries: Option<Tensor<'a>>,
+    /// The rows that share a scale, and the rows in all.
+    repeated: Option<[usize; 2]>,
 }
 
 /// How the entries of an I32 vector divide the scales. Negative entries count as zero.
@@ -52,12 +54,17 @@ pub enum Grouping {
 impl<'a> PackScales<'a> {
     /// Packs every scale.
     pub fn new(scales: Tensor<'a>) -> Self {
-        Self { scales, grouping: Grouping::None, entries: None }
+        Self { scales, grouping: Grouping::None, entries: None, repeated: None }
     }
 
     /// Packs by groups, which are read on the device.
     pub fn grouped(self, grouping: Grouping, entries: Tensor<'a>) -> Self {
         Self { grouping, entries: Some(entries), ..self }
+    }
+
+    /// For blocks that are `height` rows high: gives each of an operand's `rows` its block's scales.
+    pub fn repeated(self, height: usize, rows: usize) -> Self {
+        Self { repeated: Some([height, rows]), ..self }
     }
 
     /// Fills `out`, in any strides. With groups along K, its last axis may have any length.
@@ -69,7 +76,7 @@ impl<'a> PackScales<'a> {
 impl Operation<1> for PackScales<'_> {
     fn outputs(&self) -> Result<[Output; 1]> {
         let [batch, rows, k] = check::matrix_stack("scales", &self.scales)?;
-        let shape = [batch, rows, k.div_ceil(PER_WORD)];
+        let shape = [batch, self.repeated.map_or(rows, |[_, rows]| rows), k.div_ceil(PER_WORD)];
         Ok([Output::new(DType::I32, &shape[3 - self.scales.shape().len()..])])
     }
 
@@ -83,7 +90,11 @@ impl Operation<1> for PackScales<'_> {
         check::alignment("gran_k", block)?;
         check::alignment("alignment", alignment.unwrap_or(1))?;
         check::input("scales", &self.scales, device, &[DType::F32])?;
-        let [batch, rows, k] = check::matrix_stack("scales", &self.scales)?;
+        let [batch, blocks, k] = check::matrix_stack("scales", &self.scales)?;
+        let first_axis = 3 - self.scales.shape().len();
+        let [height, rows] = self.repeated.unwrap_or([1, blocks]);
+        check::alignment("height", height)?;
+        check::shape("scales", &self.scales, &[batch, rows.div_ceil(height), k][first_axis..])?;
         let mut groups = 0;
         if let Some(entries) = &self.entries {
             check::input("groups", entries, device, &[DType::I32])?;
@@ -92,12 +103,13 @@ impl Operation<1> for PackScales<'_> {
         check::output("out", out, device, &[DType::I32])?;
         let [.., any_words] = check::matrix_stack("out", out)?;
         let words = if axis == GroupAxis::K { any_words } else { k.div_ceil(PER_WORD) };
-        check::shape("out", out, &[batch, rows, words][3 - self.scales.shape().len()..])?;
+        check::shape("out", out, &[batch, rows, words][first_axis..])?;
         let inputs = [("scales", Some(&self.scales)), ("groups", self.entries.as_ref())];
         check::disjoint("out", out, &inputs)?;
         Ok(Packing {
             shape: [batch, words, rows],
             k,
+            height,
             scales: Matrices::of(&self.scales).transposed(),
             out: Matrices::of(out).transposed(),
             entries: self.entries.as_ref().map(Matrices::of),
@@ -123,6 +135,8 @@ pub(crate) struct Packing {
     pub shape: [usize; 3],
     /// Scales in each row.
     pub k: usize,
+    /// Rows of the output for each row of the scales.
+    pub height: usize,
     pub scales: Matrices,
     pub out: Matrices,
     pub entries: Option<Matrices>,

@@ -1,11 +1,14 @@
 //! A thin projection of rows that are yet to be normalised.
 
 mod cpu;
+mod dual;
 mod gpu;
 mod plan;
 pub(crate) mod sample;
 
 use std::ops::Range;
+
+pub use dual::DualPrenormGemm;
 
 use crate::cuda::queue::Queue;
 use crate::op::{Job, Operation, Output};
@@ -69,6 +72,12 @@ impl Operation<2> for PrenormGemm<'_> {
     }
 
     fn validate(&self, [out, sqr_sum]: [&Tensor<'_>; 2], device: Device) -> Result<impl Job> {
+        self.job(out, sqr_sum, device)
+    }
+}
+
+impl PrenormGemm<'_> {
+    fn job(&self, out: &Tensor<'_>, sqr_sum: &Tensor<'_>, device: Device) -> Result<Prenorm> {
         let (a, b) = (&self.a, &self.b);
         check::input("a", a, device, &[DType::BF16])?;
         check::input("b", b, device, &[DType::F32])?;

@@ -1,10 +1,13 @@
 //! The form that validation reduces a quantization to.
 
-use super::{ScaleRule, block_fp8, microscale};
+use super::{ScaleRule, WordOrder, block_fp8, microscale};
 use crate::cuda::queue::Queue;
 use crate::op::Job;
 use crate::tensor::Matrices;
 use crate::{DType, Format, Result, Settings};
+
+/// Keeps the scale of an all-zero block invertible.
+pub(super) const SMALLEST_AMAX: f32 = 1e-4;
 
 /// A validated [`Quantize`](super::Quantize).
 #[derive(Clone, Copy, Debug)]
@@ -22,6 +25,8 @@ pub(crate) struct Quantization {
     pub rule: ScaleRule,
     /// For E4M3 scales.
     pub tensor_scale: Option<Matrices>,
+    /// For E8M0 scales that are packed into words, which also have block FP8's least `amax`.
+    pub word_order: Option<WordOrder>,
 }
 
 impl Quantization {

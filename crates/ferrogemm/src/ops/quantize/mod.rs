@@ -3,11 +3,13 @@
 mod block_fp8;
 mod job;
 mod microscale;
+mod packed;
 pub(crate) mod sample;
 mod tensor_scale;
 
 pub(crate) use block_fp8::cpu::block_scale;
 pub(crate) use job::Quantization;
+pub use packed::{QuantizePacked, WordOrder};
 pub use tensor_scale::TensorScale;
 
 use crate::op::{Job, Operation, Output};
@@ -228,6 +230,7 @@ impl<'a> Quantize<'a> {
             power_of_two_scales: self.power_of_two_scales,
             rule: self.scale_rule.unwrap_or_default(),
             tensor_scale: tensor_scale.transpose()?,
+            word_order: None,
         })
     }
 }

@@ -1,9 +1,9 @@
 //! Sample calls of the quantizers.
 
-use super::Quantize;
 use super::block_fp8::gpu::QuantizeKernel;
 use super::microscale::gpu::MicroscaleKernel;
 use super::tensor_scale::gpu::TensorScaleKernel;
+use super::{Quantize, QuantizePacked, WordOrder};
 use crate::DType::{BF16, E2M1x2, E4M3, E5M2, E8M0, F32};
 use crate::sample::{Rig, Sample};
 use crate::{Format, Result};
@@ -16,6 +16,7 @@ pub(crate) const SAMPLES: &[Sample] = &[
         matrix(rig, Format::MXFP8, SHAPE)?;
         matrix(rig, Format::NVFP4, SHAPE)
     }),
+    Sample::exact("quantize, packed scales", packed),
     Sample::compiled("quantize, every block", every_block),
 ];
 
@@ -26,6 +27,14 @@ pub(crate) fn matrix(rig: &mut Rig, format: Format, shape: [usize; 2]) -> Result
         quantize if quantize.finds_tensor_scale() => rig.run::<3>(&quantize).map(drop),
         quantize => rig.run::<2>(&quantize).map(drop),
     }
+}
+
+/// Three bytes of a word are as many as the results hold exactly.
+fn packed(rig: &mut Rig) -> Result<()> {
+    let x = rig.reals(BF16, &[136, 3, 32])?;
+    [WordOrder::Rows, WordOrder::Tiles]
+        .into_iter()
+        .try_for_each(|order| rig.run(&QuantizePacked::new(x.view(), order)).map(drop))
 }
 
 fn every_block(rig: &mut Rig) -> Result<()> {
@@ -48,6 +57,7 @@ fn every_block(rig: &mut Rig) -> Result<()> {
         scales,
         vectors: true,
         transposes,
+        word_order: None,
     }))?;
     rig.load([TensorScaleKernel { input: F32, vectors: true }])
 }

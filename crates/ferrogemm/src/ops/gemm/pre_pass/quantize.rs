@@ -39,5 +39,6 @@ pub(crate) fn replace_a(
         power_of_two_scales: false,
         rule,
         tensor_scale: None,
+        word_order: None,
     })
 }

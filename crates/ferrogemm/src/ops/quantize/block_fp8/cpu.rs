@@ -5,11 +5,8 @@ use std::ops::Range;
 
 use crate::cpu::{lines, threads};
 use crate::format::SCALE_BLOCK;
-use crate::ops::quantize::Quantization;
+use crate::ops::quantize::job::{Quantization, SMALLEST_AMAX};
 use crate::{E4M3, Format};
-
-/// Keeps the scale of an all-zero block invertible.
-const SMALLEST_AMAX: f32 = 1e-4;
 
 /// # Safety
 /// `job` must describe host memory, with outputs that nothing else uses.

@@ -4,7 +4,7 @@ use std::iter::repeat_n;
 
 use crate::cpu::{lines, threads};
 use crate::dtype::F32_FRACTION_BITS;
-use crate::ops::quantize::Quantization;
+use crate::ops::quantize::job::{Quantization, SMALLEST_AMAX};
 use crate::{DType, E2M1x2, E4M3, E8M0, ScaleRule};
 
 /// Rows and columns of one task.
@@ -45,7 +45,8 @@ unsafe fn quantize_block(
     block: &mut [f32],
 ) {
     // Magnitudes order as their bits do, with NaN above infinity.
-    let amax = block.iter().fold(0, |amax, value| value.abs().to_bits().max(amax));
+    let least = job.word_order.map_or(0, |_| SMALLEST_AMAX.to_bits());
+    let amax = block.iter().fold(least, |amax, value| value.abs().to_bits().max(amax));
     // SAFETY: the caller's block lies within the tensors.
     unsafe {
         let (scale, not_a_number) = if job.format.scale() == DType::E4M3 {
@@ -55,7 +56,7 @@ unsafe fn quantize_block(
             (mx_scale(amax, job.values.dtype, job.rule), u8::MAX)
         };
         let (bits, reciprocal) = scale.unwrap_or((not_a_number, f32::NAN));
-        *(job.scales.address_of(batch, row, col / job.format.block()[1]) as *mut u8) = bits;
+        *(scale_address(job, at) as *mut u8) = bits;
         block.iter_mut().for_each(|value| *value *= reciprocal);
         if job.values.dtype != DType::E2M1x2 {
             return lines::write(&job.values, at, block);
@@ -64,6 +65,14 @@ unsafe fn quantize_block(
             let codes = E2M1x2::from_f32([pair[0], pair[1]]).to_bits();
             *(job.values.address_of(batch, row, index) as *mut u8) = scale.map_or(0, |_| codes);
         }
+    }
+}
+
+fn scale_address(job: &Quantization, [batch, row, col]: [usize; 3]) -> u64 {
+    let block = job.format.block()[1];
+    match job.word_order {
+        Some(order) => order.address_of(&job.scales, row, (batch * job.shape[2] + col) / block),
+        None => job.scales.address_of(batch, row, col / block),
     }
 }
 

@@ -5,7 +5,7 @@ use crate::kernel::elementwise::{TileGrid, TileShape};
 use crate::kernel::is_column_major;
 use crate::kernel::strided::Strided;
 use crate::kernel::{KernelCall, has_vectors};
-use crate::ops::quantize::Quantization;
+use crate::ops::quantize::{Quantization, WordOrder};
 use crate::{DType, Result, ScaleRule, Settings};
 
 const CHUNK: usize = 8;
@@ -37,6 +37,7 @@ pub(crate) struct MicroscaleKernel {
     pub vectors: bool,
     /// Whether the lines of `x` are its columns, so that the grid covers its transpose.
     pub transposes: bool,
+    pub word_order: Option<WordOrder>,
 }
 
 impl MicroscaleKernel {
@@ -59,7 +60,12 @@ impl KernelSpec for MicroscaleKernel {
     fn name(&self) -> String {
         let Self { input, values, scales, .. } = self;
         let strided = if self.vectors { "" } else { "_strided" };
-        format!("ferrogemm_{}_{input}_{values}_{scales}{strided}", self.function())
+        let packed = match self.word_order {
+            None => "",
+            Some(WordOrder::Rows) => "_packed",
+            Some(WordOrder::Tiles) => "_tiled",
+        };
+        format!("ferrogemm_{}_{input}_{values}_{scales}{packed}{strided}", self.function())
     }
 
     fn source(&self) -> String {
@@ -68,7 +74,11 @@ impl KernelSpec for MicroscaleKernel {
             &self.name(),
             ["quantize/microscale", self.function()],
             &types.map(|(alias, dtype)| (alias, Some(dtype))),
-            &[("VECTORS", &self.vectors)],
+            &[
+                ("VECTORS", &self.vectors),
+                ("PACKS_SCALES", &self.word_order.is_some()),
+                ("TILES_WORDS", &(self.word_order == Some(WordOrder::Tiles))),
+            ],
         )
     }
 }
@@ -86,9 +96,10 @@ pub(crate) fn plan(
     let kernel = MicroscaleKernel {
         input: job.x.dtype,
         values: job.values.dtype,
-        scales: job.scales.dtype,
+        scales: job.format.scale(),
         vectors: transposes || (has_vectors(&job.x, cols, CHUNK) && stores_runs_of(CHUNK)),
         transposes,
+        word_order: job.word_order,
     };
     let (x, shape) =
         if transposes { (job.x.transposed(), [batch, cols, rows]) } else { (job.x, job.shape) };
