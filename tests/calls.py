@@ -98,6 +98,21 @@ def _prenorm(a, b, d, sqr_sum):
     return d, sqr_sum
 
 
+def _dual_prenorm(a, b, d, d2, sqr_sum):
+    dg.tf32_hc_prenorm_gemm_dual(a, b, -b, d, d2, sqr_sum)
+    return d, d2, sqr_sum
+
+
+def _quantized_einsum(a, b, values, words):
+    dg.fp8_einsum("bhr,hdr->bhd", a, b, (values, words))
+    return values, words
+
+
+def _scheduled_logits(q, weights, values, scales, starts, ends):
+    meta = dg.get_mqa_logits_metadata(starts, ends, values.shape[0], HEADS)
+    return dg.fp8_fp4_mqa_logits(q, (values, scales), weights.bfloat16(), starts, ends, 0, meta)
+
+
 def _k_grouped(a, b, d, sizes):
     dg.k_grouped_bf16_gemm_tn_contiguous(a, b, d, None, sizes, d)
     return d
@@ -213,6 +228,20 @@ def calls(m, device):
             ),
         ),
         "dg prenorm": (_prenorm, (a16, floats(24, K), floats(2, m, 24), floats(2, m))),
+        "dg dual prenorm": (
+            _dual_prenorm,
+            (a16, floats(24, K), floats(m, 24), floats(m, 24), floats(m)),
+        ),
+        "dg quantized einsum": (
+            _quantized_einsum,
+            (
+                each(tokens, lambda part: part.transpose(0, 1)),
+                _stack(128, BLOCK, device),
+                integers(m, GROUPS, 128, dtype=E4M3, device=device),
+                _ints([[0] * GROUPS] * m, device),
+            ),
+        ),
+        "dg scheduled logits": (_scheduled_logits, _ranged(m, device)),
         "dg logits": (
             lambda q, weights, *keys: dg.fp8_mqa_logits(q, keys[:2], weights, *keys[2:], True, 0),
             _ranged(m, device),

@@ -96,6 +96,14 @@ def quantized(x, block, power_of_two=False):
     return (x * (1 / spread[: x.shape[0], : x.shape[1]])).to(E4M3), scales
 
 
+def packed(scales):
+    """Powers of two as UE8M0, four to an int32."""
+    codes = torch.nn.functional.pad(
+        scales.double().log2().round() + 127, (0, -scales.shape[-1] % 4)
+    )
+    return codes.to(torch.uint8).contiguous().view(torch.int32)
+
+
 def run_python(*arguments, **environment):
     """Runs a fresh interpreter, which must succeed, and returns what it printed."""
     command = [sys.executable, *(textwrap.dedent(str(argument)) for argument in arguments)]

@@ -95,3 +95,12 @@ def test_mistakes_are_described_in_the_callers_axes(device):
     with pytest.raises(NotImplementedError, match=r"^expr: no kernel"):
         deep_gemm.fp8_einsum("bhd,hdr->b", a, b, d)
     assert_rounds_to(d, torch.ones(d.shape))
+
+
+def test_deep_gemm_sums_a_kept_batch_in_one_run(device):
+    h, d, r, rows = (8, 1024, 4096, 4096) if device == "cuda" else (2, 72, 1024, 70)
+    x, w = (torch.randn(shape).bfloat16().to(device) for shape in ((rows, h, r), (h, d, r)))
+    few, many = (torch.empty(m, h, d, device=device) for m in (4, rows))
+    deep_gemm.einsum("bhr,hdr->bhd", x[:4], w, few)
+    deep_gemm.einsum("bhr,hdr->bhd", x, w, many)
+    assert torch.equal(few, many[:4])

@@ -81,6 +81,19 @@ def test_groups(device):
     assert_rounds_to(d, a_numbers @ b_numbers.mT * (torch.arange(M) < counts[:, None])[..., None])
 
 
+def test_names_for_two_fp4_operands(device):
+    a, a_numbers = operand("fp4", (2, M, K), (1, 32), device, packs_scales=True)
+    b, b_numbers = operand("fp4", (2, N, K), (1, 32), device, packs_scales=True)
+    expected, options = a_numbers @ b_numbers.mT, {"recipe": (1, 1, 32)}
+    last_a, last_b = ((values[1], scales[1]) for values, scales in (a, b))
+    counts, labels = (torch.full((n,), x, device=device).int() for n, x in ((2, M), (M, 1)))
+    d = integers(4, M, N, device=device)
+    deep_gemm.m_grouped_fp4_gemm_nt_masked(a, b, d[:2], counts, M, **options)
+    deep_gemm.m_grouped_fp4_gemm_nt_contiguous(last_a, b, d[2], labels, **options)
+    deep_gemm.fp4_gemm_nt(last_a, last_b, d[3], **options)
+    assert_rounds_to(d, expected[[0, 1, 1, 1]])
+
+
 @pytest.mark.parametrize(("kind", "gran_k"), [("fp8", 128), ("fp8", 32), ("fp4", 32)])
 @pytest.mark.parametrize("k", [K, 96])
 def test_einsum_and_skipped_middles(device, kind, gran_k, k):
@@ -122,6 +135,13 @@ def test_fp8_casts_in_blocks_of_32(device, name, block):
     result = getattr(deep_gemm, f"per_{name}_cast_to_fp8")(x.to(device), False, 32)
     for actual, expected in zip(result, quantized(x, block)):
         assert_same_bits(actual, expected)
+
+
+def test_a_packed_fp8_cast_fills_its_last_word_with_ones(device):
+    x = torch.randn(3, 64).bfloat16()
+    words = deep_gemm.per_token_cast_to_fp8(x.to(device), True, 32, use_packed_ue8m0=True)[1]
+    expected = torch.cat([quantized(x, (1, 32), power_of_two=True)[1], torch.ones(3, 2)], 1)
+    assert_same_bits(deep_gemm.unpack_ue8m0_from_int(words), expected)
 
 
 def _indexer_rows(shape, device):

@@ -85,3 +85,23 @@ def test_prenorm_names_the_wrong_argument(device):
             deep_gemm.tf32_hc_prenorm_gemm(
                 **{"a": a, "b": b, "d": d, "sqr_sum": sqr_sum, **changes}
             )
+
+
+def test_the_dual_prenorm_is_two_of_them(device):
+    a, (b, b2) = integers(5, 640, device=device), torch.randn(2, 24, 640, device=device)
+    (first, squares), (second, _) = prenorm(a, b, 3), prenorm(a, b2, 3)
+    d, d2, sqr_sum = (torch.zeros_like(like) for like in (first, second, squares))
+    arguments = {"a": a, "b": b, "b2": b2, "d": d, "d2": d2, "sqr_sum": sqr_sum, "num_splits": 3}
+    for message, changes in [
+        (r"b2: expected shape \[24, 640\]", {"b2": b2[:8]}),
+        ("b2: expected type f32", {"b2": b2.half()}),
+        (r"d2: expected shape \[3, 5, 24\]", {"d2": d2[0]}),
+        ("d2: expected memory of its own", {"d2": d}),
+        ("d: expected memory of its own", {"d": b2.flatten()[: d.numel()].view(d.shape)}),
+    ]:
+        with pytest.raises(InvalidArgumentError, match=f"^{message}"):
+            deep_gemm.tf32_hc_prenorm_gemm_dual(**{**arguments, **changes})
+    assert not d.any()
+    deep_gemm.tf32_hc_prenorm_gemm_dual(**arguments)
+    for actual, expected in zip((d, d2, sqr_sum), (first, second, squares)):
+        assert_same_bits(actual, expected)

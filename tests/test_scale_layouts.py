@@ -5,7 +5,7 @@ import torch
 
 from ferrogemm import InvalidArgumentError, deep_gemm
 from ferrogemm.deep_gemm.utils import layout
-from oracle import assert_same_bits, column_major
+from oracle import assert_same_bits, column_major, packed
 
 pack = layout.get_mn_major_tma_aligned_packed_ue8m0_tensor
 pack_k_groups = layout.get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor
@@ -14,13 +14,6 @@ transform = layout.transform_sf_into_required_layout
 
 def powers(*shape):
     return 2.0 ** torch.randint(-126, 128, shape).double().float()
-
-
-def packed(scales):
-    codes = torch.nn.functional.pad(
-        scales.double().log2().round() + 127, (0, -scales.shape[-1] % 4)
-    )
-    return codes.to(torch.uint8).contiguous().view(torch.int32)
 
 
 def test_the_names_are_in_all_three_places():
@@ -70,7 +63,8 @@ def test_each_k_group_starts_a_new_row(gran_k, device):
     assert not roomy[len(expected) :].any()
 
 
-def test_transform_changes_no_value_and_leaves_weight_scales_alone(device):
+@pytest.mark.parametrize("capability", [8, 9], indirect=True)
+def test_transform_changes_no_value_and_leaves_weight_scales_alone(device, capability):
     weights, tokens = torch.rand(2, 3, 4, device=device), torch.rand(5, 4, device=device)
     assert transform(weights, 300, 512, (1, 128, 128), 2) is weights
     assert transform(weights, 300, 512, (128, 128), num_groups=2) is weights
@@ -80,6 +74,61 @@ def test_transform_changes_no_value_and_leaves_weight_scales_alone(device):
     ):
         assert_same_bits(result, tokens)
         assert result.stride() == (1, 8)
+
+
+on_blackwell = pytest.mark.parametrize("capability", [10, 12], indirect=True)
+
+
+@on_blackwell
+@pytest.mark.parametrize(
+    ("groups", "recipe", "is_sfa", "block"),
+    [
+        (2, (1, 128, 128), False, (128, 128)),
+        (None, (1, 128, 128), True, (1, 128)),
+        (1, (1, 32, 32), False, (32, 32)),
+        (3, (1, 32), None, (1, 32)),
+        (None, (128, 32), None, (128, 32)),
+    ],
+)
+def test_transform_packs_a_scale_for_each_row(device, capability, groups, recipe, is_sfa, block):
+    mn, k = 301, 640
+    scales = powers(*[groups] * bool(groups), -(-mn // block[0]), k // block[1])
+    result = transform(scales.to(device), mn, k, recipe, groups, is_sfa)
+    assert_same_bits(result, packed(scales.repeat_interleave(block[0], -2)[..., :mn, :]))
+    assert result.stride()[-2:] == (1, 304)
+    assert_same_bits(transform(scales.to(device), mn, k, recipe, groups, is_sfa, True), scales)
+    assert transform(result, mn, k, (1, block[1]), groups) is result
+
+
+@on_blackwell
+def test_transform_keeps_scales_that_packing_would_lose(device, capability):
+    scales = torch.tensor([[0.5, 2.0], [4.0, 0.75]], device=device)
+    with pytest.warns(RuntimeWarning, match="^sf: not all scales are powers of two"):
+        assert transform(scales, 200, 256, (128, 128)) is scales
+    # The second row lies in a gap, where anything may stand.
+    ends = torch.tensor([1], dtype=torch.int32, device=device)
+    assert transform(scales, 2, 256, (1, 128), psum_layout=ends).tolist() == [[0x807E], [0]]
+
+
+@pytest.mark.skipif(not hasattr(torch.compiler, "substitute_in_graph"), reason="needs torch 2.5")
+def test_a_compiled_transform_marks_what_it_cannot_pack(device, monkeypatch):
+    # The compiler would reach for a GPU that torch only reports.
+    monkeypatch.setattr(layout, "arch_major", lambda _: 10)
+    torch.compiler.reset()
+    compiled = torch.compile(transform, backend="aot_eager", fullgraph=True)
+    scales = torch.tensor([[0.5, 0.75]], device=device)
+    assert compiled(scales, 2, 256, (128, 128)).tolist() == [[0xFF7E]] * 2
+
+
+@pytest.mark.gpu
+@on_blackwell
+def test_packing_can_be_captured(capability):
+    scales, graph = torch.ones(1, 4, device="cuda"), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = transform(scales, 1, 512, (1, 128)), deep_gemm.pack_ue8m0_to_int(scales)
+    scales.fill_(0.5)
+    graph.replay()
+    assert [result.item() for result in results] == [0x7E7E7E7E] * 2
 
 
 def test_mistakes_name_the_argument(device):

@@ -189,6 +189,18 @@ def pack_scales(
     groups: Tensor | None,
     gran_k: int | None,
     alignment: int | None,
+    repeated: tuple[int, int] | None,
+    settings: Settings,
+) -> None: ...
+def deep_gemm_quantized_einsum(
+    expr: str,
+    a: Operand,
+    b: Operand,
+    d: Tensor,
+    sfd: Tensor,
+    use_128x4_sfd_layout: bool,
+    c: Tensor | None,
+    recipe: Recipe,
     settings: Settings,
 ) -> None: ...
 def deep_gemm_einsum(
@@ -210,6 +222,16 @@ def deep_gemm_skip_head_mid(
 ) -> None: ...
 def deep_gemm_prenorm(
     a: Tensor, b: Tensor, d: Tensor, sqr_sum: Tensor, num_splits: int | None, settings: Settings
+) -> None: ...
+def deep_gemm_dual_prenorm(
+    a: Tensor,
+    b: Tensor,
+    b2: Tensor,
+    d: Tensor,
+    d2: Tensor,
+    sqr_sum: Tensor,
+    num_splits: int | None,
+    settings: Settings,
 ) -> None: ...
 def deep_gemm_dense(
     k_is_last: tuple[bool, bool],

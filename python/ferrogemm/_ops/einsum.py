@@ -23,4 +23,5 @@ def _results(named: Named) -> list[Tensor]:
 RULES = {
     "einsum": Rule(("out",), _results, refuses_gradients=True),
     "deep_gemm_einsum": Rule(("d",)),
+    "deep_gemm_quantized_einsum": Rule(("d", "sfd")),
 }

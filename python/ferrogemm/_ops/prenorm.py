@@ -2,4 +2,7 @@
 
 from .._rules import Rule
 
-RULES = {"deep_gemm_prenorm": Rule(("d", "sqr_sum"))}
+RULES = {
+    "deep_gemm_prenorm": Rule(("d", "sqr_sum")),
+    "deep_gemm_dual_prenorm": Rule(("d", "d2", "sqr_sum")),
+}

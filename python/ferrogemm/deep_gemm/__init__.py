@@ -12,6 +12,7 @@ from ._k_grouped import *
 from ._logits import *
 from ._m_grouped import *
 from ._projections import *
+from ._schedules import *
 from ._settings import *
 from .utils import *
 

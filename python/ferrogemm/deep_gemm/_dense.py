@@ -28,6 +28,7 @@ __all__ = [
     "cublaslt_gemm_nt",
     "cublaslt_gemm_tn",
     "cublaslt_gemm_tt",
+    "fp4_gemm_nt",
     "fp8_fp4_gemm_nn",
     "fp8_fp4_gemm_nt",
     "fp8_fp4_gemm_tn",
@@ -108,6 +109,7 @@ def _unscaled(k_is_last: tuple[bool, bool]) -> Callable[..., None]:
 fp8_gemm_nt, fp8_gemm_nn, fp8_gemm_tn, fp8_gemm_tt = _in_four_layouts("fp8_gemm", _fp8)
 fp8_fp4_gemm_nt, fp8_fp4_gemm_nn = fp8_gemm_nt, fp8_gemm_nn
 fp8_fp4_gemm_tn, fp8_fp4_gemm_tt = fp8_gemm_tn, fp8_gemm_tt
+fp4_gemm_nt = fp8_gemm_nt
 bf16_gemm_nt, bf16_gemm_nn, bf16_gemm_tn, bf16_gemm_tt = _in_four_layouts("bf16_gemm", _bf16)
 cublaslt_gemm_nt, cublaslt_gemm_nn, cublaslt_gemm_tn, cublaslt_gemm_tt = _in_four_layouts(
     "cublaslt_gemm", _unscaled

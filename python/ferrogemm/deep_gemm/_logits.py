@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from .._errors import ArgumentTypeError, InvalidArgumentError
+from .._errors import ArgumentTypeError
 from .._native import deep_gemm_logits
 from . import _settings
+from ._arguments import is_count, pair
 from ._fp4 import as_bytes
 
 if TYPE_CHECKING:
@@ -21,17 +21,18 @@ if TYPE_CHECKING:
 
 __all__ = [
     "fp8_fp4_mqa_logits",
+    "fp8_fp4_mqa_logits_legacy",
     "fp8_fp4_paged_mqa_logits",
     "fp8_mqa_logits",
     "fp8_paged_mqa_logits",
-    "get_paged_mqa_logits_metadata",
 ]
 
 _OTHER_SPELLINGS = {"ks": "cu_seq_len_k_start", "ke": "cu_seq_len_k_end"}
 _BOUNDS = tuple(_OTHER_SPELLINGS.values())
 _RANGED = (*_BOUNDS, "clean_logits", "max_seqlen_k", "logits_dtype")
-_RANGED_IN_FORKS = (*_BOUNDS, "max_seqlen_k", "logits_dtype", "schedule_meta")
-_LARGEST_COUNT = 1 << 20
+_RANGED_IN_VLLM = (*_BOUNDS, "max_seqlen_k", "logits_dtype", "schedule_meta")
+_RANGED_IN_SGLANG = (*_BOUNDS, "max_seqlen_k", "schedule_meta")
+_PAGED = ("clean_logits", "logits_dtype", "indices")
 
 
 def _by_name(names: Sequence[str], args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -46,26 +47,26 @@ def _by_name(names: Sequence[str], args: Sequence[Any], kwargs: dict[str, Any]) 
     return named
 
 
-def _pair(name: str, pair: object) -> Sequence[Any]:
-    if not isinstance(pair, (tuple, list)) or len(pair) != 2:
-        found = type(pair).__name__
-        raise ArgumentTypeError(f"{name}: expected a pair (values, scales), got {found}")
-    return pair
-
-
-def _is_count(option: object) -> bool:
-    """NumPy's integers count too."""
-    return isinstance(option, Integral) and not isinstance(option, bool)
-
-
 def _queries(q: Queries) -> Operand:
-    values, scales = (q, None) if isinstance(q, Tensor) else _pair("q", q)
+    values, scales = (q, None) if isinstance(q, Tensor) else pair("q", q)
     return values if scales is None else (as_bytes(values), scales)
 
 
 def _widened(weights: Tensor) -> Tensor:
     is_bf16 = isinstance(weights, Tensor) and weights.dtype is torch.bfloat16
     return weights.float() if is_bf16 else weights
+
+
+def _is_array_or_none(option: object) -> bool:
+    """A scalar tensor is neither, since it could be meant as a flag or a count."""
+    return option is None or (isinstance(option, Tensor) and option.dim() > 0)
+
+
+def _in_forks_type(weights: Tensor, options: dict[str, Any]) -> dict[str, Any]:
+    """The forks have no `clean_logits`, and SGLang's gives logits of the weights' type."""
+    if "clean_logits" not in options and getattr(weights, "dtype", None) is torch.bfloat16:
+        options.setdefault("logits_dtype", torch.bfloat16)
+    return options
 
 
 def _ranged_logits(
@@ -79,7 +80,7 @@ def _ranged_logits(
     logits_dtype: torch.dtype = torch.float32,
     schedule_meta: Tensor | None = None,
 ) -> Tensor:
-    values, scales = _pair("kv", kv)
+    values, scales = pair("kv", kv)
     keys = False, (as_bytes(values), scales, cu_seq_len_k_start, cu_seq_len_k_end)
     cleans = not max_seqlen_k if clean_logits is None else bool(clean_logits)
     return deep_gemm_logits(
@@ -105,36 +106,30 @@ def fp8_mqa_logits(q: Tensor, kv: Pair, weights: Tensor, *args: Any, **kwargs: A
 def fp8_fp4_mqa_logits(q: Queries, kv: Pair, weights: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """As `fp8_mqa_logits`, where q may be (E4M3 values, None) or (FP4 values, scales).
 
-    After the two bounds come either (clean_logits, max_seqlen_k, logits_dtype) or
-    (max_seqlen_k, logits_dtype, schedule_meta). Their types tell which.
+    After the two bounds come (clean_logits, max_seqlen_k, logits_dtype), or in the forks
+    (max_seqlen_k, logits_dtype, schedule_meta) or (max_seqlen_k, schedule_meta). Their types tell
+    which. In the forks' forms, BF16 weights make BF16 the default type.
     """
     options = args[len(_BOUNDS) :]
+    names: Sequence[str] = _RANGED
     # A tensor is refused as a count, but would pass for a flag.
-    counts = [_is_count(option) or isinstance(option, Tensor) for option in options[:2]]
-    is_fork = counts in ([True], [True, False]) and "max_seqlen_k" not in kwargs
-    names = _RANGED_IN_FORKS if is_fork else _RANGED
-    return _ranged_logits(q, kv, weights, **_by_name(names, args, kwargs))
+    counts = [is_count(option) or isinstance(option, Tensor) for option in options[:2]]
+    if counts[:1] == [True] and "max_seqlen_k" not in kwargs:
+        if len(options) == 2 and _is_array_or_none(options[1]):
+            names = _RANGED_IN_SGLANG
+        elif counts[1:] != [True]:
+            names = _RANGED_IN_VLLM
+    named = _by_name(names, args, kwargs)
+    if "max_seqlen_k" in named:
+        named = _in_forks_type(weights, named)
+    return _ranged_logits(q, kv, weights, **named)
 
 
-def get_paged_mqa_logits_metadata(
-    context_lens: Tensor, block_kv: int, num_sms: int, indices: Tensor | None = None
+def fp8_fp4_mqa_logits_legacy(
+    q: Queries, kv: Pair, weights: Tensor, *args: Any, **kwargs: Any
 ) -> Tensor:
-    """The int32 [num_sms + 1, 2] tensor that callers keep and pass on as `schedule_meta`.
-
-    It holds zeros. The kernel divides its work by the lengths that it reads at each launch, so
-    there is no schedule that could go stale.
-    """
-    for name, tensor in (("context_lens", context_lens), ("indices", indices)):
-        if name == "indices" and tensor is None:
-            continue
-        if not isinstance(tensor, Tensor) or tensor.dtype is not torch.int32:
-            found = getattr(tensor, "dtype", type(tensor).__name__)
-            raise ArgumentTypeError(f"{name}: expected an int32 tensor, got {found}")
-    for name, count in (("block_kv", block_kv), ("num_sms", num_sms)):
-        if not _is_count(count) or not 1 <= count <= _LARGEST_COUNT:
-            expected = f"an int from 1 to {_LARGEST_COUNT}"
-            raise InvalidArgumentError(f"{name}: expected {expected}, got {count!r}")
-    return context_lens.new_zeros(num_sms + 1, 2)
+    """SGLang's name for the arguments of 2.6, which `schedule_meta` may follow."""
+    return _ranged_logits(q, kv, weights, **_by_name((*_RANGED, "schedule_meta"), args, kwargs))
 
 
 def _paged_logits(
@@ -186,10 +181,14 @@ def fp8_fp4_paged_mqa_logits(
 ) -> Tensor:
     """As `fp8_paged_mqa_logits`, where q may be (E4M3 values, None) or (FP4 values, scales).
 
-    The last arguments are (clean_logits, logits_dtype, indices), or those without the first.
+    The last arguments are (clean_logits, logits_dtype, indices), or in the forks (logits_dtype,
+    indices) or (indices,). In the forks' forms, BF16 weights make BF16 the default type.
     """
-    names = ("clean_logits", "logits_dtype", "indices")
-    starts_with_type = bool(args) and isinstance(args[0], torch.dtype)
-    options = _by_name(names[starts_with_type:], args, kwargs)
+    names: Sequence[str] = _PAGED
+    if args and isinstance(args[0], torch.dtype):
+        names = _PAGED[1:]
+    elif len(args) == 1 and _is_array_or_none(args[0]) and "indices" not in kwargs:
+        names = _PAGED[2:]
+    options = _in_forks_type(weights, _by_name(names, args, kwargs))
     tensors = kv_cache, block_table, context_lens
     return _paged_logits(q, weights, tensors, max_context_len, **options)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from .._native import deep_gemm_prenorm, deep_gemm_skip_head_mid
+from .._native import deep_gemm_dual_prenorm, deep_gemm_prenorm, deep_gemm_skip_head_mid
 from . import _settings
 from ._fp4 import packed_along_k
 
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
     from .._native import Pair, Recipe
 
-__all__ = ["fp8_gemm_nt_skip_head_mid", "tf32_hc_prenorm_gemm"]
+__all__ = ["fp8_gemm_nt_skip_head_mid", "tf32_hc_prenorm_gemm", "tf32_hc_prenorm_gemm_dual"]
 
 
 def fp8_gemm_nt_skip_head_mid(
@@ -39,3 +39,16 @@ def tf32_hc_prenorm_gemm(
     With `num_splits`, both FP32 outputs have a leading axis of that many partial sums.
     """
     deep_gemm_prenorm(a, b, d, sqr_sum, num_splits, _settings.current)
+
+
+def tf32_hc_prenorm_gemm_dual(
+    a: Tensor,
+    b: Tensor,
+    b2: Tensor,
+    d: Tensor,
+    d2: Tensor,
+    sqr_sum: Tensor,
+    num_splits: int | None = None,
+) -> None:
+    """The same, and `d2 = a @ b2.T`. It is from SGLang's fork, and here reads `a` twice."""
+    deep_gemm_dual_prenorm(a, b, b2, d, d2, sqr_sum, num_splits, _settings.current)

@@ -40,16 +40,19 @@ def _vllm_wants_invariance() -> bool:
 current = Settings(batch_invariant=_vllm_wants_invariance())
 # The same for casts and layout helpers, whose results callers use in compile mode too.
 launching = current
+# The same for products that must sum along K in one run.
+unsplit = Settings(batch_invariant=True)
 
 _changing = threading.Lock()
 _tc_util = 100
 
 
 def _change(**changes: Any) -> None:
-    global current, launching
+    global current, launching, unsplit
     with _changing:
         fields = {**current.__getnewargs_ex__()[1], **changes}
         current, launching = Settings(**fields), Settings(**{**fields, "compile_only": False})
+        unsplit = Settings(**{**fields, "batch_invariant": True})
 
 
 def _checked(name: str, value: Any, least: int, most: int = _LARGEST) -> int:

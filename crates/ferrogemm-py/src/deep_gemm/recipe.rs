@@ -38,7 +38,7 @@ impl Recipe {
         for (recipe, names, operand, axes) in
             [(for_a, Names::A, a, a_axes), (for_b, Names::B, b, b_axes)]
         {
-            recipe.check_shape(names, operand, axes)?;
+            recipe.as_packed_for(operand, axes).check_shape(names, operand, axes)?;
             if has_packed_scales(operand) {
                 *operand = operand.scale_block(recipe.k);
             }
@@ -77,6 +77,15 @@ impl Recipe {
             Some([rows, k]) => Err(Failure::unsupported("recipe", format!("{rows}x{k} blocks"))),
             None => Ok(blocks.map(|[rows, k]| Self { rows, k })),
         }
+    }
+
+    /// `transform_sf_into_required_layout` repeats a block's scales for each row when it packs them,
+    /// and its result suits the recipe that it was given too.
+    fn as_packed_for(self, operand: &Operand<'_>, [axis, _]: [usize; 2]) -> Self {
+        let rows = |tensor: Tensor<'_>| tensor.shape().get(axis).copied();
+        let is_repeated =
+            has_packed_scales(operand) && operand.scales().and_then(rows) == rows(operand.values());
+        if is_repeated { Self { rows: 1, ..self } } else { self }
     }
 
     fn check_shape(self, names: Names, operand: &Operand<'_>, axes: [usize; 2]) -> Result<()> {

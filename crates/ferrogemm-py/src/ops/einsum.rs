@@ -1,6 +1,7 @@
 //! `ferrogemm.einsum`, and the calls of `ferrogemm.deep_gemm` that take an expression.
 
-use ferrogemm::Einsum;
+use ferrogemm::internals::{Operation, Output, QuantizePacked, WordOrder};
+use ferrogemm::{DType, Einsum};
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
 
@@ -44,17 +45,57 @@ pub fn deep_gemm_einsum<'py>(
     settings: &Object<'py>,
 ) -> Result<()> {
     Call::with(a.py(), Some(settings), Gradients::Ignore, |call| {
-        let (mut a, mut b) = (call.operand(Names::A, a)?, call.operand(Names::B, b)?);
-        let expr = text(expr)?;
-        let mut einsum = Einsum::new(&expr, a, b)?;
-        if recipe.is_some() {
-            Recipe::apply_along([recipe, None, None], [&mut a, &mut b], einsum.matrix_axes())?;
-            if has_packed_scales(&a) || has_packed_scales(&b) {
-                einsum = Einsum::new(&expr, a, b)?;
-            }
-        }
-        call.write(&einsum.given(call.optional("c", c)?, Einsum::c), [("d", d)])
+        call.write(&following_recipe(call, expr, [a, b], c, recipe)?, [("d", d)])
     })
+}
+
+/// The same product, rounded to BF16 and then split into E4M3 `d` and packed scales `sfd`.
+#[pyfunction]
+pub fn deep_gemm_quantized_einsum<'py>(
+    expr: &Object<'py>,
+    a: &Object<'py>,
+    b: &Object<'py>,
+    d: &Object<'py>,
+    sfd: &Object<'py>,
+    use_128x4_sfd_layout: bool,
+    c: Option<&Object<'py>>,
+    recipe: &Object<'py>,
+    settings: &Object<'py>,
+) -> Result<()> {
+    Call::with(a.py(), Some(settings), Gradients::Ignore, |call| {
+        let einsum = following_recipe(call, expr, [a, b], c, Some(recipe))?;
+        let shape = einsum.output_shape().to_vec();
+        let rounded = call.empty(&Output { dtype: DType::BF16, shape })?;
+        let (x, values) = (call.tensor("d", &rounded)?, call.tensor("d", d)?);
+        let words = call.tensor("d's scales", sfd)?;
+        // SGLang's fork has no switch, and tells the tiles by their four axes.
+        let is_tiled = use_128x4_sfd_layout || words.shape().len() == 4;
+        let quantize =
+            QuantizePacked::new(x, if is_tiled { WordOrder::Tiles } else { WordOrder::Rows });
+        // A mistake in the outputs must show before the product is launched.
+        quantize.validate([&values, &words], x.device())?;
+        call.write(&einsum, [("d", &rounded)])?;
+        call.write(&quantize, [("d", d), ("d's scales", sfd)])
+    })
+}
+
+fn following_recipe<'a, 'py>(
+    call: &'a Call<'py>,
+    expr: &Object<'py>,
+    [a, b]: [&'a Object<'py>; 2],
+    c: Option<&'a Object<'py>>,
+    recipe: Option<&Object<'py>>,
+) -> Result<Einsum<'a>> {
+    let (mut a, mut b) = (call.operand(Names::A, a)?, call.operand(Names::B, b)?);
+    let expr = text(expr)?;
+    let mut einsum = Einsum::new(&expr, a, b)?;
+    if recipe.is_some() {
+        Recipe::apply_along([recipe, None, None], [&mut a, &mut b], einsum.matrix_axes())?;
+        if has_packed_scales(&a) || has_packed_scales(&b) {
+            einsum = Einsum::new(&expr, a, b)?;
+        }
+    }
+    Ok(einsum.given(call.optional("c", c)?, Einsum::c))
 }
 
 fn text(expr: &Object<'_>) -> Result<PyBackedStr> {

@@ -22,9 +22,9 @@ operations! {
     grouped { grouped_gemm, deep_gemm_m_grouped }
     k_grouped { k_grouped_gemm, deep_gemm_k_grouped }
     linear { linear }
-    einsum { einsum, deep_gemm_einsum }
+    einsum { einsum, deep_gemm_einsum, deep_gemm_quantized_einsum }
     gapped { deep_gemm_skip_head_mid }
-    prenorm { deep_gemm_prenorm }
+    prenorm { deep_gemm_prenorm, deep_gemm_dual_prenorm }
     quantize { quantize }
     dequantize { dequantize }
     pack_scales { pack_scales }

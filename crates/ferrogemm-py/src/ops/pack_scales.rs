@@ -8,7 +8,8 @@ use crate::error::Result;
 use crate::options::{Given, scalar};
 
 /// Packs `sf` along its last axis. `groups` divides that axis if `gran_k` is given, and else the
-/// rows. Its entries are ends if `alignment` is given, and else sizes.
+/// rows. Its entries are ends if `alignment` is given, and else sizes. `repeated` is the height of
+/// a block, and the rows to spread the blocks' scales over.
 #[pyfunction]
 pub fn pack_scales<'py>(
     sf: &Object<'py>,
@@ -16,10 +17,12 @@ pub fn pack_scales<'py>(
     groups: Option<&Object<'py>>,
     gran_k: Option<&Object<'py>>,
     alignment: Option<&Object<'py>>,
+    repeated: Option<(usize, usize)>,
     settings: &Object<'py>,
 ) -> Result<()> {
     Call::with(sf.py(), Some(settings), Gradients::Ignore, |call| {
-        let pack = PackScales::new(call.tensor("sf", sf)?);
+        let pack = PackScales::new(call.tensor("sf", sf)?)
+            .given(repeated, |pack, (height, rows)| pack.repeated(height, rows));
         let block = scalar("gran_k", gran_k, "a positive int")?;
         let (name, grouping) = match (block, scalar("alignment", alignment, "a positive int")?) {
             (None, ends) => ("psum_layout", Grouping::RowEnds { alignment: ends.unwrap_or(1) }),

@@ -1,11 +1,12 @@
 """The layouts that DeepGEMM wants its scales in. Our kernels take scales in any layout.
 
 Packing is exact for powers of two. Zero becomes code 0, and any other value becomes NaN (0xFF),
-never a nearby number. Nothing is read back from the device.
+never a nearby number. Only `transform_sf_into_required_layout` reads anything back from the device.
 """
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
 from numbers import Integral
 
@@ -16,7 +17,8 @@ from ..._errors import ArgumentTypeError, InvalidArgumentError, UnsupportedError
 from ..._native import pack_scales
 from .. import _alignment, _settings
 from .._alignment import *  # noqa: F403
-from .math import _is_compiling, align, ceil_div
+from .._device import arch_major, is_compiling, may_read_back
+from .math import align, ceil_div
 
 __all__ = [
     "get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor",
@@ -29,6 +31,8 @@ __all__ += _alignment.__all__
 
 _TMA_BYTES = 16
 _PER_WORD = 4
+_NAN_CODE = 0xFF
+_ARCHES_THAT_PACK = (10, 12)
 
 
 def get_tma_aligned_size(x: int, element_size: int) -> int:
@@ -48,11 +52,11 @@ def get_mn_major_tma_aligned_tensor(sf: Tensor) -> Tensor:
     column = get_tma_aligned_size(mn, sf.element_size())
     # A compiled graph cannot know where a tensor starts, so it always copies.
     starts_aligned = (
-        not _is_compiling() and sf.storage_offset() * sf.element_size() % _TMA_BYTES == 0
+        not is_compiling() and sf.storage_offset() * sf.element_size() % _TMA_BYTES == 0
     )
     if starts_aligned and sf.stride() == (column * k, 1, column)[-sf.dim() :]:
         return sf
-    return _empty_mn_major(sf, k, sf.dtype).copy_(sf.detach())
+    return _empty_mn_major(sf, mn, k, sf.dtype).copy_(sf.detach())
 
 
 def get_mn_major_tma_aligned_packed_ue8m0_tensor(
@@ -63,9 +67,7 @@ def get_mn_major_tma_aligned_packed_ue8m0_tensor(
     Rows in the gaps of a prefix-sum layout become zeros, whatever they hold.
     """
     _check_scales(sf, (2, 3))
-    out = _empty_mn_major(sf, ceil_div(sf.shape[-1], _PER_WORD), torch.int32)
-    pack_scales(sf, out, psum_layout, None, _alignment.current, _settings.launching)
-    return out
+    return _packed_by_row(sf, 1, sf.shape[-2], psum_layout)
 
 
 def get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor(
@@ -99,7 +101,7 @@ def get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor(
         rows = sum(ceil_div(count, _PER_WORD) for count in counts)
     out = sf.new_empty((rows, mn), dtype=torch.int32)
     alignment = k_alignment if use_psum_layout else None
-    pack_scales(sf.T, out.T, grouped_layout, gran_k, alignment, _settings.launching)
+    pack_scales(sf.T, out.T, grouped_layout, gran_k, alignment, None, _settings.launching)
     return out
 
 
@@ -113,10 +115,14 @@ def transform_sf_into_required_layout(
     disable_ue8m0_cast: bool = False,
     psum_layout: Tensor | None = None,
 ) -> Tensor:
-    """Checks the scales of an `[mn, k]` operand, and gives them DeepGEMM's layout for Hopper.
+    """Checks the scales of an `[mn, k]` operand, and gives them DeepGEMM's layout for this GPU.
 
     `recipe` is (rows, k), or (m, n, k) with `is_sfa` to choose. Scales for single rows become
-    column-major. Scales for blocks, and packed ones, come back as they are. No value changes.
+    column-major. Scales for blocks, and packed ones, come back as they are.
+
+    On compute capability 10 and 12, FP32 scales are repeated for each row and packed instead,
+    unless `disable_ue8m0_cast`. If one is no power of two, all stay FP32, with a warning. A graph
+    cannot wait to see that, so there it becomes NaN. None is ever rounded.
     """
     if _check_sizes("recipe", recipe, least=1) not in (2, 3):
         raise InvalidArgumentError(f"recipe: expected 2 or 3 block sizes, got {recipe!r}")
@@ -133,14 +139,32 @@ def transform_sf_into_required_layout(
             f"sf: expected shape {shape} for the recipe's {gran_mn}x{gran_k} blocks, "
             f"got shape {list(sf.shape)}"
         )
-    return get_mn_major_tma_aligned_tensor(sf) if gran_mn == 1 and not is_packed else sf
+    if is_packed:
+        return sf
+    if not disable_ue8m0_cast and arch_major(sf) in _ARCHES_THAT_PACK:
+        packed = _packed_by_row(sf, gran_mn, mn, psum_layout)
+        if not (may_read_back(sf) and _holds_nan(packed)):
+            return packed
+        message = "sf: not all scales are powers of two, so they stay FP32 instead of being packed"
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+    return get_mn_major_tma_aligned_tensor(sf) if gran_mn == 1 else sf
 
 
-def _empty_mn_major(like: Tensor, cols: int, dtype: torch.dtype) -> Tensor:
+def _packed_by_row(sf: Tensor, height: int, mn: int, psum_layout: Tensor | None) -> Tensor:
+    out = _empty_mn_major(sf, mn, ceil_div(sf.shape[-1], _PER_WORD), torch.int32)
+    repeated = None if height == 1 else (height, mn)
+    pack_scales(sf, out, psum_layout, None, _alignment.current, repeated, _settings.launching)
+    return out
+
+
+def _holds_nan(words: Tensor) -> bool:
+    return bool((words.unsqueeze(-1).view(torch.uint8) == _NAN_CODE).any())
+
+
+def _empty_mn_major(like: Tensor, mn: int, cols: int, dtype: torch.dtype) -> Tensor:
     """With storage for the last column's padding too, which other libraries' kernels may read."""
-    *groups, mn, _ = like.shape
     column = get_tma_aligned_size(mn, like.element_size())
-    return like.new_empty((*groups, cols, column), dtype=dtype).mT[..., :mn, :]
+    return like.new_empty((*like.shape[:-2], cols, column), dtype=dtype).mT[..., :mn, :]
 
 
 def _check_scales(sf: object, ranks: tuple[int, ...]) -> None:

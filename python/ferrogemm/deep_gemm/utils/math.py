@@ -12,6 +12,7 @@ from torch import Tensor
 from ... import _native
 from ..._errors import ArgumentTypeError, InvalidArgumentError
 from .. import _settings
+from .._device import may_read_back
 
 __all__ = [
     "align",
@@ -36,8 +37,6 @@ _FP4_MIDPOINTS = (0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0)
 _SMALLEST_AMAX = 1e-4
 _LARGEST_BLOCK = 1 << 14
 
-_is_compiling = getattr(torch.compiler, "is_compiling", lambda: False)
-
 
 def ceil_div(x: int, y: int) -> int:
     """`x / y`, rounded up."""
@@ -58,12 +57,12 @@ def ceil_to_ue8m0(x: Tensor) -> Tensor:
 def pack_ue8m0_to_int(x: Tensor) -> Tensor:
     """The exponents of FP32 powers of two, four to an int32 along the last axis.
 
-    It reads the tensor back to make sure that nothing is lost.
+    It reads the tensor back to make sure that nothing is lost. In a graph the device asserts that.
     """
     packed = _packed_exponents(x)
     message = "x: expected positive powers of two, got other values"
     is_exact = (unpack_ue8m0_from_int(packed) == x).all()
-    if _is_compiling():
+    if not may_read_back(x):
         torch._assert_async(is_exact, message)
     elif not is_exact:
         raise InvalidArgumentError(message)
@@ -80,6 +79,11 @@ def _packed_exponents(x: Tensor) -> Tensor:
     return exponents.contiguous().view(torch.int32)
 
 
+def _in_whole_words(scales: Tensor) -> Tensor:
+    """Packed, with scales of one to fill each row's last word."""
+    return pack_ue8m0_to_int(torch.nn.functional.pad(scales, (0, -scales.shape[-1] % 4), value=1.0))
+
+
 def unpack_ue8m0_from_int(packed_sf: Tensor) -> Tensor:
     """The inverse of `pack_ue8m0_to_int`."""
     exponents = packed_sf.contiguous().view(torch.uint8)
@@ -91,7 +95,7 @@ def per_token_cast_to_fp8(
 ) -> tuple[Tensor, Tensor]:
     """E4M3 values with a scale for each `gran_k` of a row."""
     values, scales = _cast(x, "token", use_ue8m0, gran_k)
-    return values, pack_ue8m0_to_int(scales) if use_packed_ue8m0 else scales
+    return values, _in_whole_words(scales) if use_packed_ue8m0 else scales
 
 
 def per_channel_cast_to_fp8(
@@ -130,7 +134,7 @@ def per_token_cast_to_fp4(
     Ties go towards zero, as in DeepGEMM. `ferrogemm.quantize` rounds to even, and is faster.
     """
     blocks = _blocks(x, 1, gran_k).float()
-    rows, cols = x.shape
+    cols = x.shape[1]
     if cols % 2:
         raise InvalidArgumentError(f"x: expected an even number of columns, got {cols}")
     scales = blocks.abs().amax(-1).clamp(min=_SMALLEST_AMAX) / _FP4_MAX
@@ -138,9 +142,7 @@ def per_token_cast_to_fp4(
     scaled = (blocks * scales.reciprocal()[..., None]).flatten(1)[:, :cols].contiguous()
     magnitudes = torch.bucketize(scaled.abs(), scaled.new_tensor(_FP4_MIDPOINTS), out_int32=True)
     codes = torch.where((scaled < 0) & (magnitudes > 0), magnitudes + 8, magnitudes).to(torch.uint8)
-    if use_packed_ue8m0:
-        ones = scales.new_ones(rows, -scales.shape[1] % 4)
-        scales = pack_ue8m0_to_int(torch.cat([scales, ones], 1))
+    scales = _in_whole_words(scales) if use_packed_ue8m0 else scales
     return (codes[:, 0::2] | codes[:, 1::2] << 4).view(torch.int8), scales
 
 
