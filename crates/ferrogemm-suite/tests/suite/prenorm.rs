@@ -35,7 +35,12 @@ fn every_share_is_exact(target: &Target) {
         ([3, 8, 0], None, Layout::ROWS),
         ([0, 8, 64], None, Layout::ROWS),
     ];
-    target.each(cases, |target, &([m, n, k], splits, layout)| {
+    check_shares(target, &cases);
+}
+
+/// Each case has M, N and K, the splits and the layout of every tensor.
+pub fn check_shares(target: &Target, cases: &[([usize; 3], Option<usize>, Layout)]) {
+    target.each(cases, |target, &&([m, n, k], splits, layout)| {
         let rng = &mut Rng::with_seed(0);
         let a = Array::random(BF16, &[m, k], Data::Exact, rng);
         let b = Array::random(F32, &[n, k], Data::Exact, rng);

@@ -45,8 +45,6 @@ DEVICE void store_results(const Work& work, const QueryTile& tile, i32 row, cons
             store_matrices(Staging::at_step(lane_address, step), words);
         }
     }
-    // TMA writes here next. After the stores below, this fence would wait for them.
-    if constexpr (!Config::is_portable) publish_shared_writes();
     __syncwarp();
 
     // The first two lanes of a row's four take one of its halves each.

@@ -33,11 +33,16 @@ template <class Config> struct PortableAttention {
     }
 
     // Unless the tile is whole, rows past the live ones become zeros.
-    template <u32 ROWS, bool IS_WHOLE> static DEVICE void copy(u32 target, u64 source, u64 row_bytes, i32 live_rows) {
+    template <u32 ROWS, bool IS_WHOLE>
+    static DEVICE void copy(const Parameters& parameters, u32 target, u64 source, u64 row_bytes, i32 live_rows) {
         target += Panels<ROWS>::offset(threadIdx.x / ROW_CHUNKS, threadIdx.x % ROW_CHUNKS);
         live_rows -= threadIdx.x / ROW_CHUNKS;
-        UNROLL for (i32 row = 0; row < i32(ROWS); row += ROWS_AT_ONCE, source += ROWS_AT_ONCE * row_bytes)
-            copy_vector_async(target + row * Operand::LINE, source, IS_WHOLE || row < live_rows ? Operand::CHUNK : 0);
+        UNROLL for (i32 row = 0; row < i32(ROWS); row += ROWS_AT_ONCE, source += ROWS_AT_ONCE * row_bytes) {
+            if constexpr (IS_WHOLE) copy_vector_async(target + row * Operand::LINE, source);
+            else
+                copy_vector_or_zeros_async(
+                    row < live_rows, target + row * Operand::LINE, source, parameters.query.address);
+        }
     }
 
     DEVICE void load_queries(u32 lane_address, u32 step) {
@@ -86,13 +91,14 @@ template <class Config> struct PortableAttention {
         u64 keys = first_chunk(parameters.key, tile.batch, key_head, tile.first_key);
         u64 values = first_chunk(parameters.value, tile.batch, key_head, tile.first_key);
         auto copy_pair = [&]<bool IS_WHOLE>(u32 target, i32 live_rows) {
-            copy<Config::tile_keys, IS_WHOLE>(target, keys, parameters.key.row_bytes, live_rows);
-            copy<Config::tile_keys, IS_WHOLE>(target + OPERAND_BYTES, values, parameters.value.row_bytes, live_rows);
+            copy<Config::tile_keys, IS_WHOLE>(parameters, target, keys, parameters.key.row_bytes, live_rows);
+            copy<Config::tile_keys, IS_WHOLE>(
+                parameters, target + OPERAND_BYTES, values, parameters.value.row_bytes, live_rows);
             keys += Config::tile_keys * parameters.key.row_bytes;
             values += Config::tile_keys * parameters.value.row_bytes;
         };
         u64 first_query = first_chunk(parameters.query, tile.batch, tile.head, tile.row);
-        copy<Config::tile_rows, false>(shared, first_query, parameters.query.row_bytes, tile.rows);
+        copy<Config::tile_rows, false>(parameters, shared, first_query, parameters.query.row_bytes, tile.rows);
         copy_pair.template operator()<false>(shared + QUERY_BYTES, tile.keys);
         if (HAS_NOTE && threadIdx.x == 0) store_shared(shared + NOTE, tile.batch, tile.head, tile.row, tile.rows);
         wait_for_own_copies();

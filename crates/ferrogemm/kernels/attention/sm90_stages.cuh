@@ -70,6 +70,8 @@ template <class Config> struct AttentionProducer {
 
     DEVICE void load_queries(const QueryTile& tile) {
         stages.queries.wait_until_empty();
+        // Results have passed through this slot. In a consumer, the fence would wait for their global stores.
+        fence_async_proxy();
         if (elect_one()) {
             stages.describe(tile);
             Barrier full = stages.queries.full_barrier();
@@ -108,7 +110,7 @@ template <class Config> struct AttentionProducer {
                 UNROLL for (u32 panel = 0; panel < PANELS; ++panel)
                     store_shared(stages.operand_address() + panel * PANEL_BYTES + offset, 0, 0, 0, 0);
             }
-            publish_shared_writes();
+            fence_async_proxy();
             __syncwarp();
             if (elect_one()) full.arrive();
         }

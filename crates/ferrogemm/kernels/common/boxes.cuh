@@ -1,6 +1,7 @@
 // What TMA does on later cards, by `cp.async`: copies lines of a matrix into swizzled shared memory, with
 // zeros outside it. The struct `PlainMap` is generated from Rust.
 #pragma once
+#include "common/ragged_copy.cuh"
 #include "ptx/mma.cuh"
 #include "ptx/tma.cuh"
 #include "ptx/wgmma.cuh"
@@ -9,7 +10,7 @@ DEVICE const PlainMap& as_plain(const TensorMap& map) { return reinterpret_cast<
 
 // One thread's part in the copies of `THREADS` threads. Eight neighbours take a line, so one pass
 // of all threads copies `PASS_LINES` lines. Lines past the end can be left as they are, which
-// takes far fewer instructions.
+// takes fewer instructions.
 template <class Element, u32 THREADS, bool ZEROES_DEAD_LINES> struct BoxCopier {
     static constexpr u32 VECTOR = 16 / sizeof(Element), LINE = LINE_BYTES / sizeof(Element);
     static constexpr u32 PASS_LINES = THREADS * VECTOR / LINE;
@@ -27,15 +28,46 @@ template <class Element, u32 THREADS, bool ZEROES_DEAD_LINES> struct BoxCopier {
         offset = swizzled<LINE_BYTES>(thread * 16);
     }
 
-    // One pass of the box at `address`, which lies `across` boxes to the right.
-    DEVICE void copy(u32 address, u32 pass, u32 across = 0) const {
+    // These concern one pass of the box at `address`, which lies `across` boxes to the right.
+    DEVICE u32 to(u32 address, u32 pass) const {
         u32 line = pass * PASS_LINES;
-        bool is_live = i32(line) < lines_left;
-        u32 bytes = clamp<i32>(cols_left - i32(across * LINE), 0, VECTOR) * sizeof(Element);
-        u32 to = address + (offset ^ line % 8 * 16) + line * LINE_BYTES;
-        u64 from = source + line * row_bytes + across * LINE_BYTES;
-        if constexpr (ZEROES_DEAD_LINES) copy_vector_async(to, from, is_live ? bytes : 0);
-        else copy_vector_async_if(is_live, to, from, bytes);
+        return address + (offset ^ line % 8 * 16) + line * LINE_BYTES;
+    }
+
+    DEVICE u64 from(u32 pass, u32 across = 0) const {
+        return source + pass * PASS_LINES * row_bytes + across * LINE_BYTES;
+    }
+
+    DEVICE u32 live_bytes(u32 across = 0) const {
+        return clamp<i32>(cols_left - i32(across * LINE), 0, VECTOR) * sizeof(Element);
+    }
+
+    // A vector that its line does not fill still ends before the next line does, so only the last line's is unsafe.
+    DEVICE bool can_copy(u32 pass, u32 across = 0) const {
+        i32 cols = cols_left - i32(across * LINE);
+        return i32(pass * PASS_LINES) < (cols >= i32(VECTOR) ? lines_left : cols > 0 ? lines_left - 1 : 0);
+    }
+
+    // Leaves a gap where the vector might not lie inside the matrix.
+    DEVICE void copy(u32 address, u32 pass, u32 across = 0) const {
+        copy_vector_async_if(can_copy(pass, across), to(address, pass), from(pass, across), live_bytes(across));
+    }
+
+    DEVICE bool has_whole_vectors() const { return cols_left >= i32(VECTOR); }
+
+    // Copies nothing but whole vectors, which takes far fewer instructions.
+    DEVICE void copy_whole(u32 address, u32 pass) const {
+        copy_whole_vector_async_if(
+            has_whole_vectors() && i32(pass * PASS_LINES) < lines_left, to(address, pass), from(pass));
+    }
+
+    // What `copy` leaves, by ordinary stores.
+    DEVICE void fill_gap(u32 address, u32 pass, u32 across = 0) const {
+        bool is_live = i32(pass * PASS_LINES) < lines_left;
+        if (can_copy(pass, across) || !(is_live || ZEROES_DEAD_LINES)) return;
+        if (is_live && live_bytes(across) > 0)
+            copy_through_registers<16>(to(address, pass), from(pass, across), live_bytes(across));
+        else store_shared(to(address, pass), 0, 0, 0, 0);
     }
 
     DEVICE void move_right() {
@@ -49,12 +81,27 @@ template <class Element, u32 THREADS, bool ZEROES_DEAD_LINES> struct BoxCopier {
     }
 };
 
-// One warp copies a whole box. `address` must be that of a line that is a multiple of eight.
-template <class Element, u32 LINES> DEVICE void copy_box(u32 address, const TensorMap& map, Corner at) {
-    BoxCopier<Element, WARP_SIZE, true> copier(as_plain(map), at);
+// One warp copies a whole box, for `arrive_after_copies` to signal. `address` must be that of a line that is a
+// multiple of eight. With `MAY_BE_RAGGED`, lines may end inside a vector.
+template <class Element, u32 LINES, bool MAY_BE_RAGGED = false>
+DEVICE void copy_box(u32 address, const TensorMap& map, Corner at) {
+    using Copier = BoxCopier<Element, WARP_SIZE, true>;
+    Copier copier(as_plain(map), at);
     static_assert(LINES % 8 == 0);
+    if (MAY_BE_RAGGED && copier.live_bytes() % 16 != 0) {
+        NO_UNROLL for (u32 pass = 0; pass < LINES / Copier::PASS_LINES; ++pass) {
+            copier.copy(address, pass);
+            copier.fill_gap(address, pass);
+        }
+        // The arrival by itself releases only copies.
+        __threadfence_block();
+        return;
+    }
+    if (copier.cols_left <= 0) copier.lines_left = 0;
     _Pragma("unroll 4") for (u32 line = 0; line < LINES; line += 8, copier.move_down(8)) {
         UNROLL for (u32 pass = 0; pass < 2; ++pass)
-            copier.copy(address + line * LINE_BYTES, pass);
+            copy_vector_or_zeros_async(
+                i32(pass * Copier::PASS_LINES) < copier.lines_left, copier.to(address + line * LINE_BYTES, pass),
+                copier.from(pass), as_plain(map).address);
     }
 }

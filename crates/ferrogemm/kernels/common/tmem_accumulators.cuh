@@ -19,13 +19,18 @@ template <u32 SLOTS, u32 COLUMNS, u32 BLOCKS = 1> struct Accumulators : Ring<SLO
         tcgen05_fence_after_sync();
     }
 
+    DEVICE void wait_until_empty() const {
+        if constexpr (BLOCKS == 1) Ring<SLOTS>::wait_until_empty();
+        else this->empty_barrier().wait_for_signal(this->parity ^ 1);
+    }
+
     // Called by a whole warp whose loads have been waited for.
     DEVICE void release() const {
         tcgen05_fence_before_sync();
         __syncwarp();
         if (lane_index() != 0) return;
         if constexpr (BLOCKS == 1) this->empty_barrier().arrive();
-        else this->empty_barrier().arrive_in_block(0);
+        else this->empty_barrier().signal_block(0);
     }
 
     // Called by the warp that fills them, before it frees the memory.

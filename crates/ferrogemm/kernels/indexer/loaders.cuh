@@ -53,6 +53,8 @@ template <class Config> struct PageLoader {
     }
 
     DEVICE void load(const Parameters& parameters, const Tile& tile, i32 first, const KeyStages<Config>& stages) {
+        // TMA must not overtake the consumers' reads of the scales that were here.
+        fence_async_proxy();
         if (used == WARP_SIZE) look_up(parameters, tile, first);
         UNROLL for (u32 key = 0; key < Config::stage_keys; key += Config::box_keys, ++used) {
             Place place = clamped(parameters.pages, {from_lane(ahead.page, used), from_lane(ahead.offset, used)});

@@ -170,7 +170,7 @@ DEVICE void score_tiles(const Parameters& parameters, QuerySlots<Config> slots, 
             if constexpr (is_present<Products>) {
                 in_tmem.score_stage(parameters, scorer, stages, TO_NEXT_STAGE);
             } else {
-                if constexpr (Config::box_keys == 0 && !Config::is_portable) publish_shared_writes();
+                if constexpr (Config::box_keys == 0 && !Config::is_portable) fence_async_proxy();
                 MmaOperand<true> keys(stages.keys());
                 UNROLL for (u32 slab = 0; slab < SLABS; ++slab) {
                     f32 products[Config::mma_rows * Config::heads / 2];

@@ -76,7 +76,7 @@ DEVICE void issue_products(QuerySlots<Config> slots, KeyStages<Config> stages, u
         if (tile.rows == 0) break;
         NO_UNROLL for (i32 key = tile.first_key; key < tile.end_key; key += Config::stage_keys, stages.advance()) {
             stages.wait_until_full();
-            if constexpr (Config::box_keys == 0) publish_shared_writes();
+            if constexpr (Config::box_keys == 0) fence_async_proxy();
             UNROLL for (u32 warpgroup = 0; warpgroup < Config::warpgroups; ++warpgroup) {
                 u32 first_row = Config::splits_keys ? 0 : warpgroup * Config::mma_rows;
                 if (Config::splits_keys ? stages.slot % Config::warpgroups == warpgroup : first_row < tile.rows)

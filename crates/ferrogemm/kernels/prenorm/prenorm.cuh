@@ -60,10 +60,12 @@ template <class Config> struct Prenorm {
         NO_UNROLL for (u32 step = work.steps.first; step < work.steps.end; ++step, stages.advance()) {
             stages.wait_until_empty();
             if constexpr (Config::is_portable) {
-                copy_box<bf16, Config::tile_rows>(
+                copy_box<bf16, Config::tile_rows, true>(
                     a_address(stages), parameters.a_map, {i32(step * Config::k_step), i32(work.row), 0});
                 stages.full_barrier().arrive_after_copies();
             } else if (elect_one()) {
+                // TMA must not overtake the consumers' `ldmatrix` of the rows that were here.
+                fence_async_proxy();
                 stages.full_barrier().arrive_expecting(parameters.a_box_bytes);
                 Corner at = {i32(step * Config::k_step), i32(work.row), 0};
                 tma_load(a_address(stages), &parameters.a_map, at, stages.full_barrier(), policy);
@@ -91,7 +93,7 @@ template <class Config> struct Prenorm {
             UNROLL for (u32 row = 0; row < B_LINES * Config::tile_cols; ++row)
                 store_shared(a_address(stages) + A_BYTES + row * LINE_BYTES + (lane * 4 ^ row % 8 * 16),
                              round_to_tf32(values[row / Config::tile_cols][row % Config::tile_cols]));
-            if constexpr (!Config::is_portable) publish_shared_writes();
+            if constexpr (!Config::is_portable) fence_async_proxy();
             __syncwarp();
             if (lane == 0) stages.full_barrier().arrive();
         }

@@ -15,13 +15,21 @@ DEVICE u32 in_block(u32 address, u32 rank) {
     return mapped;
 }
 
-// Orders no memory: `publish_barriers` does that for the one thing that needs it.
+// Orders only what `publish_barriers` or `release_shared_to_cluster` has released before it.
 DEVICE void cluster_sync() {
     asm volatile("barrier.cluster.arrive.relaxed.aligned;\n"
                  "barrier.cluster.wait.aligned;"
                  :
                  :
                  : "memory");
+}
+
+// Orders the accesses that this thread has made or seen to its block's shared memory before a later signal to
+// another block. A full release at cluster scope would also wait for global memory.
+DEVICE void release_shared_to_cluster() {
+    if constexpr (__CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208)
+        asm volatile("fence.release.sync_restrict::shared::cta.cluster;" : : : "memory");
+    else asm volatile("fence.acq_rel.cluster;" : : : "memory");
 }
 
 // Makes initialised barriers visible to TMA and to the rest of the cluster.
@@ -79,8 +87,18 @@ struct Barrier {
 
     DEVICE void arrive() const { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" : : "r"(address) : "memory"); }
 
+    // As `arrive` in this thread's own block. In another it orders no memory, and serves only to say that
+    // wgmmas have ended.
     DEVICE void arrive_in_block(u32 rank) const {
         asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" : : "r"(in_block(address, rank)) : "memory");
+    }
+
+    // Has cluster scope, and passes on what a fence before it has released.
+    DEVICE void signal_block(u32 rank) const {
+        asm volatile("mbarrier.arrive.relaxed.cluster.shared::cluster.b64 _, [%0];"
+                     :
+                     : "r"(in_block(address, rank))
+                     : "memory");
     }
 
     DEVICE void arrive_expecting(u32 bytes) const {
@@ -102,6 +120,14 @@ struct Barrier {
                      : "r"(address), "r"(parity)
                      : "memory");
         return passed;
+    }
+
+    // For `signal_block`. It acquires only shared memory, and so leaves L1 alone.
+    DEVICE void wait_for_signal(u32 parity) const {
+        asm volatile(WAIT_LOOP(".relaxed.cluster") "\nfence.acquire.sync_restrict::shared::cluster.cluster;"
+                     :
+                     : "r"(address), "r"(parity)
+                     : "memory");
     }
 
     // For data that other blocks' threads wrote.

@@ -49,11 +49,20 @@ DEVICE void load_two_matrices(u32 (&words)[2], u32 address) {
                  : "memory");
 }
 
-// Fills 16 aligned bytes with the first `live_bytes` of the source and then zeros, past L1.
+// Fills 16 aligned bytes with the first `live_bytes` of the source and then zeros, past L1. All 16 must lie
+// inside the source's tensor.
 DEVICE void copy_vector_async(u32 address, u64 global_address, u32 live_bytes = 16) {
     asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
                  :
                  : "r"(address), "l"(global_address), "r"(live_bytes)
+                 : "memory");
+}
+
+// A whole vector, or else zeros. Even then the instruction names an address, which is `any_valid_address`.
+DEVICE void copy_vector_or_zeros_async(bool is_live, u32 address, u64 global_address, u64 any_valid_address) {
+    asm volatile("{ .reg .pred p; setp.eq.b32 p, %2, 0; cp.async.cg.shared.global.L2::128B [%0], [%1], 16, p; }"
+                 :
+                 : "r"(address), "l"(is_live ? global_address : any_valid_address), "r"(u32(is_live))
                  : "memory");
 }
 
@@ -62,6 +71,13 @@ DEVICE void copy_vector_async_if(bool condition, u32 address, u64 global_address
     asm volatile("{ .reg .pred p; setp.ne.b32 p, %3, 0; @p cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2; }"
                  :
                  : "r"(address), "l"(global_address), "r"(live_bytes), "r"(u32(condition))
+                 : "memory");
+}
+
+DEVICE void copy_whole_vector_async_if(bool condition, u32 address, u64 global_address) {
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p cp.async.cg.shared.global.L2::128B [%0], [%1], 16; }"
+                 :
+                 : "r"(address), "l"(global_address), "r"(u32(condition))
                  : "memory");
 }
 

@@ -75,7 +75,7 @@ DEVICE void copy_word_async(u32 address, u64 global_address) {
     asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" : : "r"(address), "l"(global_address) : "memory");
 }
 
-// The bytes after the first `count` are not read, and become zeros.
+// The bytes after the first `count` become zeros. The whole word must still lie inside its tensor.
 DEVICE void copy_bytes_of_word_async(u32 address, u64 global_address, u32 count) {
     asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;"
                  :

@@ -81,5 +81,6 @@ template <u32 PENDING> DEVICE void wait_until_stores_have_read() {
     asm volatile("cp.async.bulk.wait_group.read %0;" : : "n"(PENDING) : "memory");
 }
 
-// The async proxy fence. Lets TMA and the tensor cores see this thread's writes to shared memory.
-DEVICE void publish_shared_writes() { asm volatile("fence.proxy.async.shared::cta;" : : : "memory"); }
+// Orders the ordinary reads and writes of shared memory that this thread has made, or seen through a barrier,
+// before later ones by TMA and the tensor cores.
+DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" : : : "memory"); }

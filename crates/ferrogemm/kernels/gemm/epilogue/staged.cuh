@@ -44,7 +44,7 @@ template <class Config> struct StagedStore {
             __syncwarp();
             UNROLL for (u32 i = 0; i < ROUND; ++i)
                 if (i < count) stage(parameters, tile, total, first + i, round + i * CHUNK_BYTES, lane_offset);
-            publish_shared_writes();
+            fence_async_proxy();
             __syncwarp();
             if (elect_one()) {
                 UNROLL for (u32 i = 0; i < ROUND; ++i)

@@ -27,7 +27,7 @@ template <class Config> struct WgmmaGemm {
                 produce_tile<Config>(parameters, tile, stages, warp - Config::warps);
             });
             if (warp == Config::warps) Schedule::fill_padding(parameters);
-            if constexpr (Config::k_splits > 1) cluster_sync();
+            give_stages_to_cluster();
         } else {
             if constexpr (Config::consumer_registers > 0) raise_register_limit<Config::consumer_registers>();
             wait_for_previous_kernel();
@@ -36,6 +36,14 @@ template <class Config> struct WgmmaGemm {
     }
 
 private:
+    // Other blocks write into the inbox, so every warp's use of the stages must be ordered before that.
+    static DEVICE void give_stages_to_cluster() {
+        if constexpr (Config::k_splits > 1) {
+            release_shared_to_cluster();
+            cluster_sync();
+        }
+    }
+
     DEVICE void multiply(const Parameters& parameters, const Tile& tile) {
         constexpr u32 CONSUMERS_PER_PRODUCER = Config::warps / PRODUCER_WARPS,
                       PIECES_OF_WARP = Store::PIECES / Config::warps;
@@ -49,7 +57,7 @@ private:
             __syncwarp();
         }
 
-        if constexpr (Config::k_splits > 1) cluster_sync();
+        give_stages_to_cluster();
         UNROLL for (u32 piece = 0; piece < PIECES_OF_WARP; ++piece) {
             const f32* sum = sums.values[piece / Store::COL_OCTETS] + piece % Store::COL_OCTETS * 4;
             store.hand_in(warp * PIECES_OF_WARP + piece, {sum[0], sum[1], sum[2], sum[3]});

@@ -22,7 +22,7 @@ DEVICE void dequantize_tokens(const Dequantizer<Config, typename Config::Tokens>
                 pairs[block]);
         }
     }
-    publish_shared_writes();
+    fence_async_proxy();
 }
 
 template <class Config>

@@ -45,8 +45,9 @@ DEVICE void issue_products(TileQueue tiles, OperandStages<Config> stages, TileSu
         NO_UNROLL for (i32 k = 0; k < tile.k_count; ++k, stages.advance()) {
             bool is_first = Config::is_promoted || k == 0, is_last = Config::is_promoted || k + 1 == tile.k_count;
             if (is_first) sums.wait_until_empty();
-            stages.wait_until_full();
-            if constexpr (Config::is_microscaled) publish_shared_writes();
+            if constexpr (Layout::BLOCKS == 2) stages.full_barrier().wait_for_signal(stages.parity);
+            else stages.wait_until_full();
+            if constexpr (Config::is_microscaled) fence_async_proxy();
             tcgen05_fence_after_sync();
             if (elect_one()) {
                 u32 scale_column = sums.first_column + Layout::FIRST_SCALE_COLUMN + stages.slot * Layout::SCALE_COLUMNS;
@@ -66,8 +67,12 @@ template <class Config> DEVICE void relay_stages(TileQueue tiles, OperandStages<
     for (; tiles.wait(); tiles.pop()) {
         NO_UNROLL for (i32 left = tiles.front().k_count; left > 0; --left, stages.advance()) {
             stages.wait_until_full();
-            if constexpr (Config::is_microscaled) publish_shared_writes();
-            if (elect_one()) stages.full_barrier().arrive_in_block(0);
+            // TMA's writes are complete, but the scales came through the generic proxy.
+            if constexpr (Config::is_microscaled) {
+                fence_async_proxy();
+                release_shared_to_cluster();
+            }
+            if (elect_one()) stages.full_barrier().signal_block(0);
             __syncwarp();
         }
     }
@@ -79,11 +84,14 @@ DEVICE void drive_tensor_cores(TileQueue tiles, OperandStages<Config> stages, Ti
     constexpr bool IS_PAIR = BlockLayout<Config>::BLOCKS == 2;
     if (IS_PAIR && cluster_rank() == 1) {
         relay_stages<Config>(tiles, stages);
-        ended.wait(0);
+        ended.wait_for_signal(0);
         tcgen05_fence_after_sync();
     } else {
         issue_products<Config>(tiles, stages, sums);
-        if (IS_PAIR && elect_one()) ended.arrive_in_block(1);
+        if constexpr (IS_PAIR) {
+            tcgen05_fence_before_sync();
+            if (elect_one()) ended.signal_block(1);
+        }
         __syncwarp();
     }
 }

@@ -12,7 +12,8 @@ template <class Config> struct StageLayout {
     static_assert(Config::stages * BYTES == Config::shared_bytes);
 };
 
-// Past the end of K it copies zeros, so the mainloop needs no branch.
+// Its copies are predicated, so the mainloop needs no branch. Only the gaps of the last stage matter: the others
+// lie in dead rows and columns.
 template <class Config, u32 EXTENT, bool K_MAJOR> struct OperandLoader {
     using Copier = BoxCopier<typename Config::Input, Config::threads, !K_MAJOR>;
     static constexpr u32 BOXES = K_MAJOR ? 1 : EXTENT / Copier::LINE, LINES = EXTENT / BOXES;
@@ -30,12 +31,22 @@ template <class Config, u32 EXTENT, bool K_MAJOR> struct OperandLoader {
                  K_MAJOR ? Corner{0, origin, batch} : Corner{origin, 0, batch}) {}
 
     DEVICE void load(u32 address, u32 part, u32 parts) {
-        UNROLL for (u32 copy = 0; copy < COPIES; ++copy)
-            if (copy * parts / COPIES == part)
-                copier.copy(address + copy % BOXES * LINES * LINE_BYTES, copy / BOXES, copy % BOXES);
+        UNROLL for (u32 copy = 0; copy < COPIES; ++copy) {
+            if (copy * parts / COPIES != part) continue;
+            if constexpr (K_MAJOR) copier.copy_whole(address, copy);
+            else copier.copy(address + copy % BOXES * LINES * LINE_BYTES, copy / BOXES, copy % BOXES);
+        }
         if (part + 1 < parts) return;
         if constexpr (K_MAJOR) copier.move_right();
         else copier.move_down(LINES);
+    }
+
+    DEVICE void fill_gaps(u32 address) const {
+        if (K_MAJOR ? copier.has_whole_vectors() : copier.can_copy(PASSES - 1, BOXES - 1)) return;
+        NO_UNROLL for (u32 copy = 0; copy < COPIES; ++copy) {
+            if constexpr (K_MAJOR) copier.copy(address, copy);
+            copier.fill_gap(address + copy % BOXES * LINES * LINE_BYTES, copy / BOXES, copy % BOXES);
+        }
     }
 };
 
@@ -82,6 +93,12 @@ template <class Config> struct StageLoader {
         : a(*maps.a, tile.row, tile.rows, tile.a_batch), b(*maps.b, tile.col, tile.cols, tile.b_batch),
           a_scales(parameters.a_scales, tile.row, tile.rows, tile.a_batch, tile.k_count),
           b_scales(parameters.b_scales, tile.col, tile.cols, tile.b_batch, tile.k_count) {}
+
+    // Comes before the tile's last stage is loaded, and writes the end of K and the zeros after it.
+    DEVICE void fill_gaps(u32 stage) const {
+        a.fill_gaps(stage);
+        b.fill_gaps(stage + StageLayout<Config>::B);
+    }
 
     // One of `parts` even shares of the next stage. The last one commits it.
     DEVICE void load(u32 stage, u32 part = 0, u32 parts = 1) {

@@ -138,21 +138,25 @@ template <class Config> DEVICE void mainloop(auto sum, StageLoader<Config>& load
     };
 
     const u32 last_stage = shared + (Config::stages - 1) * BYTES;
-    NO_UNROLL for (u32 stage = shared; stage != last_stage; stage += BYTES)
+    NO_UNROLL for (u32 stage = shared, count = 1; stage != last_stage; stage += BYTES, ++count) {
+        if (i32(count) == k_count) loader.fill_gaps(stage);
         loader.load(stage);
+    }
     wait_for_stage();
     u32 stage = shared, freed = last_stage;
+    // The inner loop stops once, when the last stage is next to load, and so has no branch in it.
     NO_UNROLL do {
-        UNROLL for (u32 step = 0; step < STEPS<Config>; ++step) {
-            sum.read(stage, step);
-            if (step < PARTS) loader.load(freed, step, PARTS);
-            sum.multiply(stage, step);
-        }
-        wait_for_stage();
-        freed = stage;
-        stage = stage == last_stage ? shared : stage + BYTES;
-    } while (--k_count > 0);
+        if (k_count == Config::stages) loader.fill_gaps(freed);
+        NO_UNROLL do {
+            UNROLL for (u32 step = 0; step < STEPS<Config>; ++step) {
+                sum.read(stage, step);
+                if (step < PARTS) loader.load(freed, step, PARTS);
+                sum.multiply(stage, step);
+            }
+            wait_for_stage();
+            freed = stage;
+            stage = stage == last_stage ? shared : stage + BYTES;
+        } while (--k_count > 0 && k_count != Config::stages);
+    } while (k_count > 0);
     sum.finish();
-    // Zeros that are still under way must not land on the next tile. Only this thread writes there.
-    wait_for_copies<0>();
 }

@@ -25,8 +25,8 @@ pub(super) fn launch(plan: &MixedPlan, settings: Settings) -> Launch {
 pub(super) fn parameters(product: &Product, plan: &MixedPlan, groups: RowGroupsView) -> Parameters {
     let (&Product { batch, m, n, k, .. }, swapped) = (product, product.transposed());
     Parameters {
-        weights: SideView::new(&product.b, k),
-        tokens: SideView::new(&product.a, k),
+        weights: SideView::new(&product.b, n, k),
+        tokens: SideView::new(&product.a, m, k),
         extents: Extents {
             batch: batch as i32,
             rows: n as i32,

@@ -21,6 +21,10 @@ kernel_struct! {
         /// The size of a row's values, and the number of its scales.
         row_bytes: u32,
         scale_count: u32,
+        /// Of one matrix. No copy may reach past its end.
+        last_row: i32,
+        /// Whether the tensor of scales is one of words, so that it cannot end inside one.
+        scales_fill_words: u32,
     }
 }
 
@@ -39,13 +43,18 @@ kernel_struct! {
 }
 
 impl SideView {
-    pub fn new(factor: &Factor, k: usize) -> Self {
+    pub fn new(factor: &Factor, rows: usize, k: usize) -> Self {
         let dtype = factor.values.dtype;
         Self {
             values: factor.values.into(),
             scales: factor.scales.map(ScaleView::from).unwrap_or_default(),
             row_bytes: (k / dtype.values_per_element() * dtype.size()) as u32,
             scale_count: factor.scales.map_or(0, |scales| k.div_ceil(scales.k_per_scale()) as u32),
+            last_row: rows as i32 - 1,
+            scales_fill_words: factor
+                .scales
+                .is_some_and(|scales| scales.entries.dtype.size() == 4)
+                .into(),
         }
     }
 }

@@ -45,12 +45,14 @@ pub(crate) fn scale_shape(scales: &Scales, [batch, len, k]: [usize; 3]) -> [usiz
     [batch, rows, count]
 }
 
-/// Whether those scales lie in aligned words of four.
+/// Whether those scales lie in aligned words of four. The last must be whole too, since it is copied
+/// as one.
 pub(crate) fn has_words(scales: &Scales, shape: [usize; 3]) -> bool {
     let (bytes, [.., count]) = (scales.entries, scale_shape(scales, shape));
     let is_aligned =
         (bytes.address as usize | bytes.batch_stride | bytes.row_stride).is_multiple_of(PER_WORD);
-    bytes.dtype == DType::I32 || count == 0 || (is_aligned && (bytes.col_stride == 1 || count == 1))
+    let are_whole = bytes.col_stride == 1 && count.is_multiple_of(PER_WORD);
+    bytes.dtype == DType::I32 || count == 0 || (is_aligned && are_whole)
 }
 
 /// Entries that pass [`has_words`], as those words.
