@@ -4,6 +4,7 @@
 
 #![warn(missing_docs)]
 
+mod causality;
 mod driver;
 mod fault;
 mod isa;

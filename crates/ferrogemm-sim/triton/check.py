@@ -140,7 +140,10 @@ def failure(case: Case, runner: Path, folder: Path) -> str:
     unused_scratch = [0, 0]
     for seed in range(SEEDS):
         for array, file in zip(arrays, files):
-            array.tofile(file)
+            # Triton's empty copies name addresses past its inputs, which ours must not.
+            file.write_bytes(
+                array.tobytes() + (b"" if file == files[-1] else b"\xff" * array.nbytes)
+            )
         command = [runner, folder / "kernel.ptx", facts.name, seed, *launch, *files]
         command += case.numbers + unused_scratch
         run = subprocess.run(list(map(str, command)), capture_output=True, text=True)

@@ -87,7 +87,8 @@ def to_shared(
     layout: gl.constexpr,
     split: gl.constexpr,
 ) -> gl.shared_memory_descriptor:
-    blocked: gl.constexpr = gl.BlockedLayout([1, 4], [32, 1], [4, 1], [1, 0], split)
+    # With more threads than rows, two warps would store the same values, which is a race.
+    blocked: gl.constexpr = gl.BlockedLayout([1, 4], [8, 4], [4, 1], [1, 0], split)
     values = gl.load(matrix + offsets(rows, row, blocked))
     return gl.allocate_shared_memory(values.dtype, [rows, row], layout, values)
 

@@ -1,10 +1,11 @@
 //! `cp.async`. Its target is poison until a wait or an mbarrier arrival needs the data.
 
 use super::{Decoder, Op, Type, effect};
+use crate::causality::{Access, BarrierName, Scope, Semantics, Site, Strand, Use};
 use crate::fault::{Result, ensure};
-use crate::machine::cluster::Block;
+use crate::machine::cluster::Cluster;
 use crate::machine::context::Space;
-use crate::memory::{GlobalMemory, check_alignment};
+use crate::memory::{GlobalMemory, SharedAddress, check_alignment};
 use crate::units::copy_queue::{CopyQueue, SmallCopy};
 
 pub fn copy(d: &mut Decoder) -> Result<Op> {
@@ -35,30 +36,40 @@ pub fn copy(d: &mut Decoder) -> Result<Op> {
                 Undefined,
                 "{source_bytes} source bytes in a copy of {bytes}"
             );
-            if source_bytes > 0 {
-                context.load(Space::Global, sources[lane], source_bytes, bytes, lane)?;
-            }
+            // As memcheck does, this holds a short copy to its full size. An empty one needs an address.
+            match source_bytes {
+                0 => context.global.bytes(sources[lane], 1)?,
+                _ => context.load(Space::Global, sources[lane], bytes, bytes, lane)?,
+            };
             check_alignment("a copy's target", targets[lane], bytes)?;
-            let offset = context.shared_address(Space::Shared, targets[lane])?.offset();
-            let thread = context.thread(lane);
-            let block = context.block();
-            block.shared.poison(offset, bytes)?;
-            let copy = SmallCopy { source: sources[lane], source_bytes, offset, bytes };
-            block.small_copies.entry(thread).or_default().push(copy);
+            let target = context.shared_address(Space::Shared, targets[lane])?;
+            let (thread, offset, pc) = (context.thread(lane), target.offset(), context.pc);
+            context.block().shared.poison(offset, bytes)?;
+            context.check_order(target, bytes, Use::Write)?;
+            let copy = SmallCopy { source: sources[lane], source_bytes, offset, bytes, pc };
+            context.block().small_copies.entry(thread).or_default().push(copy);
         }
         Ok(())
     })
 }
 
+/// A copy counts as its warp's write from now on, so no earlier barrier or fence covers it.
 fn land(
-    block: &mut Block,
+    cluster: &mut Cluster,
     global: &GlobalMemory,
+    (rank, warp): (usize, usize),
     thread: usize,
     count: impl Fn(&mut CopyQueue<SmallCopy>) -> usize,
 ) -> Result<()> {
+    let (block, causality) = (&mut cluster.blocks[rank], &mut cluster.causality);
     let queue = block.small_copies.entry(thread).or_default();
     let count = count(queue);
-    queue.take(count).try_for_each(|copy| copy.land(global, &mut block.shared))
+    queue.take(count).try_for_each(|copy| {
+        let moment = causality.now(Site { warp, pc: copy.pc }, Strand::Copy);
+        let target = SharedAddress::new(rank, copy.offset);
+        causality.record(target, copy.bytes, Access { what: Use::Write, moment });
+        copy.land(global, &mut block.shared)
+    })
 }
 
 pub fn commit_group(_: &mut Decoder) -> Result<Op> {
@@ -75,9 +86,10 @@ pub fn wait(d: &mut Decoder) -> Result<Op> {
     let commits = d.name.ends_with("wait_all");
     let groups = if commits { 0 } else { d.immediate()? as u64 };
     effect(move |context| {
+        let (rank, warp) = (context.warp.rank, context.site().warp);
         context.lanes().try_for_each(|lane| {
             let thread = context.thread(lane);
-            land(&mut context.cluster.blocks[context.warp.rank], context.global, thread, |queue| {
+            land(context.cluster, context.global, (rank, warp), thread, |queue| {
                 if commits {
                     queue.commit();
                 }
@@ -106,11 +118,25 @@ pub fn mbarrier_arrive(d: &mut Decoder) -> Result<Op> {
                 address,
             ));
         }
+        let (site, mut barriers) = (context.site(), Vec::from_iter(arrivals.iter().map(|to| to.2)));
+        barriers.dedup();
+        for &barrier in &barriers {
+            context.check_initialised(barrier)?;
+            let semantics = Semantics { is_relaxed: true, scope: Scope::Block };
+            context.cluster.causality.arrive(site, BarrierName::Mbarrier(barrier), semantics);
+        }
         context.defer(move |cluster, global| {
-            arrivals.into_iter().try_for_each(|(thread, issued, address)| {
-                land(&mut cluster.blocks[rank], global, thread, |queue| queue.among_first(issued))?;
-                cluster.update_mbarrier(address, 1, 0)
-            })
+            for &(thread, issued, _) in &arrivals {
+                land(cluster, global, (rank, site.warp), thread, |queue| {
+                    queue.among_first(issued)
+                })?;
+            }
+            for barrier in barriers {
+                cluster.causality.complete(cluster.causality.now(site, Strand::Copy), barrier);
+            }
+            arrivals
+                .into_iter()
+                .try_for_each(|(.., address)| cluster.update_mbarrier(address, 1, 0))
         });
         Ok(())
     })

@@ -1,6 +1,7 @@
 //! `atom` and `red`.
 
 use super::{Decoder, Op, Symbols, Type};
+use crate::causality::Use;
 use crate::fault::Result;
 use crate::machine::warp::Flow;
 use crate::memory::{read_value, write_value};
@@ -68,6 +69,7 @@ pub fn atom(d: &mut Decoder) -> Result<Op> {
             }
             olds[lane] = old;
         }
+        context.track(space, &addresses, context.active, ty.bytes(), Use::Atomic)?;
         context.write(result, &olds);
         Ok(if changed { Flow::Signal } else { Flow::Poll })
     }))

@@ -1,10 +1,25 @@
 //! Named barriers, the cluster barrier and fences.
 
 use super::{Decoder, Op, Type, effect, hint, whole_warp};
-use crate::fault::{Result, bail, ensure};
-use crate::machine::context::Space;
+use crate::causality::{BarrierName, Scope, Semantics};
+use crate::fault::{Result, bail, ensure, fault};
+use crate::machine::context::{Context, Space};
 use crate::machine::wait::Wait;
 use crate::machine::warp::Flow;
+
+/// Tells the causality order of an arrival in this generation of the barrier.
+fn arrive(context: &mut Context, name: BarrierName, generation: u64, semantics: Semantics) {
+    let site = context.site();
+    context.cluster.causality.catch_up(name, generation);
+    context.cluster.causality.arrive(site, name, semantics);
+}
+
+/// Likewise of a wait that is over, now that the barrier is in this generation.
+fn pass(context: &mut Context, name: BarrierName, generation: u64, semantics: Semantics) {
+    let site = context.site();
+    context.cluster.causality.catch_up(name, generation);
+    context.cluster.causality.pass(site, name, semantics);
+}
 
 pub fn named(d: &mut Decoder) -> Result<Op> {
     d.flag("cta");
@@ -13,11 +28,15 @@ pub fn named(d: &mut Decoder) -> Result<Op> {
     let id = d.source(Type::U32)?;
     let threads = d.peek(0).map(|_| d.source(Type::U32)).transpose()?;
     whole_warp(move |context| {
-        if std::mem::take(&mut context.warp.is_resuming) {
-            return Ok(Flow::Next);
-        }
         let id = context.read_uniform(id)? as usize;
         ensure!(id < 16, Undefined, "barrier {id} is not among a block's 16");
+        let name = BarrierName::Named { rank: context.warp.rank, id };
+        let semantics = Semantics { is_relaxed: false, scope: Scope::Block };
+        if std::mem::take(&mut context.warp.is_resuming) {
+            let generation = context.block().barriers[id].generation;
+            pass(context, name, generation, semantics);
+            return Ok(Flow::Next);
+        }
         let threads = threads.map(|threads| context.read_uniform(threads)).transpose()?;
         if let Some(threads) = threads.filter(|&threads| threads == 0 || threads % 32 != 0) {
             bail!(Undefined, "a barrier for {threads} threads, which are not whole warps");
@@ -25,6 +44,7 @@ pub fn named(d: &mut Decoder) -> Result<Op> {
         let block = context.block();
         let expected = threads.map(|threads| threads as usize / 32);
         let generation = block.barriers[id].arrive(expected, block.live_warps)?;
+        arrive(context, name, generation, semantics);
         context.warp.is_resuming = waits;
         let wait = Wait::NamedBarrier { rank: context.warp.rank, id, generation };
         Ok(if waits { Flow::Sleep(wait) } else { Flow::Signal })
@@ -32,13 +52,15 @@ pub fn named(d: &mut Decoder) -> Result<Op> {
 }
 
 pub fn cluster_arrive(d: &mut Decoder) -> Result<Op> {
-    d.any_of(&["release", "relaxed"]);
+    let semantics = d.semantics("release", Scope::Cluster);
     d.flag("aligned");
-    whole_warp(|context| {
+    whole_warp(move |context| {
         let first = context.warp.cluster_arrival.is_none();
         ensure!(first, Undefined, "a second arrival at the cluster barrier with no wait between");
         let live_warps = context.cluster.live_warps();
-        context.warp.cluster_arrival = Some(context.cluster.barrier.arrive(None, live_warps)?);
+        let generation = context.cluster.barrier.arrive(None, live_warps)?;
+        context.warp.cluster_arrival = Some(generation);
+        arrive(context, BarrierName::Cluster, generation, semantics);
         Ok(Flow::Signal)
     })
 }
@@ -55,22 +77,43 @@ pub fn cluster_wait(d: &mut Decoder) -> Result<Op> {
             return Ok(Flow::Sleep(wait));
         }
         context.warp.cluster_arrival = None;
+        let semantics = Semantics { is_relaxed: false, scope: Scope::Cluster };
+        pass(context, BarrierName::Cluster, generation + 1, semantics);
         Ok(Flow::Next)
     })
 }
 
 pub fn fence(d: &mut Decoder) -> Result<Op> {
-    d.ordering();
-    d.any_of(&["gl", "mbarrier_init"]);
-    hint()
+    let order = d.any_of(&["acquire", "release", "acq_rel", "sc"]);
+    let (acquires, releases) = (order != Some("release"), order != Some("acquire"));
+    let scope = d.scope().ok_or_else(|| fault!(Unsupported, "`{}` lacks a scope", d.name))?;
+    let only_inits = !acquires && d.flag("mbarrier_init");
+    let only_own_block = !acquires && d.flag("sync_restrict::shared::cta");
+    if !releases {
+        d.flag("sync_restrict::shared::cluster");
+    }
+    effect(move |context| {
+        let (site, causality) = (context.site(), &mut context.cluster.causality);
+        if acquires {
+            causality.acquire_fence(site.warp, scope);
+        }
+        if only_inits {
+            causality.init_fence(site);
+        } else if releases {
+            causality.release_fence(site.warp, scope, only_own_block);
+        }
+        Ok(())
+    })
 }
 
 pub fn fence_async_proxy(d: &mut Decoder) -> Result<Op> {
-    if d.space() == Space::Global {
+    let space = d.space();
+    if space == Space::Global {
         return hint();
     }
-    effect(|context| {
-        context.block().shared.fence_async_proxy();
+    effect(move |context| {
+        let warp = context.site().warp;
+        context.cluster.causality.proxy_fence(warp, space == Space::Shared);
         Ok(())
     })
 }

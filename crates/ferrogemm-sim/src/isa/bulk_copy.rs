@@ -1,6 +1,7 @@
 //! Bulk and tensor copies, and edits of tensor maps.
 
 use super::{Decoder, Op, Type, effect, hint};
+use crate::causality::Use;
 use crate::fault::{Result, bail, ensure, fault};
 use crate::machine::context::{Address, Context, Space};
 use crate::machine::registers::{Source, lanes};
@@ -109,17 +110,18 @@ fn load(d: &mut Decoder, rank: usize, space: Space) -> Result<Op> {
             let transfer = std::rc::Rc::new(region.transfer(context, lane, target.offset())?.0);
             for receiver in receivers {
                 let barrier = barrier.in_block(receiver);
-                context.cluster.mbarrier(barrier)?;
+                context.check_initialised(barrier)?;
                 let shared = context.cluster.shared_mut(receiver)?;
                 transfer
                     .offsets
                     .iter()
-                    .try_for_each(|&offset| shared.async_write(offset, &[POISON; 16]))?;
+                    .try_for_each(|&offset| shared.write_chunk(offset, &[POISON; 16]))?;
+                context.track_async(receiver, &transfer.offsets, Use::Write)?;
                 let transfer = transfer.clone();
                 context.defer(move |cluster, global| {
                     let shared = cluster.shared_mut(receiver)?;
                     for (&offset, chunk) in transfer.offsets.iter().zip(&transfer.read(global)?) {
-                        shared.async_write(offset, chunk)?;
+                        shared.write_chunk(offset, chunk)?;
                     }
                     cluster.update_mbarrier(barrier, 0, -(transfer.bytes() as i64))
                 });
@@ -160,6 +162,7 @@ fn store(d: &mut Decoder, rank: usize) -> Result<Op> {
                 Some(9) => Some(Format::Bf16),
                 Some(other) => bail!(Unsupported, "a reduction of tensor map data type {other}"),
             };
+            context.track_async(context.warp.rank, &transfer.offsets, Use::Read)?;
             let thread = context.thread(lane);
             let block = &mut context.cluster.blocks[context.warp.rank];
             let store = BulkStore::issue(transfer, add_as, &block.shared, context.global)?;

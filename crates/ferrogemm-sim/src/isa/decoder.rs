@@ -3,6 +3,7 @@
 use std::array::from_fn;
 
 use super::{Instruction, Op, Symbols, Type, effect};
+use crate::causality::{Scope, Semantics};
 use crate::fault::{Result, bail, ensure, fault};
 use crate::machine::context::{Address, Space};
 use crate::machine::registers::{Destination, Slot, Source};
@@ -106,11 +107,22 @@ impl<'a, 'b> Decoder<'a, 'b> {
         space.unwrap_or(Space::Generic)
     }
 
-    /// Takes memory order and scope, which sequential consistency meets whatever they are.
+    pub fn scope(&mut self) -> Option<Scope> {
+        let name = self.any_of(&["cta", "cluster", "gpu", "gl", "sys"])?;
+        Some(if name == "cta" { Scope::Block } else { Scope::Cluster })
+    }
+
+    /// Takes the semantics of an arrival or a wait, which has `order` unless it is relaxed.
+    pub fn semantics(&mut self, order: &str, usual_scope: Scope) -> Semantics {
+        let is_relaxed = self.any_of(&[order, "relaxed"]) == Some("relaxed");
+        Semantics { is_relaxed, scope: self.scope().unwrap_or(usual_scope) }
+    }
+
+    /// Takes the memory order and scope of an access, which orders nothing else here.
     /// Returns whether there were any, as there are in a load that polls.
     pub fn ordering(&mut self) -> bool {
         let order = self.any_of(&["volatile", "relaxed", "acquire", "release", "acq_rel", "sc"]);
-        self.any_of(&["cta", "cluster", "gpu", "sys"]);
+        self.scope();
         self.flag("weak");
         order.is_some()
     }

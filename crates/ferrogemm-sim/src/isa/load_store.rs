@@ -1,6 +1,7 @@
 //! Loads and stores by threads.
 
 use super::{Decoder, Op, Type, effect, hint, whole_warp};
+use crate::causality::{Strand, Use};
 use crate::fault::{Result, ensure};
 use crate::machine::context::{Context, Space};
 use crate::machine::registers::{Lanes, Source};
@@ -44,6 +45,7 @@ pub fn ld(d: &mut Decoder) -> Result<Op> {
                 values[lane] = ty.extend(read_value(element));
             }
         }
+        context.track(space, &addresses, context.active, length, Use::Read)?;
         results.iter().zip(&values).for_each(|(&result, values)| context.write(result, values));
         Ok(if may_poll { Flow::Poll } else { Flow::Next })
     }))
@@ -64,7 +66,7 @@ pub fn st(d: &mut Decoder) -> Result<Op> {
                 lane,
             );
         }
-        Ok(())
+        context.track(space, &addresses, context.active, count * ty.bytes(), Use::Write)
     })
 }
 
@@ -88,9 +90,17 @@ pub fn st_async(d: &mut Decoder) -> Result<Op> {
                 Undefined,
                 "the mbarrier is not in the target's block"
             );
-            context.cluster.mbarrier(barrier)?;
+            context.check_initialised(barrier)?;
             context.cluster.shared_mut(target.rank())?.poison(target.offset(), length)?;
             stores.push((lane, target, barrier));
+        }
+        context.track(space, &addresses, context.active, length, Use::Write)?;
+        let (site, causality) = (context.site(), &mut context.cluster.causality);
+        for same_barrier in stores.chunk_by(|(.., one), (.., other)| one == other) {
+            let (.., barrier) = same_barrier[0];
+            let strand =
+                if barrier.rank() == context.warp.rank { Strand::Own } else { Strand::Peer };
+            causality.complete(causality.now(site, strand), barrier);
         }
         context.defer(move |cluster, _| {
             stores.into_iter().try_for_each(|(lane, target, barrier)| {
@@ -111,6 +121,7 @@ pub fn matrix(d: &mut Decoder) -> Result<Op> {
     }
     let count = usize::from(d.one_of(&["x1", "x2", "x4"])?.as_bytes()[1] - b'0');
     let (transposed, space) = (d.flag("trans"), d.space());
+    let givers = u32::MAX >> (32 - 8 * count);
     // The lane that holds an element, and the element's shift in that lane's register.
     let holder = move |row: usize, column: usize| {
         let (row, column) = if transposed { (column, row) } else { (row, column) };
@@ -129,14 +140,15 @@ pub fn matrix(d: &mut Decoder) -> Result<Op> {
                     write_value(element, values[giver / 8][lane] >> shift);
                 }
             }
+            context.track(space, &addresses, givers, 16, Use::Write)?;
             Ok(Flow::Next)
         });
     }
     let (results, address) = (d.destinations()?, d.address(space)?);
     ensure!(results.len() == count, Unsupported, "expected {count} registers");
     whole_warp(move |context| {
-        let mut values = [[0; 32]; 4];
-        for (giver, &address) in context.addresses(address).iter().enumerate().take(8 * count) {
+        let (addresses, mut values) = (context.addresses(address), [[0; 32]; 4]);
+        for (giver, &address) in addresses.iter().enumerate().take(8 * count) {
             let address = context.shared_address(space, address)?.0.into();
             let row = context.load(Space::Shared, address, 16, 16, giver)?;
             for (column, element) in row.chunks(2).enumerate() {
@@ -144,6 +156,7 @@ pub fn matrix(d: &mut Decoder) -> Result<Op> {
                 values[giver / 8][lane] |= read_value(element) << shift;
             }
         }
+        context.track(space, &addresses, givers, 16, Use::Read)?;
         results.iter().zip(&values).for_each(|(&result, values)| context.write(result, values));
         Ok(Flow::Next)
     })
@@ -152,8 +165,14 @@ pub fn matrix(d: &mut Decoder) -> Result<Op> {
 pub fn prefetch(d: &mut Decoder) -> Result<Op> {
     let space = d.space();
     d.one_of(&["tensormap", "L1", "L2", "L2::evict_last", "L2::evict_normal"])?;
-    d.address(space)?;
-    hint()
+    let address = d.address(space)?;
+    if space != Space::Global {
+        return hint();
+    }
+    effect(move |context| {
+        let addresses = context.addresses(address);
+        context.lanes().try_for_each(|lane| context.global.bytes(addresses[lane], 1).map(drop))
+    })
 }
 
 pub fn createpolicy(d: &mut Decoder) -> Result<Op> {

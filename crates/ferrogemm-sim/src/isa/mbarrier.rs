@@ -1,9 +1,9 @@
 //! The mbarrier instructions.
 
 use super::{Decoder, Op, Type};
+use crate::causality::{BarrierName, Scope};
 use crate::fault::Result;
-use crate::machine::cluster::Cluster;
-use crate::machine::context::Address;
+use crate::machine::context::{Address, Context};
 use crate::machine::registers::Source;
 use crate::machine::wait::Wait;
 use crate::machine::warp::Flow;
@@ -11,7 +11,6 @@ use crate::memory::SharedAddress;
 use crate::units::mbarrier::Mbarrier;
 
 fn barrier_operand(d: &mut Decoder) -> Result<Address> {
-    d.ordering();
     d.one_of(&["b64"])?;
     let space = d.space();
     d.address(space)
@@ -20,49 +19,55 @@ fn barrier_operand(d: &mut Decoder) -> Result<Address> {
 fn for_each_lane(
     barrier: Address,
     value: Source,
-    update: fn(&mut Cluster, SharedAddress, i64) -> Result<()>,
+    update: impl Fn(&mut Context, SharedAddress, i64) -> Result<()> + Send + Sync + 'static,
 ) -> Result<Op> {
     Ok(Box::new(move |context| {
         let (addresses, values) = (context.addresses(barrier), context.read(value));
         for lane in context.lanes() {
             let address = context.shared_address(barrier.space, addresses[lane])?;
-            update(context.cluster, address, values[lane] as i64)?;
+            update(context, address, values[lane] as i64)?;
         }
         Ok(Flow::Signal)
     }))
 }
 
 pub fn init(d: &mut Decoder) -> Result<Op> {
-    for_each_lane(barrier_operand(d)?, d.source(Type::U32)?, |cluster, address, count| {
-        Mbarrier::new(count)?.store(cluster.shared_mut(address.rank())?, address.offset())
+    for_each_lane(barrier_operand(d)?, d.source(Type::U32)?, |context, address, count| {
+        let site = context.site();
+        context.cluster.causality.init(site, address);
+        Mbarrier::new(count)?.store(context.cluster.shared_mut(address.rank())?, address.offset())
     })
 }
 
 pub fn inval(d: &mut Decoder) -> Result<Op> {
-    for_each_lane(barrier_operand(d)?, d.constant(Type::U32, 0)?, |cluster, address, _| {
-        cluster.mbarrier(address)?;
-        cluster.shared_mut(address.rank())?.poison(address.offset(), 8)
+    for_each_lane(barrier_operand(d)?, d.constant(Type::U32, 0)?, |context, address, _| {
+        context.cluster.mbarrier(address)?;
+        context.cluster.shared_mut(address.rank())?.poison(address.offset(), 8)
     })
 }
 
 pub fn arrive(d: &mut Decoder) -> Result<Op> {
     // The state token stays poison: the only waits that are modelled go by parity.
     d.destination()?;
-    let (barrier, value) = (barrier_operand(d)?, d.source_or(Type::U32, 1)?);
-    if d.flag("expect_tx") {
-        for_each_lane(barrier, value, |cluster, address, bytes| {
-            cluster.update_mbarrier(address, 1, bytes)
-        })
-    } else {
-        for_each_lane(barrier, value, |cluster, address, count| {
-            cluster.update_mbarrier(address, count, 0)
-        })
-    }
+    let (semantics, expects) = (d.semantics("release", Scope::Block), d.flag("expect_tx"));
+    for_each_lane(
+        barrier_operand(d)?,
+        d.source_or(Type::U32, 1)?,
+        move |context, address, value| {
+            context.check_initialised(address)?;
+            let site = context.site();
+            context.cluster.causality.arrive(site, BarrierName::Mbarrier(address), semantics);
+            let (arrivals, bytes) = if expects { (1, value) } else { (value, 0) };
+            context.cluster.update_mbarrier(address, arrivals, bytes)
+        },
+    )
 }
 
 pub fn expect_tx(d: &mut Decoder) -> Result<Op> {
-    for_each_lane(barrier_operand(d)?, d.source(Type::U32)?, |cluster, address, bytes| {
-        cluster.update_mbarrier(address, 0, bytes)
+    d.ordering();
+    for_each_lane(barrier_operand(d)?, d.source(Type::U32)?, |context, address, bytes| {
+        context.check_initialised(address)?;
+        context.cluster.update_mbarrier(address, 0, bytes)
     })
 }
 
@@ -70,12 +75,17 @@ pub fn expect_tx(d: &mut Decoder) -> Result<Op> {
 /// test fails once, and sleeps if it is repeated.
 pub fn wait(d: &mut Decoder, may_sleep: bool) -> Result<Op> {
     let (result, barrier, parity) = (d.destination()?, barrier_operand(d)?, d.source(Type::U32)?);
+    let semantics = d.semantics("acquire", Scope::Block);
     let _time_limit = d.source_or(Type::U32, 0)?;
     Ok(Box::new(move |context| {
         let (addresses, parities) = (context.addresses(barrier), context.read(parity));
+        let (site, mut passed) = (context.site(), None);
         for lane in context.lanes() {
             let address = context.shared_address(barrier.space, addresses[lane])?;
             let parity = parities[lane] & 1 == 1;
+            if passed.replace((address, parity)) == Some((address, parity)) {
+                continue;
+            }
             if context.cluster.mbarrier(address)?.parity == parity {
                 let wait = Wait::Mbarrier { address, parity };
                 if may_sleep || context.warp.failed_test.replace(wait) == Some(wait) {
@@ -84,6 +94,7 @@ pub fn wait(d: &mut Decoder, may_sleep: bool) -> Result<Op> {
                 context.write(result, &[0; 32]);
                 return Ok(Flow::Next);
             }
+            context.cluster.causality.pass(site, BarrierName::Mbarrier(address), semantics);
         }
         context.warp.failed_test = None;
         context.write(result, &[1; 32]);

@@ -1,6 +1,7 @@
 //! The tcgen05 instructions that one thread issues: products, copies and their commit.
 
 use super::{Decoder, Op, Type, effect};
+use crate::causality::{self, BarrierName, Scope, Semantics};
 use crate::fault::{Result, bail, ensure};
 use crate::machine::context::{Address, Context, Space};
 use crate::machine::registers::lanes;
@@ -67,6 +68,10 @@ pub fn mma(d: &mut Decoder) -> Result<Op> {
             };
             let ranks = context.cluster.tcgen05.ranks(context.warp.rank, cta_group)?;
             let product = Box::new(Product::issue(context.cluster, ranks, shape, operands)?);
+            context.check_pair_signals(cta_group)?;
+            for read in product.reads() {
+                context.track_async(read.rank, &read.offsets, causality::Use::Read)?;
+            }
             let thread = cluster_thread(context, lane);
             let accesses = product.accesses(thread);
             context.cluster.tcgen05.issue(thread, Work::Product(product), accesses)?;
@@ -94,6 +99,8 @@ pub fn copy(d: &mut Decoder) -> Result<Op> {
             for rank in context.cluster.tcgen05.ranks(context.warp.rank, cta_group)? {
                 let shared = context.cluster.shared(rank)?;
                 let source = SharedRead::start(rank, shared, layout.k_major(0..rows, chunks))?;
+                context.check_pair_signals(cta_group)?;
+                context.track_async(rank, &source.offsets, causality::Use::Read)?;
                 let work = Work::Copy { source, rows, column };
                 context.cluster.tcgen05.issue(thread, work, vec![(rank, access.clone())])?;
             }
@@ -115,7 +122,19 @@ pub fn commit(d: &mut Decoder) -> Result<Op> {
             let mask =
                 multicast.map_or(1 << barrier.rank(), |mask| context.read(mask)[lane] as u32);
             let barriers: Vec<_> = lanes(mask).map(|rank| barrier.in_block(rank)).collect();
-            barriers.iter().try_for_each(|&barrier| context.cluster.mbarrier(barrier).map(drop))?;
+            let site = context.site();
+            for &barrier in &barriers {
+                context.check_initialised(barrier)?;
+                // The arrival follows the thread's earlier instructions, but releases none to a peer.
+                if barrier.rank() == context.warp.rank {
+                    let semantics = Semantics { is_relaxed: false, scope: Scope::Block };
+                    context.cluster.causality.arrive(
+                        site,
+                        BarrierName::Mbarrier(barrier),
+                        semantics,
+                    );
+                }
+            }
             let thread = cluster_thread(context, lane);
             context.cluster.tcgen05.issue(thread, Work::Commit(barriers), Vec::new())?;
             context.defer(move |cluster, _| Tcgen05::complete_oldest_commit(cluster, thread));

@@ -39,6 +39,7 @@ fn collective(
             return Ok(Flow::Signal);
         }
         context.cluster.tcgen05.ranks(context.warp.rank, cta_group)?;
+        context.check_pair_signals(cta_group)?;
         call(context)?;
         memory(context).collective_calls += 1;
         context.warp.is_resuming = true;

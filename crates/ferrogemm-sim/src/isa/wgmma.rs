@@ -1,6 +1,7 @@
 //! The wgmma instructions.
 
 use super::{Decoder, Op, Type, whole_warp};
+use crate::causality::Use;
 use crate::fault::{Result, bail, ensure, fault};
 use crate::machine::context::Context;
 use crate::machine::registers::Slot;
@@ -81,6 +82,9 @@ pub fn mma(d: &mut Decoder) -> Result<Op> {
             accumulators: accumulators.clone(),
         };
         let group = block.wgmma[warp].committed + 1;
+        for tile in [&product.a, &product.b] {
+            context.track_async(context.warp.rank, &tile.offsets, Use::Read)?;
+        }
         context.warp.registers.claim(group, &fragments, &accumulators);
         context.block().wgmma[warp].push(group, Work::Product(Box::new(product)));
         Ok(Flow::Next)

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::grid::Launch;
+use crate::causality::{BarrierName, Causality, Site};
 use crate::fault::{Result, ensure, fault};
 use crate::memory::{GlobalMemory, SharedAddress, SharedMemory};
 use crate::units::barrier::Barrier;
@@ -32,13 +33,13 @@ pub type Completion = Box<dyn FnOnce(&mut Cluster, &mut GlobalMemory) -> Result<
 /// Asynchronous work that completes when the scheduler chooses.
 pub struct Event {
     pub complete: Completion,
-    /// The warp, counted across the cluster, and the instruction that started it.
-    pub origin: (usize, usize),
+    pub origin: Site,
 }
 
 pub struct Cluster {
     pub blocks: Vec<Block>,
     pub barrier: Barrier,
+    pub causality: Causality,
     pub events: Vec<Event>,
     pub prior_grid_running: bool,
     pub tcgen05: Tcgen05,
@@ -62,6 +63,7 @@ impl Cluster {
         Self {
             blocks: (0..launch.blocks_per_cluster()).map(block).collect(),
             barrier: Barrier::default(),
+            causality: Causality::new(launch.blocks_per_cluster(), warps),
             events: Vec::new(),
             prior_grid_running: launch.overlaps_prior_grid,
             tcgen05: Tcgen05::new(launch.blocks_per_cluster()),
@@ -107,7 +109,11 @@ impl Cluster {
         bytes: i64,
     ) -> Result<()> {
         let mut barrier = self.mbarrier(address)?;
+        let parity = barrier.parity;
         barrier.update(arrivals, bytes)?;
+        if barrier.parity != parity {
+            self.causality.end_phase(BarrierName::Mbarrier(address));
+        }
         barrier.store(self.shared_mut(address.rank())?, address.offset())
     }
 

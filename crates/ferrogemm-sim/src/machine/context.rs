@@ -106,8 +106,8 @@ impl Context<'_> {
         &mut self,
         complete: impl FnOnce(&mut Cluster, &mut GlobalMemory) -> Result<()> + 'static,
     ) {
-        let warp = self.warp.rank * self.launch.warps_per_block() + self.warp.index;
-        self.cluster.events.push(Event { complete: Box::new(complete), origin: (warp, self.pc) });
+        let origin = self.site();
+        self.cluster.events.push(Event { complete: Box::new(complete), origin });
     }
 
     pub fn addresses(&self, address: Address) -> Lanes {
@@ -182,13 +182,7 @@ impl Context<'_> {
         match resolve(space, address) {
             space @ (Space::Shared | Space::ClusterShared) => {
                 let address = self.shared_address(space, address)?;
-                let shared = self.cluster.shared_mut(address.rank())?;
-                // The fence for a remote store may be in another block, where it is not tracked.
-                if address.rank() == self.warp.rank {
-                    shared.store(address.offset(), length)
-                } else {
-                    shared.bytes_mut(address.offset(), length)
-                }
+                self.cluster.shared_mut(address.rank())?.bytes_mut(address.offset(), length)
             }
             Space::Local => {
                 let start = self.local_start(address, length, lane)?;
@@ -210,6 +204,6 @@ impl Context<'_> {
 }
 
 #[inline]
-fn resolve(space: Space, address: u64) -> Space {
+pub(super) fn resolve(space: Space, address: u64) -> Space {
     if space == Space::Generic { Space::of_generic(address) } else { space }
 }

@@ -3,6 +3,7 @@
 pub mod cluster;
 pub mod context;
 pub mod grid;
+mod races;
 pub mod registers;
 mod scheduler;
 pub mod special;

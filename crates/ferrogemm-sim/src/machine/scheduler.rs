@@ -4,6 +4,7 @@
 use super::cluster::Cluster;
 use super::grid::{Dim3, Launch};
 use super::warp::{State, Warp};
+use crate::causality::Site;
 use crate::fault::{Fault, Result, fault};
 use crate::memory::GlobalMemory;
 use crate::random::Random;
@@ -94,7 +95,7 @@ impl Scheduler {
         global: &mut GlobalMemory,
     ) -> Result<()> {
         let event = self.cluster.events.swap_remove(index);
-        let (warp, pc) = event.origin;
+        let Site { warp, pc } = event.origin;
         (event.complete)(&mut self.cluster, global).map_err(|fault| {
             let fault = fault.with_note(launch.kernel.describe(pc));
             fault.with_note(format_args!("on completion, issued by {}", self.name(launch, warp)))

@@ -10,7 +10,7 @@ use crate::fault::{Result, ensure};
 pub const SHARED_START: usize = 1024;
 
 /// An address in a cluster's shared memory. As on the hardware, its top byte is the block's rank.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct SharedAddress(pub u32);
 
 impl SharedAddress {
@@ -45,14 +45,11 @@ pub fn swizzle(offset: usize, span: usize) -> usize {
 
 pub struct SharedMemory {
     bytes: Vec<u8>,
-    /// For each chunk, the value of `fences` when an ordinary store last wrote it.
-    stored_at: Vec<u32>,
-    fences: u32,
 }
 
 impl SharedMemory {
     pub fn new(end: usize) -> Self {
-        Self { bytes: vec![POISON; end], stored_at: vec![0; end.div_ceil(16)], fences: 1 }
+        Self { bytes: vec![POISON; end] }
     }
 
     #[inline]
@@ -82,22 +79,8 @@ impl SharedMemory {
         Ok(())
     }
 
-    /// The target of an ordinary store, which the async proxy may not read before a fence.
-    #[inline]
-    pub fn store(&mut self, offset: usize, length: usize) -> Result<&mut [u8]> {
-        let range = self.range(offset, length)?;
-        self.stored_at[offset / 16] = self.fences;
-        Ok(&mut self.bytes[range])
-    }
-
-    /// Any thread's fence counts for all, since barriers can pass the ordering along.
-    pub fn fence_async_proxy(&mut self) {
-        self.fences += 1;
-    }
-
-    pub fn async_write(&mut self, offset: usize, chunk: &Chunk) -> Result<()> {
+    pub fn write_chunk(&mut self, offset: usize, chunk: &Chunk) -> Result<()> {
         self.bytes_mut(offset, 16)?.copy_from_slice(chunk);
-        self.stored_at[offset / 16] = 0;
         Ok(())
     }
 
@@ -105,19 +88,6 @@ impl SharedMemory {
         let mut chunks = vec![[0; 16]; offsets.len()];
         for (chunk, &offset) in chunks.iter_mut().zip(offsets) {
             chunk.copy_from_slice(self.bytes(offset, 16)?);
-        }
-        Ok(chunks)
-    }
-
-    /// What a TMA store or a wgmma sees when it is issued.
-    pub fn async_read(&self, offsets: &[usize]) -> Result<Vec<Chunk>> {
-        let chunks = self.chunks(offsets)?;
-        for &offset in offsets {
-            ensure!(
-                self.stored_at[offset / 16] != self.fences,
-                Race,
-                "the async proxy reads shared {offset:#x} with no fence.proxy.async since it was stored"
-            );
         }
         Ok(chunks)
     }

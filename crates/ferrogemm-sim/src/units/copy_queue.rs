@@ -62,6 +62,7 @@ pub struct SmallCopy {
     pub source_bytes: usize,
     pub offset: usize,
     pub bytes: usize,
+    pub pc: usize,
 }
 
 impl SmallCopy {

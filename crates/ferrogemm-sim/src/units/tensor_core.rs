@@ -19,7 +19,7 @@ pub struct Tile {
     chunks: Vec<Chunk>,
     mn_major: bool,
     /// Where the chunks lie, for as long as the unit may still read them.
-    offsets: Vec<usize>,
+    pub offsets: Vec<usize>,
 }
 
 impl Tile {
@@ -36,7 +36,7 @@ impl Tile {
             true => layout.mn_major(first / 8..(first + count) / 8, 16),
             false => layout.k_major(first..first + count, 2),
         };
-        Ok(Self { chunks: shared.async_read(&offsets)?, mn_major, offsets })
+        Ok(Self { chunks: shared.chunks(&offsets)?, mn_major, offsets })
     }
 
     /// Sixteen rows of A, from the four registers of each lane.

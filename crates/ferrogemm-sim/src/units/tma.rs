@@ -126,7 +126,7 @@ impl BulkStore {
         for run in &transfer.runs {
             global.bytes_mut(run.address, run.bytes.len())?;
         }
-        let data = shared.async_read(&transfer.offsets)?;
+        let data = shared.chunks(&transfer.offsets)?;
         Ok(Self { transfer, data, add_as, is_reading: true })
     }
 

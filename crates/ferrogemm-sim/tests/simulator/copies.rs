@@ -21,6 +21,19 @@ fn small_copies_land_only_when_awaited() {
 }
 
 #[test]
+fn a_short_copy_is_held_to_its_full_size() {
+    let case = ptx("cp.async.cg.shared.global [sm], [data+16], 16, 4; cp.async.wait_all;
+         ld.shared.b64 d0, [sm]; st.global.b64 [data], d0;")
+    .threads(1);
+    assert_eq!(case.clone().data(10..18).result()[..2], [14, 0]);
+    case.clone().data(10..17).assert_fault(OutOfBounds, "read of 16 bytes at offset 16");
+    // One that reads nothing still needs an address inside an allocation.
+    let empty = case.replacing("16, 4;", "16, 0;");
+    assert_eq!(empty.clone().data(10..15).result()[..2], [0, 0]);
+    empty.data(10..14).assert_fault(OutOfBounds, "at offset 16 of an allocation of 16");
+}
+
+#[test]
 fn small_copies_can_arrive_at_an_mbarrier() {
     let waiting = wait("bar", 0);
     let case = ptx(&format!(

@@ -10,6 +10,7 @@ fn accesses_stay_inside_their_memory() {
         .assert_fault(OutOfBounds, "write of 4 bytes at offset 128 of an allocation of 128");
     ptx("ld.global.b32 r0, [mine+-4];")
         .assert_fault(OutOfBounds, "read of 4 bytes at offset -4 of");
+    ptx("prefetch.global.L2 [mine+4];").assert_fault(OutOfBounds, "at offset 128 of");
     ptx("ld.b32 r0, [0];").assert_fault(OutOfBounds, "near no allocation");
     ptx(&format!("ld.shared.b32 r0, [sm+{SHARED_BYTES}];"))
         .assert_fault(OutOfBounds, "shared access");

@@ -80,7 +80,7 @@ fn an_exited_block_has_no_shared_memory() {
 
 #[test]
 fn an_asynchronous_store_signals_the_other_block() {
-    let waiting = wait("bar", 0);
+    let waiting = wait("bar", 0).replace("parity", "parity.acquire.cluster");
     let case = ptx(&format!(
         "mbarrier.init.shared.b64 [bar], 1; {CLUSTER_SYNC}
          xor.b32 r0, rank, 1; mapa.shared::cluster.u32 r1, sm, r0; mapa.shared::cluster.u32 r2, bar, r0;

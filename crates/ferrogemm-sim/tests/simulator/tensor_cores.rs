@@ -163,7 +163,8 @@ fn accumulators_in_flight_may_only_be_renamed() {
 
 #[test]
 fn operands_are_read_until_the_wait() {
-    let case = product(FP8).replacing(WAIT, &format!("bar.sync 0; st.shared.b32 [sm], 0; {WAIT}"));
+    let case =
+        product(FP8).replacing(WAIT, &format!("bar.sync 0; red.shared.and.b32 [sm], 0; {WAIT}"));
     let found = case.result();
     assert!(f32::from_bits(found[0]).is_nan(), "the overwritten row is spoilt");
     assert!(!f32::from_bits(found[2]).is_nan(), "the other rows are not");

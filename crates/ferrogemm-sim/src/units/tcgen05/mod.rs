@@ -14,14 +14,14 @@ use product::Product;
 
 /// Chunks of shared memory that are read at some moment between issue and completion.
 pub struct SharedRead {
-    rank: usize,
-    offsets: Vec<usize>,
+    pub rank: usize,
+    pub offsets: Vec<usize>,
     chunks: Vec<Chunk>,
 }
 
 impl SharedRead {
     pub fn start(rank: usize, shared: &SharedMemory, offsets: Vec<usize>) -> Result<Self> {
-        Ok(Self { rank, chunks: shared.async_read(&offsets)?, offsets })
+        Ok(Self { rank, chunks: shared.chunks(&offsets)?, offsets })
     }
 
     fn finish(mut self, cluster: &Cluster) -> Result<Vec<Chunk>> {
@@ -58,7 +58,7 @@ pub struct Tcgen05 {
     /// By warp: when it last executed `fence::after_thread_sync`.
     acquired_at: HashMap<usize, u64>,
     /// Triton relies on barriers alone, so only a kernel that has fences is held to them.
-    uses_fences: bool,
+    pub uses_fences: bool,
 }
 
 impl Tcgen05 {

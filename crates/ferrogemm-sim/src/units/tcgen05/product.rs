@@ -34,6 +34,10 @@ pub struct Product {
 }
 
 impl Product {
+    pub fn reads(&self) -> impl Iterator<Item = &SharedRead> {
+        self.a.iter().chain(&self.b)
+    }
+
     pub fn issue(
         cluster: &Cluster,
         ranks: Range<usize>,
