@@ -53,19 +53,18 @@ template <class Element, u32 THREADS, bool ZEROES_DEAD_LINES> struct BoxCopier {
         copy_vector_async_if(can_copy(pass, across), to(address, pass), from(pass, across), live_bytes(across));
     }
 
+    DEVICE bool is_live(u32 pass) const { return i32(pass * PASS_LINES) < lines_left; }
     DEVICE bool has_whole_vectors() const { return cols_left >= i32(VECTOR); }
 
-    // Copies nothing but whole vectors, which takes far fewer instructions.
-    DEVICE void copy_whole(u32 address, u32 pass) const {
-        copy_whole_vector_async_if(
-            has_whole_vectors() && i32(pass * PASS_LINES) < lines_left, to(address, pass), from(pass));
+    // Takes far fewer instructions than `copy`, but brings along whatever follows the end of the line.
+    DEVICE void copy_whole_if(bool condition, u32 address, u32 pass, u32 across = 0) const {
+        copy_whole_vector_async_if(condition, to(address, pass), from(pass, across));
     }
 
     // What `copy` leaves, by ordinary stores.
     DEVICE void fill_gap(u32 address, u32 pass, u32 across = 0) const {
-        bool is_live = i32(pass * PASS_LINES) < lines_left;
-        if (can_copy(pass, across) || !(is_live || ZEROES_DEAD_LINES)) return;
-        if (is_live && live_bytes(across) > 0)
+        if (can_copy(pass, across) || !(is_live(pass) || ZEROES_DEAD_LINES)) return;
+        if (is_live(pass) && live_bytes(across) > 0)
             copy_through_registers<16>(to(address, pass), from(pass, across), live_bytes(across));
         else store_shared(to(address, pass), 0, 0, 0, 0);
     }
@@ -100,8 +99,7 @@ DEVICE void copy_box(u32 address, const TensorMap& map, Corner at) {
     if (copier.cols_left <= 0) copier.lines_left = 0;
     _Pragma("unroll 4") for (u32 line = 0; line < LINES; line += 8, copier.move_down(8)) {
         UNROLL for (u32 pass = 0; pass < 2; ++pass)
-            copy_vector_or_zeros_async(
-                i32(pass * Copier::PASS_LINES) < copier.lines_left, copier.to(address + line * LINE_BYTES, pass),
-                copier.from(pass), as_plain(map).address);
+            copy_vector_or_zeros_async(copier.is_live(pass), copier.to(address + line * LINE_BYTES, pass),
+                                       copier.from(pass), as_plain(map).address);
     }
 }

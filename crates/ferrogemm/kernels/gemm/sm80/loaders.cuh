@@ -33,8 +33,11 @@ template <class Config, u32 EXTENT, bool K_MAJOR> struct OperandLoader {
     DEVICE void load(u32 address, u32 part, u32 parts) {
         UNROLL for (u32 copy = 0; copy < COPIES; ++copy) {
             if (copy * parts / COPIES != part) continue;
-            if constexpr (K_MAJOR) copier.copy_whole(address, copy);
-            else copier.copy(address + copy % BOXES * LINES * LINE_BYTES, copy / BOXES, copy % BOXES);
+            const u32 pass = copy / BOXES, box = copy % BOXES;
+            // A line along K must end in zeros. One across K may end in anything, which only dead results see.
+            const bool is_wanted =
+                K_MAJOR ? copier.has_whole_vectors() && copier.is_live(pass) : copier.can_copy(pass, box);
+            copier.copy_whole_if(is_wanted, address + box * LINES * LINE_BYTES, pass, box);
         }
         if (part + 1 < parts) return;
         if constexpr (K_MAJOR) copier.move_right();
