@@ -29,7 +29,7 @@ def check_count(name: str, count: int, least: int, most: int) -> None:
         raise InvalidArgumentError(f"{name}: expected an int from {least} to {most}, got {count!r}")
 
 
-def check_int32(name: str, tensor: object) -> None:
-    if not isinstance(tensor, Tensor) or tensor.dtype is not torch.int32:
+def check_indices(name: str, tensor: object) -> None:
+    if not isinstance(tensor, Tensor) or tensor.dtype not in (torch.int32, torch.int64):
         found = getattr(tensor, "dtype", type(tensor).__name__)
-        raise ArgumentTypeError(f"{name}: expected an int32 tensor, got {found}")
+        raise ArgumentTypeError(f"{name}: expected an int32 or int64 tensor, got {found}")
