@@ -138,14 +138,14 @@ def test_a_tensor_larger_than_a_piece(tmp_path):
         ([], {"ignore": ["re:.*down_proj$"]}),
     ],
 )
-def test_skipped_layers_stay_wide(tmp_path, arguments, fields):
+def test_skipped_layers_stay_unquantized(tmp_path, arguments, fields):
     source = write(tmp_path / "in", model(), {"quantization_config": {**FP8, **fields}})
     assert convert(source, tmp_path / "out", *arguments) == 0
     assert [name for name in read(tmp_path / "out") if name.endswith("_inv")] == [SCALES]
     assert DOWN.removesuffix(".weight") in (tmp_path / "out/config.json").read_text()
 
 
-def test_layers_that_transformers_would_skip_together_stay_wide(tmp_path):
+def test_layers_that_transformers_would_skip_together_stay_unquantized(tmp_path):
     names = ["h.0.fc1", "h.0.fc10", "h.0.experts.0.up", "h.0.experts.1.up", "h.1.experts.0.up"]
     source = write(tmp_path / "in", {f"{name}.weight": torch.ones(2, 2) for name in names}, {})
     assert convert(source, tmp_path / "out", "--skip", "fc1", "--skip", "0.experts.1") == 0
@@ -153,7 +153,7 @@ def test_layers_that_transformers_would_skip_together_stay_wide(tmp_path):
     assert scaled == ["h.1.experts.0.up.weight_scale_inv"]
 
 
-def test_layers_without_an_fp8_form_in_transformers_stay_wide(tmp_path):
+def test_layers_without_an_fp8_form_in_transformers_stay_unquantized(tmp_path):
     names = ["0.DenseReluDense.wi", "0.DenseReluDense.wo", "0.attn.out_proj", "1.attn.out_proj"]
     tensors = {f"{name}.weight": torch.ones(2, 2) for name in names}
     tensors["0.attn.in_proj_weight"] = torch.ones(6, 2)

@@ -129,7 +129,7 @@ def test_qwen3_moe_runs_on_our_kernels(tmp_path, native_calls, device):
         ("mamba", {}, {"linear": 2}),
         # transformers' FP8 experts do not fit these.
         ("nemotron_h", NEMOTRON, {"linear": 6}),
-        # Its layers are a subclass of Linear, which transformers leaves wide.
+        # Its layers are a subclass of Linear, which transformers leaves unquantized.
         ("falcon", {}, {}),
     ],
 )
@@ -209,7 +209,7 @@ def test_another_class_loads_the_same_files(tmp_path, native_calls):
     assert torch.equal(with_new_head.transformer(IDS)[0], expected)
 
 
-def test_experts_that_are_partly_wide(tmp_path, native_calls):
+def test_experts_that_are_partly_unquantized(tmp_path, native_calls):
     stored, config, plain = fp8_in_dialect(tmp_path, "standard")
     name = "model.layers.0.mlp.experts.1.up_proj.weight"
     stored[name] = read(plain)[name]

@@ -135,7 +135,7 @@ fn conversions() {
 }
 
 #[test]
-fn narrow_formats_round_like_the_host() {
+fn low_precision_formats_round_like_the_host() {
     // Every exponent of interest, with mantissas on, below and above the ties of each format.
     let mantissas =
         [0, 1, 0xfff, 0x1000, 0x3000, 0x8000, 0x18000, 0x80000, 0x180000, 0x180001, 0x7fffff];

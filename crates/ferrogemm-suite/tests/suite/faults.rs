@@ -79,8 +79,8 @@ fn rows_far_apart(target: &Target) {
     let (stream, [m, n, k]) = (&target.stream, [130, 256, 256]);
     let pitch = if target.kind == Kind::Gpu { 1 << 25 } else { 1 << 9 };
     let (len, strides) = (m * pitch, [pitch, 1]);
-    let mut narrow = stream.zeros::<ferrogemm::E4M3>(len).unwrap();
-    let mut wide = stream.zeros::<bf16>(len).unwrap();
+    let mut fp8_buffer = stream.zeros::<ferrogemm::E4M3>(len).unwrap();
+    let mut bf16_buffer = stream.zeros::<bf16>(len).unwrap();
 
     let mut inputs = Case::new(E4M3, [m, n, k]).generate();
     let x = oracle::dequantize(&inputs.a, BF16);
@@ -92,8 +92,8 @@ fn rows_far_apart(target: &Target) {
     // An odd offset takes the general path of every kernel.
     for offset in [0, 1] {
         let far = |whole| TensorMut::as_strided(whole, offset, &[m, k], &strides).unwrap();
-        let mut values = far(narrow.tensor_mut(&[len]).unwrap());
-        let mut floats = far(wide.tensor_mut(&[len]).unwrap());
+        let mut values = far(fp8_buffer.tensor_mut(&[len]).unwrap());
+        let mut floats = far(bf16_buffer.tensor_mut(&[len]).unwrap());
         copy(stream, placed_x.tensor(), floats.reborrow());
         Quantize::new(floats.as_tensor(), Block::PerToken)
             .power_of_two_scales(true)

@@ -52,7 +52,7 @@ fn scale_layouts(target: &Target) {
     target.each(cases.into_iter().flatten(), Case::check);
 }
 
-/// NT, NN, TN and TT, then layouts that the copy engine cannot address.
+/// NT, NN, TN and TT, then layouts that TMA cannot address.
 fn operand_layouts(target: &Target) {
     let (rows, columns) = (Layout::PADDED_ROWS, Layout::PADDED_COLUMNS);
     let odd_columns = Layout { offset: 3, ..columns };

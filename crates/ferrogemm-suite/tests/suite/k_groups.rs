@@ -253,10 +253,10 @@ fn small(k: usize) -> Case {
 fn tiles_stay_in_their_groups(target: &Target) {
     // An odd number of tiles is what matters, and the simulator is slow.
     let [long, side] = if target.kind == Kind::Sim { [384, 384] } else { [3072, 1408] };
-    let wide = Case { input: BF16, layouts: TN, ..fp8([side, side, 640]) };
+    let bf16 = Case { input: BF16, layouts: TN, ..fp8([side, side, 640]) };
     let all = [
         Grouped::at(fp8([192, long, 384]), Form::Sizes(1), &[0..128, 128..384]).packed(),
-        Grouped::at(wide, Form::Sizes(1), &[0..384, 384..640]),
+        Grouped::at(bf16, Form::Sizes(1), &[0..384, 384..640]),
     ];
     let constant = all.clone().map(|grouped| Grouped { is_constant: true, ..grouped });
     target.each(all.into_iter().chain(constant), Grouped::check);
@@ -269,14 +269,14 @@ pub fn small_groups_of_large_operands(target: &Target) {
 }
 
 fn every_form_and_layout(target: &Target) {
-    let wide = Case { input: BF16, ..small(0) };
+    let bf16 = Case { input: BF16, ..small(0) };
     let layouts = [
         (small(0), [true; 2]),
         (small(0), [false; 2]),
         (Case { layouts: TN, scale_layouts: [Layout::COLUMNS; 2], ..small(0) }, [false; 2]),
         (Case { layouts: [Layout::ODD_OFFSET, Layout::SPACED], ..small(0) }, [false, true]),
-        (Case { layouts: TN, ..wide }, [false; 2]),
-        (Case { layouts: [Layout { offset: 1, ..TN[0] }, Layout::ROWS], ..wide }, [false, true]),
+        (Case { layouts: TN, ..bf16 }, [false; 2]),
+        (Case { layouts: [Layout { offset: 1, ..TN[0] }, Layout::ROWS], ..bf16 }, [false, true]),
     ];
     // Some groups can be read where they lie, and others cannot.
     let all = layouts.map(|(case, is_packed)| {
@@ -309,10 +309,10 @@ fn entries_out_of_range(target: &Target) {
         read_as(Form::Ends(16), &[5, 9, most], &[0..5, 16..16, 16..200]),
     ];
     let packed = all.clone().map(Grouped::packed);
-    let wide = all.clone().map(|grouped| Grouped { indices: I64, ..grouped });
+    let int64 = all.clone().map(|grouped| Grouped { indices: I64, ..grouped });
     // These groups would need four blocks of scales, and there are two.
     let cut = read_as(Form::Sizes(1), &[10, 180, 10], &[0..10, 10..138, 190..190]);
-    target.each(all.into_iter().chain(packed).chain(wide).chain([cut]), Grouped::check);
+    target.each(all.into_iter().chain(packed).chain(int64).chain([cut]), Grouped::check);
 }
 
 fn many_groups(target: &Target) {

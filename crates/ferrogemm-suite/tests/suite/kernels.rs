@@ -40,17 +40,17 @@ const SHAPES: [([usize; 3], u32); 9] = [
 
 /// Each changes the main loop or the epilogue.
 fn variants(shape: [usize; 3]) -> [Case; 7] {
-    let (fp8, wide) = (Case::new(E4M3, shape), Case::new(BF16, shape));
+    let (fp8, bf16) = (Case::new(E4M3, shape), Case::new(BF16, shape));
     let row_scales = Case { scalings: [Scaling::Token; 2], ..fp8 };
     let (c, bias) = (Addend::Separate(F32, Layout::ROWS), Some((BF16, Layout::ROWS)));
     [
         fp8,
-        wide,
+        bf16,
         Case { output: F32, addend: Addend::Output, ..row_scales },
         Case { addend: c, bias, alpha: -0.5, ..fp8 },
         Case { out_layout: Layout::ODD_OFFSET, ..fp8 },
-        Case { layouts: [Layout::PADDED_COLUMNS; 2], input: F16, output: F16, ..wide },
-        Case { out_layout: Layout::PADDED_COLUMNS, output: F32, ..wide },
+        Case { layouts: [Layout::PADDED_COLUMNS; 2], input: F16, output: F16, ..bf16 },
+        Case { out_layout: Layout::PADDED_COLUMNS, output: F32, ..bf16 },
     ]
 }
 

@@ -16,7 +16,7 @@ use crate::kernels::assert_compiles_cleanly;
 pub fn tests() -> Vec<Test> {
     tests![Kind::ALL => every_pair_of_formats, divided_k, odd_views_and_sizes, converted_operands,
         extreme_scales, groups, rows_do_not_depend_on_m, random_products;
-        Kind::KERNELS => every_tiling, wide_edges;
+        Kind::KERNELS => every_tiling, wgmma_edges;
         &[Kind::Cpu] => every_card_has_a_plan, kernels_compile_cleanly]
 }
 
@@ -36,7 +36,7 @@ const FORMATS: [Format; 12] = [
     Format::new(E4M3, F32, [32, 32]),
     Format::new(E4M3, E8M0, [128, 128]),
 ];
-const WIDE: MixedTiling =
+const WGMMA: MixedTiling =
     MixedTiling { uses_wgmma: true, rows: 128, cols: 32, warps: 4, k_splits: 1, stages: 3 };
 
 #[derive(Clone, Copy, Debug)]
@@ -124,17 +124,17 @@ fn sweeps_widely(target: &Target) -> bool {
     target.kind == Kind::Cpu || env::var_os("FERROGEMM_ALL_TILINGS").is_some_and(|flag| flag == "1")
 }
 
-/// By default, a set in which each way to decode and to scale occurs on both sides.
+/// By default, a set in which each way to dequantize and to scale occurs on both sides.
 fn every_pair_of_formats(target: &Target) {
     let few = [[0, 5], [0, 6], [0, 3], [1, 9], [2, 5], [3, 10], [4, 3], [6, 6], [7, 8], [0, 11]];
     let all = (0..FORMATS.len()).flat_map(|a| (2..FORMATS.len()).map(move |b| [a, b]));
     let pairs = if sweeps_widely(target) { all.collect() } else { few.to_vec() };
     let cases = pairs.into_iter().flat_map(|pair| {
         let formats = pair.map(|index| FORMATS[index]);
-        let narrow =
+        let mma =
             Case { sm_limit: Some(1), ..Case::new(formats, [5 + pair[1] % 2 * 8, 41, 1352]) };
-        let wide = Case { tiling: Some(WIDE), ..Case::new(formats, [21, 41, 712]) };
-        [narrow].into_iter().chain(wide.can_run_on(target).then_some(wide))
+        let wgmma = Case { tiling: Some(WGMMA), ..Case::new(formats, [21, 41, 712]) };
+        [mma].into_iter().chain(wgmma.can_run_on(target).then_some(wgmma))
     });
     target.each(cases, Case::check);
 }
@@ -184,16 +184,16 @@ fn every_tiling(target: &Target) {
     target.each(cases, Case::check);
 }
 
-fn wide_edges(target: &Target) {
+fn wgmma_edges(target: &Target) {
     if target.path() != Some(KernelPath::Hopper) {
         return;
     }
-    let wide = |formats, shape| Case { tiling: Some(WIDE), ..Case::new(formats, shape) };
+    let wgmma = |formats, shape| Case { tiling: Some(WGMMA), ..Case::new(formats, shape) };
     let odd = [[Layout::ODD_OFFSET, Layout::COLUMNS]; 2];
     let cases = [
-        Case { terms: 2, ..wide([Format::BF16, Format::MXFP4], [20, 9, 0]) },
-        Case { sm_limit: Some(1), ..wide([PACKED_FP8, Format::MXFP4], [70, 270, 520]) },
-        Case { batch: Some(2), layouts: odd, ..wide([Format::NVFP4; 2], [33, 130, 166]) },
+        Case { terms: 2, ..wgmma([Format::BF16, Format::MXFP4], [20, 9, 0]) },
+        Case { sm_limit: Some(1), ..wgmma([PACKED_FP8, Format::MXFP4], [70, 270, 520]) },
+        Case { batch: Some(2), layouts: odd, ..wgmma([Format::NVFP4; 2], [33, 130, 166]) },
     ];
     target.each(cases, Case::check);
 }
@@ -232,10 +232,10 @@ fn converted_operands(target: &Target) {
 
 /// The smallest scale under large tokens, the largest under small ones, and NaN in one column only.
 fn extreme_scales(target: &Target) {
-    let narrow =
+    let mma =
         [Format::BF16, Format::MXFP8].map(|a| Case::new([a, Format::MXFP4], [21, 70, 384]));
-    let wide = narrow.map(|case| Case { tiling: Some(WIDE), ..case });
-    let cases = narrow.into_iter().chain(wide.into_iter().filter(|case| case.can_run_on(target)));
+    let wgmma = mma.map(|case| Case { tiling: Some(WGMMA), ..case });
+    let cases = mma.into_iter().chain(wgmma.into_iter().filter(|case| case.can_run_on(target)));
     target.each(cases, |target, case| {
         let stream = case.stream(target);
         for (of_tokens, of_weights) in [(120, -127), (-120, 124)] {
@@ -270,7 +270,7 @@ fn groups(target: &Target) {
     ];
     target.each(cases, |target, &(form, formats, expected_rows)| {
         let (rng, [m, n, k]) = (&mut Rng::with_seed(0), [160, 140, 288]);
-        let case = Case { tiling: Some(WIDE), ..Case::new(formats, [expected_rows, n, k]) };
+        let case = Case { tiling: Some(WGMMA), ..Case::new(formats, [expected_rows, n, k]) };
         let uses_wgmma = expected_rows == MANY && case.can_run_on(target);
         let stream = &if uses_wgmma { case.stream(target) } else { target.stream.clone() };
         let is_stacked = form == "counts";

@@ -92,8 +92,8 @@ impl Case {
         } else {
             x.values.iter_mut().for_each(|value| *value /= (hidden as f64).sqrt());
         }
-        let wide = if types[0] == E4M3 { BF16 } else { types[0] };
-        let x = Array::from_fn(wide, &x.shape, |index| x.values[index]);
+        let unquantized = if types[0] == E4M3 { BF16 } else { types[0] };
+        let x = Array::from_fn(unquantized, &x.shape, |index| x.values[index]);
         Layer {
             case: *self,
             x: if types[0] == E4M3 {

@@ -7,7 +7,7 @@ use ferrogemm_suite::{Case, Kind, Layout, Target, Test, tests};
 use crate::{prenorm, quantize};
 
 pub fn tests() -> Vec<Test> {
-    tests![&[Kind::Sim] => software_rounds_as_the_instructions_do, products_decode_every_code;
+    tests![&[Kind::Sim] => software_rounds_as_the_instructions_do, products_dequantize_every_code;
         Kind::KERNELS => tensors_may_end_inside_a_vector]
 }
 
@@ -33,7 +33,7 @@ fn tensors_may_end_inside_a_vector(target: &Target) {
 }
 
 /// Each code lies alone in its row, once in each byte of a word, and is multiplied by one.
-fn products_decode_every_code(_: &Target) {
+fn products_dequantize_every_code(_: &Target) {
     const K: usize = 16;
     let stream = Target::simulating("a100", 0).stream;
     let code = |row: usize| E4M3::from_bits((row / 4) as u8);

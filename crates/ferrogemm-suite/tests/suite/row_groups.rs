@@ -221,13 +221,13 @@ fn tiles_stay_in_their_groups(target: &Target) {
 }
 
 fn every_form_and_type(target: &Target) {
-    let (nn, wide) = ([Layout::ROWS, Layout::PADDED_COLUMNS], Case { input: BF16, ..fp8(0) });
+    let (nn, bf16) = ([Layout::ROWS, Layout::PADDED_COLUMNS], Case { input: BF16, ..fp8(0) });
     let cases = [
         fp8(0),
         Case { layouts: nn, scale_layouts: [Layout::COLUMNS; 2], output: F32, ..fp8(0) },
-        wide,
-        Case { layouts: nn, input: F16, output: F16, ..wide },
-        Case { layouts: [Layout::PADDED_COLUMNS; 2], out_layout: Layout::ODD_OFFSET, ..wide },
+        bf16,
+        Case { layouts: nn, input: F16, output: F16, ..bf16 },
+        Case { layouts: [Layout::PADDED_COLUMNS; 2], out_layout: Layout::ODD_OFFSET, ..bf16 },
     ];
     let all = cases.map(|case| FORMS.map(|form| Grouped::new(case, form, &[70, 0, 1, 131])));
     target.each(all.into_iter().flatten(), Grouped::check);
@@ -253,8 +253,8 @@ fn entries_out_of_range(target: &Target) {
         read_as(Form::Ends(16), &[5, 9, most], &[0..5, 16..16, 16..40]),
         read_as(Form::Ends(1 << 30), &[5, most, least], &[0..5, 40..40, 40..40]),
     ];
-    let wide = all.clone().map(|grouped| Grouped { indices: I64, ..grouped });
-    target.each(all.into_iter().chain(wide), Grouped::check);
+    let int64 = all.clone().map(|grouped| Grouped { indices: I64, ..grouped });
+    target.each(all.into_iter().chain(int64), Grouped::check);
 }
 
 fn zeros_only_follow_groups(target: &Target) {

@@ -56,7 +56,7 @@ fn small_maps_are_not_marked_large(_: &Target) {
 /// Two multiprocessors take several ragged tiles each, with more of K than the stages hold.
 fn dense_cases() -> [(Case, Tiling); 10] {
     let case = |input, shape| Case { sm_limit: Some(2), ..Case::new(input, shape) };
-    let (wide, fp8) = (case(BF16, [270, 280, 464]), case(E4M3, [270, 280, 912]));
+    let (bf16, fp8) = (case(BF16, [270, 280, 464]), case(E4M3, [270, 280, 912]));
     let (rows, columns) = (Layout::PADDED_ROWS, Layout::PADDED_COLUMNS);
     let weight_gradient = Case {
         scalings: [Scaling::Token; 2],
@@ -68,20 +68,20 @@ fn dense_cases() -> [(Case, Tiling); 10] {
     let (addend, bias) = (Addend::Separate(F32, rows), Some((BF16, rows)));
     let swapped = |cols, cluster| Tiling { is_swapped: true, ..tiling(cols, cluster) };
     [
-        (wide, tiling(256, PAIR)),
+        (bf16, tiling(256, PAIR)),
         (fp8, tiling(256, PAIR)),
         (weight_gradient, tiling(256, PAIR)),
-        (Case { layouts: [columns; 2], input: F16, output: F16, ..wide }, tiling(128, PAIR)),
+        (Case { layouts: [columns; 2], input: F16, output: F16, ..bf16 }, tiling(128, PAIR)),
         (
-            Case { layouts: [rows, columns], addend, bias, alpha: -0.5, ..wide },
+            Case { layouts: [rows, columns], addend, bias, alpha: -0.5, ..bf16 },
             tiling(64, Cluster::Single),
         ),
         (
-            Case { layouts: [columns, rows], out_layout: Layout::ODD_OFFSET, ..wide },
+            Case { layouts: [columns, rows], out_layout: Layout::ODD_OFFSET, ..bf16 },
             tiling(32, Cluster::Single),
         ),
         (Case { k: 272, ..fp8 }, tiling(160, Cluster::Single)),
-        (Case { k: 0, ..wide }, tiling(256, PAIR)),
+        (Case { k: 0, ..bf16 }, tiling(256, PAIR)),
         (Case::new(E4M3, [7, 200, 2192]), swapped(16, Cluster::SplitK(4))),
         (
             Case { data: Data::Gaussian, ..case(E4M3, [70, 136, 2048]) },

@@ -1,4 +1,4 @@
-//! From FP8 or FP4 values and their scales back to wide floats.
+//! From FP8 or FP4 values and their scales back to BF16, FP16 or FP32.
 
 mod cpu;
 pub(crate) mod gpu;

@@ -1,4 +1,4 @@
-//! From wide floats to FP8 or FP4 values with a scale for each block.
+//! From BF16, FP16 or FP32 to FP8 or FP4 values with a scale for each block.
 
 mod block_fp8;
 mod job;
