@@ -66,7 +66,7 @@ def read_only(x):
 @pytest.mark.parametrize(
     ("name", "spoil", "error"),
     [
-        ("a", lambda x: x[::-1], NotImplementedError),
+        ("a", lambda x: x[::-1], ValueError),
         ("a", lambda x: x.astype(">f2"), ValueError),
         ("a", lambda x: x.astype(np.float64), TypeError),
         ("a", lambda x: x.astype(object), ValueError),

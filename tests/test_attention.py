@@ -134,7 +134,7 @@ def test_refusals():
         (UnsupportedError, "dropout_p: ", {"dropout_p": 0.1}),
         (UnsupportedError, ".* head sizes", dict.fromkeys(("query", "key", "value"), x[..., :8])),
         (InvalidArgumentError, "query: .* no gradient", {"query": x.clone().requires_grad_()}),
-        (InvalidArgumentError, "key: expected type", {"query": x.float()}),
+        (InvalidArgumentError, "query: expected type", {"query": x.float()}),
         (
             InvalidArgumentError,
             "query: expected shape",

@@ -267,7 +267,7 @@ def test_paged_logits_of_ragged_rows_with_bf16_weights(device, options, keyword,
 def test_metadata_names_the_wrong_argument():
     bounds = ints([0, 1], "cpu")
     for name, arguments in [
-        ("cu_seq_len_k_start", (bounds.long(), bounds, 9, HEADS)),
+        ("cu_seq_len_k_start", (bounds.float(), bounds, 9, HEADS)),
         ("cu_seq_len_k_end", (bounds, bounds[:1], 9, HEADS)),
         ("num_kv_tokens", (bounds, bounds, -1, HEADS)),
         ("num_heads", (bounds, bounds, 9, None)),

@@ -137,7 +137,7 @@ def test_bad_layers_name_the_argument(name, change):
 
 
 def test_every_limit_names_its_argument():
-    with pytest.raises(ferrogemm.UnsupportedError, match=r"^ids: .*32"):
+    with pytest.raises(ferrogemm.InvalidArgumentError, match=r"^ids: .*32"):
         ferrogemm.moe(**layer("cpu", hidden=8, intermediate=8, top_k=33, total=40))
     with pytest.raises(ferrogemm.UnsupportedError, match=r"4096 local experts.*gate_up"):
         ferrogemm.moe(**layer("cpu", hidden=8, intermediate=8, experts=4097))

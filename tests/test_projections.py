@@ -74,7 +74,7 @@ def test_prenorm_names_the_wrong_argument(device):
     a, b = integers(4, 64, device=device), torch.ones(8, 64, device=device)
     d, sqr_sum = prenorm(a, b)
     for message, changes in [
-        ("a: expected type bf16", {"a": a.int()}),
+        ("a: expected type bf16", {"a": a.float()}),
         (r"b: expected shape \[N, 64\]", {"b": b.T}),
         (r"d: expected shape \[2, 4, 8\]", {"num_splits": 2}),
         ("num_splits: expected", {"num_splits": 0}),

@@ -42,9 +42,10 @@ def test_deepseek_routing(device):
     [
         ("logits", {"logits": torch.zeros(64)}),
         ("top_k", {"top_k": 2**40}),
+        ("top_k", {"top_k": 33}),
         ("top_k", {"top_k": None}),
         ("scores", {"scores": "tanh"}),
-        ("bias", {"bias": torch.zeros(63)}),
+        ("bias", {"bias": torch.zeros(64)}),
         ("groups", {"scores": "sigmoid", "groups": 5}),
         ("kept_groups", {"scores": "sigmoid", "kept_groups": 2}),
     ],
@@ -55,5 +56,5 @@ def test_bad_routes_name_the_argument(name, change):
 
 
 def test_the_limit_on_experts_names_its_argument():
-    with pytest.raises(ferrogemm.UnsupportedError, match=r"^logits: .*1024"):
+    with pytest.raises(ferrogemm.InvalidArgumentError, match=r"^logits: .*1024"):
         ferrogemm.route(torch.zeros(3, 1025), 2)

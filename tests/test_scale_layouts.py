@@ -98,6 +98,7 @@ def test_transform_packs_a_scale_for_each_row(device, capability, groups, recipe
     assert result.stride()[-2:] == (1, 304)
     assert_same_bits(transform(scales.to(device), mn, k, recipe, groups, is_sfa, True), scales)
     assert transform(result, mn, k, (1, block[1]), groups) is result
+    assert transform(result, mn, k, recipe, groups, is_sfa) is result
 
 
 @on_blackwell
@@ -148,3 +149,12 @@ def test_mistakes_name_the_argument(device):
             call()
     with pytest.raises(NotImplementedError, match=r"^recipe: no kernel"):
         transform(sf, 4, 256, (1, 64))
+
+
+@on_blackwell
+def test_k_groups_refuse_scales_that_were_packed_as_one(device, capability):
+    values, ks = torch.ones(8 * 256, device=device).to(torch.float8_e4m3fn), [128, 128]
+    pair = values, transform(torch.ones(8, 2, device=device), 8, 256, (1, 128))
+    d, sizes = torch.zeros(2, 8, 8, device=device), torch.tensor(ks, device=device)
+    with pytest.raises(InvalidArgumentError, match=r"^a's scales: expected 2 words"):
+        deep_gemm.k_grouped_fp8_gemm_nt_contiguous(pair, pair, d, ks, sizes, d)

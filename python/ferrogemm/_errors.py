@@ -25,11 +25,8 @@ class CheckpointError(InvalidArgumentError):
     __module__ = "ferrogemm"
 
 
-class UnsupportedError(Error, NotImplementedError, ValueError):
-    """The call is well formed, but there is no kernel for it. No output was touched.
-
-    It is a ValueError too, since release 0.1.0 raised one for many such calls.
-    """
+class UnsupportedError(Error, NotImplementedError):
+    """The call is well formed, but there is no kernel for it. No output was touched."""
 
     __module__ = "ferrogemm"
 

@@ -74,8 +74,9 @@ impl<'py> Export<'py> {
         let elsewhere = || Failure::invalid(name, "an array on cpu or cuda", "one elsewhere");
         let device = description.device().ok_or_else(elsewhere)?;
         // SAFETY: as above.
-        let (shape, strides) = unsafe { description.owned_layout() }
-            .ok_or_else(|| Failure::unsupported(name, "negative strides"))?;
+        let (shape, strides) = unsafe { description.owned_layout() }.ok_or_else(|| {
+            Failure::invalid(name, "an array without negative strides", "one with some")
+        })?;
         let address = description.address();
         Ok(Self { _capsule: capsule, is_read_only, address, dtype, device, shape, strides })
     }

@@ -59,7 +59,7 @@ impl Error {
         Self::InvalidArgument { argument, expected: expected.to_string(), found: found.to_string() }
     }
 
-    /// A sound argument that lies outside what the kernels are made for.
+    /// An operand in one of the library's formats, for which this operation has no kernel.
     #[cold]
     pub(crate) fn unsupported(argument: &str, taken: impl Display, found: impl Display) -> Self {
         Self::Unsupported(format!("{argument}: no kernel takes {found} here, only {taken}"))

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from .. import _native
-from .._errors import InvalidArgumentError, UnsupportedError
+from .._errors import InvalidArgumentError
 from .._rules import Rule
 from .arguments import Packed, unpack
 from .operations import OPERATIONS
@@ -51,8 +51,6 @@ def _describe(name: str, template: str, inputs: Sequence[Tensor], *numbers: Any)
     assert results is not None
     try:
         return results(named)
-    except UnsupportedError:
-        raise
     except (AttributeError, IndexError, KeyError, TypeError, ValueError) as error:
         advice = "the same call outside torch.compile says which"
         raise InvalidArgumentError(f"{name}: an argument is malformed; {advice}") from error

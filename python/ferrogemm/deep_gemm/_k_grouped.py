@@ -7,10 +7,12 @@ calls the host's list `ks`. That list may be a dummy. `compiled_dims` changes no
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Callable
+from typing import TYPE_CHECKING, Any, Callable
 
+import torch
 from torch import Tensor
 
+from .._errors import InvalidArgumentError
 from .._native import deep_gemm_k_grouped
 from . import _alignment, _settings
 
@@ -26,11 +28,26 @@ __all__ = [
 _RECIPE = (1, 1, 128)
 # Packed groups that are padded to this many values never need a copy, nor memory for one.
 _ADDRESSABLE = 16
+_PER_WORD = 4
 
 
 def _packed_alignment(ks: Sequence[int] | None) -> int:
     is_aligned = isinstance(ks, (list, tuple)) and ks and not any(k % _ADDRESSABLE for k in ks)
     return _ADDRESSABLE if is_aligned else 1
+
+
+def _check_words(name: str, pair: Pair, k_axis: int, ks: object, recipe: Any) -> None:
+    """Scales packed without regard to groups have too few words, and would drop the last groups."""
+    scales = pair[1] if isinstance(pair, (tuple, list)) and len(pair) == 2 else None
+    if not (isinstance(scales, Tensor) and scales.dtype is torch.int32 and scales.dim() == 2):
+        return
+    if isinstance(ks, (list, tuple)) and recipe in (_RECIPE, (1, 1, 32)):
+        words = sum(-(-k // (_PER_WORD * recipe[-1])) for k in ks)
+        if scales.shape[k_axis] < words:
+            expected = f"{words} words along K, since each group starts a new one"
+            raise InvalidArgumentError(
+                f"{name}'s scales: expected {expected}, got shape {list(scales.shape)}"
+            )
 
 
 def _fp8(layout: str) -> Callable[..., None]:
@@ -52,12 +69,16 @@ def _fp8(layout: str) -> Callable[..., None]:
     ) -> None:
         """In `nt` the groups' [M, K_g] blocks lie end to end. In `tn`, `a` is [K, M]."""
         alignment = _alignment.current if use_psum_layout else 1
+        ks = ks if ks_cpu is None else ks_cpu
         if is_packed:
             a, b = _flattened(a), _flattened(b)
             if not use_psum_layout:
-                alignment = _packed_alignment(ks if ks_cpu is None else ks_cpu)
+                alignment = _packed_alignment(ks)
         groups = (ks_tensor if grouped_layout is None else grouped_layout, bool(use_psum_layout))
         recipe = _RECIPE if recipe is None else recipe
+        if not use_psum_layout:
+            for name, operand in (("a", a), ("b", b)):
+                _check_words(name, operand, -1 if is_packed else 0, ks, recipe)
         deep_gemm_k_grouped(is_packed, a, b, d, c, *groups, alignment, recipe, _settings.current)
 
     call.__name__ = call.__qualname__ = f"k_grouped_fp8_gemm_{layout}_contiguous"

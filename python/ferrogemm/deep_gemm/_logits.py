@@ -182,13 +182,15 @@ def fp8_fp4_paged_mqa_logits(
     """As `fp8_paged_mqa_logits`, where q may be (E4M3, None) or (E4M3 or FP4, scales).
 
     The last arguments are (clean_logits, logits_dtype, indices), or in the forks (logits_dtype,
-    indices) or (indices,). In the forks' forms, BF16 weights make BF16 the default type.
+    indices) or (indices,). In those forms, `indices` and BF16 weights make BF16 the default type.
     """
     names: Sequence[str] = _PAGED
     if args and isinstance(args[0], torch.dtype):
         names = _PAGED[1:]
     elif len(args) == 1 and _is_array_or_none(args[0]) and "indices" not in kwargs:
         names = _PAGED[2:]
-    options = _in_forks_type(weights, _by_name(names, args, kwargs))
+    options = _by_name(names, args, kwargs)
+    if "indices" in options:
+        options = _in_forks_type(weights, options)
     tensors = kv_cache, block_table, context_lens
     return _paged_logits(q, weights, tensors, max_context_len, **options)

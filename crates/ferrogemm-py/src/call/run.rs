@@ -84,9 +84,6 @@ impl<'py> Call<'py> {
         };
         match dtype? {
             dtype @ (DType::BF16 | DType::F16 | DType::F32) => Ok(dtype),
-            dtype @ (DType::E4M3 | DType::E5M2 | DType::E2M1x2) => {
-                Err(Failure::unsupported(name, format!("type {dtype}")))
-            }
             dtype => Err(Failure::invalid(name, "bf16, f16 or f32", dtype)),
         }
     }

@@ -145,6 +145,7 @@ fn bad_products_are_refused(target: &Target) {
     let mut out = placed.new_output();
     for (gemm, name) in [
         (Gemm::new(Operand::scaled(a_values, three_blocks.tensor()), b), "a's scales"),
+        (Gemm::new(Operand::scaled(a_values, narrow_scales.tensor()), b), "a's scales"),
         (Gemm::new(a_values, b), "a's scales"),
         (Gemm::new(vector.tensor(), b), "a"),
         (Gemm::new(a, b.t()), "b"),
@@ -154,13 +155,7 @@ fn bad_products_are_refused(target: &Target) {
     ] {
         assert_blames(gemm.run(stream, out.tensor_mut()), name);
     }
-    for (gemm, name) in [
-        (Gemm::new(Operand::scaled(a_values, narrow_scales.tensor()), b), "a's scales"),
-        (Gemm::new(a.scale_block(64), b), "scale_block"),
-        (Gemm::new(a, wide_b.tensor()), "b"),
-    ] {
-        assert_lacks_kernel(gemm.run(stream, out.tensor_mut()), name);
-    }
+    assert_lacks_kernel(Gemm::new(a, wide_b.tensor()).run(stream, out.tensor_mut()), "b");
     let one_row_for_all = out.tensor_mut().as_strided(0, &[40, 136], &[0, 1]).unwrap();
     assert_blames(Gemm::new(a, b).run(stream, one_row_for_all), "out");
     out.read().assert_equals(&out.initial);

@@ -198,7 +198,7 @@ fn mistakes(_: &Target) {
         (too_few, mx, "a's scales: expected shape [8, 16]"),
         (too_many, token, "a's scales: expected shape [8, 4]"),
         (mx.scale_block(128), token, "a's scales: expected shape [8, 4]"),
-        (mx.scale_block(0), mx, "scale_block: expected at least 1, got 0"),
+        (mx.scale_block(0), mx, "scale_block: expected one of [128, 32], got 0"),
         (mx, mx.scale_block(usize::MAX), "scale_block"),
     ] {
         let message = run(a, b, 24).to_string();

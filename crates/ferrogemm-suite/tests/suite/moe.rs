@@ -238,6 +238,7 @@ fn bad_layers_are_refused(target: &Target) {
         ("tokens", Moe::new(gate_up, ids, weights, gate_up, down)),
         ("ids", Moe::new(x, weights, weights, gate_up, down)),
         ("ids", Moe::new(x, other.ids.tensor(), weights, gate_up, down)),
+        ("ids", Moe::new(x, too_many.tensor(), weights, gate_up, down)),
         ("weights", Moe::new(x, ids, other.weights.tensor(), gate_up, down)),
         ("gate_up", Moe::new(x, ids, weights, gate_up.t(), down)),
         (
@@ -254,14 +255,9 @@ fn bad_layers_are_refused(target: &Target) {
     for (name, moe) in calls {
         assert_blames(moe.run(stream, out.tensor_mut()), name);
     }
-    let [wide_weights, plain] = [&[21, 33][..], placed.down.values.tensor().shape()]
-        .map(|shape| Placed::blank(stream, BF16, shape, Layout::ROWS));
-    for (name, moe) in [
-        ("ids", Moe::new(x, too_many.tensor(), wide_weights.tensor(), gate_up, down)),
-        ("down", Moe::new(x, ids, weights, gate_up, plain.tensor().into())),
-    ] {
-        assert_lacks_kernel(moe.run(stream, out.tensor_mut()), name);
-    }
+    let plain = Placed::blank(stream, BF16, placed.down.values.tensor().shape(), Layout::ROWS);
+    let unquantized = Moe::new(x, ids, weights, gate_up, plain.tensor().into());
+    assert_lacks_kernel(unquantized.run(stream, out.tensor_mut()), "down");
     assert_blames(placed.moe().run(stream, other.new_output().tensor_mut()), "out");
     out.read().assert_equals(&out.initial);
     layer.check(&placed.run());

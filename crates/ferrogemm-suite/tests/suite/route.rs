@@ -4,7 +4,7 @@ use ferrogemm::DType::{self, BF16, F16, F32, I32, I64};
 use ferrogemm::Route;
 use ferrogemm_suite::{Array, Data, Kind, Layout, Placed, Rng, Target, Test, tests};
 
-use crate::faults::{assert_blames, assert_lacks_kernel};
+use crate::faults::assert_blames;
 
 pub fn tests() -> Vec<Test> {
     tests![
@@ -165,20 +165,16 @@ fn bad_routes_are_refused(target: &Target) {
     let (mut ids, mut weights) = (blank(I32, &[3, 4]), blank(F32, &[3, 4]));
     for (name, route) in [
         ("logits", Route::softmax(bias.tensor())),
+        ("logits", Route::softmax(wide.tensor())),
+        ("bias", softmax.bias(bias.tensor())),
         ("bias", sigmoid.bias(logits.tensor())),
+        ("groups", softmax.groups(2, 1)),
         ("groups", sigmoid.groups(0, 0)),
         ("groups", sigmoid.groups(3, 1)),
         ("kept_groups", sigmoid.groups(4, 5)),
         ("top_k", sigmoid.groups(8, 1)),
     ] {
         assert_blames(route.run(stream, ids.tensor_mut(), weights.tensor_mut()), name);
-    }
-    for (name, route) in [
-        ("logits", Route::softmax(wide.tensor())),
-        ("bias", softmax.bias(bias.tensor())),
-        ("groups", softmax.groups(2, 1)),
-    ] {
-        assert_lacks_kernel(route.run(stream, ids.tensor_mut(), weights.tensor_mut()), name);
     }
     assert_blames(softmax.run(stream, weights.tensor_mut(), ids.tensor_mut()), "ids");
     assert_blames(

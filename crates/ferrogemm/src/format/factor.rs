@@ -107,8 +107,8 @@ impl Factor {
         if shape[shape.len() - role.order([2, 1])[1]] > check::MAX_AXIS / 2
             && element.values_per_element() > 1
         {
-            let taken = format!("a K of at most {}", check::MAX_AXIS);
-            return Err(check::unsupported_shape(role.values, taken, &operand.values).into());
+            let expected = format!("a K of at most {}", check::MAX_AXIS);
+            return Err(check::wrong_shape(role.values, expected, &operand.values).into());
         }
         let scales = match (&operand.scales, element.size() == 1) {
             (Some(scales), true) => Some(Scales::new(operand, scales, shape, role, device)?),
@@ -142,7 +142,6 @@ impl Factor {
     pub fn alone(operand: &Operand<'_>, device: Device) -> Result<(Self, Role, [usize; 3])> {
         let values = &operand.values;
         let quantized = &[DType::E4M3, DType::E5M2, DType::U8, DType::E2M1x2];
-        check::implied_type("values", values, quantized)?;
         check::input("values", values, device, quantized)?;
         let shape @ [batch, rows, cols] = check::matrix_stack("values", values)?;
         operand.check_stated_types(Role::ALONE)?;

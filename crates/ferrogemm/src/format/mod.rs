@@ -7,7 +7,7 @@ mod scales;
 
 pub(crate) use factor::{Accepted, Factor, Role};
 pub use operand::Operand;
-pub(crate) use scales::{Misfit, Scales, other_block, scales_per_entry, tensor_scale};
+pub(crate) use scales::{Misfit, Scales, scales_per_entry, tensor_scale};
 
 use crate::{DType, Error, Result};
 

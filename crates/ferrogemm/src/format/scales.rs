@@ -15,6 +15,8 @@ pub(crate) struct Scales {
     pub format: Format,
     /// A second FP32 factor for each matrix, if the format takes one.
     pub of_tensor: Option<Matrices>,
+    /// Whether memory of the library's own fills the last row up to a whole word.
+    pub is_padded: bool,
 }
 
 /// Why an operand was refused.
@@ -38,7 +40,7 @@ impl From<Misfit> for Error {
 
 impl Scales {
     pub fn of(entries: Matrices, format: Format) -> Self {
-        Self { entries, format, of_tensor: None }
+        Self { entries, format, of_tensor: None, is_padded: false }
     }
 
     /// 1, 32 or 128.
@@ -106,7 +108,10 @@ impl Scales {
         let k_blocks = match &operand.scale_block {
             None => k_blocks,
             Some(block) if k_blocks.contains(block) => std::slice::from_ref(block),
-            Some(block) => return Err(other_block(*block, k_blocks).into()),
+            Some(block) => {
+                let expected = format!("one of {k_blocks:?}");
+                return Err(Error::invalid("scale_block", expected, block).into());
+            }
         };
 
         let sizes = match scales.shape().strip_prefix(batch) {
@@ -153,7 +158,7 @@ impl Scales {
             Some(scale) if format.takes_tensor_scale() => Some(tensor_scale(scale, batch, device)?),
             _ => None,
         };
-        Ok(Self { entries, format, of_tensor })
+        Ok(Self { of_tensor, ..Self::of(entries, format) })
     }
 
     /// The scales of E4M3 values, if they are FP32 with one for each index or each 128 of both axes.
@@ -186,15 +191,6 @@ impl Scales {
         check::input("scales", &scales, device, &[DType::F32])?;
         let format = Format::of(DType::E4M3, DType::F32, [down, across]);
         Ok(Some(Self::of(Matrices::of(&scales), format)))
-    }
-}
-
-/// The error for a stated block that is none of those that are `taken`.
-#[cold]
-pub(crate) fn other_block(block: usize, taken: &[usize]) -> Error {
-    match block {
-        0 => Error::invalid("scale_block", "at least 1", block),
-        _ => Error::unsupported("scale_block", format!("one of {taken:?}"), block),
     }
 }
 

@@ -11,8 +11,7 @@ pub(crate) const INDICES: &[DType] = &[DType::I32, DType::I64];
 /// The longest axis. Kernels keep coordinates, rounded up to whole tiles, in 32 signed bits.
 pub(crate) const MAX_AXIS: usize = (1 << 31) - (1 << 16);
 
-/// The tensor is on `device`, has one of `dtypes` and has no axis past [`MAX_AXIS`]. Another type
-/// of the same kind, such as FP32 where only BF16 will do, is unsupported rather than invalid.
+/// The tensor is on `device`, has one of `dtypes` and has no axis past [`MAX_AXIS`].
 pub(crate) fn input(
     name: &'static str,
     tensor: &Tensor<'_>,
@@ -25,49 +24,24 @@ pub(crate) fn input(
         return Err(Error::invalid(name, format!("a tensor on {device}"), found));
     }
     if !dtypes.contains(&tensor.dtype()) {
-        return Err(other_type(name, tensor.dtype(), dtypes));
+        return Err(wrong_type(name, tensor.dtype(), dtypes));
     }
     if tensor.shape().iter().any(|&size| size > MAX_AXIS) {
-        return Err(unsupported_shape(name, format!("axes of at most {MAX_AXIS}"), tensor));
+        return Err(wrong_shape(name, format!("axes of at most {MAX_AXIS}"), tensor));
     }
     Ok(())
-}
-
-#[cold]
-fn other_type(name: &'static str, found: DType, dtypes: &[DType]) -> Error {
-    use DType::{BF16, E2M1x2, E4M3, E5M2, F16, F32};
-    let is_among = |kind: &[DType]| kind.contains(&found) && kind.contains(&dtypes[0]);
-    match is_among(&[BF16, F16, F32, E4M3, E5M2, E2M1x2]) || is_among(INDICES) {
-        true => Error::unsupported(name, list(dtypes), format!("type {found}")),
-        false => wrong_type(name, found, dtypes),
-    }
 }
 
 #[cold]
 fn wrong_type(name: &'static str, found: DType, dtypes: &[DType]) -> Error {
-    Error::invalid(name, format!("type {}", list(dtypes)), found)
-}
-
-fn list(dtypes: &[DType]) -> String {
-    dtypes.iter().map(|dtype| dtype.name()).collect::<Vec<_>>().join(" or ")
-}
-
-/// The tensor has one of the types that the other arguments imply, so that any other is a mistake.
-pub(crate) fn implied_type(
-    name: &'static str,
-    tensor: &Tensor<'_>,
-    dtypes: &[DType],
-) -> Result<()> {
-    if !dtypes.contains(&tensor.dtype()) {
-        return Err(wrong_type(tensor.name_or(name), tensor.dtype(), dtypes));
-    }
-    Ok(())
+    let names: Vec<_> = dtypes.iter().map(|dtype| dtype.name()).collect();
+    Error::invalid(name, format!("type {}", names.join(" or ")), found)
 }
 
 /// Plain floats that are multiplied together have one type, as in torch. Quantized ones pass.
 pub(crate) fn same_floats(name: &'static str, tensor: &Tensor<'_>, other: DType) -> Result<()> {
-    if FLOATS.contains(&tensor.dtype()) && FLOATS.contains(&other) {
-        implied_type(name, tensor, &[other])?;
+    if tensor.dtype() != other && FLOATS.contains(&tensor.dtype()) && FLOATS.contains(&other) {
+        return Err(wrong_type(tensor.name_or(name), tensor.dtype(), &[other]));
     }
     Ok(())
 }
@@ -146,14 +120,4 @@ pub(crate) fn wrong_shape(
     tensor: &Tensor<'_>,
 ) -> Error {
     Error::invalid(tensor.name_or(name), expected, format!("shape {:?}", tensor.shape()))
-}
-
-/// A sound shape that is past a limit of the kernels.
-#[cold]
-pub(crate) fn unsupported_shape(
-    name: &'static str,
-    taken: impl std::fmt::Display,
-    tensor: &Tensor<'_>,
-) -> Error {
-    Error::unsupported(tensor.name_or(name), taken, format!("shape {:?}", tensor.shape()))
 }

@@ -134,7 +134,8 @@ def transform_sf_into_required_layout(
         _check_scales(sf, (2, 3))
     shape = [ceil_div(mn, gran_mn), ceil_div(k, gran_k * (_PER_WORD if is_packed else 1))]
     shape = shape if num_groups is None else [num_groups, *shape]
-    if list(sf.shape) != shape:
+    is_own_result = is_packed and list(sf.shape) == [*shape[:-2], mn, shape[-1]]
+    if list(sf.shape) != shape and not is_own_result:
         raise InvalidArgumentError(
             f"sf: expected shape {shape} for the recipe's {gran_mn}x{gran_k} blocks, "
             f"got shape {list(sf.shape)}"

@@ -231,6 +231,7 @@ fn bad_calls_are_refused(target: &Target) {
     let all = |x| Attention::new(x, x, x);
     let no_heads: Tensor<'_> = x.as_strided(0, &[0, 5, 64], x.strides()).unwrap();
     let calls = [
+        ("query", all(wide)),
         ("query", all(x.as_strided(0, &[64], &[1]).unwrap())),
         ("query", all(flat).ragged(two, two)),
         ("key", Attention::new(x, other, x)),
@@ -239,7 +240,7 @@ fn bad_calls_are_refused(target: &Target) {
         ("key", Attention::new(x, three_heads, three_heads)),
         ("key", Attention::new(x, no_heads, no_heads)),
         ("key", Attention::new(batch(3), batch(2), batch(2))),
-        ("value", Attention::new(x, x, three_heads)),
+        ("value", Attention::new(x, x, small)),
         ("scale", all(x).scale(f32::NAN)),
         ("scale", all(x).scale(f32::INFINITY)),
         ("query_offsets", all(x).ragged(none, none)),
@@ -258,9 +259,7 @@ fn bad_calls_are_refused(target: &Target) {
             "{name}: {error}"
         );
     }
-    for call in [all(small), all(wide), Attention::new(x, x, small)] {
-        assert!(matches!(call.run(stream, out.tensor_mut()), Err(Error::Unsupported(_))));
-    }
+    assert!(matches!(all(small).run(stream, out.tensor_mut()), Err(Error::Unsupported(_))));
     out.read().assert_equals(&out.initial);
 }
 

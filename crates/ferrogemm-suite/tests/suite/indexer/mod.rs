@@ -11,8 +11,6 @@ use ferrogemm_suite::{Array, Data, Kind, Layout, Placed, Rng, Target, Test, test
 use fp4::fp4_inputs;
 use mxfp8::{mxfp8_inputs, mxfp8_top_k};
 
-use crate::faults::assert_lacks_kernel;
-
 pub fn tests() -> Vec<Test> {
     tests![
         Kind::ALL => ranged_keys, paged_keys, rows_grouped_by_ids, random_sizes_and_strides,
@@ -338,8 +336,9 @@ fn bad_arguments(target: &Target) {
     let odd_pages = cache.as_strided(2, &[2, 16, 1, 36], &[576, 36, 36, 1]).unwrap();
     let (in_rows, in_pages) = (IndexerKeys::ranged, IndexerKeys::paged);
     let calls = [
+        ("q", narrow_heads, weights, ranged.keys()),
         ("q", q, weights, paged.keys()),
-        ("q", starts, weights, ranged.keys()),
+        ("q", weights, weights, ranged.keys()),
         ("weights", q, weights.t(), ranged.keys()),
         ("values", q, weights, in_rows(q, scales, starts, ends)),
         ("scales", q, weights, in_rows(values, weights, starts, ends)),
@@ -363,11 +362,9 @@ fn bad_arguments(target: &Target) {
         let result = IndexerTopK::new(q, weights, keys).run(stream, chosen.tensor_mut());
         assert_eq!(refused(result), name);
     }
-    let narrow = IndexerLogits::new(narrow_heads, weights, ranged.keys());
-    assert_lacks_kernel(narrow.run(stream, logits.tensor_mut()), "q");
     if target.kind != Kind::Cpu {
         let odd = IndexerLogits::new(steps, weights, in_pages(odd_pages, table, lengths));
-        assert_lacks_kernel(odd.run(stream, logits.tensor_mut()), "cache");
+        assert_eq!(refused(odd.run(stream, logits.tensor_mut())), "cache");
     }
     let scoring = IndexerLogits::new(q, weights, ranged.keys());
     assert_eq!(refused(scoring.run(stream, logits.tensor_mut().t())), "out");

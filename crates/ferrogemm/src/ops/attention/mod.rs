@@ -113,17 +113,13 @@ impl<'a> Attention<'a> {
         device: Device,
     ) -> Result<AttentionJob> {
         let Self { query, key, value, .. } = self;
-        check::same_floats("key", key, query.dtype())?;
-        check::same_floats("value", value, query.dtype())?;
         check::input("query", query, device, &[DType::F16, DType::BF16])?;
         check::input("key", key, device, &[query.dtype()])?;
         check::input("value", value, device, &[query.dtype()])?;
         let (rank, is_ragged) = (query.shape().len(), self.offsets.is_some());
         if is_ragged {
             check::sizes::<3>("query", query, "[tokens, heads, head size]")?;
-        } else if rank > 4 {
-            return Err(check::unsupported_shape("query", "up to four axes", query));
-        } else if rank < 2 {
+        } else if !(2..=4).contains(&rank) {
             let expected = "shape [batch, heads, length, head size], or its last two or three axes";
             return Err(check::wrong_shape("query", expected, query));
         }
@@ -132,21 +128,10 @@ impl<'a> Attention<'a> {
             let expected = format!("{rank} axes and a head size of {head_size}, as query has");
             return Err(check::wrong_shape("key", expected, key));
         }
-        if value
-            .shape()
-            .split_last()
-            .is_some_and(|(&size, outer)| size != head_size && *outer == key.shape()[..rank - 1])
-        {
-            let taken = format!("a head size of {head_size}, as query has");
-            return Err(check::unsupported_shape("value", taken, value));
-        }
         check::shape("value", value, key.shape())?;
         let heads_of = |tensor: &Tensor<'_>| Heads::of(tensor, rank - 1, is_ragged);
         let ([batch, heads, _], [key_batch, key_heads, _]) =
             (heads_of(query).shape, heads_of(key).shape);
-        if batch == 1 && key_batch > 1 {
-            return Err(check::unsupported_shape("key", "a batch of 1, as query has", key));
-        }
         if key_batch != batch && key_batch != 1 {
             return Err(check::wrong_shape("key", format!("a batch of {batch} or 1"), key));
         }
@@ -173,7 +158,6 @@ impl<'a> Attention<'a> {
             ("query_offsets", self.offsets.as_ref().map(|offsets| &offsets[0])),
             ("key_offsets", self.offsets.as_ref().map(|offsets| &offsets[1])),
         ];
-        check::implied_type("out", out, &[query.dtype()])?;
         check::output("out", out, device, &[query.dtype()])?;
         check::shape("out", out, query.shape())?;
         check::disjoint("out", out, &others)?;

@@ -130,7 +130,7 @@ impl Planned for GroupedGemm<'_> {
             && scales.rows_per_scale() > 1
             && scales.entries.row_stride != 0
         {
-            return Err(check::unsupported_shape(
+            return Err(check::wrong_shape(
                 Role::A.scales,
                 format!("scales for each of the {m} rows"),
                 &view,

@@ -1,7 +1,7 @@
 //! The keys that an indexer scores, and the checks of all its inputs.
 
 use super::job::{Ranges, Scoring, Store};
-use crate::format::{Factor, MX_BLOCK, Role, other_block};
+use crate::format::{Factor, MX_BLOCK, Role};
 use crate::tensor::{Matrices, check};
 use crate::{DType, Device, Error, Format, Operand, Result, Tensor};
 
@@ -105,20 +105,20 @@ impl<'a> IndexerKeys<'a> {
             Form::Paged { .. } => check::sizes("q", q, "[B, next_n, H, D]"),
         }?;
         let head_size = key_bytes * queries.values_per_element();
+        if !(1..=MAX_HEADS).contains(&heads) || !HEAD_SIZES.contains(&head_size) {
+            let expected = format!("1 to {MAX_HEADS} heads of size 32, 64 or 128");
+            return Err(check::wrong_shape("q", expected, q));
+        }
         if let Some(scales) = &queries.scales {
             refuse_other_scales("q's scales", scales, scale_type)?;
             input("q's scales", scales, &[scale_type])?;
             check::shape("q's scales", scales, &q.shape()[..q.shape().len() - 1])?;
         }
         if let Some(block) = queries.scale_block.filter(|&block| block != MX_BLOCK) {
-            return Err(other_block(block, &[MX_BLOCK]));
+            return Err(Error::invalid("scale_block", MX_BLOCK, block));
         }
         input("weights", weights, &[DType::F32])?;
         check::shape("weights", weights, &[sequences * steps, heads])?;
-        if !(1..=MAX_HEADS).contains(&heads) || !HEAD_SIZES.contains(&head_size) {
-            let taken = format!("1 to {MAX_HEADS} heads of size 32, 64 or 128");
-            return Err(check::unsupported_shape("q", taken, q));
-        }
 
         let (store, ranges) = match &self.form {
             Form::Ranged { values, scales, starts, ends } => {
@@ -232,13 +232,10 @@ fn check_pages(cache: &Tensor<'_>, value_bytes: usize) -> Result<[usize; 2]> {
     let is_whole = strides[3] == 1 && (size == 1 || strides[1] == key_bytes);
     let is_aligned = cache.address().is_multiple_of(SCALE_BYTES as u64)
         && (count == 1 || strides[0].is_multiple_of(SCALE_BYTES));
-    let name = cache.name_or("cache");
-    let found = || format!("strides {strides:?} at address {:#x}", cache.address());
-    if count > 0 && !is_whole {
-        return Err(Error::invalid(name, "contiguous pages", found()));
-    }
-    if count > 0 && !is_aligned && cache.device() != Device::Cpu {
-        return Err(Error::unsupported(name, "pages that are aligned to 4 bytes", found()));
+    if count > 0 && !(is_whole && (is_aligned || cache.device() == Device::Cpu)) {
+        let found = format!("strides {strides:?} at address {:#x}", cache.address());
+        let expected = "contiguous pages, on a GPU each aligned to 4 bytes";
+        return Err(Error::invalid(cache.name_or("cache"), expected, found));
     }
     Ok([count, size])
 }

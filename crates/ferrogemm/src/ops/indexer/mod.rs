@@ -170,8 +170,8 @@ impl Operation<1> for IndexerTopK<'_> {
             && self.physical
             && size * count > 1 << 31
         {
-            let taken = "up to 2^31 keys, for physical indices";
-            return Err(Error::unsupported("cache", taken, size * count));
+            let expected = "at most 2^31 keys, for physical indices";
+            return Err(Error::invalid("cache", expected, size * count));
         }
         let row_bytes = scoring.scratch_cols() * size_of::<f32>();
         if self.scratch_bytes < row_bytes {

@@ -139,13 +139,10 @@ impl<'a> Moe<'a> {
 
         check::input("ids", &self.ids, device, check::INDICES)?;
         let top_k = match *self.ids.shape() {
-            [rows, top_k] if rows == tokens => top_k,
+            [rows, top_k] if rows == tokens && top_k <= MAX_TOP_K => top_k,
             _ => {
-                return Err(check::wrong_shape(
-                    "ids",
-                    format!("shape [{tokens}, top_k]"),
-                    &self.ids,
-                ));
+                let expected = format!("shape [{tokens}, top_k] with top_k up to {MAX_TOP_K}");
+                return Err(check::wrong_shape("ids", expected, &self.ids));
             }
         };
         check::input("weights", &self.weights, device, check::FLOATS)?;
@@ -180,10 +177,6 @@ impl<'a> Moe<'a> {
         check::output("out", out, device, check::FLOATS)?;
         check::shape("out", out, &[tokens, hidden])?;
         check::disjoint("out", out, &self.inputs())?;
-        if top_k > MAX_TOP_K {
-            let taken = format!("a top_k of up to {MAX_TOP_K}");
-            return Err(check::unsupported_shape("ids", taken, &self.ids));
-        }
         if experts > MAX_LOCAL_EXPERTS
             || tokens * top_k > check::MAX_AXIS
             || hidden.max(intermediate) > MAX_WIDTH

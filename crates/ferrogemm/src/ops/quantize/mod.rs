@@ -201,7 +201,6 @@ impl<'a> Quantize<'a> {
             [only] => storage_types(only.element()),
             _ => &[DType::E4M3, DType::E5M2, DType::U8, DType::E2M1x2],
         };
-        check::implied_type("values", values, value_types)?;
         check::output("values", values, device, value_types)?;
         let element = values.bytes_as(DType::E2M1x2).dtype();
         let format = self
@@ -215,7 +214,6 @@ impl<'a> Quantize<'a> {
         }
         let stacked = |[rows, cols]: [usize; 2]| [batch, rows, cols];
         check::shape("values", values, &stacked(format.value_shape(rows, cols))[first_axis..])?;
-        check::implied_type("scales", scales, storage_types(format.scale()))?;
         check::output("scales", scales, device, storage_types(format.scale()))?;
         check::shape("scales", scales, &stacked(format.scale_shape(rows, cols))[first_axis..])?;
         let inputs = [("x", Some(x)), ("tensor_scale", self.tensor_scale.as_ref())];

@@ -96,22 +96,6 @@ impl<'a> Route<'a> {
     pub fn run(&self, stream: &Stream, ids: TensorMut<'_>, weights: TensorMut<'_>) -> Result<()> {
         self.dispatch(stream, [ids, weights])
     }
-
-    fn check_limits(&self, top_k: usize) -> Result<()> {
-        for (name, is_given) in [("bias", self.bias.is_some()), ("groups", self.groups > 1)] {
-            if is_given && self.is_softmax {
-                return Err(Error::unsupported(name, "sigmoid scores", "softmax scores"));
-            }
-        }
-        for (name, count, most) in
-            [("groups", self.groups, MAX_GROUPS), ("top_k", top_k, MAX_TOP_K)]
-        {
-            if count > most {
-                return Err(Error::unsupported(name, format!("up to {most}"), count));
-            }
-        }
-        Ok(())
-    }
 }
 
 impl Operation<2> for Route<'_> {
@@ -126,18 +110,24 @@ impl Operation<2> for Route<'_> {
         check::input("logits", &logits, device, check::FLOATS)?;
         let [tokens, experts] = check::sizes("logits", &logits, "[T, E]")?;
         if experts > MAX_EXPERTS {
-            return Err(check::unsupported_shape(
+            return Err(check::wrong_shape(
                 "logits",
-                format!("up to {MAX_EXPERTS} experts"),
+                format!("at most {MAX_EXPERTS} experts"),
                 &logits,
             ));
         }
         if let Some(bias) = &self.bias {
+            if is_softmax {
+                return Err(Error::invalid("bias", "none with softmax scores", "a tensor"));
+            }
             check::input("bias", bias, device, check::FLOATS)?;
             check::shape("bias", bias, &[experts])?;
         }
-        if groups == 0 || !experts.is_multiple_of(groups) {
-            let expected = format!("a divisor of the {experts} experts");
+        if is_softmax && groups != 1 {
+            return Err(Error::invalid("groups", "1 with softmax scores", groups));
+        }
+        if !(1..=MAX_GROUPS).contains(&groups) || !experts.is_multiple_of(groups) {
+            let expected = format!("a divisor of the {experts} experts, up to {MAX_GROUPS}");
             return Err(Error::invalid("groups", expected, groups));
         }
         if !(1..=groups).contains(&kept_groups) {
@@ -146,14 +136,13 @@ impl Operation<2> for Route<'_> {
 
         check::output("ids", ids, device, check::INDICES)?;
         let [_, top_k] = check::sizes("ids", ids, "[T, top_k]")?;
-        check_top_k(top_k, experts / groups * kept_groups)?;
+        check_top_k(top_k, MAX_TOP_K.min(experts / groups * kept_groups))?;
         check::shape("ids", ids, &[tokens, top_k])?;
         check::output("weights", weights, device, &[DType::F32])?;
         check::shape("weights", weights, &[tokens, top_k])?;
         let others = [("logits", Some(&logits)), ("bias", self.bias.as_ref()), ("ids", Some(ids))];
         check::disjoint("ids", ids, &others[..2])?;
         check::disjoint("weights", weights, &others)?;
-        self.check_limits(top_k)?;
         Ok(Routing {
             tokens,
             experts,

@@ -27,7 +27,8 @@ pub(crate) fn replace_a(
     let values = Matrices::rows(address, format.element(), row_bytes).window([0; 3], [1, m, k]);
     let scales = Matrices::rows(address + (m * row_bytes) as u64, format.scale(), row_stride);
     let scales = Matrices { col_stride, ..scales }.window([0; 3], [1, m, blocks]);
-    product.a = Factor { values, scales: Some(Scales::of(scales, format)) };
+    let padded = Scales { is_padded: format.scale() == DType::E8M0, ..Scales::of(scales, format) };
+    product.a = Factor { values, scales: Some(padded) };
     // The OCP rule would clip a block's largest values.
     let (shape, rule) = ([1, m, k], ScaleRule::Ceil);
     Ok(Quantization {

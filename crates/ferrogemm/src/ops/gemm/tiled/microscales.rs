@@ -51,7 +51,7 @@ pub(crate) fn has_words(scales: &Scales, shape: [usize; 3]) -> bool {
     let (bytes, [.., count]) = (scales.entries, scale_shape(scales, shape));
     let is_aligned =
         (bytes.address as usize | bytes.batch_stride | bytes.row_stride).is_multiple_of(PER_WORD);
-    let are_whole = bytes.col_stride == 1 && count.is_multiple_of(PER_WORD);
+    let are_whole = bytes.col_stride == 1 && (scales.is_padded || count.is_multiple_of(PER_WORD));
     bytes.dtype == DType::I32 || count == 0 || (is_aligned && are_whole)
 }
 
