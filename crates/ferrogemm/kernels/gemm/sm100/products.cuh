@@ -68,10 +68,8 @@ template <class Config> DEVICE void relay_stages(TileQueue tiles, OperandStages<
         NO_UNROLL for (i32 left = tiles.front().k_count; left > 0; --left, stages.advance()) {
             stages.wait_until_full();
             // TMA's writes are complete, but the scales came through the generic proxy.
-            if constexpr (Config::is_microscaled) {
-                fence_async_proxy();
-                release_shared_to_cluster();
-            }
+            if constexpr (Config::is_microscaled) fence_async_proxy();
+            release_shared_to_cluster();
             if (elect_one()) stages.full_barrier().signal_block(0);
             __syncwarp();
         }

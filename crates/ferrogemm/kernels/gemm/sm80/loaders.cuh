@@ -20,7 +20,7 @@ template <class Config, u32 EXTENT, bool K_MAJOR> struct OperandLoader {
     static constexpr u32 PASSES = ceil_div(LINES, Copier::PASS_LINES), COPIES = BOXES * PASSES;
     Copier copier;
 
-    // Nothing beyond the tile's live rows is read.
+    // Nothing beyond the tile's live rows is read, but for the rest of a vector across K.
     static DEVICE PlainMap ending_at(PlainMap map, u32 end) {
         (K_MAJOR ? map.rows : map.cols) = end;
         return map;
