@@ -4,7 +4,7 @@ use pyo3::conversion::FromPyObjectOwned;
 use pyo3::exceptions::PyOverflowError;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
-use pyo3::types::PyFloat;
+use pyo3::types::{PyFloat, PyInt};
 
 use crate::arrays;
 use crate::call::Object;
@@ -12,11 +12,12 @@ use crate::error::{Failure, Result};
 
 /// Passes an option to a builder only if the caller gave it, so that its default lives there.
 pub trait Given: Sized {
-    fn given<T>(self, option: Option<T>, set: impl FnOnce(Self, T) -> Self) -> Self {
-        match option {
-            Some(value) => set(self, value),
-            None => self,
+    #[inline(always)]
+    fn given<T>(mut self, option: Option<T>, set: impl FnOnce(Self, T) -> Self) -> Self {
+        if let Some(value) = option {
+            self = set(self, value);
         }
+        self
     }
 }
 
@@ -29,7 +30,8 @@ pub fn scalar<'py, T: FromPyObjectOwned<'py>>(
 ) -> Result<Option<T>> {
     let Some(object) = object else { return Ok(None) };
     // A tensor would convert too, but by waiting for its device.
-    let is_array = !object.is_instance_of::<PyFloat>() && arrays::is_array(object)?;
+    let is_number = object.is_instance_of::<PyInt>() || object.is_instance_of::<PyFloat>();
+    let is_array = !is_number && arrays::is_array(object)?;
     match (!is_array).then(|| object.extract::<T>().map_err(Into::<PyErr>::into)) {
         Some(Ok(value)) => Ok(Some(value)),
         Some(Err(error)) if error.is_instance_of::<PyOverflowError>(object.py()) => {

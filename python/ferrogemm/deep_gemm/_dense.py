@@ -73,8 +73,8 @@ def _fp8(k_is_last: tuple[bool, bool]) -> Callable[..., None]:
             # Version 2.1 has compiled_dims and disable_ue8m0_cast in these two places.
             recipe_a = recipe_b = None
         recipes = (recipe, recipe_a, recipe_b)
-        factors = packed_along_k(a, k_is_last[0]), packed_along_k(b, k_is_last[1])
-        deep_gemm_dense(k_is_last, *factors, d, c, alpha, recipes, _settings.current)
+        left, right = packed_along_k(a, k_is_last[0]), packed_along_k(b, k_is_last[1])
+        deep_gemm_dense(k_is_last, left, right, d, c, alpha, recipes, _settings.current)
 
     return call
 

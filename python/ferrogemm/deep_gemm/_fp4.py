@@ -39,9 +39,9 @@ def packed_along_k(operand: Operand, k_is_last: bool | None) -> Operand:
     """
     if not isinstance(operand, (tuple, list)) or len(operand) != 2:
         return operand
-    values = as_bytes(operand[0])
-    if values is operand[0]:
+    if getattr(operand[0], "dtype", None) is not torch.int8:
         return operand
+    values = operand[0].view(torch.uint8)
     if k_is_last is not None and values.dim() >= 2:
         k_last = values if k_is_last else values.mT
         if _has_pairs_of_rows(k_last, operand[1], -2 if k_is_last else -1):

@@ -127,9 +127,9 @@ def m_grouped_fp8_gemm_nt_masked(
 ) -> None:
     """The first `masked_m[g]` rows of each matrix in [G, M, K]. `expected_m` is a hint."""
     recipes = (recipe, None, None) if isinstance(recipe_a, str) else (recipe, recipe_a, recipe_b)
-    factors = packed_along_k(a, True), packed_along_k(b, True)
+    left, right = packed_along_k(a, True), packed_along_k(b, True)
     deep_gemm_m_grouped(
-        "counts", True, *factors, d, masked_m, (1, 1), expected_m, recipes, _settings.current
+        "counts", True, left, right, d, masked_m, (1, 1), expected_m, recipes, _settings.current
     )
 
 

@@ -95,14 +95,15 @@ impl<'py> Call<'py> {
             let expected = "a tensor that needs no gradient (detach it, or use torch.no_grad())";
             return Err(Failure::invalid(name, expected, "one that requires grad"));
         }
-        let tensor = reader.read(torch, name, object)?;
-        if let (Device::Cuda(_), Owner::Other(..)) =
-            self.first.get_or_init(|| (tensor.device(), Owner::Torch(torch, reader)))
-        {
+        if let Some((Device::Cuda(_), Owner::Other(..))) = self.first.get() {
             // The work will be on another stream than torch's, which DLPack can tell it to meet.
-            return self.read_array(name, object, writes);
+            return reader.read(torch, name, object, |_| self.read_array(name, object, writes));
         }
-        Ok(tensor.named(name))
+        reader.read(torch, name, object, |tensor| {
+            let device = tensor.device();
+            self.first.get_or_init(move || (device, Owner::Torch(torch, reader)));
+            Ok(tensor.named(name))
+        })
     }
 
     #[cold]

@@ -27,14 +27,17 @@ impl<'py> Call<'py> {
         let Some(length) = sequence_length(object) else {
             return Ok(self.tensor(names.values, object)?.into());
         };
-        let format = if length > 2 { Format::cast(&object.get_item(length - 1)?) } else { None };
+        let format = if length > 2 { Format::cast(&item(object, length - 1)?) } else { None };
         let tensors = length - usize::from(format.is_some());
         if !(2..=3).contains(&tensors) {
             let expected = "a pair (values, scales), which a tensor scale and a Format may follow";
             let found = format!("a sequence of length {length}");
             return Err(Failure::invalid(names.values, expected, found));
         }
-        let part = |name, index: usize| self.tensor(name, self.keep(object.get_item(index)?));
+        let part = |name, index: usize| self.tensor(name, self.keep(item(object, index)?));
+        if length == 2 {
+            return Ok(Operand::scaled(part(names.values, 0)?, part(names.scales, 1)?));
+        }
         let mut operand = Operand::scaled(part(names.values, 0)?, part(names.scales, 1)?);
         if tensors == 3 {
             operand = operand.tensor_scale(part("tensor_scale", 2)?);
@@ -57,4 +60,11 @@ impl<'py> Call<'py> {
 pub(super) fn sequence_length(object: &Object<'_>) -> Option<usize> {
     let of_list = || object.cast::<PyList>().ok().map(|list| list.len());
     object.cast::<PyTuple>().ok().map(|tuple| tuple.len()).or_else(of_list)
+}
+
+pub(super) fn item<'py>(sequence: &Object<'py>, index: usize) -> PyResult<Object<'py>> {
+    match sequence.cast::<PyTuple>() {
+        Ok(tuple) => tuple.get_item(index),
+        Err(_) => sequence.get_item(index),
+    }
 }

@@ -4,10 +4,9 @@ use std::array;
 
 use ferrogemm::internals::{Operation, Output};
 use ferrogemm::{DType, Device, Gpu, Stream};
-use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
-use super::operand::sequence_length;
+use super::operand::{item, sequence_length};
 use super::{Call, Object, Owner};
 use crate::error::{Failure, Result};
 use crate::torch::TorchAllocator;
@@ -144,7 +143,7 @@ fn unpack<'py, const N: usize>(out: &Object<'py>, names: [&str; N]) -> Result<[O
     }
     let expected = || format!("{}({})", if N == 2 { "a pair " } else { "" }, names.join(", "));
     match sequence_length(out) {
-        Some(length) if length == N => try_each(|index| Ok(out.get_item(index)?)),
+        Some(length) if length == N => try_each(|index| Ok(item(out, index)?)),
         Some(length) => {
             Err(Failure::wrong_type("out", expected(), format!("a sequence of length {length}")))
         }

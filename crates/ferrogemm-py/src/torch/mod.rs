@@ -74,7 +74,8 @@ impl Torch {
 
     /// Tells autograd that `object` was written, if it is a tensor.
     pub fn mark_written(&self, object: &Object<'_>) -> PyResult<()> {
-        let is_tensor = object.get_type().is_subclass(self.tensor_class.bind(object.py()))?;
+        let (class, tensor_class) = (object.get_type(), self.tensor_class.bind(object.py()));
+        let is_tensor = class.is(tensor_class) || class.is_subclass(tensor_class)?;
         if is_tensor { self.versions.advance(object) } else { Ok(()) }
     }
 

@@ -19,27 +19,25 @@ pub enum Reader {
 }
 
 impl Reader {
-    /// `object` must be the one that [`Torch::reader`] chose this reader for.
-    pub fn read<'a>(
+    /// Hands `then` a view of `object`, which must be the one that [`Torch::reader`] chose this
+    /// reader for. Inlined so, the view is built in place instead of being copied at each step.
+    #[inline(always)]
+    pub fn read<'a, T>(
         self,
         torch: &Torch,
         name: &'static str,
         object: &'a Object<'_>,
-    ) -> Result<Tensor<'a>> {
-        let described = match self {
-            Self::Exchange(api) => read_exchange(api, object),
-            Self::Attributes => None,
-        };
-        let tensor = described.map_or_else(|| read_attributes(torch, name, object), Ok)?;
-        // Its memory holds the opposite of its values, and neither way of reading says so. torch
-        // cannot negate FP8.
-        if !matches!(tensor.dtype(), DType::E4M3 | DType::E5M2 | DType::E8M0)
-            && object.call_method0(intern!(object.py(), "is_neg"))?.is_truthy()?
+        then: impl FnOnce(Tensor<'a>) -> Result<T>,
+    ) -> Result<T> {
+        if let Self::Exchange(api) = self
+            && let Some(tensor) = read_exchange(api, object)
         {
-            let found = "a lazily negated view (call resolve_neg() on it)";
-            return Err(Failure::invalid(name, "a tensor that stores its values", found));
+            refuse_negated(name, object, tensor.dtype())?;
+            return then(tensor);
         }
-        Ok(tensor)
+        let tensor = read_attributes(torch, name, object)?;
+        refuse_negated(name, object, tensor.dtype())?;
+        then(tensor)
     }
 
     /// The `CUstream` that torch is using on this thread for a device.
@@ -54,7 +52,20 @@ impl Reader {
     }
 }
 
+/// Its memory holds the opposite of its values, and neither way of reading says so. torch cannot
+/// negate FP8.
+fn refuse_negated(name: &'static str, object: &Object<'_>, dtype: DType) -> Result<()> {
+    if !matches!(dtype, DType::E4M3 | DType::E5M2 | DType::E8M0)
+        && object.call_method0(intern!(object.py(), "is_neg"))?.is_truthy()?
+    {
+        let found = "a lazily negated view (call resolve_neg() on it)";
+        return Err(Failure::invalid(name, "a tensor that stores its values", found));
+    }
+    Ok(())
+}
+
 /// Reads ordinary tensors. Anything doubtful is left to [`read_attributes`], which can explain it.
+#[inline(always)]
 fn read_exchange<'a>(api: &ExchangeApi, object: &'a Object<'_>) -> Option<Tensor<'a>> {
     // SAFETY: the table came from the object's class.
     let description = unsafe { api.describe(object) }?;
@@ -71,6 +82,7 @@ fn read_exchange<'a>(api: &ExchangeApi, object: &'a Object<'_>) -> Option<Tensor
     }
 }
 
+#[inline(never)]
 fn read_attributes<'a>(
     torch: &Torch,
     name: &'static str,

@@ -131,8 +131,7 @@ fn every_pair_of_formats(target: &Target) {
     let pairs = if sweeps_widely(target) { all.collect() } else { few.to_vec() };
     let cases = pairs.into_iter().flat_map(|pair| {
         let formats = pair.map(|index| FORMATS[index]);
-        let mma =
-            Case { sm_limit: Some(1), ..Case::new(formats, [5 + pair[1] % 2 * 8, 41, 1352]) };
+        let mma = Case { sm_limit: Some(1), ..Case::new(formats, [5 + pair[1] % 2 * 8, 41, 1352]) };
         let wgmma = Case { tiling: Some(WGMMA), ..Case::new(formats, [21, 41, 712]) };
         [mma].into_iter().chain(wgmma.can_run_on(target).then_some(wgmma))
     });
@@ -232,8 +231,7 @@ fn converted_operands(target: &Target) {
 
 /// The smallest scale under large tokens, the largest under small ones, and NaN in one column only.
 fn extreme_scales(target: &Target) {
-    let mma =
-        [Format::BF16, Format::MXFP8].map(|a| Case::new([a, Format::MXFP4], [21, 70, 384]));
+    let mma = [Format::BF16, Format::MXFP8].map(|a| Case::new([a, Format::MXFP4], [21, 70, 384]));
     let wgmma = mma.map(|case| Case { tiling: Some(WGMMA), ..case });
     let cases = mma.into_iter().chain(wgmma.into_iter().filter(|case| case.can_run_on(target)));
     target.each(cases, |target, case| {

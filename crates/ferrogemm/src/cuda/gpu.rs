@@ -142,8 +142,11 @@ impl Gpu {
     }
 
     pub(crate) fn tensor_map(&self, spec: &TensorMapSpec) -> Result<TensorMap> {
-        let map = self.driver().encode_tensor_map(spec)?;
-        Ok(if spec.is_small() { map.for_small_tensor(self.spec().capability) } else { map })
+        let capability = self.spec().capability;
+        if !(TensorMap::marks_size(capability) && spec.is_small()) {
+            return self.driver().encode_tensor_map(spec);
+        }
+        Ok(self.driver().encode_tensor_map(spec)?.for_small_tensor(capability))
     }
 
     /// Whether kernels are only listed, so that no memory is ever touched.

@@ -1,5 +1,7 @@
 //! Descriptions of tensors for TMA.
 
+use std::hash::{Hash, Hasher};
+
 use crate::DType;
 use crate::jit::KernelField;
 
@@ -21,10 +23,14 @@ impl Default for TensorMap {
 }
 
 impl TensorMap {
+    pub(super) fn marks_size(capability: (u32, u32)) -> bool {
+        (10..=12).contains(&capability.0)
+    }
+
     /// The map of a tensor that is small, or that a kernel may retarget at a small one.
     pub(crate) fn for_small_tensor(mut self, capability: (u32, u32)) -> Self {
         // The bit is reserved on Hopper, and later cards may give it another meaning.
-        if (10..=12).contains(&capability.0) {
+        if Self::marks_size(capability) {
             self.0[LARGE_TENSOR_BIT / 8] &= !(1 << (LARGE_TENSOR_BIT % 8));
         }
         self
@@ -68,7 +74,7 @@ impl Swizzle {
 
 /// A tiled tensor map with unit element strides, no interleave and zero fill. Axes run
 /// innermost first, and only the first `rank` entries count.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct TensorMapSpec {
     /// The first element.
     pub address: u64,
@@ -86,6 +92,13 @@ pub struct TensorMapSpec {
     pub swizzle: Swizzle,
     /// The granularity of fills from memory into L2: 0, 64, 128 or 256 bytes.
     pub l2_fill_bytes: u32,
+}
+
+/// By the few fields that tell most maps apart, since each call looks several up.
+impl Hash for TensorMapSpec {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        (self.address, self.sizes[0], self.sizes[1], self.box_sizes[1]).hash(state);
+    }
 }
 
 impl TensorMapSpec {

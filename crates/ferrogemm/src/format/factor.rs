@@ -68,6 +68,7 @@ impl Factor {
     }
 
     /// Checks an operand whose values are known to have two or three axes.
+    #[inline(always)]
     pub fn new(
         operand: &Operand<'_>,
         role: Role,
@@ -78,19 +79,22 @@ impl Factor {
     }
 
     /// Both factors of a product in any formats. A plain `b` needs an `a` of its own type.
+    #[inline(always)]
     pub fn pair(a: &Operand<'_>, b: &Operand<'_>, device: Device) -> Result<[Self; 2]> {
         let a_factor = Self::new(a, Role::A, device, Accepted::All)?;
         check::same_floats("b", &b.values, a.values.dtype())?;
-        a_factor.with(Self::new(b, Role::B, device, Accepted::All)?)
+        let b_factor = Self::new(b, Role::B, device, Accepted::All)?;
+        a_factor.check_meets(&b_factor)?;
+        Ok([a_factor, b_factor])
     }
 
-    /// This factor and `b`, if some kernel multiplies them.
-    pub fn with(self, b: Self) -> Result<[Self; 2]> {
+    /// Some kernel multiplies this factor by `b`.
+    pub fn check_meets(&self, b: &Self) -> Result<()> {
         if self.scales.is_some() && b.scales.is_none() {
             let found = format!("type {}", b.values.dtype);
             return Err(Error::unsupported("b", "quantized values, since a has those", found));
         }
-        Ok([self, b])
+        Ok(())
     }
 
     /// As [`Factor::new`], where the scales must suit values of this shape.
@@ -122,19 +126,17 @@ impl Factor {
                 return Err(Error::invalid(role.scales, expected, "a tensor").into());
             }
         };
-        if scales.is_none_or(|scales| scales.of_tensor.is_none()) {
+        if scales.as_ref().is_none_or(|scales| scales.of_tensor.is_none()) {
             operand.refuse_tensor_scale()?;
         }
         let values = Matrices { dtype: element, ..role.orient(Matrices::of(&operand.values)) };
-        let factor = Self { values, scales };
-        if let Some(Scales { format, .. }) = scales
-            && accepted == Accepted::BlockFp8
-            && !factor.is_plain_or_block_fp8()
+        if accepted == Accepted::BlockFp8
+            && let Some(scales) = scales.as_ref().filter(|scales| !scales.are_block_fp8())
         {
-            let (taken, found) = ("block FP8", role.orient_format(format));
+            let (taken, found) = ("block FP8", role.orient_format(scales.format));
             return Err(Error::unsupported(role.values, taken, found).into());
         }
-        Ok(factor)
+        Ok(Self { values, scales })
     }
 
     /// Checks a quantized operand outside any product, whose own blocks say where K lies. Also
@@ -158,7 +160,7 @@ impl Factor {
 
     /// Whether [`Accepted::BlockFp8`] takes it.
     pub fn is_plain_or_block_fp8(&self) -> bool {
-        self.scales.is_none_or(|scales| scales.has_fp8_blocks() && scales.dtype() == DType::F32)
+        self.scales.as_ref().is_none_or(Scales::are_block_fp8)
     }
 
     /// `len` entries of the batch, from `first` on.

@@ -90,6 +90,10 @@ impl Scales {
         named.find(is_alike).unwrap_or(exact)
     }
 
+    pub(super) fn are_block_fp8(&self) -> bool {
+        self.has_fp8_blocks() && self.dtype() == DType::F32
+    }
+
     /// Checks the operand's `scales` against values of this shape, as they are stored.
     pub(super) fn new(
         operand: &Operand<'_>,

@@ -1,10 +1,13 @@
 //! Shapes and strides, and the arithmetic that keeps a view inside its memory.
 
+use std::array;
+
 use crate::{Error, Result};
 
 pub(crate) const MAX_RANK: usize = 5;
 
-/// Sizes and element strides, outermost first.
+/// Sizes and element strides, outermost first. Axes past the rank have size one, so that loops over
+/// all of them unroll.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Layout {
     rank: usize,
@@ -13,15 +16,14 @@ pub(crate) struct Layout {
 }
 
 impl Layout {
+    #[inline(always)]
     pub fn new(shape: &[usize], strides: &[usize]) -> Result<Self> {
         let rank = checked_rank(shape)?;
         if strides.len() != rank {
             return Err(Error::invalid("strides", format!("{rank} strides"), strides.len()));
         }
-        let mut layout = Self { rank, shape: [0; MAX_RANK], strides: [0; MAX_RANK] };
-        layout.shape[..rank].copy_from_slice(shape);
-        layout.strides[..rank].copy_from_slice(strides);
-        Ok(layout)
+        let padded = |entries: &[usize]| array::from_fn(|axis| *entries.get(axis).unwrap_or(&1));
+        Ok(Self { rank, shape: padded(shape), strides: padded(strides) })
     }
 
     pub fn row_major(shape: &[usize]) -> Result<Self> {
@@ -42,20 +44,24 @@ impl Layout {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.shape().contains(&0)
+        self.shape.contains(&0)
     }
 
     /// Elements from the first to one past the last, or `None` if that overflows.
+    #[inline(always)]
     pub fn span(&self) -> Option<usize> {
         if self.is_empty() {
             return Some(0);
         }
-        self.axes().try_fold(1_usize, |span, (size, stride)| {
-            span.checked_add((size - 1).checked_mul(stride)?)
-        })
+        let mut span = 1_usize;
+        for axis in 0..MAX_RANK {
+            span = span.checked_add((self.shape[axis] - 1).checked_mul(self.strides[axis])?)?;
+        }
+        Some(span)
     }
 
     /// Exchanges the last two axes. Vectors and scalars stay as they are.
+    #[inline]
     pub fn transposed(mut self) -> Self {
         if self.rank >= 2 {
             self.shape.swap(self.rank - 2, self.rank - 1);
@@ -67,8 +73,10 @@ impl Layout {
     /// Whether each axis steps over everything that the smaller strides reach, so that no two
     /// indices share an element.
     pub fn is_one_to_one(&self) -> bool {
+        // Innermost first, which is usually sorted already.
         let mut axes = [(1, 0); MAX_RANK];
-        axes.iter_mut().zip(self.axes()).for_each(|(slot, axis)| *slot = axis);
+        axes.iter_mut().zip(self.axes().rev()).for_each(|(slot, axis)| *slot = axis);
+        let axes = &mut axes[..self.rank];
         axes.sort_unstable_by_key(|&(_, stride)| stride);
         let mut reach = 0;
         self.is_empty()
@@ -80,7 +88,7 @@ impl Layout {
     }
 
     /// Pairs of size and stride.
-    pub fn axes(&self) -> impl Iterator<Item = (usize, usize)> + '_ {
+    pub fn axes(&self) -> impl DoubleEndedIterator<Item = (usize, usize)> + '_ {
         self.shape().iter().copied().zip(self.strides().iter().copied())
     }
 }

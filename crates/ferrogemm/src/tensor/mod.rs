@@ -71,6 +71,7 @@ impl<'a> Tensor<'a> {
     /// Every element that `shape` and `strides` reach from `address` must be initialised memory
     /// on `device`. It must stay allocated, and unwritten by others, for `'a` and until the work
     /// enqueued on it has finished.
+    #[inline(always)]
     pub unsafe fn from_raw_parts(
         address: u64,
         dtype: DType,

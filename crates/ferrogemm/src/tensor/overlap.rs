@@ -18,7 +18,10 @@ impl Tensor<'_> {
         if self.device != other.device || self.layout.is_empty() || other.layout.is_empty() {
             return false;
         }
-        let end = |view: &Tensor<'_>| view.address + view.bytes_within(u64::MAX);
+        let end = |view: &Tensor<'_>| {
+            let span = view.layout.span().expect("every view fits the address space");
+            view.address + (span * view.dtype.size()) as u64
+        };
         if end(self) <= other.address || end(other) <= self.address {
             return false;
         }

@@ -103,7 +103,8 @@ impl Operation<1> for Einsum<'_> {
             (self.expression.sums_batch(), Role { k_is_last: true, ..Role::B });
         let a = factor(&self.a, self.expression.a, sums_batch, Role::A, device)?;
         check::same_floats("b", &self.b.values, a.values.dtype)?;
-        let [a, b] = a.with(factor(&self.b, self.expression.b, sums_batch, b_role, device)?)?;
+        let b = factor(&self.b, self.expression.b, sums_batch, b_role, device)?;
+        a.check_meets(&b)?;
         check::output("out", out, device, check::FLOATS)?;
         check::shape("out", out, self.output_shape())?;
         let c = self.addend.validate(out)?;

@@ -106,7 +106,7 @@ impl Operation<1> for Gemm<'_> {
 impl Planned for Gemm<'_> {
     fn job(&self, out: &Tensor<'_>, device: Device) -> Result<GemmJob> {
         let (batch, [m, n, k]) = self.sizes()?;
-        let [a_factor, b_factor] = Factor::pair(&self.a, &self.b, device)?;
+        let factors = Factor::pair(&self.a, &self.b, device)?;
 
         let out_shape = [batch.unwrap_or(1), m, n];
         let out_shape = &out_shape[usize::from(batch.is_none())..];
@@ -125,8 +125,8 @@ impl Planned for Gemm<'_> {
             m,
             n,
             k,
-            a: a_factor,
-            b: b_factor,
+            a: factors[0],
+            b: factors[1],
             c: c.map(Matrices::of),
             bias: self.bias.as_ref().map(Matrices::of),
             out: Matrices::of(out),

@@ -14,7 +14,7 @@ use crate::ops::gemm::tiled::problem::Problem;
 use crate::tensor::Matrices;
 use crate::{Result, Settings};
 
-/// Enqueues the kernel that describes each group, and returns the parameters of the GEMM after it.
+/// Enqueues the kernel that describes each group, and fills in the parameters of the GEMM after it.
 ///
 /// # Safety
 /// The product's memory and what `allocate` gives must be on the queue's device, and outlast the work.
@@ -23,12 +23,13 @@ pub(super) unsafe fn enqueue_table(
     settings: Settings,
     (product, split): (&Product, &Split),
     (problem, plan): (&Problem, &GemmPlan),
+    gemm: &mut Parameters,
     mut allocate: impl FnMut(usize) -> Result<u64>,
-) -> Result<Parameters> {
+) -> Result<()> {
     let table = allocate(product.batch * size_of::<KGroup>())?;
     let mut a = operand(product, split, problem, 0, &mut allocate)?;
     let mut b = operand(product, split, problem, 1, &mut allocate)?;
-    let mut gemm = tiled::parameters(queue, &stand_in(product, problem, table), problem, plan)?;
+    tiled::bind(queue, &stand_in(product, problem, table), problem, plan, gemm)?;
     if plan.tiling.is_swapped {
         (a, b) = (b, a);
     }
@@ -53,7 +54,7 @@ pub(super) unsafe fn enqueue_table(
     gemm.k_groups = table;
     // The maps exist only once the previous kernel has ended, so nothing can be fetched early.
     (gemm.a.prefetch_stages, gemm.b.prefetch_stages) = (0, 0);
-    Ok(gemm)
+    Ok(())
 }
 
 /// The product that the GEMM kernel is set up for. Its maps are only templates, so a K-major

@@ -7,7 +7,7 @@ mod tiled;
 use super::job::{GemmJob, Grouping, RowForm};
 use super::plan::{MainKernel, Plan};
 use super::pre_pass::label_runs;
-use super::tiled::parameters::RowGroupsView;
+use super::tiled::parameters::{Parameters, RowGroupsView};
 use crate::cuda::driver::{Function, Launch};
 use crate::cuda::queue::Queue;
 use crate::cuda::scratch::Scratches;
@@ -46,16 +46,18 @@ pub(super) unsafe fn run(job: &GemmJob, queue: &Queue, settings: Settings) -> Re
                 queue.launch(function, &launch, &parameters)
             }
             MainKernel::Tiled(problem, plan) => {
-                let mut parameters = match &job.grouping {
+                let mut parameters = Parameters::default();
+                match &job.grouping {
                     Grouping::K(split) => k_groups::enqueue_table(
                         queue,
                         settings,
                         (&job.product, split),
                         (problem, plan),
+                        &mut parameters,
                         allocate,
                     )?,
-                    _ => tiled::parameters(queue, &job.product, problem, plan)?,
-                };
+                    _ => tiled::bind(queue, &job.product, problem, plan, &mut parameters)?,
+                }
                 parameters.groups = row_groups;
                 if let Some(gated) = &job.gated {
                     (parameters.gating, parameters.out_scales) =

@@ -8,7 +8,6 @@ use crate::kernel::strided::Strided;
 use crate::ops::gemm::job::Product;
 use crate::ops::gemm::planner::{GemmPlan, PathKernel};
 use crate::ops::gemm::tiled::locality::OperandReuse;
-use crate::ops::gemm::tiled::maps::{Edge, Maps};
 use crate::ops::gemm::tiled::microscales::as_words;
 use crate::ops::gemm::tiled::parameters::{Extents, OperandHints, Parameters};
 use crate::ops::gemm::tiled::problem::Problem;
@@ -24,58 +23,48 @@ pub(super) fn launch(plan: &GemmPlan, settings: Settings) -> Launch {
     }
 }
 
-/// For addressable operands. What the schedule and a gated epilogue read is left empty.
-pub(super) fn parameters(
+/// Fills in blank parameters for addressable operands, but not what the schedule and a gated
+/// epilogue read. They are a kilobyte, so they are not passed by value.
+pub(super) fn bind(
     queue: &Queue,
     product: &Product,
     problem: &Problem,
     plan: &GemmPlan,
-) -> Result<Parameters> {
+    parameters: &mut Parameters,
+) -> Result<()> {
     let swapped = plan.tiling.is_swapped.then(|| product.transposed());
     let product @ &Product { batch, m, n, .. } = swapped.as_ref().unwrap_or(product);
-    let Maps { a_map, b_map, edges: [a_edge, b_edge], out_map, stage_bytes } = match &plan.kernel {
-        PathKernel::Hopper(kernel) => sm90::maps(queue, product, problem, kernel)?,
-        PathKernel::Blackwell(kernel) => sm100::maps(queue, product, problem, kernel)?,
-        PathKernel::Portable(kernel) => sm80::maps(product, kernel),
-    };
-    let hints = |values: &Matrices, reuse: OperandReuse, edge: &Edge| OperandHints {
+    let hints = |values: &Matrices, reuse: OperandReuse| OperandHints {
         has_batch: u32::from(values.batch_stride != 0),
         is_read_once: u32::from(reuse.is_read_once),
         prefetch_stages: reuse.prefetch_stages as i32,
-        box_lines: edge.box_lines as i32,
-        edge_lines: edge.lines as i32,
+        ..OperandHints::default()
     };
-    let scales = |factor: &Factor| match factor.scales {
+    let scales = |factor: &Factor| match &factor.scales {
         Some(scales) if problem.is_microscaled() => as_words(scales.entries).into(),
         Some(scales) => scales.entries.into(),
         None => Strided::default(),
     };
-    Ok(Parameters {
-        a_map,
-        b_map,
-        a_edge_map: a_edge.map,
-        b_edge_map: b_edge.map,
-        out_map,
-        extents: Extents {
-            batch: batch as i32,
-            rows: m as i32,
-            cols: n as i32,
-            k_stages: problem.k_stages() as i32,
-            band_height: plan.locality.band_height,
-        },
-        a: hints(&product.a.values, plan.locality.a, &a_edge),
-        b: hints(&product.b.values, plan.locality.b, &b_edge),
-        groups: Default::default(),
-        gating: Default::default(),
-        out_scales: Default::default(),
-        k_groups: 0,
-        k: product.k as u32,
-        stage_bytes,
-        alpha: product.alpha,
-        a_scales: scales(&product.a),
-        b_scales: scales(&product.b),
-        out: product.out.into(),
-        c: product.c.map(Strided::from).unwrap_or_default(),
-        bias: product.bias.map(Strided::from).unwrap_or_default(),
-    })
+    parameters.extents = Extents {
+        batch: batch as i32,
+        rows: m as i32,
+        cols: n as i32,
+        k_stages: problem.k_stages() as i32,
+        band_height: plan.locality.band_height,
+    };
+    parameters.a = hints(&product.a.values, plan.locality.a);
+    parameters.b = hints(&product.b.values, plan.locality.b);
+    (parameters.k, parameters.alpha) = (product.k as u32, product.alpha);
+    (parameters.a_scales, parameters.b_scales) = (scales(&product.a), scales(&product.b));
+    parameters.out = product.out.into();
+    parameters.c = product.c.map(Strided::from).unwrap_or_default();
+    parameters.bias = product.bias.map(Strided::from).unwrap_or_default();
+    match &plan.kernel {
+        PathKernel::Hopper(kernel) => sm90::set_maps(queue, product, problem, kernel, parameters)?,
+        PathKernel::Blackwell(kernel) => {
+            sm100::set_maps(queue, product, problem, kernel, parameters)?
+        }
+        PathKernel::Portable(kernel) => sm80::set_maps(product, kernel, parameters),
+    }
+    Ok(())
 }

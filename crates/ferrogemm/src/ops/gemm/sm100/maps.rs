@@ -6,16 +6,18 @@ use crate::cuda::queue::Queue;
 use crate::cuda::tensor_map::TensorMap;
 use crate::kernel::{LINE_BYTES, tma};
 use crate::ops::gemm::job::Product;
-use crate::ops::gemm::tiled::maps::{Maps, is_padded, output_map};
+use crate::ops::gemm::tiled::maps::{is_padded, output_map};
+use crate::ops::gemm::tiled::parameters::Parameters;
 use crate::ops::gemm::tiled::problem::{Problem, Side};
 use crate::tensor::Matrices;
 
-pub(crate) fn maps(
+pub(crate) fn set_maps(
     queue: &Queue,
     product: &Product,
     problem: &Problem,
     kernel: &BlackwellKernel,
-) -> Result<Maps> {
+    parameters: &mut Parameters,
+) -> Result<()> {
     let &Product { batch, m, n, k, .. } = product;
     let (a, b) = problem.sides(kernel.tiling.is_swapped);
     // Returns the map, and the bytes that its boxes count on a stage's barrier, without padding.
@@ -37,6 +39,8 @@ pub(crate) fn maps(
     let b_boxes = if problem.is_gated { 2 * kernel.own_cols() / kernel.tiling.cols } else { 1 };
     let (a_map, a_bytes) = operand_map(&product.a.values, m, a, kernel.tiling.rows(), 1)?;
     let (b_map, b_bytes) = operand_map(&product.b.values, n, b, kernel.own_cols(), b_boxes)?;
-    let out_map = output_map(queue, product, kernel.epilogue)?;
-    Ok(Maps { a_map, b_map, out_map, stage_bytes: a_bytes + b_bytes, ..Maps::default() })
+    (parameters.a_map, parameters.b_map) = (a_map, b_map);
+    parameters.out_map = output_map(queue, product, kernel.epilogue)?;
+    parameters.stage_bytes = a_bytes + b_bytes;
+    Ok(())
 }

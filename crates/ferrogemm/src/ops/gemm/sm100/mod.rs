@@ -5,7 +5,7 @@ mod kernel;
 mod maps;
 
 pub use kernel::BlackwellKernel;
-pub(super) use maps::maps;
+pub(super) use maps::set_maps;
 
 use super::tiled::TiledPlan;
 use super::tiled::locality::Locality;

@@ -7,7 +7,7 @@ pub use kernel::PortableKernel;
 use super::job::Product;
 use super::tiled::TiledPlan;
 use super::tiled::locality::Locality;
-use super::tiled::maps::Maps;
+use super::tiled::parameters::Parameters;
 use super::tiled::problem::{Problem, Schedule};
 use super::tiled::tiling::{Cluster, Tiling};
 use crate::device::Resources;
@@ -92,16 +92,13 @@ pub(super) fn plan(
 }
 
 /// Each holds a [`PlainMap`] in place of a tensor map.
-pub(super) fn maps(product: &Product, kernel: &PortableKernel) -> Maps {
+pub(super) fn set_maps(product: &Product, kernel: &PortableKernel, parameters: &mut Parameters) {
     let map = |values: &Matrices, len, is_k_major| match is_k_major {
         true => PlainMap::encode(values, len, product.k),
         false => PlainMap::encode(&values.transposed(), product.k, len),
     };
-    Maps {
-        a_map: map(&product.a.values, product.m, kernel.a_is_k_major),
-        b_map: map(&product.b.values, product.n, kernel.b_is_k_major),
-        ..Maps::default()
-    }
+    parameters.a_map = map(&product.a.values, product.m, kernel.a_is_k_major);
+    parameters.b_map = map(&product.b.values, product.n, kernel.b_is_k_major);
 }
 
 /// An estimate from the nominal rates of an A100's multiprocessor. It ranks tilings, and is fitted

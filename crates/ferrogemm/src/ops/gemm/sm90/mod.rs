@@ -8,7 +8,7 @@ mod workload;
 
 pub use cost::CostModel;
 pub use kernel::HopperKernel;
-pub(super) use maps::maps;
+pub(super) use maps::set_maps;
 pub use workload::Workload;
 
 use super::tiled::TiledPlan;

@@ -8,26 +8,6 @@ use crate::ops::gemm::job::Product;
 use crate::tensor::Matrices;
 use crate::{DType, Result};
 
-/// How a kernel finds its operands and its output.
-#[derive(Default)]
-pub(crate) struct Maps {
-    pub a_map: TensorMap,
-    pub b_map: TensorMap,
-    pub edges: [Edge; 2],
-    pub out_map: TensorMap,
-    pub stage_bytes: u32,
-}
-
-/// A shorter box for an operand's last tile. TMA takes five times as long to fill a
-/// line past the end with zeros as to fetch one.
-#[derive(Default)]
-pub(crate) struct Edge {
-    pub map: TensorMap,
-    /// Of the usual box, and of this one.
-    pub box_lines: u32,
-    pub lines: u32,
-}
-
 pub(crate) fn output_map(
     queue: &Queue,
     product: &Product,
