@@ -4,7 +4,6 @@ import pytest
 import torch
 
 import ferrogemm as fg
-from ferrogemm import deep_gemm as dg
 from oracle import E4M3
 
 

@@ -1,7 +1,8 @@
 """Runs the PTX that Triton writes for sm_100 on the simulator, and demands exact results.
 
 A kernel and a simulator by one author can share a misreading of the ISA. Triton's code has run on
-the hardware, so this tests the simulator's reading. It needs no GPU. See docs/internals/simulator.md.
+the hardware, so this tests the simulator's reading. It needs no GPU.
+See docs/internals/simulator.md.
 """
 
 import itertools
