@@ -166,7 +166,7 @@ class _Linear(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         if ctx.precision in INFERENCE_ONLY:
             raise UnsupportedError(_no_backward_pass(f"A linear layer in {ctx.precision}"))
-        x, *parts = *ctx.saved_tensors, *ctx.stated_format
+        x, *parts = ctx.saved_tensors + tuple(ctx.stated_format)
         # torch's `once_differentiable` cuts the graph, which makes most second derivatives zero.
         dx, dbias, dweight = _without_derivative(
             "A linear layer has no second derivatives",

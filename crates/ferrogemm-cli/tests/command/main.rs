@@ -84,7 +84,7 @@ fn bench_checks_every_format_with_and_without_groups() {
     for (line, complaint) in [
         ("bench 4x4x7 --op mxfp4", "even"),
         ("bench 4x4x256 --op channel:block", "along K"),
-        ("bench 4x4x256 --op mxfp4:bf16", "b: expected"),
+        ("bench 4x4x256 --op mxfp4:bf16", "b: no kernel takes"),
         ("bench 2000000000x4x4 --groups 2", "groups"),
     ] {
         assert!(run(line, 1).1.contains(complaint), "{line}");

@@ -6,9 +6,6 @@ use crate::op::Job;
 use crate::tensor::Matrices;
 use crate::{DType, Format, Result, Settings};
 
-/// Keeps the scale of an all-zero block invertible.
-pub(super) const SMALLEST_AMAX: f32 = 1e-4;
-
 /// A validated [`Quantize`](super::Quantize).
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Quantization {

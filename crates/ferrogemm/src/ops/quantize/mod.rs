@@ -16,6 +16,9 @@ use crate::op::{Job, Operation, Output};
 use crate::tensor::{Matrices, check};
 use crate::{DType, Device, Error, Format, Result, Stream, Tensor, TensorMut, format};
 
+/// Keeps the scale of an all-zero block invertible.
+const SMALLEST_AMAX: f32 = 1e-4;
+
 /// Which values of a matrix share a scale. The last block of an axis may be partial.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use crate::cpu::{lines, threads};
 use crate::format::SCALE_BLOCK;
-use crate::ops::quantize::job::{Quantization, SMALLEST_AMAX};
+use crate::ops::quantize::{Quantization, SMALLEST_AMAX};
 use crate::{E4M3, Format};
 
 /// # Safety

@@ -4,7 +4,7 @@ use std::iter::repeat_n;
 
 use crate::cpu::{lines, threads};
 use crate::dtype::F32_FRACTION_BITS;
-use crate::ops::quantize::job::{Quantization, SMALLEST_AMAX};
+use crate::ops::quantize::{Quantization, SMALLEST_AMAX};
 use crate::{DType, E2M1x2, E4M3, E8M0, ScaleRule};
 
 /// Rows and columns of one task.
