@@ -76,13 +76,14 @@ def contestants(is_causal: bool, device: str) -> dict[str, Call]:
 def tilings(inputs: list[Tensor], is_causal: bool) -> Iterator[tuple[str, Call]]:
     """Each kernel's tilings for the head size, without those that this GPU refuses."""
     for name, settings in KERNELS.items():
-        for tiling in _native.attention_tilings(settings.portable, inputs[0].shape[-1]):
+        listed = _native.attention_tilings(settings.portable, inputs[0].shape[-1])
+        for index, tiling in enumerate(listed):
             call = ours(is_causal, settings._forcing(tiling))
             try:
                 call(inputs)
             except ferrogemm.InvalidArgumentError:
                 continue
-            yield f"{name} {tiling}", call
+            yield f"{name} {index} ({tiling})", call
 
 
 def is_right(out: Tensor, inputs: list[Tensor], is_causal: bool) -> bool:

@@ -13,6 +13,8 @@ WITH_INDICES = [
     name
     for name, (_, inputs) in calls(5, "cpu").items()
     if any(tensor.dtype == torch.int32 for tensor in tree_leaves(inputs))
+    # Its int32 tensor holds packed scales.
+    and name != "dg quantized einsum"
 ]
 
 

@@ -248,7 +248,7 @@ def test_bad_operands():
     for a, b, message in [
         (x[:, :64], mx, r"b: expected shape \[32, N\]"),
         (x[:, :127], mx, "a: expected an even K"),
-        (x, mx.values, "b's scales: expected scales"),
+        (x, mx.values, "b: expected type bf16"),
         (x, (mx.values, mx.scales[:3]), r"b's scales: expected shape \[1, 4\], \[4, 4\]"),
         (x, (nv.values, nv.scales[:4]), r"b's scales: expected shape \[8, 4\]"),
         (x, (*mx, nv.tensor_scale), "tensor_scale: expected none"),

@@ -82,7 +82,9 @@ impl Factor {
     #[inline(always)]
     pub fn pair(a: &Operand<'_>, b: &Operand<'_>, device: Device) -> Result<[Self; 2]> {
         let a_factor = Self::new(a, Role::A, device, Accepted::All)?;
-        check::same_floats("b", &b.values, a.values.dtype())?;
+        if a.scales.is_none() && b.scales.is_none() {
+            check::input("b", &b.values, device, &[a.values.dtype()])?;
+        }
         let b_factor = Self::new(b, Role::B, device, Accepted::All)?;
         a_factor.check_meets(&b_factor)?;
         Ok([a_factor, b_factor])
