@@ -17,6 +17,8 @@ use ferrogemm_suite::{
     Addend, Case, Data, Kind, Layout, Scaling, Target, Test, tests, tiled_plans,
 };
 
+use crate::machine_code::assert_machine_code;
+
 pub fn tests() -> Vec<Test> {
     tests![
         Kind::KERNELS => every_tiling;
@@ -177,7 +179,7 @@ fn samples_compile_cleanly(target: &Target) {
     }
     assert!(recorder.kernels().len() > samples().count());
     target.each(recorder.kernels().into_iter().map(Named), |_, kernel| {
-        assert_compiles_cleanly(&kernel.0)
+        assert_machine_code(&kernel.0, (9, 0), &[])
     });
 }
 

@@ -6,6 +6,7 @@ const FLOATS: [DType; 3] = [DType::BF16, DType::F16, DType::F32];
 const INPUTS: [DType; 3] = [DType::E4M3, DType::BF16, DType::F16];
 
 mod grouping;
+mod machine_code;
 mod moe_case;
 
 /// Declares each module, and runs what its `tests` lists. The longest go first.

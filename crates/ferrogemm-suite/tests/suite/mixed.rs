@@ -15,7 +15,7 @@ use crate::kernels::assert_compiles_cleanly;
 
 pub fn tests() -> Vec<Test> {
     tests![Kind::ALL => every_pair_of_formats, divided_k, odd_views_and_sizes, converted_operands,
-        extreme_scales, groups, rows_do_not_depend_on_m, random_products;
+        extreme_scales, groups, rows_do_not_depend_on_m, random_products, scales_end_inside_a_stage;
         Kind::KERNELS => every_tiling, wgmma_edges;
         &[Kind::Cpu] => every_card_has_a_plan, kernels_compile_cleanly]
 }
@@ -135,6 +135,20 @@ fn every_pair_of_formats(target: &Target) {
         let wgmma = Case { tiling: Some(WGMMA), ..Case::new(formats, [21, 41, 712]) };
         [mma].into_iter().chain(wgmma.can_run_on(target).then_some(wgmma))
     });
+    target.each(cases, Case::check);
+}
+
+/// Some lanes of a warp copy scales while others write zeros.
+fn scales_end_inside_a_stage(target: &Target) {
+    let by_32 = |element, rows| Format::new(element, F32, [rows, 32]);
+    let pairs = [
+        [Format::TOKEN_FP8, by_32(U8, 1)],
+        [by_32(E4M3, 1), by_32(E4M3, 32)],
+        [Format::MXFP8; 2],
+        [Format::BF16, Format::NVFP4],
+    ];
+    let shapes = [[10, 72, 96], [10, 1, 64], [136, 160, 288], [136, 288, 160]];
+    let cases = pairs.into_iter().flat_map(|formats| shapes.map(|shape| Case::new(formats, shape)));
     target.each(cases, Case::check);
 }
 

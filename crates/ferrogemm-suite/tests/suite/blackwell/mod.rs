@@ -5,18 +5,15 @@
 
 mod microscaled;
 
-use std::fs;
-use std::process::Command;
-
 use ferrogemm::DType::{BF16, E4M3, F16, F32};
 use ferrogemm::internals::{
-    BuildOptions, Cluster, GemmPlan, KernelPath, KernelSpec, KeySource, LogitsKernel,
-    LogitsProblem, Planned, Tiling, compile, nvrtc,
+    Cluster, GemmPlan, KernelPath, KeySource, LogitsKernel, LogitsProblem, Planned, Tiling,
 };
 use ferrogemm::{DeviceSpec, Stream};
 use ferrogemm_suite::{Addend, Case, Data, Kind, Layout, Scaling, Target, Test, forcing, tests};
 
 use crate::kernels::{self, takes_all_tilings};
+use crate::machine_code::assert_machine_code;
 use crate::{indexer, k_groups, moe, row_groups};
 
 pub fn tests() -> Vec<Test> {
@@ -138,27 +135,6 @@ fn fused_experts(_: &Target) {
 
 fn indexer_logits(_: &Target) {
     indexer::one_of_each_loader(&b200());
-}
-
-/// Demands no spills, and these opcodes in the disassembly.
-fn assert_machine_code(kernel: &impl KernelSpec, capability: (u32, u32), opcodes: &[&str]) {
-    let artifact = compile(kernel, capability, BuildOptions::default());
-    let artifact = artifact.unwrap_or_else(|error| panic!("{error}"));
-    let (name, report) = (kernel.name(), artifact.report().unwrap());
-    assert!(report.is_clean() && report.stack_bytes == 0, "{name}: {report:?}");
-
-    let beside_nvrtc =
-        nvrtc(None).unwrap().path.ancestors().nth(2).map(|root| root.join("bin/nvdisasm"));
-    let program = beside_nvrtc.filter(|path| path.exists()).unwrap_or("nvdisasm".into());
-    let file = tempfile::NamedTempFile::new().unwrap();
-    fs::write(&file, &artifact.cubin).unwrap();
-    let output = Command::new(program).arg("--print-code").arg(file.path()).output();
-    let output = output.expect("this test needs nvdisasm, which scripts/setup installs");
-    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-    let code = String::from_utf8_lossy(&output.stdout);
-    for opcode in opcodes {
-        assert!(code.contains(&format!(" {opcode}")), "{name} has no {opcode}");
-    }
 }
 
 /// The tiles that are shortest of registers.

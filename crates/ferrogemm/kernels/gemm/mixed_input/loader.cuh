@@ -48,12 +48,12 @@ template <class S, u32 STEP> struct SideLoader {
     // `load`, which would otherwise wait for them.
     DEVICE void read_unaligned_scales() {
         if constexpr (!S::has_aligned_scales)
-            for_each_scale_word([&](u32 turn, u32 row, u64 offset, u32 live) {
+            for_each_scale_word([&](u32 turn, u32 row, u64 offset, i32 left) {
                 const u64 from = scales_of(row) + offset;
-                if (i32(row) >= live_rows) live = 0;
+                if (i32(row) >= live_rows) left = 0;
                 UNROLL for (u32 byte = 0; byte < WORD_BYTES; ++byte)
                     scale_bytes[turn][byte] =
-                        byte < live ? *global_pointer<u8>(from + byte * view.scales.entries.col_bytes) : 0;
+                        i32(byte) < left ? *global_pointer<u8>(from + byte * view.scales.entries.col_bytes) : 0;
             });
     }
 
@@ -66,7 +66,7 @@ template <class S, u32 STEP> struct SideLoader {
             copy_scales<true>(part);
         }
         if constexpr (!S::has_aligned_scales)
-            for_each_scale_word([&](u32 turn, u32, u64, u32) {
+            for_each_scale_word([&](u32 turn, u32, u64, i32) {
                 const u32* bytes = scale_bytes[turn];
                 store_shared(scale_word(part, turn), bytes[0] | bytes[1] << 8 | bytes[2] << 16 | bytes[3] << 24);
             });
@@ -108,27 +108,28 @@ private:
     // Dead rows repeat the scales of the last live one.
     template <bool MAY_BE_RAGGED> DEVICE void copy_scales(u32 part) const {
         if constexpr (is_present<Scale> && S::has_aligned_scales)
-            for_each_scale_word([&](u32 turn, u32 row, u64 offset, u32 live) {
+            for_each_scale_word([&](u32 turn, u32 row, u64 offset, i32 left) {
                 const u32 target = scale_word(part, turn);
                 const u64 scales = scales_of(smaller<i32>(row, live_rows - 1));
-                if (!MAY_BE_RAGGED || live == PER_WORD) copy_word_async(target, scales + offset);
-                else if (live == 0) store_shared(target, 0u);
+                if (!MAY_BE_RAGGED || left >= i32(PER_WORD)) copy_word_async(target, scales + offset);
+                else if (left <= 0) store_shared(target, 0u);
                 else if (view.scales_fill_words || scales != scales_of(view.last_row - origin))
-                    copy_bytes_of_word_async(target, scales + offset, live);
-                else copy_through_registers<WORD_BYTES>(target, scales + offset, live);
+                    copy_bytes_of_word_async(target, scales + offset, left);
+                else copy_through_registers<WORD_BYTES>(target, scales + offset, left);
             });
     }
 
-    // Visits this lane's words, with their row, their offset in it and the number of their scales.
+    // Visits this lane's words, with their row, their offset in it and the scales left from there on. That count is
+    // not clamped to a word, since the assembler would then get its comparison with a word wrong.
     DEVICE void for_each_scale_word(auto visit) const {
         const u32 first =
             (Layout::SHARES_WORDS ? stage / PER_WORD : stage * Layout::SCALE_WORDS + lane_index() % Layout::SCALE_WORDS)
             * PER_WORD;
-        const u32 live_scales = clamp<i32>(view.scale_count - first, 0, PER_WORD);
+        const i32 left = view.scale_count - first;
         const u64 offset = scale_offset(view.scales, first);
         UNROLL for (u32 turn = 0; turn < WORD_TURNS; ++turn) {
             const u32 word = turn * WARP_SIZE + lane_index();
-            if (word < WORDS) visit(turn, word / Layout::SCALE_WORDS, offset, live_scales);
+            if (word < WORDS) visit(turn, word / Layout::SCALE_WORDS, offset, left);
         }
     }
 };
