@@ -260,6 +260,8 @@ def test_paged_logits_of_ragged_rows_with_bf16_weights(device, options, keyword,
         (q, None), cache, weights, lengths, table, metadata, PAGE, *options, **keywords
     )
     assert logits.dtype == dtype
+    arguments = (q, None), cache, weights, lengths, table, metadata, PAGE
+    assert deep_gemm.fp8_fp4_paged_mqa_logits(*arguments, indices=None).dtype == F32
     for row, (page, count) in enumerate(zip(pages, counts)):
         assert_rounds_to(logits[row, :count], scores(q[row, 0], weights[row], keys[page, :count]))
 

@@ -156,5 +156,11 @@ def test_k_groups_refuse_scales_that_were_packed_as_one(device, capability):
     values, ks = torch.ones(8 * 256, device=device).to(torch.float8_e4m3fn), [128, 128]
     pair = values, transform(torch.ones(8, 2, device=device), 8, 256, (1, 128))
     d, sizes = torch.zeros(2, 8, 8, device=device), torch.tensor(ks, device=device)
-    with pytest.raises(InvalidArgumentError, match=r"^a's scales: expected 2 words"):
-        deep_gemm.k_grouped_fp8_gemm_nt_contiguous(pair, pair, d, ks, sizes, d)
+    product = deep_gemm.k_grouped_fp8_gemm_nt_contiguous
+    for recipe in ((1, 1, 128), [1, 128, 128]):
+        with pytest.raises(InvalidArgumentError, match=r"^a's scales: expected 2 words"):
+            product(pair, pair, d, ks, sizes, d, recipe)
+    pair = values, pair[1].repeat(1, 2)
+    for dummy in ([1024, 1024], [None, None]):
+        product(pair, pair, d, dummy, sizes)
+        assert (d == 128).all()

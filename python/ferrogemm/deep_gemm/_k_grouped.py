@@ -7,7 +7,7 @@ calls the host's list `ks`. That list may be a dummy. `compiled_dims` changes no
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Callable
+from typing import TYPE_CHECKING, Callable
 
 import torch
 from torch import Tensor
@@ -15,6 +15,7 @@ from torch import Tensor
 from .._errors import InvalidArgumentError
 from .._native import deep_gemm_k_grouped
 from . import _alignment, _settings
+from ._arguments import is_count
 
 if TYPE_CHECKING:
     from .._native import Pair, Recipe
@@ -36,18 +37,21 @@ def _packed_alignment(ks: Sequence[int] | None) -> int:
     return _ADDRESSABLE if is_aligned else 1
 
 
-def _check_words(name: str, pair: Pair, k_axis: int, ks: object, recipe: Any) -> None:
+def _check_words(name: str, pair: Pair, k_axis: int, ks: object, recipe: object) -> None:
     """Scales packed without regard to groups have too few words, and would drop the last groups."""
-    scales = pair[1] if isinstance(pair, (tuple, list)) and len(pair) == 2 else None
+    values, scales = pair if isinstance(pair, (tuple, list)) and len(pair) == 2 else (None, None)
     if not (isinstance(scales, Tensor) and scales.dtype is torch.int32 and scales.dim() == 2):
         return
-    if isinstance(ks, (list, tuple)) and recipe in (_RECIPE, (1, 1, 32)):
-        words = sum(-(-k // (_PER_WORD * recipe[-1])) for k in ks)
-        if scales.shape[k_axis] < words:
-            expected = f"{words} words along K, since each group starts a new one"
-            raise InvalidArgumentError(
-                f"{name}'s scales: expected {expected}, got shape {list(scales.shape)}"
-            )
+    block = recipe[-1] if isinstance(recipe, (tuple, list)) and recipe else None
+    if not (isinstance(values, Tensor) and isinstance(ks, (tuple, list)) and block in (32, 128)):
+        return
+    is_true = all(map(is_count, ks)) and sum(ks) * scales.shape[1 - k_axis] == values.numel()
+    words = sum(-(-k // (_PER_WORD * block)) for k in ks) if is_true else 0
+    if scales.shape[k_axis] < words:
+        raise InvalidArgumentError(
+            f"{name}'s scales: expected {words} words along K, since each group starts a new one, "
+            f"got shape {list(scales.shape)}"
+        )
 
 
 def _fp8(layout: str) -> Callable[..., None]:
@@ -78,7 +82,7 @@ def _fp8(layout: str) -> Callable[..., None]:
         recipe = _RECIPE if recipe is None else recipe
         if not use_psum_layout:
             for name, operand in (("a", a), ("b", b)):
-                _check_words(name, operand, -1 if is_packed else 0, ks, recipe)
+                _check_words(name, operand, int(is_packed), ks, recipe)
         deep_gemm_k_grouped(is_packed, a, b, d, c, *groups, alignment, recipe, _settings.current)
 
     call.__name__ = call.__qualname__ = f"k_grouped_fp8_gemm_{layout}_contiguous"

@@ -190,7 +190,7 @@ def fp8_fp4_paged_mqa_logits(
     elif len(args) == 1 and _is_array_or_none(args[0]) and "indices" not in kwargs:
         names = _PAGED[2:]
     options = _by_name(names, args, kwargs)
-    if "indices" in options:
+    if options.get("indices") is not None:
         options = _in_forks_type(weights, options)
     tensors = kv_cache, block_table, context_lens
     return _paged_logits(q, weights, tensors, max_context_len, **options)
