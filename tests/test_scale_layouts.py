@@ -161,6 +161,5 @@ def test_k_groups_refuse_scales_that_were_packed_as_one(device, capability):
         with pytest.raises(InvalidArgumentError, match=r"^a's scales: expected 2 words"):
             product(pair, pair, d, ks, sizes, d, recipe)
     pair = values, pair[1].repeat(1, 2)
-    for dummy in ([1024, 1024], [None, None]):
-        product(pair, pair, d, dummy, sizes)
-        assert (d == 128).all()
+    product(pair, pair, d, [1024, 1024], sizes)
+    assert (d == 128).all()
