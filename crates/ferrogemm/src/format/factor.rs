@@ -82,7 +82,7 @@ impl Factor {
     #[inline(always)]
     pub fn pair(a: &Operand<'_>, b: &Operand<'_>, device: Device) -> Result<[Self; 2]> {
         let a_factor = Self::new(a, Role::A, device, Accepted::All)?;
-        if a.scales.is_none() && b.scales.is_none() {
+        if a.scales.is_none() && b.scales.is_none() && b.format.is_none() {
             check::input("b", &b.values, device, &[a.values.dtype()])?;
         }
         let b_factor = Self::new(b, Role::B, device, Accepted::All)?;
