@@ -32,6 +32,7 @@ MODELS = {
     "Qwen3-30B-A3B": Model(128, 128, 8, 2048, 768),
 }
 TOKENS = (1, 16, 128, 1024, 8192)
+SKEW = 0.9
 TINY_MODELS, TINY_TOKENS = {"tiny": Model(2, 8, 2, 256, 128)}, (1, 40)
 # The unfused layer rounds gates and ups to BF16, so that some activations round the other way.
 TOLERANCE = 0.05
@@ -55,7 +56,9 @@ class Heat:
         tokens, device = case.sizes["tokens"], options.device
         generator = torch.Generator(device).manual_seed(tokens)
         count = 8 if tokens <= 16 and device != "cpu" else 2
-        self.batches = [Batch(self.model, tokens, generator, device) for _ in range(count)]
+        self.batches = [
+            Batch(self.model, tokens, generator, device, case.skew) for _ in range(count)
+        ]
         self.calls = count * (4 if tokens == 1 else 1)
         self.is_largest = tokens in (TOKENS[-1], TINY_TOKENS[-1])
         self.in_layout = functools.cache(functools.partial(unfused, self.batches))
@@ -119,6 +122,7 @@ def run(
         burst = timing.Burst(
             call, copies, heat.calls if name in options.contestants else 8, options.device
         )
+        burst.lengthen(timing.BURST_MICROSECONDS)
         if name in options.contestants and ALONE not in name:
             last.out.fill_(torch.nan)
             burst.microseconds_per_call()
@@ -167,7 +171,7 @@ def ratios(result: Result) -> list[float | None]:
     return [time / ours if time and ours else None for time in theirs]
 
 
-def row(result: Result) -> str:
+def row(result: Result, width: int) -> str:
     times = [result.best(name) for name in (OURS, FUSED, UNFUSED)]
     times += [result.best(*(name + suffix for name in PEERS)) for suffix in ("", ALONE)]
     cells = [
@@ -176,7 +180,7 @@ def row(result: Result) -> str:
     ]
     layout = min(PEERS, key=lambda name: result.microseconds.get(name, float("inf")))
     notes = f"{layout if layout in result.microseconds else '-'}{' !' if result.problems else ''}"
-    return f"{result.family:<14}{result.case:<12}{''.join(cells)}  {notes}"
+    return f"{result.family:<14}{result.case:<{width}}{''.join(cells)}  {notes}"
 
 
 def summary(results: Sequence[Result]) -> Iterator[str]:
@@ -206,11 +210,14 @@ def summary(results: Sequence[Result]) -> Iterator[str]:
 
 
 def race(cases: Sequence[Case], options: Options, patience: float, path: str) -> bool:
-    print(f"{'us':<26}     moe   fused unfused    peer   GEMMs  peer GEMMs  peer's layout")
+    width = max(12, *(len(case.label) for case in cases))
+    print(
+        f"{'us':<{14 + width}}     moe   fused unfused    peer   GEMMs  peer GEMMs  peer's layout"
+    )
     results = []
     with open(path, "w") as log:
         for result in supervisor.results(cases, options, patience, run):
-            print(row(result), flush=True)
+            print(row(result, width), flush=True)
             print(json.dumps(dataclasses.asdict(result)), file=log, flush=True)
             results.append(result)
     print(*summary(results), sep="\n")
@@ -220,12 +227,15 @@ def race(cases: Sequence[Case], options: Options, patience: float, path: str) ->
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokens", type=int, nargs="+", help=f"batch sizes (default: {TOKENS})")
+    parser.add_argument(
+        "--skewed", action="store_true", help=f"log-normal expert popularity, with sigma {SKEW}"
+    )
     add_common_arguments(parser, patience=60)
     arguments, began = parser.parse_args(), time.perf_counter()
 
     models, tokens = (TINY_MODELS, TINY_TOKENS) if arguments.dry_run else (MODELS, TOKENS)
     cases = [
-        Case(model, "moe", {"tokens": count})
+        Case(model, "moe", {"tokens": count}, skew=SKEW if arguments.skewed else 0)
         for model in models
         for count in arguments.tokens or tokens
     ]

@@ -51,13 +51,25 @@ def requantized(vector: Tensor) -> Tensor:
     return ((blocks / scales).to(E4M3).float() * scales).flatten()
 
 
-class Batch:
-    """Tokens that are routed uniformly at random, at least one of them to a local expert."""
+def route(model: Model, tokens: int, generator: torch.Generator, skew: float) -> Pair:
+    """Each token's weights and experts. The experts' popularity is log-normal with sigma `skew`."""
+    draws = torch.rand(tokens, model.experts, generator=generator, device=generator.device)
+    if skew:
+        popularity = draws.new_empty(model.experts).log_normal_(0, skew, generator=generator)
+        # The largest of these are a sample without replacement, in proportion to popularity.
+        draws = draws ** (popularity.mean() / popularity)
+    weights, ids = draws.topk(model.top_k)
+    return weights, ids
 
-    def __init__(self, model: Model, tokens: int, generator: torch.Generator, device: str) -> None:
+
+class Batch:
+    """Tokens that are routed at random, at least one of them to a local expert."""
+
+    def __init__(
+        self, model: Model, tokens: int, generator: torch.Generator, device: str, skew: float = 0
+    ) -> None:
         while True:
-            draws = torch.rand(tokens, model.experts, generator=generator, device=device)
-            weights, ids = draws.topk(model.top_k)
+            weights, ids = route(model, tokens, generator, skew)
             self.counts = ids.flatten().bincount(minlength=model.experts)[: model.local].tolist()
             if any(self.counts):
                 break

@@ -15,8 +15,10 @@ from report import OURS, OURS_INVARIANT, Result
 
 # What an H100 80GB HBM3 can sustain, and the least time between two kernels.
 BYTES_PER_US, FP8_FLOPS_PER_US, BF16_FLOPS_PER_US, START_US = 2.95e6, 1550e6, 820e6, 1.3
+# The torch kernel that the time of an `after_other` case includes.
+OTHER_US = 1.5
 
-WIDTH, LEFT, RIGHT, TOP, ROW = 760, 130, 60, 56, 22
+WIDTH, LEFT, RIGHT, TOP, ROW = 780, 150, 60, 56, 22
 TICKS = (0.8, 1, 1.25, 1.5, 2, 3)
 WIN, LOSS = "#1a7f37", "#cf222e"
 
@@ -37,8 +39,11 @@ def ratios(results: Sequence[Result]) -> list[float]:
 
 
 def share_of_limit(result: Result) -> float:
-    rate = BF16_FLOPS_PER_US if result.family.startswith("bf16") else FP8_FLOPS_PER_US
+    # Older files have no `op`.
+    is_bf16 = (result.op or result.family).startswith("bf16")
+    rate = BF16_FLOPS_PER_US if is_bf16 else FP8_FLOPS_PER_US
     limit = START_US + max(result.bytes / BYTES_PER_US, result.flops / rate)
+    limit += OTHER_US if "after_other=" in result.case else 0
     return limit / result.microseconds[OURS]
 
 

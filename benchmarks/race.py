@@ -42,6 +42,11 @@ def parse_arguments() -> argparse.Namespace:
     add("--seed", type=int, default=2026, help="for --random (default: 2026)")
     add("--batch-invariant", action="store_true", help="also time ferrogemm in that mode")
     add("--row-major-scales", action="store_true", help="also time ferrogemm with those")
+    add(
+        "--wrong-expected-m",
+        action="store_true",
+        help="also time ferrogemm's masked cases with that hint 4 times too small and too large",
+    )
     add_common_arguments(parser, patience=30)
     return parser.parse_args()
 
@@ -70,7 +75,7 @@ def warm_peer(chosen: Sequence[cases.Case], options: heat.Options, jobs: int) ->
 
 def race(chosen: Sequence[cases.Case], options: heat.Options, patience: float, path: str) -> bool:
     """Returns whether ferrogemm finished every case that it has a call for."""
-    variants = [name for name in report.VARIANTS if name in options.contestants]
+    variants = [name for name in report.HEADINGS if name in options.contestants]
     results: list[report.Result] = []
     with open(path, "w") as log:
         for result in supervisor.results(chosen, options, patience):
@@ -99,6 +104,7 @@ def main() -> int:
     contestants = [OURS]
     contestants += [OURS_ROW_MAJOR] if arguments.row_major_scales else []
     contestants += [OURS_INVARIANT] if arguments.batch_invariant else []
+    contestants += report.WRONG_HINTS if arguments.wrong_expected_m else []
     contestants += [] if arguments.no_peers else [PEER, PEER_PDL, CUBLAS]
     options = heat.Options("cpu" if arguments.dry_run else "cuda", arguments.peer, contestants)
     if arguments.warm_peer:

@@ -97,7 +97,7 @@ def results(
             banned = {
                 name: "skipped after its failures" for name in counts if counts[name] >= _STRIKES
             }
-            result = Result(case.family, case.label, problems=banned)
+            result = Result(case.family, case.label, op=case.op, problems=banned)
             while SETUP not in banned:
                 try:
                     result = worker.run(case, banned, patience)

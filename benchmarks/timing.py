@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import statistics
 import time
 from collections.abc import Mapping, Sequence
@@ -13,8 +14,12 @@ from torch import Tensor
 ROUNDS = 7
 # Well past the L2 cache, so that inputs come from memory.
 ROTATED_BYTES = 150_000_000
-# The GPU waits this long ahead of a timing, so that the host's launch of the graph is not in it.
-_HEAD_START_CYCLES = 400_000
+# Long enough to hide the start of a graph, and to bring the card to its power limit.
+BURST_MICROSECONDS, HOT_MICROSECONDS = 1000, 100_000
+# The GPU spins ahead of a timing, so that the host's launch of the graph is not in it. This is
+# 1 ms at an H100's highest clock.
+_HEAD_START_CYCLES = 2_000_000
+_MARGIN, _LEAST_CALL_MICROSECONDS = 1.1, 0.5
 
 
 def prepare(device: str) -> str:
@@ -48,15 +53,31 @@ class Burst:
     ) -> None:
         self.call, self.copies, self.calls = call, copies, calls
         self.last_result: Any = None
-        self.graph = None
-        if device != "cpu":
-            # `torch.cuda.graph` would also empty the allocator's cache, which takes far longer.
-            self.graph = torch.cuda.CUDAGraph()
-            self.graph.capture_begin()
-            try:
-                self._make_calls()
-            finally:
-                self.graph.capture_end()
+        self.graph = None if device == "cpu" else self._capture()
+
+    def _capture(self) -> torch.cuda.CUDAGraph:
+        # `torch.cuda.graph` would also empty the allocator's cache, which takes far longer.
+        graph = torch.cuda.CUDAGraph()
+        graph.capture_begin()
+        try:
+            self._make_calls()
+        finally:
+            graph.capture_end()
+        return graph
+
+    def lengthen(self, microseconds: float) -> None:
+        """Adds whole trips round the copies until the graph, if any, takes at least this long."""
+        while self.graph is not None:
+            # The first replay also uploads the graph.
+            each = min(self.microseconds_per_call() for _ in range(2))
+            # Calls that escaped capture leave a graph that no count would fill.
+            if each * self.calls >= microseconds or each < _LEAST_CALL_MICROSECONDS:
+                return
+            trips = math.ceil(_MARGIN * microseconds / each / len(self.copies))
+            self.calls = trips * len(self.copies)
+            # A graph must not be destroyed during the capture of another.
+            self.last_result = self.graph = None
+            self.graph = self._capture()
 
     def _make_calls(self) -> None:
         for index in range(self.calls):
@@ -77,15 +98,23 @@ class Burst:
         return float(start.elapsed_time(end)) * 1e3 / self.calls
 
 
+def turns(names: Sequence[str], alternate: bool) -> list[str]:
+    """The order of all timings. Each round starts with a different contestant."""
+    if alternate:
+        # A turn inherits the heat of the one before, and rotating never changes who that is.
+        return [*names, *reversed(names)] * math.ceil(ROUNDS / 2)
+    count = len(names)
+    return [names[(round_ + turn) % count] for round_ in range(ROUNDS) for turn in range(count)]
+
+
 def take_turns(
-    bursts: Mapping[str, Burst], announce: Callable[[str], None] = lambda name: None
+    bursts: Mapping[str, Burst],
+    announce: Callable[[str], None] = lambda name: None,
+    alternate: bool = False,
 ) -> dict[str, float]:
-    """Median microseconds per call. Each round starts with a different contestant."""
-    names = list(bursts)
-    times: dict[str, list[float]] = {name: [] for name in names}
-    for round_ in range(ROUNDS):
-        for turn in range(len(names)):
-            name = names[(round_ + turn) % len(names)]
-            announce(name)
-            times[name].append(bursts[name].microseconds_per_call())
+    """Median microseconds per call."""
+    times: dict[str, list[float]] = {name: [] for name in bursts}
+    for name in turns(list(bursts), alternate):
+        announce(name)
+        times[name].append(bursts[name].microseconds_per_call())
     return {name: statistics.median(samples) for name, samples in times.items()}

@@ -13,7 +13,7 @@ from typing import Any, Callable
 import torch
 from torch import Tensor
 
-from cases import Case, draw_sizes
+from cases import LARGEST_SKEWED_GROUP, Case, draw_sizes
 
 BLOCK = 128
 MASKED_CAPACITY = 1024
@@ -54,14 +54,15 @@ def worst_error(result: Tensor, expected: Iterable[Expected]) -> float:
 
 
 class Workload(ABC):
-    function: str  # The call's name in DeepGEMM.
+    function: str  # The call's name in DeepGEMM, or else in ferrogemm.
     inputs: Inputs  # The tensors that timing rotates through copies of.
     flops: int
     input_bytes: int  # Those of live rows only.
     output_bytes: int
     out: Tensor | None = None
     accumulates = False
-    has_row_scales = True
+    is_in_deep_gemm = True
+    has_row_scales = True  # Block scales for each row, whose layout matters.
     cublas: Callable[[Inputs], Tensor] | None = None
 
     def __init__(self, device: str) -> None:
@@ -133,6 +134,37 @@ class WeightGradient(Fp8):
     accumulates = True
 
 
+class RowScales(Workload):
+    """One scale for each token and each output channel."""
+
+    function = "gemm"
+    is_in_deep_gemm = False
+    has_row_scales = False
+
+    def __init__(self, device: str, m: int, n: int, k: int) -> None:
+        super().__init__(device)
+        self.inputs = (self.fp8(m, k), self.scales(m, 1), self.fp8(n, k), self.scales(1, n))
+        out = self.set_output(m, n)
+        self.set_work(m, n, k)
+        if device == "cpu":
+            # There `torch._scaled_mm` takes only one scale for a whole tensor.
+            self.cublas = lambda x: out.copy_(self._product(x))
+        else:
+            self.cublas = lambda x: torch._scaled_mm(
+                x[0], x[2].T, x[1], x[3], out_dtype=torch.bfloat16, use_fast_accum=False, out=out
+            )
+
+    @staticmethod
+    def _product(x: Inputs) -> Tensor:
+        return (x[0].float() @ x[2].float().T).mul_(x[1]).mul_(x[3])
+
+    def bind(self, api: Any) -> Callable[[Inputs], Any]:
+        return lambda x: api.gemm((x[0], x[1]), (x[2].T, x[3]), out=self.out)
+
+    def expected(self) -> Iterator[Expected]:
+        yield ..., self._product(self.inputs)
+
+
 class Bf16(Workload):
     function = "bf16_gemm_nt"
     has_row_scales = False
@@ -154,17 +186,18 @@ class Bf16(Workload):
 class Contiguous(Workload):
     function = "m_grouped_fp8_gemm_nt_contiguous"
 
-    def __init__(self, device: str, groups: int, m: int, n: int, k: int) -> None:
+    def __init__(self, device: str, groups: int, m: int, n: int, k: int, skew: float = 0) -> None:
         super().__init__(device)
         labels: list[int] = []
-        self.rows = []
-        for group, count in enumerate(draw_sizes(m, groups)):
-            self.rows.append(slice(len(labels), len(labels) + count))
+        self.rows = {}  # Of the groups that have any.
+        for group, count in enumerate(draw_sizes(m, groups, skew)):
+            if count:
+                self.rows[group] = slice(len(labels), len(labels) + count)
             labels += [group] * count + [-1] * (-count % BLOCK)
         self.labels = self.int32(labels)
         self.inputs = (*self.activations(len(labels), k), *self.weights(groups, n, k))
         self.set_output(len(labels), n)
-        self.set_work(len(labels) - labels.count(-1), n, k, groups)
+        self.set_work(len(labels) - labels.count(-1), n, k, len(self.rows))
 
     def bind(self, api: Any) -> Callable[[Inputs], Any]:
         call = getattr(api, self.function)
@@ -172,29 +205,34 @@ class Contiguous(Workload):
 
     def expected(self) -> Iterator[Expected]:
         a, a_scales, b, b_scales = self.inputs
-        for group, rows in enumerate(self.rows):
+        for group, rows in self.rows.items():
             yield rows, product(a[rows], a_scales[rows], b[group], b_scales[group])
 
 
 class Masked(Workload):
     function = "fp8_m_grouped_gemm_nt_masked"
 
-    def __init__(self, device: str, groups: int, m: int, n: int, k: int) -> None:
+    def __init__(self, device: str, groups: int, m: int, n: int, k: int, skew: float = 0) -> None:
         super().__init__(device)
-        self.mean, self.counts = m, draw_sizes(m, groups)
-        self.inputs = (*self.activations(groups, MASKED_CAPACITY, k), *self.weights(groups, n, k))
-        self.set_output(groups, MASKED_CAPACITY, n)
-        self.set_work(sum(self.counts), n, k, groups)
+        self.mean, self.counts = m, draw_sizes(m, groups, skew)
+        capacity = LARGEST_SKEWED_GROUP if skew else MASKED_CAPACITY
+        if device == "cpu":  # Dead rows would be most of a dry run.
+            capacity = blocks(max(self.counts)) * BLOCK
+        self.inputs = (*self.activations(groups, capacity, k), *self.weights(groups, n, k))
+        self.set_output(groups, capacity, n)
+        self.set_work(sum(self.counts), n, k, groups - self.counts.count(0))
 
-    def bind(self, api: Any) -> Callable[[Inputs], Any]:
+    def bind(self, api: Any, hint_factor: float = 1) -> Callable[[Inputs], Any]:
+        expected_m = max(1, int(self.mean * hint_factor))
         call, counts = getattr(api, self.function), self.int32(self.counts)
-        return lambda x: call((x[0], x[1]), (x[2], x[3]), self.out, counts, self.mean)
+        return lambda x: call((x[0], x[1]), (x[2], x[3]), self.out, counts, expected_m)
 
     def expected(self) -> Iterator[Expected]:
         a, a_scales, b, b_scales = self.inputs
         for group, count in enumerate(self.counts):
-            live = (group, slice(count))
-            yield live, product(a[live], a_scales[live], b[group], b_scales[group])
+            if count:
+                live = (group, slice(count))
+                yield live, product(a[live], a_scales[live], b[group], b_scales[group])
 
 
 class KGrouped(Workload):
@@ -309,6 +347,7 @@ class IndexerDecode(Indexer):
 _KINDS: dict[str, Callable[..., Workload]] = {
     "fp8": Fp8,
     "wgrad": WeightGradient,
+    "rows": RowScales,
     "bf16": Bf16,
     "contiguous": Contiguous,
     "masked": Masked,
@@ -320,4 +359,5 @@ _KINDS: dict[str, Callable[..., Workload]] = {
 
 def build(case: Case, device: str) -> Workload:
     torch.manual_seed(0)
-    return _KINDS[case.op](device, **case.sizes)
+    skew = {"skew": case.skew} if case.skew else {}
+    return _KINDS[case.op](device, **case.sizes, **skew)
