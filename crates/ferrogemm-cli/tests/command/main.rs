@@ -195,3 +195,13 @@ fn a_wrong_compiler_path_is_named() {
     let (_, errors) = finish(explain.env("FERROGEMM_NVRTC", &not_a_library), 1);
     assert!(errors.contains(&format!("FERROGEMM_NVRTC is {not_a_library:?}")), "{errors}");
 }
+
+#[test]
+fn grouped_tiles_hold_the_busiest_expert() {
+    for (mean, busiest) in [(4, 32), (12, 96), (24, 192), (100, 192)] {
+        let (explained, _) = run(&format!("explain {mean}x5120x3072 --groups 48 --gpu h100"), 0);
+        let tile = explained.lines().find_map(|line| line.strip_prefix("tile:")).unwrap();
+        let of_m = tile.split(" by ").find_map(|side| side.trim().strip_suffix(" of M")).unwrap();
+        assert!(of_m.parse::<u32>().unwrap() >= busiest, "{tile} for a mean of {mean}");
+    }
+}

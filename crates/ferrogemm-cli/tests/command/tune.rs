@@ -59,7 +59,7 @@ fn stored_plans_serve_every_format_and_groups() {
         ("--op mxfp4", "mxfp4", "mma_32x16_warps2_stages3"),
         // A tiled kernel for such formats also changes the route.
         ("--op mxfp8", "mxfp8", "64x192"),
-        ("--op row:row", "token:token", "64x96"),
+        ("--op row:row", "token:row", "64x96"),
         ("--op fp8 --groups 8", "fp8/8", "64x112"),
         ("--op wgrad --groups 8", "wgrad/8", "64x96"),
     ];
@@ -87,5 +87,19 @@ fn tuning_covers_every_format_and_groups() {
         let (out, _) = finish(&mut command(folder.path(), &line), 0);
         let winner = out.split_whitespace().last().unwrap();
         assert!(kernel_of(&folder, &format!("16x512x1024 {options}")).ends_with(winner), "{out}");
+    }
+}
+
+#[test]
+fn scales_for_whole_rows_have_entries_of_their_own() {
+    let folder = TempDir::new().unwrap();
+    let entries = "ferrogemm tuning 1\n\
+                   132 50 3352 token:token 512 512 512 256x96\n\
+                   132 50 3352 token:row 512 512 512 64x192\n";
+    fs::write(folder.path().join("tuning.txt"), entries).unwrap();
+    for (op, tile) in [("token:token", "_256x96"), ("row:row", "_64x192"), ("token:row", "_64x192")]
+    {
+        let kernel = kernel_of(&folder, &format!("512x512x512 --gpu h100 --op {op}"));
+        assert!(kernel.ends_with(tile), "{op}: {kernel}");
     }
 }

@@ -41,7 +41,7 @@ const SHAPES: [([usize; 3], u32); 9] = [
 ];
 
 /// Each changes the main loop or the epilogue.
-fn variants(shape: [usize; 3]) -> [Case; 7] {
+fn variants(shape: [usize; 3]) -> [Case; 9] {
     let (fp8, bf16) = (Case::new(E4M3, shape), Case::new(BF16, shape));
     let row_scales = Case { scalings: [Scaling::Token; 2], ..fp8 };
     let (c, bias) = (Addend::Separate(F32, Layout::ROWS), Some((BF16, Layout::ROWS)));
@@ -53,6 +53,8 @@ fn variants(shape: [usize; 3]) -> [Case; 7] {
         Case { out_layout: Layout::ODD_OFFSET, ..fp8 },
         Case { layouts: [Layout::PADDED_COLUMNS; 2], input: F16, output: F16, ..bf16 },
         Case { out_layout: Layout::PADDED_COLUMNS, output: F32, ..bf16 },
+        Case { scalings: [Scaling::Row; 2], bias, ..fp8 },
+        Case { scalings: [Scaling::Token, Scaling::Row], ..fp8 },
     ]
 }
 

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use ferrogemm::DType::{self, BF16, E4M3, F16, F32, I32, I64};
-use ferrogemm::internals::{GemmPlan, Tiling};
+use ferrogemm::internals::{Cluster, GemmPlan, KernelPath, Tiling};
 use ferrogemm::{DeviceSpec, GroupedGemm, RowGroups, Stream, Tensor};
 use ferrogemm_suite::oracle::Expected;
 use ferrogemm_suite::{
@@ -23,7 +23,7 @@ pub fn tests() -> Vec<Test> {
             many_groups, few_rows_in_a_large_buffer, zero_padding, empty_axes, bits_repeat,
             random_groups, zeros_only_follow_groups;
         &[Kind::Cpu] => kernels_compile_cleanly;
-        Kind::KERNELS => every_kind_of_tiling;
+        Kind::KERNELS => every_kind_of_tiling, rows_arrive_in_pieces;
     ];
     let captures = tests![Kind::KERNELS => a_graph_follows_new_groups];
     tests.extend(captures.into_iter().map(|test| Test { alone: true, ..test }));
@@ -225,6 +225,7 @@ fn every_form_and_type(target: &Target) {
     let cases = [
         fp8(0),
         Case { layouts: nn, scale_layouts: [Layout::COLUMNS; 2], output: F32, ..fp8(0) },
+        Case { scalings: [Scaling::Row; 2], ..fp8(0) },
         bf16,
         Case { layouts: nn, input: F16, output: F16, ..bf16 },
         Case { layouts: [Layout::PADDED_COLUMNS; 2], out_layout: Layout::ODD_OFFSET, ..bf16 },
@@ -386,6 +387,32 @@ pub fn trials(device: &DeviceSpec) -> Vec<Trial> {
 
 fn every_kind_of_tiling(target: &Target) {
     grouping::check_trials(target, trials);
+}
+
+/// Groups on both sides of each number of pieces, and a pair whose second block has no rows.
+fn rows_arrive_in_pieces(target: &Target) {
+    if target.path() != Some(KernelPath::Hopper) {
+        return;
+    }
+    let tall = Tiling {
+        is_swapped: false,
+        warpgroups: 3,
+        row_steps: 1,
+        cols: 128,
+        cluster: Cluster::Single,
+        is_compact: false,
+        stages_whole_output: false,
+    };
+    let pair = Tiling { warpgroups: 2, cluster: Cluster::SharedCols, ..tall };
+    let swapped = Tiling { is_swapped: true, warpgroups: 2, cols: 96, ..tall };
+    let case = Case { sm_limit: Some(2), ..Case::new(E4M3, [0, 136, 272]) };
+    let all = [(tall, Form::Offsets), (pair, Form::Labels), (swapped, Form::Counts)].map(
+        |(tiling, form)| Grouped {
+            tiling: Some(tiling),
+            ..Grouped::new(case, form, &[1, 32, 33, 64, 65, 96, 97, 200, 20])
+        },
+    );
+    target.each(all, Grouped::check);
 }
 
 fn kernels_compile_cleanly(target: &Target) {

@@ -5,7 +5,8 @@ use ferrogemm::{
     DType, Einsum, Gemm, Moe, Operand, PrenormGemm, Result, Stream, Tensor, TensorMut,
 };
 use ferrogemm_suite::{
-    Addend, Array, Case, Data, Kind, Layout, Placed, PlacedFactor, Rng, Target, Test, tests,
+    Addend, Array, Case, Data, Kind, Layout, Placed, PlacedFactor, Rng, Scaling, Target, Test,
+    tests,
 };
 
 use crate::moe_case;
@@ -64,8 +65,9 @@ fn gaussian(target: &Target, input: DType) -> Case {
 }
 
 fn products_are_invariant(target: &Target) {
-    target.each([E4M3, BF16], |target, &input| {
-        let case = gaussian(target, input);
+    let fp8 = gaussian(target, E4M3);
+    let cases = [fp8, gaussian(target, BF16), Case { scalings: [Scaling::Row; 2], ..fp8 }];
+    target.each(cases, |target, case| {
         let placed = case.generate().place(&target.stream);
         let (a, b) = (&placed.a, placed.b.operand().t());
         assert_invariant(target, case.n, |stream, m, out| {

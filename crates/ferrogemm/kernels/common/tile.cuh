@@ -13,6 +13,8 @@ struct Tile {
     i32 k_first, k_count;
     // Whether a tile above it reads the same part of B.
     i32 is_below_another;
+    // Whether its cluster has all rows of a group, so that no other reads the same weights.
+    i32 spans_group;
 };
 
 struct MapPair { const TensorMap *a, *b; };

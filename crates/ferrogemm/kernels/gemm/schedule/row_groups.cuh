@@ -25,6 +25,8 @@ template <class Config> struct RowGroupSchedule {
                 u32 owner = __popc(__ballot_sync(ALL_LANES, tiles_through_mine <= index));
                 Tile whole = region(all, from_lane(mine.group, owner), from_lane(mine.matrix, owner),
                                     from_lane(mine.start, owner), from_lane(len, owner));
+                whole.spans_group = Config::is_swapped ? whole.cols <= ClusterTile<Config>::COLS
+                                                       : whole.rows <= ClusterTile<Config>::ROWS;
                 return ClusterTile<Config>::within(
                     whole, index - from_lane(tiles_through_mine - tiles, owner), all.band_height);
             });

@@ -15,6 +15,7 @@ DEVICE void multiply_tiles(const Parameters& parameters, TileQueue tiles, Stages
     typename Config::template Epilogue<Config> epilogue(
         shared + SharedLayout<Config>::EPILOGUE + warp * Config::epilogue_bytes_per_warp,
         epilogue_barrier<Config>(shared, warp));
+    TileScales<Config> tile_scales(shared);
     wait_for_previous_kernel();
     for (; tiles.wait(); tiles.pop()) {
         Fragment<Config> total{warp};
@@ -26,6 +27,7 @@ DEVICE void multiply_tiles(const Parameters& parameters, TileQueue tiles, Stages
         // the same weights, and from then on fetch them from memory a second time.
         const bool keeps_pace = tile.is_below_another && tile.rows > 0 && tile.cols > 0;
         mainloop<Config>(total, stages, keeps_pace ? Config::row_steps : total.live_slabs(tile), tile.k_count);
+        if constexpr (SharedLayout<Config>::HAS_TILE_SCALES) tile_scales.apply(total);
         epilogue.store(parameters, tiles.front(), total);
     }
     epilogue.finish();
@@ -49,6 +51,7 @@ template <class Config> DEVICE void gemm(const Parameters& parameters) {
         publish_barriers();
     } else if (warp == SCALE_LOADER && elect_one()) {
         stages.init();
+        if constexpr (SharedLayout<Config>::HAS_TILE_SCALES) TileScales<Config>(shared).init();
         publish_barriers();
     } else if (warp == OPERAND_LOADER && parameters.extents.k_stages > 0 && elect_one()) {
         prefetch_map(&parameters.a_map);

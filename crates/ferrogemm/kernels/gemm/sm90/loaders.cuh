@@ -3,20 +3,26 @@
 #include "common/strided.cuh"
 #include "ptx/dependent_launch.cuh"
 #include "ptx/tma.cuh"
-#include "gemm/sm90/stages.cuh"
+#include "gemm/sm90/tile_scales.cuh"
+
+// `sm90/maps.rs` makes boxes of this size. More of them would take longer to issue than their bytes save.
+constexpr i32 PIECE_LINES = 32, MOST_PIECES = 3;
 
 // One operand's part of a tile. When a pair shares it, each block multicasts half of every box to both. A
 // gated operand has one box of gates, and one of ups from `up_distance` lines further on.
-template <class Config, u32 EXTENT, bool K_MAJOR, bool SHARED, bool GATED = false> struct OperandBoxes {
+template <class Config, u32 EXTENT, bool K_MAJOR, bool SHARED, bool GROUPED, bool GATED = false> struct OperandBoxes {
     static constexpr u32 LINE_ELEMENTS = LINE_BYTES / sizeof(typename Config::Input);
     static constexpr u32 BOXES = GATED ? 2 : K_MAJOR ? 1 : EXTENT / LINE_ELEMENTS;
     static constexpr u32 LINES_PER_BOX = EXTENT / BOXES;
     static constexpr u32 MAPS_TO_EDGE_MAP = 2;
+    // A tall tile takes a short group's rows in as many of the shorter boxes as cover them.
+    static constexpr bool IN_PIECES = GROUPED && K_MAJOR && !SHARED && EXTENT > 2 * PIECE_LINES;
 
     const TensorMap* map;
     i32 origin, batch, up_distance = 0;
     u64 policy;
     bool is_dead = false;
+    i32 pieces = 1;
 
     DEVICE OperandBoxes(const TensorMap* map, const OperandHints& hints, i32 origin, i32 batch)
         : map(map), origin(origin), batch(hints.has_batch ? batch : 0), policy(l2_policy(hints.is_read_once)) {}
@@ -25,6 +31,14 @@ template <class Config, u32 EXTENT, bool K_MAJOR, bool SHARED, bool GATED = fals
     // stage that this spares, in both blocks of a pair.
     DEVICE u32 trim(const OperandHints& hints, i32 live) {
         if (BOXES > 1 || !K_MAJOR || hints.box_lines == 0) return 0;
+        if constexpr (IN_PIECES) {
+            const i32 needed = ceil_div<u32>(live, PIECE_LINES), spared = hints.box_lines - needed * PIECE_LINES;
+            const bool is_short = needed <= MOST_PIECES && spared > 0;
+            pieces = is_short ? needed : 1;
+            is_dead = live == 0;
+            map += is_short * MAPS_TO_EDGE_MAP;
+            return is_short ? spared * LINE_BYTES : 0;
+        }
         auto lines_for = [&](i32 live) {
             return live > hints.edge_lines ? hints.box_lines : live > 0 ? hints.edge_lines : 0;
         };
@@ -44,6 +58,11 @@ template <class Config, u32 EXTENT, bool K_MAJOR, bool SHARED, bool GATED = fals
                 K_MAJOR ? Corner{k, origin + line, batch} : Corner{origin + i32(box * LINE_ELEMENTS), k + line, batch};
             if (GATED && box == 1) at.y += up_distance;
             visit(at, (box * LINES_PER_BOX + line) * LINE_BYTES);
+        }
+        if (IN_PIECES && pieces > 1) {
+            UNROLL for (i32 piece = 1; piece < MOST_PIECES; ++piece)
+                if (piece < pieces)
+                    visit(Corner{k, origin + piece * PIECE_LINES, batch}, piece * PIECE_LINES * LINE_BYTES);
         }
     }
 
@@ -72,16 +91,21 @@ template <class Config, class Pipeline>
 DEVICE void load_operands(const Parameters& parameters, TileQueue tiles, Pipeline stages) {
     // A Blackwell pair keeps half of B in each block, where a Hopper pair sends all of it to both.
     constexpr bool WHOLE_B = Pipeline::B_PARTS == 1;
-    OperandMaps<typename Config::template Schedule<Config>> all_maps;
+    using Schedule = typename Config::template Schedule<Config>;
+    constexpr bool A_IS_GROUPED = Schedule::HAS_RAGGED_ROWS && !Config::is_swapped,
+                   B_IS_GROUPED = Schedule::HAS_RAGGED_ROWS && Config::is_swapped;
+    OperandMaps<Schedule> all_maps;
     bool is_first = true;
     for (; tiles.wait(); tiles.pop()) {
         Tile tile = tiles.front();
         MapPair maps = all_maps.of(parameters, tile);
-        OperandBoxes<Config, Config::tile_rows, Config::a_is_k_major, Config::shares_a> a(
+        OperandBoxes<Config, Config::tile_rows, Config::a_is_k_major, Config::shares_a, A_IS_GROUPED> a(
             maps.a, parameters.a, tile.row, tile.a_batch);
         OperandBoxes<Config, Config::tile_cols / Pipeline::B_PARTS, Config::b_is_k_major, Config::shares_b && WHOLE_B,
-                     Config::is_gated && WHOLE_B>
+                     B_IS_GROUPED, Config::is_gated && WHOLE_B>
             b(maps.b, parameters.b, tile.col, tile.b_batch);
+        if constexpr (Schedule::HAS_RAGGED_ROWS)
+            (Config::is_swapped ? a.policy : b.policy) = l2_policy(tile.spans_group);
         if constexpr (Config::is_gated) {
             b.origin = parameters.gating.first_gate + tile.col / 2;
             b.up_distance = parameters.gating.first_up - parameters.gating.first_gate;
@@ -159,16 +183,28 @@ template <class Config> DEVICE auto col_scales_of(const Parameters& parameters, 
 }
 
 template <class Config> DEVICE void load_scales(const Parameters& parameters, TileQueue tiles, Stages<Config> stages) {
+    using Layout = SharedLayout<Config>;
+    TileScales<Config> tile_scales(stages.shared());
     wait_for_previous_kernel();
     for (; tiles.wait(); tiles.pop()) {
         Tile tile = tiles.front();
         auto a = row_scales_of<Config>(parameters, tile);
         auto b = col_scales_of<Config>(parameters, tile);
-        NO_UNROLL for (i32 k = 0; k < tile.k_count; ++k, stages.advance()) {
-            stages.wait_until_empty();
-            a.copy_and_advance(stages.a_scales());
-            b.copy_and_advance(stages.b_scales());
-            stages.full_barrier().arrive_after_copies();
+        if constexpr (Layout::HAS_STAGE_SCALES) {
+            NO_UNROLL for (i32 k = 0; k < tile.k_count; ++k, stages.advance()) {
+                stages.wait_until_empty();
+                if constexpr (Config::a_scales_stages) a.copy_and_advance(stages.a_scales());
+                if constexpr (Config::b_scales_stages) b.copy_and_advance(stages.b_scales());
+                stages.full_barrier().arrive_after_copies();
+            }
+        }
+        // Last, since the wait for the previous tile's end would hold up the stages.
+        if constexpr (Layout::HAS_TILE_SCALES) {
+            tile_scales.wait_until_empty();
+            if constexpr (Config::a_scales_tile) a.copy_and_advance(tile_scales.of_rows());
+            if constexpr (Config::b_scales_tile) b.copy_and_advance(tile_scales.of_cols());
+            tile_scales.full_barrier().arrive_after_copies();
+            tile_scales.advance();
         }
     }
     wait_for_own_copies();

@@ -48,38 +48,41 @@ template <class Config> struct PromotedSum {
     using Layout = SharedLayout<Config>;
     static constexpr u32 MMA_COLS = Config::tile_cols / Config::col_steps;
     static constexpr u32 VALUES = MMA_COLS / 2;
-    static constexpr bool SCALE_PER_COLUMN = Config::b_scale_span == 1;
+    static constexpr bool SCALE_PER_COLUMN = Config::b_scales_stages && Config::b_scale_span == 1;
+    static constexpr u32 COL_SPAN = Config::b_scales_stages ? Config::b_scale_span : MMA_COLS;
     // A thread holds two neighbouring columns out of every eight.
-    static constexpr u32 COL_SCALES = SCALE_PER_COLUMN ? MMA_COLS / 4 : ceil_div(MMA_COLS, Config::b_scale_span);
-    static_assert(Config::col_steps == 1 || MMA_COLS % Config::b_scale_span == 0);
+    static constexpr u32 COL_SCALES = SCALE_PER_COLUMN ? MMA_COLS / 4 : ceil_div(MMA_COLS, COL_SPAN);
+    static_assert(Config::col_steps == 1 || MMA_COLS % COL_SPAN == 0);
 
     static DEVICE void read_col_scales(f32 (&scales)[COL_SCALES], u32 address, u32 first_col) {
-        address += first_col / Config::b_scale_span * 4;
+        address += first_col / COL_SPAN * 4;
         if constexpr (SCALE_PER_COLUMN) {
             UNROLL for (u32 i = 0; i < COL_SCALES; i += 2) {
                 float2 pair = load_shared_f32x2(address + (i * 4 + lane_col()) * 4);
                 scales[i] = pair.x;
                 scales[i + 1] = pair.y;
             }
-        } else {
+        } else if constexpr (Config::b_scales_stages) {
             UNROLL for (u32 i = 0; i < COL_SCALES; ++i)
                 scales[i] = load_shared_f32(address + i * 4);
         }
     }
 
     static DEVICE constexpr u32 col_scale_of(u32 value) {
-        return SCALE_PER_COLUMN ? value / 4 * 2 + value % 2 : value_col(value) / Config::b_scale_span;
+        return SCALE_PER_COLUMN ? value / 4 * 2 + value % 2 : value_col(value) / COL_SPAN;
     }
 
     // Scales are read ahead of the products. The assembler would put later reads between the first
     // two instructions of a step, where the tensor cores would wait for them.
     template <u32 SLABS> struct Scales {
-        f32 cols[Config::col_steps][COL_SCALES], rows[SLABS][2];
+        f32 cols[Config::col_steps][COL_SCALES] = {}, rows[SLABS][2] = {};
 
         DEVICE void read_rows(const Fragment<Config>& total, u32 address, u32 slab) {
-            UNROLL for (u32 half = 0; half < 2; ++half)
-                rows[slab][half] = load_shared_f32(
-                    address + (total.warp_row(slab) + lane_row() + half * 8) / Config::a_scale_span * 4);
+            if constexpr (Config::a_scales_stages) {
+                UNROLL for (u32 half = 0; half < 2; ++half)
+                    rows[slab][half] = load_shared_f32(
+                        address + (total.warp_row(slab) + lane_row() + half * 8) / Config::a_scale_span * 4);
+            }
         }
 
         // With a scale per column there are no registers for more than one slab's.
@@ -91,7 +94,8 @@ template <class Config> struct PromotedSum {
         }
 
         DEVICE f32 of(u32 slab, u32 col_step, u32 value) const {
-            return __fmul_rn(rows[slab][value_row(value) / 8], cols[col_step][col_scale_of(value)]);
+            return scale_product<Config::a_scales_stages, Config::b_scales_stages>(
+                rows[slab][value_row(value) / 8], cols[col_step][col_scale_of(value)]);
         }
     };
 

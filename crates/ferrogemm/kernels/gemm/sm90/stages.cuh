@@ -6,15 +6,21 @@
 template <class Config> struct SharedLayout {
     static constexpr u32 CONSUMER_WARPS = Config::warpgroups * WARPGROUP_WARPS;
     static constexpr u32 A_BYTES = Config::tile_rows * LINE_BYTES, B_BYTES = Config::tile_cols * LINE_BYTES;
-    static constexpr u32 A_SCALE_BYTES =
-        Config::is_scaled ? round_up(Config::tile_rows / Config::a_scale_span * 4, 16u) : 0;
-    static constexpr u32 B_SCALE_BYTES =
-        Config::is_scaled ? round_up(Config::tile_cols / Config::b_scale_span * 4, 16u) : 0;
+    static constexpr u32 ROW_SCALE_BYTES = round_up(Config::tile_rows / Config::a_scale_span * 4, 16u),
+                         COL_SCALE_BYTES = round_up(Config::tile_cols / Config::b_scale_span * 4, 16u);
+    // An operand's scales come with each stage, or once for the tile if they are constant along K.
+    static constexpr u32 A_SCALE_BYTES = Config::a_scales_stages * ROW_SCALE_BYTES,
+                         B_SCALE_BYTES = Config::b_scales_stages * COL_SCALE_BYTES;
+    static constexpr bool HAS_STAGE_SCALES = Config::a_scales_stages || Config::b_scales_stages,
+                          HAS_TILE_SCALES = Config::a_scales_tile || Config::b_scales_tile;
 
     // Swizzled areas come first, since they need 1 KiB alignment.
     static constexpr u32 EPILOGUE = Config::stages * (A_BYTES + B_BYTES);
     static constexpr u32 SCALES = EPILOGUE + CONSUMER_WARPS * Config::epilogue_bytes_per_warp;
-    static constexpr u32 TILE_QUEUE = SCALES + Config::stages * (A_SCALE_BYTES + B_SCALE_BYTES);
+    static constexpr u32 A_TILE_SCALES = SCALES + Config::stages * (A_SCALE_BYTES + B_SCALE_BYTES);
+    static constexpr u32 B_TILE_SCALES = A_TILE_SCALES + Config::a_scales_tile * ROW_SCALE_BYTES;
+    static constexpr u32 TILE_SCALE_BARRIERS = B_TILE_SCALES + Config::b_scales_tile * COL_SCALE_BYTES;
+    static constexpr u32 TILE_QUEUE = TILE_SCALE_BARRIERS + HAS_TILE_SCALES * Ring<1>::BYTES;
     static constexpr u32 STAGE_BARRIERS = TILE_QUEUE + TileQueue::BYTES;
     static constexpr u32 EPILOGUE_BARRIERS = STAGE_BARRIERS + Ring<Config::stages>::BYTES;
     static_assert(EPILOGUE_BARRIERS + CONSUMER_WARPS * Barrier::BYTES == Config::shared_bytes);
@@ -30,7 +36,7 @@ template <class Config> struct Stages : Ring<Config::stages> {
     DEVICE explicit Stages(u32 shared) : Ring<Config::stages>{shared + Layout::STAGE_BARRIERS} {}
 
     DEVICE void init() const {
-        Ring<Config::stages>::init(1 + (Config::is_scaled ? WARP_SIZE : 0), Layout::CONSUMER_WARPS * SHARERS);
+        Ring<Config::stages>::init(1 + (Layout::HAS_STAGE_SCALES ? WARP_SIZE : 0), Layout::CONSUMER_WARPS * SHARERS);
     }
 
     DEVICE void release() const { Ring<Config::stages>::template release<SHARERS>(); }
@@ -46,3 +52,8 @@ template <class Config> struct Stages : Ring<Config::stages> {
 
     DEVICE u32 shared() const { return this->barriers - Layout::STAGE_BARRIERS; }
 };
+
+// The product of those scales that count here.
+template <bool OF_ROW, bool OF_COL> DEVICE f32 scale_product(f32 row, f32 col) {
+    return OF_ROW && OF_COL ? __fmul_rn(row, col) : OF_ROW ? row : OF_COL ? col : 1;
+}

@@ -19,7 +19,7 @@ struct TileQueue {
         if (elect_one()) {
             store_shared(slot(), tile.row, tile.col, tile.rows, tile.cols);
             store_shared(slot() + 16, tile.a_batch, tile.b_batch, tile.k_first, tile.k_count);
-            store_shared(slot() + 32, tile.out_batch, tile.is_below_another, 0, 0);
+            store_shared(slot() + 32, tile.out_batch, tile.is_below_another, tile.spans_group, 0);
             ring.full_barrier().arrive();
         }
         __syncwarp();
@@ -38,8 +38,9 @@ struct TileQueue {
     DEVICE Tile front() const {
         int4 place = load_shared_i32x4(slot()), source = load_shared_i32x4(slot() + 16),
              rest = load_shared_i32x4(slot() + 32);
-        return {uniform(place.x),  uniform(place.y), uniform(place.z),  uniform(place.w),  uniform(source.x),
-                uniform(source.y), uniform(rest.x),  uniform(source.z), uniform(source.w), uniform(rest.y)};
+        return {uniform(place.x),  uniform(place.y),  uniform(place.z), uniform(place.w),
+                uniform(source.x), uniform(source.y), uniform(rest.x),  uniform(source.z),
+                uniform(source.w), uniform(rest.y),   uniform(rest.z)};
     }
 
     DEVICE void pop() {

@@ -28,6 +28,10 @@ pub(crate) const SAMPLES: &[Sample] = &[
     Sample::exact("gemm, FP8, few rows and odd K", |rig| {
         dense(rig, ProductKind::FP8, [7, 136, 2003], BF16)
     }),
+    Sample::exact("gemm, FP8, a scale for each row", |rig| {
+        rig.use_few_multiprocessors();
+        dense(rig, "row:row".parse()?, [250, 376, 656], BF16)
+    }),
     Sample::exact("gemm, MXFP8 by MXFP4", |rig| {
         dense(rig, "mxfp8:mxfp4".parse()?, [13, 136, 384], F32)
     }),

@@ -12,7 +12,7 @@ use rustc_hash::FxHashMap;
 
 use super::job::{GemmJob, Grouping};
 use super::kind::{Input, ProductKind};
-use super::tiled::problem::is_transposable;
+use super::tiled::problem::{Problem, is_transposable};
 use crate::device::{KernelPath, Resources};
 use crate::format::Factor;
 use crate::jit::DiskCache;
@@ -69,10 +69,14 @@ impl TunedProduct {
             }
         };
         let accumulates = product.c.is_some();
-        let kind = ProductKind {
-            inputs: [input(&product.a, true), input(&product.b, n == 1)],
-            accumulates,
+        // One scale for each channel takes other tiles than one for each channel and 128 of K.
+        let b = match input(&product.b, n == 1) {
+            Input::Scaled(Format::FP8_TOKEN) if Problem::of(job, path).b.scales_tile => {
+                Input::Scaled(Format::FP8_ROW)
+            }
+            other => other,
         };
+        let kind = ProductKind { inputs: [input(&product.a, true), b], accumulates };
         let groups = match job.grouping {
             Grouping::None if batch == 1 => None,
             Grouping::Rows(_) => Some(batch),

@@ -107,8 +107,9 @@ impl CostModel {
                 false => self.exclusive_launch,
             }
             + if tiling.cluster == Cluster::Single { 0.0 } else { self.cluster_launch };
-        (start + soft_max([busiest_sm, l2, memory, power], self.launch_sharpness) + epilogue)
-            / CLOCKS_PER_MICROSECOND
+        let work_time =
+            soft_max([busiest_sm, l2, memory, power], self.launch_sharpness) * work.skew_slowdown;
+        (start + work_time + epilogue) / CLOCKS_PER_MICROSECOND
     }
 
     /// The time that memory takes, if the multiprocessors keep it as busy as they can.
@@ -133,13 +134,13 @@ impl CostModel {
         let (kernel, sharers) = (&work.kernel, work.tiles_per_sm / work.turns);
         let steps = (work.critical_slabs / kernel.tiling.warpgroups as f32).max(1.0);
         let cols = kernel.tiling.cols as f32;
-        let chain = match (kernel.is_scaled(), kernel.b_scale_span) {
-            (false, _) => self.unscaled_step,
-            (true, span) => {
-                let promotion = match span {
-                    1 if kernel.has_registers_for_scale_products() => self.prepared_promotion,
-                    1 => self.column_promotion,
-                    _ => self.promotion,
+        let chain = match kernel.is_scaled() {
+            false => self.unscaled_step,
+            true => {
+                let promotion = match kernel.promotes_by_column() {
+                    true if kernel.has_registers_for_scale_products() => self.prepared_promotion,
+                    true => self.column_promotion,
+                    false => self.promotion,
                 };
                 steps
                     * (2.0 * cols
@@ -197,11 +198,8 @@ fn tensor_clocks(work: &Workload, slabs: f32) -> f32 {
 
 fn shared_lines(work: &Workload, slabs: f32) -> f32 {
     let kernel = &work.kernel;
-    let scale_reads = if kernel.is_scaled() && kernel.b_scale_span == 1 {
-        kernel.tiling.cols / kernel.tiling.row_steps
-    } else {
-        0
-    };
+    let scale_reads =
+        if kernel.promotes_by_column() { kernel.tiling.cols / kernel.tiling.row_steps } else { 0 };
     slabs * (64 * kernel.col_steps() + kernel.tiling.cols + scale_reads) as f32
         + work.stage_bytes / 128.0
 }

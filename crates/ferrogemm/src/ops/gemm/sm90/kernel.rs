@@ -24,6 +24,9 @@ pub struct HopperKernel {
     /// Rows, and columns, of a tile that take the same scale.
     pub(crate) a_scale_span: u32,
     pub(crate) b_scale_span: u32,
+    /// Whether those scales multiply the tile's totals, in place of each stage's sums.
+    pub(crate) a_scales_tile: bool,
+    pub(crate) b_scales_tile: bool,
     pub(crate) epilogue: Epilogue,
     pub(crate) stages: u32,
 }
@@ -48,6 +51,8 @@ impl HopperKernel {
             } else {
                 common_power_of_two(tiling.cols / col_steps(problem.input, tiling.cols), 128)
             },
+            a_scales_tile: a.scales_tile,
+            b_scales_tile: b.scales_tile,
             epilogue,
             stages: 0,
         };
@@ -60,7 +65,7 @@ impl HopperKernel {
             tiling.cluster == Cluster::SharedCols && !tiling.cols.is_multiple_of(16);
         // The assembler wants one instruction to fit the registers that a thread starts with, and
         // its accumulators start at register 24.
-        let spills = (kernel.col_steps() > 1 && kernel.b_scale_span == 1)
+        let spills = (kernel.col_steps() > 1 && kernel.promotes_by_column())
             || kernel.mma_cols() / 2 + 26 > kernel.even_registers();
         let is_possible = !(whole_tiles_only || uneven_halves || spills);
         (is_possible && kernel.stages >= 3 && kernel.registers_needed() <= kernel.register_limit())
@@ -69,6 +74,11 @@ impl HopperKernel {
 
     pub(crate) fn is_scaled(&self) -> bool {
         self.input == DType::E4M3
+    }
+
+    /// Whether each stage has a scale for each column, which takes twice the arithmetic.
+    pub(crate) fn promotes_by_column(&self) -> bool {
+        self.is_scaled() && self.b_scale_span == 1 && !self.b_scales_tile
     }
 
     /// One more warpgroup is the producer: it schedules and loads.
@@ -113,7 +123,7 @@ impl HopperKernel {
         if !self.is_scaled() {
             return totals + 2 * BOOKKEEPING;
         }
-        let col_scales = if self.b_scale_span == 1 { self.mma_cols() / 4 } else { 8 };
+        let col_scales = if self.promotes_by_column() { self.mma_cols() / 4 } else { 8 };
         totals + self.mma_cols() / 2 + col_scales + BOOKKEEPING
     }
 
@@ -135,15 +145,24 @@ impl HopperKernel {
         (self.tiling.rows() + self.tiling.cols) * LINE_BYTES
     }
 
+    /// The bytes of the scales that come once for a tile, or else of those in each stage.
+    fn scale_bytes(&self, of_tile: bool) -> u32 {
+        let bytes = |extent: u32, span: u32, scales_tile: bool| {
+            let counts = self.is_scaled() && scales_tile == of_tile;
+            if counts { (extent / span * 4).next_multiple_of(16) } else { 0 }
+        };
+        bytes(self.tiling.rows(), self.a_scale_span, self.a_scales_tile)
+            + bytes(self.tiling.cols, self.b_scale_span, self.b_scales_tile)
+    }
+
     fn stage_bytes(&self) -> u32 {
-        let scale_bytes = |extent: u32, span: u32| (extent / span * 4).next_multiple_of(16);
-        let scales = scale_bytes(self.tiling.rows(), self.a_scale_span)
-            + scale_bytes(self.tiling.cols, self.b_scale_span);
-        self.operand_bytes() + if self.is_scaled() { scales } else { 0 } + 2 * BARRIER_BYTES
+        self.operand_bytes() + self.scale_bytes(false) + 2 * BARRIER_BYTES
     }
 
     fn fixed_bytes(&self) -> u32 {
+        let tile_scales = self.scale_bytes(true);
         self.tiling.warpgroups * 4 * (self.epilogue_bytes_per_warp() + BARRIER_BYTES)
+            + if tile_scales > 0 { tile_scales + 2 * BARRIER_BYTES } else { 0 }
             + TILE_QUEUE_BYTES
     }
 

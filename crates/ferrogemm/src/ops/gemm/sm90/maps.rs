@@ -10,6 +10,9 @@ use crate::ops::gemm::tiled::parameters::Parameters;
 use crate::ops::gemm::tiled::problem::{Problem, Schedule};
 use crate::ops::gemm::tiled::tiling::Cluster;
 
+/// A tall tile takes a short group's rows in boxes of this many, as `sm90/loaders.cuh` knows.
+const PIECE_LINES: u32 = 32;
+
 pub(crate) fn set_maps(
     queue: &Queue,
     product: &Product,
@@ -51,7 +54,10 @@ pub(crate) fn set_maps(
             // Groups of K have maps of their own.
             Schedule::KGroups => continue,
             // A group may end anywhere.
-            Schedule::RowGroups if is_b == tiling.is_swapped => box_lines / 2,
+            Schedule::RowGroups if is_b == tiling.is_swapped => match sharers {
+                1 if extent > 2 * PIECE_LINES => PIECE_LINES.min(box_lines),
+                _ => box_lines / 2,
+            },
             Schedule::Dense | Schedule::RowGroups => len as u32 % box_lines,
         };
         (hints.box_lines, hints.edge_lines) = (box_lines as i32, edge_lines as i32);

@@ -3,6 +3,7 @@
 mod cost;
 mod kernel;
 mod maps;
+mod skew;
 mod source;
 mod workload;
 
@@ -13,7 +14,7 @@ pub use workload::Workload;
 
 use super::tiled::TiledPlan;
 use super::tiled::locality::Locality;
-use super::tiled::problem::Problem;
+use super::tiled::problem::{Problem, Side};
 use super::tiled::tiling::{Cluster, Tiling};
 use crate::device::Resources;
 
@@ -68,7 +69,13 @@ pub(super) fn tilings(problem: &Problem) -> impl Iterator<Item = Tiling> + use<>
 
 /// Rules out tilings that never win, which keeps planning quick and the set of kernels small.
 pub(super) fn is_plausible(problem: &Problem, tiling: &Tiling) -> bool {
-    let (a, b) = problem.with_longest_group().sides(tiling.is_swapped);
+    let (likely, span) = (problem.with_longest_group(), skew::rows_to_span(problem));
+    let busiest = Problem { a: Side { len: span, ..likely.a }, ..likely };
+    suits(&likely, tiling) || (span > likely.a.len && suits(&busiest, tiling))
+}
+
+fn suits(problem: &Problem, tiling: &Tiling) -> bool {
+    let (a, b) = problem.sides(tiling.is_swapped);
     let is_thin = a.len.min(b.len) <= 128;
     let orientation_helps = match tiling.is_swapped {
         true => (b.len <= 128 && b.len < a.len) || (b.has_output_lines && !a.has_output_lines),
@@ -89,7 +96,8 @@ pub(super) fn is_plausible(problem: &Problem, tiling: &Tiling) -> bool {
         || (is_thin && !tiling.is_swapped && tiling.cols >= 16);
     let one_pass = !(tiling.is_swapped && is_thin) || 2 * tiling.cols >= b.len;
     // With block scales along the columns, a wide tile always beats a tall one.
-    let height_helps = tiling.row_steps == 1 || !problem.is_scaled() || b.has_row_scales;
+    let height_helps =
+        tiling.row_steps == 1 || !problem.is_scaled() || (b.has_row_scales && !b.scales_tile);
     // Narrow tiles read their rows more often, and only serve to occupy every multiprocessor.
     let is_large = !is_thin && u64::from(a.len) * u64::from(b.len) > 1 << 22;
     orientation_helps

@@ -1,6 +1,7 @@
 //! Counts what a plan has to do, for the cost model to price.
 
 use super::kernel::HopperKernel;
+use super::skew;
 use crate::device::Resources;
 use crate::kernel::LINE_BYTES;
 use crate::ops::gemm::tiled::epilogue::Epilogue;
@@ -27,6 +28,8 @@ pub struct Workload {
     /// Whether the tiles are those of typical groups, and the real ones may differ.
     pub(super) is_guess: bool,
     pub(super) reads_weights_once: bool,
+    /// The time under uneven routing, relative to that for even groups.
+    pub(super) skew_slowdown: f32,
     /// Bytes that a stage receives, and the part of them that its own block fetches.
     pub(super) stage_bytes: f32,
     pub(super) fetched_bytes: f32,
@@ -101,6 +104,7 @@ impl Workload {
                 + (most_slabs - mean_slabs) / if is_guess { 1.0 } else { turns },
             is_guess,
             reads_weights_once: locality.a.is_read_once || locality.b.is_read_once,
+            skew_slowdown: skew::slowdown(problem, &tiling),
             stage_bytes: stage_bytes as f32,
             fetched_bytes: (stage_bytes - from_partner) as f32,
             read_microseconds: at_peak(

@@ -1,6 +1,6 @@
 //! How a launch treats the L2 cache: its order of tiles, what it prefetches and what it lets go.
 
-use super::problem::Problem;
+use super::problem::{Problem, Schedule};
 use super::tiling::Tiling;
 use crate::device::Resources;
 use crate::kernel::LINE_BYTES;
@@ -48,10 +48,15 @@ impl Locality {
         // A band's rows stay in L2, in both of its halves, while the columns stream past once.
         let row_bytes = u64::from(problem.k_stages().max(1)) * u64::from(LINE_BYTES);
         let band_rows = (l2_bytes / 6 / row_bytes).max(LOWEST_BAND) as u32;
+        // A group may have many more rows than expected.
+        let is_open = problem.schedule == Schedule::RowGroups && !tiling.is_swapped;
+        let most_rows = if is_open { u32::MAX } else { a.len };
+        // The kernel counts a band's tiles in 32 bits.
+        let highest = u32::MAX / b.len.div_ceil(cluster_cols).max(1);
         Self {
             a: a_reuse,
             b: b_reuse,
-            band_height: band_rows.div_ceil(cluster_rows).min(a.len.div_ceil(cluster_rows)),
+            band_height: band_rows.min(most_rows).div_ceil(cluster_rows).min(highest),
         }
     }
 }

@@ -4,7 +4,7 @@ use super::microscales::{self, Microscales};
 use super::tiling::Tiling;
 use crate::DType;
 use crate::device::{KernelPath, Resources};
-use crate::format::Factor;
+use crate::format::{Factor, SCALE_BLOCK};
 use crate::kernel::{LINE_BYTES, tma};
 use crate::ops::gemm::job::{GemmJob, Grouping, Product, RowForm};
 use crate::tensor::Matrices;
@@ -20,6 +20,8 @@ pub(crate) struct Side {
     pub is_k_major: bool,
     /// False for scales that 128 rows share, and where there are none.
     pub has_row_scales: bool,
+    /// Whether the scales are constant along K, and the kernel applies them once to each tile.
+    pub scales_tile: bool,
     /// Whether TMA can store the output in lines that run along this side.
     pub has_output_lines: bool,
     pub microscales: Option<Microscales>,
@@ -94,6 +96,11 @@ impl Problem {
             Some((input, sides)) => (input, sides.map(Some)),
             None => (product.a.values.dtype, [None; 2]),
         };
+        // Nothing here may depend on M, or batch-invariant mode would not hold.
+        let may_scale_tiles = path == KernelPath::Hopper
+            && k > SCALE_BLOCK
+            && job.gated.is_none()
+            && !matches!(job.grouping, Grouping::K(_));
         let side = |factor: &Factor, len: usize, has_output_lines, microscales| Side {
             len: len as u32,
             is_k_major: !is_transposable(&factor.values, len, k, path),
@@ -101,6 +108,8 @@ impl Problem {
             has_row_scales: factor
                 .scales
                 .is_some_and(|scales| scales.rows_per_scale() == 1 || len == 1),
+            scales_tile: may_scale_tiles
+                && factor.scales.is_some_and(|scales| scales.entries.col_stride == 0),
             has_output_lines,
             microscales,
         };
