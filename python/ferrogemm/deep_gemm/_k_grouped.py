@@ -16,6 +16,7 @@ from .._errors import InvalidArgumentError
 from .._native import deep_gemm_k_grouped
 from . import _alignment, _settings
 from ._arguments import is_count
+from .utils.math import ceil_div
 
 if TYPE_CHECKING:
     from .._native import Pair, Recipe
@@ -46,7 +47,7 @@ def _check_words(name: str, pair: Pair, k_axis: int, ks: object, recipe: object)
     if not (isinstance(values, Tensor) and isinstance(ks, (tuple, list)) and block in (32, 128)):
         return
     is_true = all(map(is_count, ks)) and sum(ks) * scales.shape[1 - k_axis] == values.numel()
-    words = sum(-(-k // (_PER_WORD * block)) for k in ks) if is_true else 0
+    words = sum(ceil_div(k, _PER_WORD * block) for k in ks) if is_true else 0
     if scales.shape[k_axis] < words:
         raise InvalidArgumentError(
             f"{name}'s scales: expected {words} words along K, since each group starts a new one, "

@@ -9,15 +9,13 @@ use std::sync::Arc;
 use std::{env, fmt};
 
 use ferrogemm::DType::{BF16, E4M3, F16, F32};
-use ferrogemm::internals::{
-    BuildOptions, Cluster, GemmPlan, KernelSpec, RecordedKernel, Recorder, compile, samples,
-};
+use ferrogemm::internals::{Cluster, GemmPlan, KernelSpec, RecordedKernel, Recorder, samples};
 use ferrogemm::{DeviceSpec, Stream};
 use ferrogemm_suite::{
     Addend, Case, Data, Kind, Layout, Scaling, Target, Test, tests, tiled_plans,
 };
 
-use crate::machine_code::assert_machine_code;
+use crate::machine_code::{assert_machine_code, clean_cubin};
 
 pub fn tests() -> Vec<Test> {
     tests![
@@ -157,9 +155,7 @@ fn every_tiling(target: &Target) {
 }
 
 pub fn assert_compiles_cleanly(kernel: &impl KernelSpec) {
-    let artifact = compile(kernel, (9, 0), BuildOptions::default());
-    let report = artifact.unwrap_or_else(|error| panic!("{error}")).report().unwrap();
-    assert!(report.is_clean() && report.stack_bytes == 0, "{}: {report:?}", kernel.name());
+    clean_cubin(kernel, (9, 0));
 }
 
 /// The tiles that are shortest of registers, and a sample of the rest.

@@ -5,14 +5,18 @@ use std::process::Command;
 
 use ferrogemm::internals::{BuildOptions, KernelSpec, compile, nvrtc};
 
-/// Demands no spills, no instruction that the assembler is known to get wrong, and these opcodes.
-pub fn assert_machine_code(kernel: &impl KernelSpec, capability: (u32, u32), opcodes: &[&str]) {
+/// The machine code of a kernel, which must have no spills and no warnings.
+pub fn clean_cubin(kernel: &impl KernelSpec, capability: (u32, u32)) -> Vec<u8> {
     let artifact = compile(kernel, capability, BuildOptions::default());
     let artifact = artifact.unwrap_or_else(|error| panic!("{error}"));
-    let (name, report) = (kernel.name(), artifact.report().unwrap());
-    assert!(report.is_clean() && report.stack_bytes == 0, "{name}: {report:?}");
+    let report = artifact.report().unwrap();
+    assert!(report.is_clean() && report.stack_bytes == 0, "{}: {report:?}", kernel.name());
+    artifact.cubin
+}
 
-    let code = disassemble(&artifact.cubin);
+/// Demands no spills, no instruction that the assembler is known to get wrong, and these opcodes.
+pub fn assert_machine_code(kernel: &impl KernelSpec, capability: (u32, u32), opcodes: &[&str]) {
+    let (name, code) = (kernel.name(), disassemble(&clean_cubin(kernel, capability)));
     assert_eq!(code.lines().find(|line| is_clamp_that_compares(line)), None, "{name}");
     for opcode in opcodes {
         assert!(code.contains(&format!(" {opcode}")), "{name} has no {opcode}");

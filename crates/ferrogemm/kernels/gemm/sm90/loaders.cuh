@@ -5,7 +5,7 @@
 #include "ptx/tma.cuh"
 #include "gemm/sm90/tile_scales.cuh"
 
-// `sm90/maps.rs` makes boxes of this size. More of them would take longer to issue than their bytes save.
+// `sm90/maps.rs` makes boxes of this size. Rows that need more of them take the whole box.
 constexpr i32 PIECE_LINES = 32, MOST_PIECES = 3;
 
 // One operand's part of a tile. When a pair shares it, each block multicasts half of every box to both. A

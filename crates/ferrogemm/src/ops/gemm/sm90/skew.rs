@@ -3,7 +3,7 @@
 use crate::ops::gemm::tiled::problem::{Problem, Schedule};
 use crate::ops::gemm::tiled::tiling::{Cluster, Tiling};
 
-/// Real routers give the busiest expert about this many times the mean.
+/// Plans allow for an expert with this many times the mean.
 const BUSIEST: u32 = 8;
 /// From this mean on, the tensor cores set the pace, and spare rows are no longer free.
 const MANY_ROWS: u32 = 160;
