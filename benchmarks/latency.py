@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import importlib
 import os
 import statistics
@@ -56,6 +57,8 @@ def measure(device: str, peer: str) -> None:
     on_gpu = device != "cpu"
     shapes = [(4096, 4096, 7168), (16, 2112, 7168)] if on_gpu else [(16, 128, 256)]
     cold = {shape: workloads.Fp8(device, *shape) for shape in shapes}
+    experts = (32, 192, 4096, 7168) if on_gpu else (2, 8, 128, 256)
+    grouped = [kind(device, *experts) for kind in (workloads.Contiguous, workloads.Masked)]
     small = workloads.Fp8(device, *((128, 1024, 512) if on_gpu else (4, 8, 128)))
     for module in ("ferrogemm.deep_gemm", peer):
         try:
@@ -65,10 +68,16 @@ def measure(device: str, peer: str) -> None:
             continue
         for shape, work in cold.items():
             show(f"{module}, first call on {shape}", first_call, product(api, work))
+        for each in grouped:
+            label = f"{module}, first {type(each).__name__.lower()} call"
+            show(label, first_call, functools.partial(each.bind(api), each.inputs))
         show(f"{module}, warm", warm_call, product(api, small))
 
     a, b = ferrogemm.Quantized(*small.inputs[:2]), ferrogemm.Quantized(*small.inputs[2:]).T
     x, out = small.gaussian(*a.values.shape), small.out
+    show(
+        "ferrogemm.linear, first call on a token", first_call, lambda: ferrogemm.linear(x[:1], b.T)
+    )
     show("ferrogemm.gemm with out, warm", warm_call, lambda: ferrogemm.gemm(a, b, out=out))
     show("ferrogemm.gemm, warm", warm_call, lambda: ferrogemm.gemm(a, b))
     show("ferrogemm.quantize with out, warm", warm_call, lambda: ferrogemm.quantize(x, out=a))

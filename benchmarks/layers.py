@@ -15,9 +15,12 @@ from torch import Tensor
 
 import ferrogemm
 import timing
+import workloads
 
 LAYERS = {"qkv": (6144, 4096), "o": (4096, 4096), "gate_up": (28672, 4096), "down": (4096, 14336)}
 TORCH = "torch"
+# The FP8 product alone, on activations that are quantized already.
+BARE = "gemm"
 # The most that each may differ from torch's result, on Gaussian data.
 TOLERANCES = {"fp8": 0.05, "mxfp8": 0.05, "mxfp4": 0.14, "nvfp4": 0.12}
 
@@ -26,6 +29,9 @@ def multiply(inputs: Sequence[Tensor]) -> Tensor:
     x, *weight = inputs
     if len(weight) == 1:
         return torch.nn.functional.linear(x, weight[0])
+    if x.dtype == torch.float8_e4m3fn:
+        scales, values, weight_scales = weight
+        return ferrogemm.gemm((x, scales), (values.T, weight_scales.T))
     return ferrogemm.linear(x, weight)
 
 
@@ -33,10 +39,13 @@ def race(m: int, weights: dict[str, Sequence[Tensor]], device: str) -> dict[str,
     n, k = weights[TORCH][0].shape
     x = torch.randn(m, k, dtype=torch.bfloat16, device=device)
     expected, bursts = multiply([x, *weights[TORCH]]).float(), {}
-    for name, weight in weights.items():
-        inputs = [x, *weight]
+    contestants = {name: [x, *weight] for name, weight in weights.items()}
+    if "fp8" in weights:
+        values, scales = ferrogemm.quantize(x)
+        contestants[BARE] = [values, workloads.column_major(scales), *weights["fp8"]]
+    for name, inputs in contestants.items():
         error = ((multiply(inputs) - expected).norm() / expected.norm()).item()
-        if not error <= TOLERANCES.get(name, 0):
+        if not error <= TOLERANCES.get("fp8" if name == BARE else name, 0):
             raise SystemExit(f"{name} differs from torch by {error:.1%} at {m}x{n}x{k}")
         copies = timing.rotation(inputs, sum(tensor.nbytes for tensor in inputs), device)
         # About a millisecond, and whole rounds of the copies.
@@ -65,7 +74,7 @@ def main(words: Sequence[str] | None = None) -> None:
         results = []
         for name, contestants in weights.items():
             times = race(m, contestants, device)
-            cells = (f"{who} {us:7.1f} {times[TORCH] / us:4.2f}x" for who, us in times.items())
+            cells = (f"{who} {us:7.2f} {times[TORCH] / us:4.2f}x" for who, us in times.items())
             print(f"{m:>5} {name:<8}", *cells, sep="  ", flush=True)
             results.append(times)
         means = []
@@ -73,6 +82,12 @@ def main(words: Sequence[str] | None = None) -> None:
             peer = "fp8" if "fp4" in precision and "fp8" in arguments.precision else TORCH
             ratio = statistics.geometric_mean(times[peer] / times[precision] for times in results)
             means.append(f"{precision} {ratio:.2f}x {peer}")
+        if "fp8" in arguments.precision:
+            costs = [times["fp8"] / times[BARE] for times in results]
+            mean = statistics.geometric_mean(costs)
+            means.append(
+                f"fp8 takes {mean:.3f} of the bare {BARE}'s time, at most {max(costs):.3f}"
+            )
         print(f"Geometric means at M={m}:", ", ".join(means))
 
 

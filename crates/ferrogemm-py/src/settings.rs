@@ -13,7 +13,8 @@ use crate::options::{flag, scalar};
 /// kernel may start up while the one before it finishes (PDL); it never touches data early.
 /// `batch_invariant` makes a row's bits independent of the other rows and of `sm_limit`. With
 /// `compile_only`, a GPU call loads its kernels but launches none. `portable` takes the kernels
-/// that run on every card from Ampere on, even where there are tuned ones.
+/// that run on every card from Ampere on, even where there are tuned ones. `fast_accumulation` trades
+/// precision for speed in FP8 products whose scales are constant along K, on Hopper.
 #[pyclass(module = "ferrogemm", frozen, eq, hash)]
 #[derive(PartialEq, Hash)]
 pub struct Settings(ferrogemm::Settings);
@@ -21,9 +22,9 @@ pub struct Settings(ferrogemm::Settings);
 #[pymethods]
 impl Settings {
     #[new]
-    #[pyo3(signature = (*, sm_limit=None, dependent_launch=None, batch_invariant=None, compile_only=None, portable=None))]
+    #[pyo3(signature = (*, sm_limit=None, dependent_launch=None, batch_invariant=None, compile_only=None, portable=None, fast_accumulation=None))]
     #[pyo3(
-        text_signature = "(*, sm_limit=None, dependent_launch=True, batch_invariant=False, compile_only=False, portable=False)"
+        text_signature = "(*, sm_limit=None, dependent_launch=True, batch_invariant=False, compile_only=False, portable=False, fast_accumulation=False)"
     )]
     fn new(
         sm_limit: Option<&Object<'_>>,
@@ -31,6 +32,7 @@ impl Settings {
         batch_invariant: Option<&Object<'_>>,
         compile_only: Option<&Object<'_>>,
         portable: Option<&Object<'_>>,
+        fast_accumulation: Option<&Object<'_>>,
     ) -> Result<Self> {
         let mut settings = ferrogemm::Settings::default();
         if let Some(limit) = scalar::<i64>("sm_limit", sm_limit, "an int or None")? {
@@ -44,6 +46,7 @@ impl Settings {
             ("batch_invariant", batch_invariant, &mut settings.batch_invariant),
             ("compile_only", compile_only, &mut settings.compile_only),
             ("portable", portable, &mut settings.portable),
+            ("fast_accumulation", fast_accumulation, &mut settings.fast_accumulation),
         ] {
             *switch = flag(name, given)?.unwrap_or(*switch);
         }
@@ -73,6 +76,11 @@ impl Settings {
     #[getter]
     fn portable(&self) -> bool {
         self.0.portable
+    }
+
+    #[getter]
+    fn fast_accumulation(&self) -> bool {
+        self.0.fast_accumulation
     }
 
     /// For tests and benchmarks: these settings, under which a GPU call takes the plan of this name
@@ -111,6 +119,7 @@ impl Settings {
         fields.set_item("batch_invariant", self.0.batch_invariant)?;
         fields.set_item("compile_only", self.0.compile_only)?;
         fields.set_item("portable", self.0.portable)?;
+        fields.set_item("fast_accumulation", self.0.fast_accumulation)?;
         Ok(fields)
     }
 }

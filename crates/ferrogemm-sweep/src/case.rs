@@ -6,17 +6,32 @@ use std::str::FromStr;
 use ferrogemm::internals::{
     AnyProduct, Input, Operation, Output, Part, Plan, Planned, ProductCase,
 };
-use ferrogemm::{DeviceSpec, Format, Result, Settings, Stream, TensorMut};
+use ferrogemm::{
+    DType, DeviceSpec, Error, Format, GroupedGemm, Linear, Operand, Result, RowGroups, Settings,
+    Stream, TensorMut,
+};
 
+use crate::condition::{Condition, PADDING};
 use crate::pools::{Pools, bytes, view};
 
 /// Copies of a case's tensors take turns, so that no call finds its inputs in L2.
 const ROTATED_BYTES: usize = 150 << 20;
+const MOST_ENTRIES: usize = 1 << 20;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Case {
     pub product: ProductCase,
+    pub condition: Condition,
+    /// What the pool of offsets must hold.
+    pub entries: Vec<i32>,
     inputs: Vec<(Part, Output)>,
+    output: Output,
+}
+
+#[allow(clippy::large_enum_variant)]
+enum Call {
+    Product(AnyProduct<'static>),
+    Linear(Linear<'static>),
 }
 
 impl Case {
@@ -27,7 +42,7 @@ impl Case {
     /// Bytes of one copy's values, scales and output.
     pub fn bytes(&self) -> [usize; 3] {
         let both = |part: fn(usize) -> Part| self.bytes_of(part(0)) + self.bytes_of(part(1));
-        [both(Part::Values), both(Part::Scales), bytes(&self.product.output())]
+        [both(Part::Values), both(Part::Scales), bytes(&self.output)]
     }
 
     pub fn copies(&self) -> usize {
@@ -36,12 +51,8 @@ impl Case {
 
     /// # Safety
     /// Before the result runs, the pools must hold [`Case::copies`] times [`Case::bytes`], and the
-    /// product's offsets.
-    unsafe fn call(
-        &self,
-        pools: Pools,
-        copy: usize,
-    ) -> Result<(AnyProduct<'static>, TensorMut<'static>)> {
+    /// case's entries.
+    unsafe fn call(&self, pools: Pools, copy: usize) -> Result<(Call, TensorMut<'static>)> {
         let [values, scales, out] = self.bytes().map(|bytes| bytes * (copy % self.copies()));
         let input = |part| {
             let (_, tensor) =
@@ -60,16 +71,45 @@ impl Case {
         };
         // SAFETY: likewise, and the output pool is never an input.
         let out = unsafe {
-            TensorMut::assume_writable(view(pools.out + out as u64, &self.product.output(), false)?)
+            TensorMut::assume_writable(view(pools.out + out as u64, &self.output, false)?)
         };
-        Ok((self.product.product(input)?, out))
+        let operand = |side| match self.product.kind.inputs[side] {
+            Input::Scaled(_) => {
+                Ok(Operand::scaled(input(Part::Values(side))?, input(Part::Scales(side))?))
+            }
+            Input::Plain(_) => input(Part::Values(side)).map(Operand::from),
+        };
+        let grouped =
+            |groups| Ok::<_, Error>(GroupedGemm::new(operand(0)?, operand(1)?.t(), groups));
+        let rows = |gemm| Call::Product(AnyProduct::Rows(gemm));
+        let hinted = |mean| {
+            Ok::<_, Error>(rows(
+                grouped(RowGroups::Offsets(input(Part::Offsets)?))?.expected_rows(mean),
+            ))
+        };
+        let call = match self.condition {
+            Condition::Linear => Call::Linear(Linear::new(input(Part::Values(0))?, operand(1)?)),
+            Condition::Padded => {
+                rows(grouped(RowGroups::Labels(input(Part::Offsets)?))?.zero_padding(PADDING))
+            }
+            Condition::Underrated => hinted(self.product.shape[0].div_ceil(4))?,
+            Condition::Overrated => hinted(self.product.shape[0] * 4)?,
+            Condition::Plain | Condition::Alone | Condition::Skewed => {
+                Call::Product(self.product.product(input)?)
+            }
+        };
+        Ok((call, out))
     }
 
     /// The candidates of one planner, its favourite first: the mixed-input one's if there are any.
     pub fn candidates(&self, device: &DeviceSpec) -> Result<Vec<Plan>> {
         // SAFETY: the product never runs.
-        let (product, out) = unsafe { self.call(Pools::IMAGINARY, 0)? };
-        let mut plans = product.candidates(device, Settings::default(), &out.as_tensor())?;
+        let (call, out) = unsafe { self.call(Pools::IMAGINARY, 0)? };
+        let (settings, out) = (Settings::default(), &out.as_tensor());
+        let mut plans = match call {
+            Call::Product(product) => product.candidates(device, settings, out)?,
+            Call::Linear(linear) => linear.candidates(device, settings, out)?,
+        };
         if plans.iter().any(|plan| plan.tiled().is_none()) {
             plans.retain(|plan| plan.tiled().is_none());
         }
@@ -78,11 +118,13 @@ impl Case {
     }
 
     /// # Safety
-    /// The pools must hold [`Case::copies`] times [`Case::bytes`], and the product's offsets.
+    /// The pools must hold [`Case::copies`] times [`Case::bytes`], and the case's entries.
     pub unsafe fn run(&self, stream: &Stream, pools: Pools, copy: usize) -> Result<()> {
         // SAFETY: passed on from the caller.
-        let (product, out) = unsafe { self.call(pools, copy)? };
-        product.dispatch(stream, [out])
+        match unsafe { self.call(pools, copy)? } {
+            (Call::Product(product), out) => product.dispatch(stream, [out]),
+            (Call::Linear(linear), out) => linear.run(stream, out),
+        }
     }
 }
 
@@ -90,21 +132,48 @@ impl FromStr for Case {
     type Err = Box<dyn std::error::Error>;
 
     fn from_str(line: &str) -> std::result::Result<Self, Self::Err> {
-        let refusal = || format!("expected `OP M N K [GROUPS]`, got {line:?}");
-        let mut words = line.split_whitespace();
+        let refusal = || format!("expected `OP M N K [GROUPS] [CONDITION]`, got {line:?}");
+        let mut words: Vec<&str> = line.split_whitespace().collect();
+        let condition = words.pop_if(|word| word.starts_with(char::is_alphabetic));
+        let condition = condition.map_or(Ok(Condition::Plain), str::parse)?;
+        let mut words = words.into_iter();
         let kind = words.next().ok_or_else(refusal)?.parse()?;
         let mut size = || {
             let size = words.next().and_then(|word| word.parse().ok());
-            size.filter(|size| (1..1 << 20).contains(size)).ok_or_else(refusal)
+            size.filter(|size| (1..MOST_ENTRIES).contains(size)).ok_or_else(refusal)
         };
         let product = ProductCase { kind, shape: [size()?, size()?, size()?], groups: size().ok() };
-        Ok(Self { product, inputs: product.inputs()? })
+        let (mut inputs, mut output) = (product.inputs()?, product.output());
+        let has_groups_of_rows = product.groups.is_some() && !kind.accumulates;
+        let entries = condition.entries(&product);
+        if (condition.needs_groups_of_rows() && !has_groups_of_rows) || entries.len() > MOST_ENTRIES
+        {
+            return Err(format!(
+                "expected groups of fewer than {MOST_ENTRIES} rows in all, got {line:?}"
+            )
+            .into());
+        }
+        for (part, input) in &mut inputs {
+            match (condition, *part) {
+                (Condition::Linear, Part::Values(0)) => input.dtype = DType::BF16,
+                (Condition::Padded, Part::Values(0) | Part::Scales(0) | Part::Offsets) => {
+                    (input.shape[0], output.shape[0]) = (entries.len(), entries.len());
+                }
+                // A hint counts for no more rows than there are.
+                (Condition::Overrated, Part::Values(0) | Part::Scales(0)) => {
+                    input.shape[0] *= 4;
+                    output.shape[0] = input.shape[0];
+                }
+                _ => {}
+            }
+        }
+        Ok(Self { product, condition, entries, inputs, output })
     }
 }
 
 impl fmt::Display for Case {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         let ProductCase { kind, shape: [m, n, k], groups } = self.product;
-        write!(formatter, "{kind} {m} {n} {k} {}", groups.unwrap_or(0))
+        write!(formatter, "{kind} {m} {n} {k} {} {}", groups.unwrap_or(0), self.condition)
     }
 }

@@ -8,9 +8,10 @@ use ferrogemm::internals::{CostModels, Pricing};
 use rayon::prelude::*;
 
 use crate::case::Case;
-use crate::measure::noise;
+use crate::condition::Condition;
+use crate::noise::noise;
 
-const STEPS: usize = 30_000;
+const STEPS: usize = 60_000;
 /// Plans that are this much slower than a case's best count for little.
 const RELEVANT_SLOWDOWN: f32 = 0.25;
 /// Estimates this close are about as likely to be chosen, which smooths the loss.
@@ -63,11 +64,13 @@ fn fastest(timings: &Timings) -> &Timing {
 }
 
 /// The time lost to wrong choices, plus a pull towards right estimates that keeps the model honest.
-fn loss(model: &CostModels, timings: &Timings) -> f32 {
+/// Estimates are for plain cases, and must only keep their proportions under other conditions.
+fn loss(model: &CostModels, case: &Case, timings: &Timings) -> f32 {
     let best = fastest(timings).1;
     let estimates: Vec<f32> =
         timings.iter().map(|(work, ..)| work.microseconds_under(model)).collect();
     let lowest = estimates.iter().copied().fold(f32::MAX, f32::min);
+    let scale = if case.condition == Condition::Plain { 1.0 } else { best / lowest };
     let (mut regret, mut odds, mut error, mut weights) = (0.0, 0.0, 0.0, 0.0);
     for (&(_, measured, _), estimate) in timings.iter().zip(estimates) {
         let slowdown = (measured / best).ln();
@@ -75,7 +78,7 @@ fn loss(model: &CostModels, timings: &Timings) -> f32 {
         let weight = (-slowdown / RELEVANT_SLOWDOWN).exp();
         regret += chance * slowdown;
         odds += chance;
-        error += weight * (estimate / measured).ln().abs();
+        error += weight * (estimate * scale / measured).ln().abs();
         weights += weight;
     }
     regret / odds + 0.5 * error / weights
@@ -133,7 +136,7 @@ pub fn fit(
     }
     let total = |model: &CostModels| {
         let weight = |case: &Case| if case.product.groups.is_some() { GROUPED_WEIGHT } else { 1.0 };
-        cases.iter().map(|(case, timings)| weight(case) * loss(model, timings)).sum::<f32>()
+        cases.iter().map(|(case, timings)| weight(case) * loss(model, case, timings)).sum::<f32>()
             + INERTIA * distance(*model, is_mixed)
     };
     let searches = (0..rayon::current_num_threads())

@@ -1,8 +1,10 @@
 //! Times the planner's candidates on a GPU, to check and fit its cost model.
 
 mod case;
+mod condition;
 mod fit;
 mod measure;
+mod noise;
 mod pools;
 
 use std::collections::HashSet;

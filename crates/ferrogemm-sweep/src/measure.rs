@@ -7,20 +7,15 @@ use ferrogemm::{E4M3, Element, Gpu, Result, Stream, bf16};
 use rayon::prelude::*;
 
 use crate::case::Case;
-use crate::pools::Pools;
+use crate::condition::Condition;
+use crate::noise::noise;
+use crate::pools::{Pools, SharedScratch};
 
 const GRAPH_MICROSECONDS: f32 = 500.0;
+/// Longer products may draw all the power that the card has.
+const HOT_MICROSECONDS: f32 = 25.0;
 const ROUNDS: usize = 3;
 const PATTERN_LEN: usize = 4_000_037;
-
-/// Roughly Gaussian with unit variance. Zeros would draw less power and so run faster.
-pub fn noise(index: usize) -> f32 {
-    let mixed = (index as u64 + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-    let mixed = (mixed ^ (mixed >> 29)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-    ((mixed ^ (mixed >> 32)).to_le_bytes().iter().map(|&byte| f32::from(byte)).sum::<f32>()
-        - 1020.0)
-        / 209.0
-}
 
 /// The pool lives as long as the process.
 fn pool<T: Element>(gpu: &Gpu, bytes: usize, value: impl Fn(f32) -> T) -> Result<u64> {
@@ -44,11 +39,14 @@ fn time(stream: &Stream, pools: Pools, case: &Case, plans: &[Plan]) -> Result<Ve
     let calls = ((GRAPH_MICROSECONDS / plans[0].microseconds()).ceil() as usize).max(case.copies());
     let forced = |plan: &Plan| {
         let mut settings = stream.settings();
+        settings.dependent_launch = case.condition != Condition::Alone;
         settings.force(Some(plan.name()));
         stream.clone().with_settings(settings)
     };
     // Sustained load would lower the clocks below those of the benchmark's short bursts.
-    let timer = Timer { calls, rounds: ROUNDS, pause: Duration::from_micros(300) };
+    let graph = Duration::from_secs_f32(calls as f32 * plans[0].microseconds() / 1e6);
+    let pause = graph.mul_f32(if plans[0].microseconds() > HOT_MICROSECONDS { 4.0 } else { 0.6 });
+    let timer = Timer { calls, rounds: ROUNDS, pause };
     let streams: Vec<_> = plans.iter().map(forced).collect();
     // SAFETY: the pools were sized for every case, and are never freed.
     unsafe { timer.seconds_per_call(&streams, |stream, call| case.run(stream, pools, call)) }
@@ -73,11 +71,11 @@ pub fn measure(gpu: &Gpu, work: &[(Case, Vec<Plan>)]) -> Result<()> {
         out: pool(gpu, most(2), |x| x)?,
         offsets: pool(gpu, 4 << 20, |_| 0)?,
     };
-    let stream = gpu.new_stream()?;
+    let scratch = SharedScratch::new(gpu.driver().allocate(SharedScratch::BYTES)?);
+    let stream = gpu.new_stream()?.with_allocator(Box::leak(Box::new(scratch)));
     for (case, plans) in work {
-        let offsets: Vec<u8> =
-            case.product.offsets().into_iter().flat_map(i32::to_le_bytes).collect();
-        // SAFETY: a case has fewer than 2^20 groups.
+        let offsets: Vec<u8> = case.entries.iter().flat_map(|entry| entry.to_le_bytes()).collect();
+        // SAFETY: a case has fewer than 2^20 entries.
         unsafe { gpu.driver().copy_to_device(pools.offsets, &offsets, Default::default())? };
         for (plan, seconds) in plans.iter().zip(time(&stream, pools, case, plans)?) {
             println!("{case}\t{}\t{:.2}", plan.name(), seconds * 1e6);

@@ -47,6 +47,7 @@ pub mod internals {
     pub use crate::ops::attention::internals::*;
     pub use crate::ops::gemm::internals::*;
     pub use crate::ops::indexer::internals::*;
+    pub use crate::ops::linear::sample::call_with_few_tokens;
     pub use crate::ops::moe::internals::*;
     pub use crate::ops::pack_scales::{Grouping, PackScales};
     pub use crate::ops::prenorm::DualPrenormGemm;

@@ -23,6 +23,9 @@ pub struct Settings {
     /// Takes the kernels that run on every card from Ampere on, even where there are tuned ones.
     /// Off by default. `FERROGEMM_PORTABLE=1` does the same for the whole process.
     pub portable: bool,
+    /// Lets Hopper's tensor cores keep the totals of an FP8 product whose scales are constant along
+    /// K. That is faster, but they keep only about 14 bits. Off by default.
+    pub fast_accumulation: bool,
     /// See [`Settings::force`].
     pub(crate) forced: Option<&'static str>,
 }
@@ -35,6 +38,7 @@ impl Default for Settings {
             batch_invariant: false,
             compile_only: false,
             portable: false,
+            fast_accumulation: false,
             forced: None,
         }
     }

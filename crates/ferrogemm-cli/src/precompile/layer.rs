@@ -3,7 +3,9 @@
 use std::fmt;
 use std::str::FromStr;
 
-use ferrogemm::internals::{GemmLayer, IndexerLayer, MoeLayer, ProductKind, Rig};
+use ferrogemm::internals::{
+    GemmLayer, IndexerLayer, MoeLayer, ProductKind, Rig, call_with_few_tokens,
+};
 use ferrogemm::{Result, Stream};
 
 pub const LARGEST_SIZE: usize = 1 << 20;
@@ -67,6 +69,9 @@ impl Layer {
     pub fn call(&self, stream: &Stream, m: usize) -> Result<()> {
         let rig = &mut Rig::new(stream);
         match *self {
+            Self::Product(
+                layer @ GemmLayer { kind: ProductKind::FP8, experts: None, shape: [n, k] },
+            ) => layer.call(rig, m).and_then(|()| call_with_few_tokens(rig, [m, n, k])),
             Self::Product(layer) => layer.call(rig, m),
             Self::Moe(layer) => layer.call(rig, m),
             Self::Indexer(layer) if m == 1 => layer.call(rig),

@@ -57,6 +57,9 @@ pub struct Arguments {
     /// Prepare for batch-invariant mode instead of the usual one
     #[arg(long)]
     batch_invariant: bool,
+    /// Prepare for FP8 products without promotion instead
+    #[arg(long)]
+    fast_accumulation: bool,
     /// The folder to fill [default: the cache]
     #[arg(long, short, value_name = "FOLDER")]
     output: Option<PathBuf>,
@@ -136,6 +139,7 @@ impl Arguments {
         for sm_limit in self.sm_limit.iter().copied().map(Some).chain([None]) {
             let mut settings = Settings::default();
             (settings.sm_limit, settings.batch_invariant) = (sm_limit, self.batch_invariant);
+            settings.fast_accumulation = self.fast_accumulation;
             for layer in layers {
                 let firsts = (1..=max_m).step_by(ROWS_PER_TURN);
                 turns.extend(firsts.map(|first| (settings, layer, first)));

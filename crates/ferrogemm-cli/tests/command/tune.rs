@@ -10,6 +10,10 @@ fn kernel_of(folder: &TempDir, arguments: &str) -> String {
     out.lines().find_map(|line| line.strip_prefix("kernel:")).unwrap().trim().into()
 }
 
+fn untuned_kernel_of(arguments: &str) -> String {
+    kernel_of(&TempDir::new().unwrap(), arguments)
+}
+
 #[test]
 fn a_stored_tiling_serves_its_own_shape_and_gpu() {
     let folder = TempDir::new().unwrap();
@@ -21,7 +25,7 @@ fn a_stored_tiling_serves_its_own_shape_and_gpu() {
     for other in
         ["15x4096x7168 --gpu h100", "16x4096x7168 --gpu h200", "16x4096x7168 --gpu h100 --op bf16"]
     {
-        assert!(kernel_of(&folder, other).contains("swapped"), "{other}");
+        assert_eq!(kernel_of(&folder, other), untuned_kernel_of(other), "{other}");
     }
 }
 
@@ -30,7 +34,8 @@ fn a_damaged_file_is_passed_over_reported_and_left_alone() {
     let folder = TempDir::new().unwrap();
     let (path, damaged) = (folder.path().join("tuning.txt"), "ferrogemm tuning 1\n132 50\n");
     fs::write(&path, damaged).unwrap();
-    assert!(kernel_of(&folder, "16x4096x7168 --gpu h100").contains("swapped"));
+    let shape = "16x4096x7168 --gpu h100";
+    assert_eq!(kernel_of(&folder, shape), untuned_kernel_of(shape));
     for line in ["tune 16x128x128", "doctor"] {
         let (out, errors) = finish(&mut command(folder.path(), line), 1);
         assert!((out + &errors).contains("line 2 in"), "{line}");

@@ -4,6 +4,10 @@ use super::{Decoder, Op, Type};
 use crate::fault::Result;
 
 pub fn binary(d: &mut Decoder) -> Result<Op> {
+    if d.name == "max" && d.flag("u16x2") {
+        let larger = |[a, b]: [u64; 2]| (a & 0xffff).max(b & 0xffff) | (a >> 16).max(b >> 16) << 16;
+        return d.lanewise([Type::U32; 2], larger);
+    }
     let ty = d.ty()?;
     // Division by zero does not trap; its result is unspecified, so it is poison.
     let divide = move |a, b, by: fn(i128, i128) -> Option<i128>| {

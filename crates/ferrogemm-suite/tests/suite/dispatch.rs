@@ -111,7 +111,7 @@ fn plans_list_what_runs(_: &Target) {
 fn a_layer_plans_its_quantizing(_: &Target) {
     let device = DeviceSpec::named("h100").unwrap();
     for (kind, m, pass) in [
-        ("fp8", 16, "quantize a to token"),
+        ("fp8", 17, "quantize a to token"),
         ("mxfp8", 16, "quantize a to mxfp8"),
         ("mxfp8", 512, "round a"),
     ] {

@@ -12,7 +12,7 @@ pub fn tests() -> Vec<Test> {
     tests![
         Kind::ALL => random_shapes_and_strides, ragged_edges, gaussian_data, scale_kinds,
             scale_layouts, operand_layouts, output_types_and_layouts, addends, alpha_and_bias,
-            batches, broadcast_views, nan_stays_in_its_row_and_column;
+            batches, broadcast_views, fast_accumulation, nan_stays_in_its_row_and_column;
         &[Kind::Gpu] => model_sizes;
     ]
 }
@@ -24,6 +24,24 @@ fn ragged_edges(target: &Target) {
     let shapes = [[1, 1, 16], [1, 136, 128], [129, 8, 144], [65, 264, 400], [257, 520, 144]];
     let cases = shapes.map(|shape| [E4M3, BF16].map(|input| Case::new(input, shape)));
     target.each(cases.into_iter().flatten(), Case::check);
+}
+
+/// Only scales that are constant along K let it apply. Fourteen bits hold these sums.
+fn fast_accumulation(target: &Target) {
+    let case = |shape, scalings| Case { scalings, output: F32, ..Case::new(E4M3, shape) };
+    let cases = [
+        case(RAGGED, [Scaling::Row; 2]),
+        case([9, 136, 784], [Scaling::Tensor, Scaling::Row]),
+        case(RAGGED, [Scaling::Token, Scaling::Row]),
+    ];
+    target.each(cases, |target, case| {
+        let mut settings = target.stream.settings();
+        settings.fast_accumulation = true;
+        let inputs = case.generate();
+        inputs
+            .expected()
+            .check(&inputs.place(&target.stream.clone().with_settings(settings)).run(), case.data);
+    });
 }
 
 fn gaussian_data(target: &Target) {

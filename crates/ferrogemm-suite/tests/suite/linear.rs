@@ -3,20 +3,20 @@
 use std::sync::Arc;
 
 use ferrogemm::DType::{BF16, E4M3, E8M0, F16, F32, U8};
-use ferrogemm::internals::{KernelSpec, Recorder};
+use ferrogemm::internals::{KernelPath, KernelSpec, Recorder};
 use ferrogemm::{Block, Device, DeviceSpec, Gemm, Linear, Operand, Quantize, ScaleRule, TensorMut};
 
 use ferrogemm_suite::oracle::{self, Expected};
 use ferrogemm_suite::{
     Array, Coded, Data, Factor, Format, Kind, Layout, Placed, PlacedFactor, Rng, Scaling, Target,
-    Test, tests,
+    Test, forcing, tests,
 };
 
 use crate::kernels::assert_compiles_cleanly;
 
 pub fn tests() -> Vec<Test> {
     tests![Kind::ALL => multiplies_the_quantized_activations, takes_microscaled_weights;
-        Kind::KERNELS => a_wide_mxfp8_layer_has_the_bits_of_its_steps;
+        Kind::KERNELS => few_tokens_have_the_bits_of_their_steps, a_wide_mxfp8_layer_has_the_bits_of_its_steps;
         &[Kind::Cpu] => takes_two_launches_at_most]
 }
 
@@ -60,6 +60,42 @@ fn takes_microscaled_weights(target: &Target) {
             .run(stream, out.tensor_mut())
             .unwrap();
         Expected::product(&x, &weight.numbers(), 1.0, |_| 0.0).check(&out.read(), Data::Exact);
+    });
+}
+
+/// Hopper's GEMM quantizes them itself. Under one tiling, the sums have the same order either way.
+fn few_tokens_have_the_bits_of_their_steps(target: &Target) {
+    let cases = [
+        (BF16, [1, 136, 1296], Scaling::Block, "64x8_swapped_compact"),
+        (F16, [13, 264, 1040], Scaling::Row, "128x16_swapped"),
+        (BF16, [16, 56, 2192], Scaling::Token, "64x16_split3_swapped"),
+        (F32, [15, 120, 2064], Scaling::Block, "64x8_swapped_tail"),
+        // This one cannot, so a pass comes first.
+        (BF16, [5, 136, 272], Scaling::Block, "64x64"),
+    ];
+    target.each(cases, |target, &(dtype, [m, n, k], scaling, tiling)| {
+        let is_hopper = target.path() == Some(KernelPath::Hopper);
+        let (stream, rng) =
+            (&forcing(&target.stream, is_hopper.then_some(tiling)), &mut Rng::with_seed(0));
+        let mut x = Array::random(dtype, &[m, k], Data::Gaussian, rng);
+        x.values[..128].fill(0.0);
+        for (token, value) in [(2, f64::NAN), (4, f64::NEG_INFINITY)] {
+            x.values.get_mut(token * k + 200).into_iter().for_each(|place| *place = value);
+        }
+        let x = Placed::input(stream, &x, Layout::PADDED_ROWS);
+        let weight = Factor::random(E4M3, &[n, k], scaling, Data::Gaussian, rng);
+        let weight = PlacedFactor::new(stream, &weight, Layout::ROWS, Layout::ROWS);
+
+        let blank = |dtype, cols| Placed::blank(stream, dtype, &[m, cols], Layout::ROWS);
+        let [mut values, mut scales, mut expected, mut found] =
+            [blank(E4M3, k), blank(F32, k.div_ceil(128)), blank(F32, n), blank(F32, n)];
+        Quantize::new(x.tensor(), Block::PerToken)
+            .run(stream, values.tensor_mut(), scales.tensor_mut())
+            .unwrap();
+        let quantized = Operand::scaled(values.tensor(), scales.tensor());
+        Gemm::new(quantized, weight.operand().t()).run(stream, expected.tensor_mut()).unwrap();
+        Linear::new(x.tensor(), weight.operand()).run(stream, found.tensor_mut()).unwrap();
+        found.read().assert_equals(&expected.read());
     });
 }
 
@@ -108,7 +144,11 @@ fn takes_two_launches_at_most(target: &Target) {
             linear.run(&stream, view(5, BF16, &[m, n])).unwrap();
             let kernels = recorder.kernels();
             let names: Vec<_> = kernels.iter().map(KernelSpec::name).collect();
-            assert!(matches!(names.len(), 1 | 2), "{card}: {names:?}");
+            let quantizes_itself = (card, m, scale_type) == ("h100", 1, F32);
+            assert!(
+                (1..=if quantizes_itself { 1 } else { 2 }).contains(&names.len()),
+                "{card}: {names:?}"
+            );
             for kernel in kernels.iter().filter(|kernel| kernel.name().contains("dequantize")) {
                 assert_compiles_cleanly(kernel);
             }

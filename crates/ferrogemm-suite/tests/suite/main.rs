@@ -28,6 +28,7 @@ suite! {
     k_groups_mx
     quantize
     linear
+    split_tail
     microscale
     mixed
     dispatch

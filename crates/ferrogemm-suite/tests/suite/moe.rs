@@ -1,10 +1,10 @@
 //! The whole mixture-of-experts layer.
 
 use ferrogemm::DType::{BF16, E4M3, F16, F32, I32, I64};
-use ferrogemm::internals::{GemmPlan, Graph};
+use ferrogemm::internals::{GemmPlan, Graph, KernelPath};
 use ferrogemm::{DeviceSpec, Moe, Route, Stream};
 use ferrogemm_suite::{
-    Array, Data, Kind, Layout, Placed, Rng, Scaling, Target, Test, tests, tiled_plans,
+    Array, Data, Kind, Layout, Placed, Rng, Scaling, Target, Test, forcing, tests, tiled_plans,
 };
 
 use crate::FLOATS;
@@ -17,9 +17,9 @@ pub fn tests() -> Vec<Test> {
         Kind::ALL => gate_orders, gaussian_data, random_sizes_and_strides, many_slots, wide_rows,
             foreign_ids_add_nothing, nan_stays_in_its_expert_and_token, empty_layers, results_repeat,
             bad_layers_are_refused;
-        Kind::KERNELS => every_fused_tiling;
-        &[Kind::Cpu] => kernels_compile_cleanly;
-        &[Kind::Gpu] => many_tiles_agree_fused_and_not;
+        Kind::KERNELS => every_fused_tiling, gathered_rows_fill_tall_tiles, few_tokens_of_any_type;
+        &[Kind::Cpu] => kernels_compile_cleanly, all_tiles_sum_in_one_order;
+        &[Kind::Gpu] => many_tiles_agree_in_every_chain;
     ];
     let captures = tests![&[Kind::Gpu] => a_graph_follows_new_routing];
     tests.extend(captures.into_iter().map(|test| Test { alone: true, ..test }));
@@ -31,13 +31,14 @@ fn small() -> Case {
 }
 
 fn gate_orders(target: &Target) {
-    let cases = [false, true].map(|up_first| Case { up_first, ..small() }.fused_and_not());
+    let cases = [false, true].map(|up_first| Case { up_first, ..small() }.in_every_chain());
     target.each(cases.into_iter().flatten(), Case::check);
 }
 
 fn gaussian_data(target: &Target) {
     let case = Case { data: Data::Gaussian, tokens: 40, ..small() };
-    let cases = [case, Case { limit: Some(0.75), up_first: true, ..case }].map(Case::fused_and_not);
+    let cases =
+        [case, Case { limit: Some(0.75), up_first: true, ..case }].map(Case::in_every_chain);
     let ragged = Case { hidden: 103, intermediate: 77, limit: Some(1.0), ..case };
     target.each(cases.into_iter().flatten().chain([ragged]), Case::check);
 }
@@ -84,18 +85,18 @@ fn wide_rows(target: &Target) {
 }
 
 /// Enough for every multiprocessor, which is too much for the oracle.
-fn many_tiles_agree_fused_and_not(target: &Target) {
-    let cases = Case::new([1500, 8, 6], [256, 512]).fused_and_not();
-    let [fused, unfused] = cases.map(|case| case.generate().place(&target.stream).run());
+fn many_tiles_agree_in_every_chain(target: &Target) {
+    let cases = Case::new([1500, 8, 6], [256, 512]).in_every_chain();
+    let [fused, others @ ..] = cases.map(|case| case.generate().place(&target.stream).run());
     assert!(fused.values.iter().all(|value| value.is_finite()));
-    fused.assert_equals(&unfused);
+    others.iter().for_each(|other| other.assert_equals(&fused));
 }
 
 fn foreign_ids_add_nothing(target: &Target) {
-    target.each([I32, I64], |target, &id| {
-        let case =
-            Case { first_expert: 4, total_experts: 16, types: [BF16, id, F32, BF16], ..small() };
-        let mut layer = case.generate();
+    let case =
+        |id| Case { first_expert: 4, total_experts: 16, types: [BF16, id, F32, BF16], ..small() };
+    target.each([I32, I64].into_iter().flat_map(|id| case(id).in_every_chain()), |target, case| {
+        let (id, mut layer) = (case.types[1], case.generate());
         let far = if id == I64 { 2_f64.powi(32) + 4.0 } else { i32::MAX.into() };
         let least = -(2_f64.powi(8 * id.size() as i32 - 1));
         for (slot, id) in [-1.0, 3.0, 9.0, 4.0, far, 8.0, 16.0, least, 4.0].into_iter().enumerate()
@@ -114,7 +115,7 @@ fn foreign_ids_add_nothing(target: &Target) {
 }
 
 fn nan_stays_in_its_expert_and_token(target: &Target) {
-    target.each(Case { limit: Some(65536.0), ..small() }.fused_and_not(), |target, case| {
+    target.each(Case { limit: Some(65536.0), ..small() }.in_every_chain(), |target, case| {
         let mut layer = case.generate();
         let unused = 2;
         layer.ids.values.iter_mut().filter(|id| **id == unused as f64).for_each(|id| *id = 0.0);
@@ -141,7 +142,7 @@ fn empty_layers(target: &Target) {
         Case { intermediate: 0, ..case },
     ];
     target.each(cases, Case::check);
-    for case in small().fused_and_not() {
+    for case in small().in_every_chain() {
         let mut layer = case.generate();
         layer.ids.values.fill(-1.0);
         layer.check(&layer.place(&target.stream).run());
@@ -152,7 +153,7 @@ fn empty_layers(target: &Target) {
 fn results_repeat(target: &Target) {
     let (runs, tokens) = if target.kind == Kind::Gpu { (30, 600) } else { (2, 50) };
     let case = Case { data: Data::Gaussian, tokens, types: [BF16, I32, F32, F32], ..small() };
-    target.each(case.fused_and_not(), |target, case| {
+    target.each(case.in_every_chain(), |target, case| {
         let placed = case.generate().place(&target.stream);
         let first = placed.run();
         (0..runs).for_each(|_| placed.run().assert_equals(&first));
@@ -161,7 +162,7 @@ fn results_repeat(target: &Target) {
 
 /// Experts have several tiles each way, and an odd number across.
 pub fn tiled(device: &DeviceSpec) -> (Case, Vec<GemmPlan>) {
-    let case = Case { fuses: Some(true), ..Case::new([150, 2, 2], [272, 384]) };
+    let case = Case { chain: Some("fused"), ..Case::new([150, 2, 2], [272, 384]) };
     let placed = case.generate().place(&Stream::cpu());
     let settings = Stream::cpu().settings();
     (case, tiled_plans(&placed.moe(), device, settings, &placed.new_output().tensor()))
@@ -184,6 +185,51 @@ pub fn every_fused_tiling(target: &Target) {
     });
 }
 
+/// Groups on both sides of each batch of 32 rows, with more of K than the stages hold.
+fn gathered_rows_fill_tall_tiles(target: &Target) {
+    let tilings: &[_] = match target.path() {
+        Some(KernelPath::Hopper) => &[None, Some("128x256"), Some("128x256_sharedcols")],
+        _ => &[None],
+    };
+    target.each(tilings.iter().enumerate(), |target, &(index, tiling)| {
+        let types = [[BF16, E4M3][index % 2], I32, F32, BF16];
+        let mut layer =
+            Case { chain: Some("gathering"), types, ..Case::new([97, 2, 3], [768, 128]) }
+                .generate();
+        let expert_of = |slot: usize| [32, 65].iter().filter(|&&end| slot * 7 % 194 >= end).count();
+        layer.ids = Array::from_fn(I32, &[97, 2], |slot| expert_of(slot) as f64);
+        layer.check(&layer.place(&forcing(&target.stream, *tiling)).run());
+    });
+}
+
+/// They take the short chain, where there is one and their ids are evenly spaced.
+fn few_tokens_of_any_type(target: &Target) {
+    let case = |counts, token, id| Case {
+        first_expert: 3,
+        total_experts: 40,
+        types: [token, id, F32, F32],
+        ..Case::new(counts, [272, 144])
+    };
+    let cases = [
+        case([1, 8, 30], BF16, I32),
+        // One expert has more rows than a tile.
+        Case::new([1, 20, 1], [272, 144]),
+        Case { up_first: true, expert_scaling: Scaling::Row, ..case([2, 4, 30], F16, I64) },
+        Case { layouts: [Layout::PADDED_ROWS; 4], ..case([3, 1, 30], F32, I64) },
+        Case { layouts: [Layout::PADDED_ROWS; 4], ..case([2, 3, 30], BF16, I32) },
+        Case { data: Data::Gaussian, limit: Some(0.75), ..case([1, 6, 30], BF16, I32) },
+    ];
+    target.each(cases, Case::check);
+}
+
+/// Else a token's bits would depend on the row that the sort happened to give it.
+fn all_tiles_sum_in_one_order(_: &Target) {
+    let placed = Case::new([200, 2, 2], [2048, 128]).generate().place(&Stream::cpu());
+    let (device, out) = (DeviceSpec::named("h100").unwrap(), placed.new_output());
+    let plans = tiled_plans(&placed.moe(), &device, Stream::cpu().settings(), &out.tensor());
+    assert!(!plans.is_empty() && plans.iter().all(|plan| !plan.tiling.splits_tail));
+}
+
 fn kernels_compile_cleanly(target: &Target) {
     target.each(tiled(&DeviceSpec::named("h100").unwrap()).1, |_, plan| {
         assert_compiles_cleanly(&plan.kernel)
@@ -192,7 +238,8 @@ fn kernels_compile_cleanly(target: &Target) {
 
 fn a_graph_follows_new_routing(target: &Target) {
     let stream = &target.stream;
-    for case in [small(), Case { tokens: 400, ..small() }].into_iter().flat_map(Case::fused_and_not)
+    for case in
+        [small(), Case { tokens: 400, ..small() }].into_iter().flat_map(Case::in_every_chain)
     {
         let mut layer = case.generate();
         let mut placed = layer.place(stream);

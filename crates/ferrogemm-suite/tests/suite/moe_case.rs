@@ -25,7 +25,8 @@ pub struct Case {
     pub expert_scaling: Scaling,
     pub up_first: bool,
     pub limit: Option<f32>,
-    pub fuses: Option<bool>,
+    /// The name of a forced chain of kernels.
+    pub chain: Option<&'static str>,
     pub data: Data,
     pub seed: u64,
 }
@@ -46,14 +47,14 @@ impl Case {
             expert_scaling: Scaling::Block,
             up_first: false,
             limit: None,
-            fuses: None,
+            chain: None,
             data: Data::Exact,
             seed: 0,
         }
     }
 
-    pub fn fused_and_not(self) -> [Self; 2] {
-        [true, false].map(|fuses| Self { fuses: Some(fuses), ..self })
+    pub fn in_every_chain(self) -> [Self; 4] {
+        ["fused", "unfused", "gathering", "short"].map(|chain| Self { chain: Some(chain), ..self })
     }
 
     pub fn check(target: &Target, case: &Self) {
@@ -184,10 +185,7 @@ impl Layer {
         let Case { layouts, expert_layout, .. } = self.case;
         let products =
             stream.settings().forced().map(|plan| format!("_{plan}")).unwrap_or_default();
-        let plan = self
-            .case
-            .fuses
-            .map(|fuses| format!("{}{products}", if fuses { "fused" } else { "unfused" }));
+        let plan = self.case.chain.map(|chain| format!("{chain}{products}"));
         PlacedLayer {
             case: self.case,
             stream: forcing(stream, plan),

@@ -23,7 +23,7 @@ pub fn tests() -> Vec<Test> {
             many_groups, few_rows_in_a_large_buffer, zero_padding, empty_axes, bits_repeat,
             random_groups, zeros_only_follow_groups;
         &[Kind::Cpu] => kernels_compile_cleanly;
-        Kind::KERNELS => every_kind_of_tiling, rows_arrive_in_pieces;
+        Kind::KERNELS => every_kind_of_tiling, rows_arrive_in_pieces, last_waves_are_split, heavy_groups_mix_with_light_ones, windows_take_any_labels;
     ];
     let captures = tests![Kind::KERNELS => a_graph_follows_new_groups];
     tests.extend(captures.into_iter().map(|test| Test { alone: true, ..test }));
@@ -281,7 +281,13 @@ fn many_groups(target: &Target) {
 /// The labels take several rounds of every warp that looks for runs.
 fn few_rows_in_a_large_buffer(target: &Target) {
     let spans = [511..513, 16_380..16_630, 32_765..32_769];
-    Grouped::check(target, &Grouped::at(Case::new(E4M3, [32_769, 8, 16]), Form::Labels, &spans));
+    let grouped = Grouped::at(Case::new(E4M3, [32_769, 8, 16]), Form::Labels, &spans);
+    // Hopper looks for the last busy window from the end, and goes down a long group in bands.
+    let padded = Grouped {
+        zero_padding: 128,
+        ..Grouped::at(grouped.case, Form::Labels, &[128..4500, 4608..4609])
+    };
+    target.each([grouped, padded], Grouped::check);
 }
 
 fn zero_padding(target: &Target) {
@@ -389,30 +395,92 @@ fn every_kind_of_tiling(target: &Target) {
     grouping::check_trials(target, trials);
 }
 
+const TALL: Tiling = Tiling {
+    is_swapped: false,
+    warpgroups: 3,
+    row_steps: 1,
+    cols: 128,
+    cluster: Cluster::Single,
+    is_compact: false,
+    stages_whole_output: false,
+    splits_tail: false,
+};
+
 /// Groups on both sides of each number of pieces, and a pair whose second block has no rows.
 fn rows_arrive_in_pieces(target: &Target) {
     if target.path() != Some(KernelPath::Hopper) {
         return;
     }
-    let tall = Tiling {
-        is_swapped: false,
-        warpgroups: 3,
-        row_steps: 1,
-        cols: 128,
-        cluster: Cluster::Single,
-        is_compact: false,
-        stages_whole_output: false,
-    };
-    let pair = Tiling { warpgroups: 2, cluster: Cluster::SharedCols, ..tall };
-    let swapped = Tiling { is_swapped: true, warpgroups: 2, cols: 96, ..tall };
+    let pair = Tiling { warpgroups: 2, cluster: Cluster::SharedCols, ..TALL };
+    let swapped = Tiling { is_swapped: true, warpgroups: 2, cols: 96, ..TALL };
     let case = Case { sm_limit: Some(2), ..Case::new(E4M3, [0, 136, 272]) };
-    let all = [(tall, Form::Offsets), (pair, Form::Labels), (swapped, Form::Counts)].map(
+    let all = [(TALL, Form::Offsets), (pair, Form::Labels), (swapped, Form::Counts)].map(
         |(tiling, form)| Grouped {
             tiling: Some(tiling),
             ..Grouped::new(case, form, &[1, 32, 33, 64, 65, 96, 97, 200, 20])
         },
     );
     target.each(all, Grouped::check);
+}
+
+/// Hopper reads padded labels window by window. Here they are not where the padding suggests.
+fn windows_take_any_labels(target: &Target) {
+    // The windows of the last two start with dead rows.
+    let spans = [0..130, 256..259, 259..300, 310..700, 1024..1025, 1170..1200, 1290..1300];
+    let pair = Tiling { warpgroups: 2, cluster: Cluster::SharedCols, ..TALL };
+    let swapped = Tiling { is_swapped: true, warpgroups: 1, cols: 32, ..TALL };
+    let case = Case { sm_limit: Some(4), ..Case::new(E4M3, [1330, 136, 144]) };
+    let all = [
+        (128, None, I32, Layout::ROWS),
+        (256, Some(TALL), I64, Layout::ROWS),
+        (128, Some(pair), I32, Layout::ODD_OFFSET),
+        (128, Some(Tiling { cluster: Cluster::SharedRows, ..pair }), I32, Layout::ROWS),
+        (128, Some(swapped), I32, Layout::COLUMNS),
+    ];
+    let all = all.map(|(zero_padding, tiling, indices, out_layout)| Grouped {
+        zero_padding,
+        indices,
+        tiling: tiling.filter(|_| target.path() == Some(KernelPath::Hopper)),
+        ..Grouped::at(Case { out_layout, ..case }, Form::Labels, &spans)
+    });
+    target.each(all, Grouped::check);
+}
+
+/// Each kind has more tiles than stay together, and some left over. Pairs pass their tickets on.
+fn heavy_groups_mix_with_light_ones(target: &Target) {
+    let sizes: Vec<_> =
+        (0..34).map(|group| if group % 11 == 3 { 700 + group } else { group }).collect();
+    let case = Case { sm_limit: Some(4), ..Case::new(E4M3, [0, 72, 16]) };
+    let tilings = [Cluster::Single, Cluster::SharedRows].map(|cluster| Tiling {
+        warpgroups: 1,
+        cols: 16,
+        cluster,
+        ..TALL
+    });
+    target.each(tilings, |target, &tiling| {
+        let tiling = Some(tiling).filter(|_| target.path() == Some(KernelPath::Hopper));
+        Grouped::check(target, &Grouped { tiling, ..Grouped::new(case, Form::Offsets, &sizes) });
+    });
+}
+
+/// The groups' real sizes decide how many tiles the last wave has, and so into how many parts each is cut.
+fn last_waves_are_split(target: &Target) {
+    if target.path() != Some(KernelPath::Hopper) {
+        return;
+    }
+    let tiling = Some(Tiling { splits_tail: true, ..TALL });
+    let case = Case { sm_limit: Some(6), ..Case::new(E4M3, [0, 72, 2320]) };
+    let all = [
+        (Form::Counts, &[3, 0, 20][..]),
+        (Form::Labels, &[200, 1, 1, 1, 5, 70]),
+        (Form::Labels, &[33, 0, 40]),
+        (Form::Offsets, &[1; 15]),
+        (Form::Ends(8), &[0, 0]),
+    ];
+    target.each(
+        all.map(|(form, sizes)| Grouped { tiling, ..Grouped::new(case, form, sizes) }),
+        Grouped::check,
+    );
 }
 
 fn kernels_compile_cleanly(target: &Target) {

@@ -3,6 +3,14 @@
 #pragma once
 #include "ptx/barrier.cuh"
 
+// One of `parts` consecutive shares of `total` things, which differ by at most one.
+struct EvenShare {
+    u32 first, count;
+
+    DEVICE EvenShare(u32 total, u32 part, u32 parts)
+        : first(part * (total / parts) + smaller(part, total % parts)), count(total / parts + (part < total % parts)) {}
+};
+
 struct Tile {
     i32 row, col;
     // How many rows and columns are live. Others may hold anything and are never stored.
@@ -15,9 +23,41 @@ struct Tile {
     i32 is_below_another;
     // Whether its cluster has all rows of a group, so that no other reads the same weights.
     i32 spans_group;
+    // Zero, unless the tile is one `TailShare` of a tile of the last wave.
+    i32 tail_share;
+
+    DEVICE void narrow_k(u32 part, u32 parts) {
+        const EvenShare share(k_count, part, parts);
+        k_first += share.first;
+        k_count = share.count;
+    }
 };
 
 struct MapPair { const TensorMap *a, *b; };
+
+// A short kernel waits for every division on the way to its first load, and most of them need none.
+DEVICE u32 quotient(u32 value, u32 divisor) {
+    u32 result = value < divisor ? 0 : value;
+    if (result != 0 && divisor > 1) {
+        // Keeps the branch.
+        asm volatile("" : "+r"(value));
+        result = value / divisor;
+    }
+    return result;
+}
+
+// In a grid of tiles.
+struct Place {
+    u32 down, right;
+
+    // The rasterisation order goes down a band of rows before it moves right, so that tiles in flight together
+    // share data in L2.
+    static DEVICE Place in_bands(u32 index, u32 rows, u32 cols, u32 band_height) {
+        const u32 top = quotient(index, band_height * cols) * band_height, in_band = index - top * cols;
+        const u32 height = smaller(band_height, rows - top), right = quotient(in_band, height);
+        return {top + in_band - right * height, right};
+    }
+};
 
 // The tiles that one cluster takes at a time: one, or two side by side that share an operand.
 template <class Config> struct ClusterTile {
@@ -27,14 +67,11 @@ template <class Config> struct ClusterTile {
     static DEVICE u32 first() { return blockIdx.x / Config::cluster_size; }
     static DEVICE u32 step() { return gridDim.x / Config::cluster_size; }
 
-    // This block's part of cluster tile `index` in a region of the output. The rasterisation order goes down
-    // a band of rows before it moves right, so that tiles in flight together share data in L2.
+    // This block's part of cluster tile `index` in a region of the output.
     static DEVICE Tile within(Tile region, u32 index, u32 band_height) {
-        u32 down = ceil_div<u32>(region.rows, ROWS), across = ceil_div<u32>(region.cols, COLS);
-        u32 band = index / (band_height * across), in_band = index - band * band_height * across;
-        u32 height = smaller(band_height, down - band * band_height);
-        u32 right = in_band / height;
-        return part_at(region, (band * band_height + in_band - right * height) * ROWS, right * COLS);
+        const Place place =
+            Place::in_bands(index, ceil_div<u32>(region.rows, ROWS), ceil_div<u32>(region.cols, COLS), band_height);
+        return part_at(region, place.down * ROWS, place.right * COLS);
     }
 
     // The same for the cluster tile with this corner.
@@ -49,13 +86,21 @@ template <class Config> struct ClusterTile {
         tile.rows = clamp<i32>(region.rows - row, 0, Config::tile_rows);
         tile.cols = clamp<i32>(region.cols - col, 0, Config::tile_cols);
         // Split-K: each block of the cluster takes a share of the stages.
-        if constexpr (Config::k_splits > 1) {
-            u32 share = u32(region.k_count) / Config::k_splits, extra = u32(region.k_count) % Config::k_splits;
-            tile.k_first += cluster_rank() * share + smaller(cluster_rank(), extra);
-            tile.k_count = share + (cluster_rank() < extra);
-        }
+        if constexpr (Config::k_splits > 1) tile.narrow_k(cluster_rank(), Config::k_splits);
         return tile;
     }
 
     static DEVICE u32 count(i32 rows, i32 cols) { return ceil_div<u32>(rows, ROWS) * ceil_div<u32>(cols, COLS); }
 };
+
+// Which tiles a cluster takes, by their number in the schedule: here, every so-many-th.
+template <class Config> struct RoundRobin {
+    u32 tile = ClusterTile<Config>::first();
+
+    DEVICE void set_count(u32) {}
+    DEVICE void advance() { tile += ClusterTile<Config>::step(); }
+    DEVICE void finish(u32) {}
+};
+
+// Whether a way to take turns must be told the number of tiles first.
+template <class Turns> constexpr bool NEEDS_COUNT = false;

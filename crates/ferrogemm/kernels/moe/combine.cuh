@@ -15,6 +15,21 @@ struct SlotCursor {
     }
 };
 
+// Slots that were not sorted have the rows of their own numbers.
+template <class Config> DEVICE u32 own_result(const Parameters& parameters) {
+    const SlotTable& table = parameters.slots;
+    if constexpr (is_present<typename Config::Id>) {
+        const Sorting& sorting = parameters.sorting;
+        const bool is_local =
+            threadIdx.x < table.top_k
+            && local_expert(sorting, element<typename Config::Id>(sorting.ids, 0, blockIdx.x, threadIdx.x))
+                   < sorting.experts;
+        return is_local ? blockIdx.x * table.top_k + threadIdx.x : NO_ROW;
+    } else {
+        return LiveSlots::own_row(table);
+    }
+}
+
 template <class Config> DEVICE void combine(const Parameters& parameters) {
     using Output = typename Config::Output;
     constexpr u32 CHUNK = Config::CHUNK, IN_FLIGHT = Config::VECTORS ? 8 : 2;
@@ -27,7 +42,7 @@ template <class Config> DEVICE void combine(const Parameters& parameters) {
     const f32 weight = threadIdx.x < table.top_k
                            ? to_f32(element<typename Config::Input>(parameters.factors, 0, token, threadIdx.x))
                            : 0;
-    slots.collect(parameters, LiveSlots::own_row(table), weight);
+    slots.collect(parameters, own_result<Config>(parameters), weight);
 
     const u32 count = slots.count;
     SlotCursor loading{0, (blockIdx.y * Config::THREADS + threadIdx.x) * CHUNK}, adding = loading;

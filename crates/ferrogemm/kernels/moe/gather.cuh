@@ -1,4 +1,5 @@
-// Quantizes each token once, unless it is FP8 already, and writes it to the rows of its slots.
+// Quantizes each token once, unless it is FP8 already, and writes it to the rows of its slots. If the first
+// product gathers by itself, the token goes only to the row of its own number.
 #pragma once
 #include "common/block_scale.cuh"
 #include "moe/sort.cuh"
@@ -8,13 +9,16 @@ template <class Config> DEVICE void gather(const Parameters& parameters) {
     constexpr u32 CHUNK = Config::CHUNK, STEP = Config::THREADS * CHUNK, IN_FLIGHT = sizeof(Input) == 4 ? 2 : 4;
     __shared__ LiveSlots slots;
     const u32 token = blockIdx.x, cols = parameters.cols;
+    u32 row;
     if constexpr (is_present<typename Config::Id>) {
-        slots.collect(parameters, Sorter<Config>(parameters).place(token, token + 1));
+        row = Sorter<Config>(parameters).place(token, token + 1);
     } else {
         begin_step();
-        slots.collect(parameters, LiveSlots::own_row(parameters.slots));
+        row = LiveSlots::own_row(parameters.slots);
     }
-    const u32 count = slots.count;
+    const bool keeps_place = parameters.slots.row_tokens != 0;
+    slots.collect(parameters, keeps_place && row != NO_ROW ? token : row);
+    const u32 count = keeps_place ? smaller(slots.count, 1u) : slots.count;
     if (count == 0) return;
 
     const auto tokens = GlobalMatrix<Input, Config::VECTORS>::of(parameters.source, 0, parameters.slots.tokens, cols);

@@ -10,6 +10,11 @@ DEVICE u32& row_of_slot(const SlotTable& table, u32 token, u32 slot) {
     return global_pointer<u32>(table.address)[token * table.top_k + slot];
 }
 
+// An expert that is not local comes as `sorting.experts`.
+DEVICE u32 local_expert(const Sorting& sorting, auto id) {
+    return id == i32(id) ? smaller(u32(id) - sorting.first_expert, sorting.experts) : sorting.experts;
+}
+
 DEVICE void begin_step() {
     wait_for_previous_kernel();
     allow_next_kernel();

@@ -17,8 +17,7 @@ template <class Config> struct Sorter {
         if (first_token == token_step) first_token = table.tokens;
     }
 
-    // Visits this thread's slots among the tokens from `begin` to `end`. An expert that is not
-    // local comes as `sorting.experts`.
+    // Visits this thread's slots among the tokens from `begin` to `end`.
     template <u32 IN_FLIGHT, class F> DEVICE void for_each_slot(u32 begin, u32 end, F visit) const {
         using Id = typename Config::Id;
         u64 address = byte_address(sorting.ids, 0, begin + first_token, slot),
@@ -27,10 +26,7 @@ template <class Config> struct Sorter {
             Id ids[IN_FLIGHT];
             UNROLL for (u32 i = 0; i < IN_FLIGHT; ++i, address += step)
                 ids[i] = token + i * token_step < end ? *global_pointer<Id>(address) : -1;
-            UNROLL for (u32 i = 0; i < IN_FLIGHT; ++i) {
-                const u32 expert = smaller(u32(ids[i]) - sorting.first_expert, sorting.experts);
-                visit(token + i * token_step, ids[i] == i32(ids[i]) ? expert : sorting.experts);
-            }
+            UNROLL for (u32 i = 0; i < IN_FLIGHT; ++i) { visit(token + i * token_step, local_expert(sorting, ids[i])); }
         }
     }
 
@@ -75,6 +71,7 @@ template <class Config> struct Sorter {
         for_each_slot<1>(begin, end, [&](u32 token, u32 expert) {
             row = expert < experts ? atomicAdd(&earlier[expert], 1) : NO_ROW;
             row_of_slot(table, token, slot) = row;
+            if (table.row_tokens != 0 && row != NO_ROW) global_pointer<u32>(table.row_tokens)[row] = token;
         });
         return row;
     }

@@ -15,13 +15,19 @@ DEVICE u32 in_block(u32 address, u32 rank) {
     return mapped;
 }
 
-// Orders only what `publish_barriers` or `release_shared_to_cluster` has released before it.
+// As `__syncthreads`, for warps that come to it in different branches.
+DEVICE void sync_block() {
+    asm volatile("barrier.sync 0;" : : : "memory");
+    __syncwarp();
+}
+
+// These order only what `publish_barriers` or `release_shared_to_cluster` has released before them.
+DEVICE void arrive_at_cluster() { asm volatile("barrier.cluster.arrive.relaxed.aligned;" : : : "memory"); }
+DEVICE void wait_for_cluster() { asm volatile("barrier.cluster.wait.aligned;" : : : "memory"); }
+
 DEVICE void cluster_sync() {
-    asm volatile("barrier.cluster.arrive.relaxed.aligned;\n"
-                 "barrier.cluster.wait.aligned;"
-                 :
-                 :
-                 : "memory");
+    arrive_at_cluster();
+    wait_for_cluster();
 }
 
 // Orders the accesses that this thread has made or seen to its block's shared memory before a later signal to

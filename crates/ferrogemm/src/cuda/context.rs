@@ -2,6 +2,7 @@
 
 use std::ffi::{CStr, CString, c_int, c_uint};
 use std::ptr;
+use std::sync::OnceLock;
 
 use super::api::call;
 use super::driver::{Driver, Function, Launch, RawStream};
@@ -13,12 +14,18 @@ use crate::jit::Artifact;
 use crate::memo::Memo;
 use crate::{DeviceSpec, Error, Result};
 
+/// Scratch memory up to this size comes from a pool that keeps twice as much. The device's own pool gives
+/// all back at each synchronisation, and mapping it again takes longer than most products.
+const SMALL_SCRATCH_BYTES: usize = 32 << 20;
+
 /// A device's primary context, retained until the process ends, as are the modules loaded in it.
 #[derive(Clone, Copy)]
 pub(super) struct Context {
     api: &'static Api,
     device: c_int,
     handle: Handle,
+    has_memory_pools: bool,
+    small_pool: &'static OnceLock<Handle>,
 }
 
 impl Context {
@@ -36,13 +43,23 @@ impl Context {
             let expected = format!("less than {count}, the number of GPUs");
             return Err(Error::invalid("ordinal", expected, ordinal));
         }
-        let (mut device, mut handle) = (0, 0);
+        let (mut device, mut handle, mut pools) = (0, 0, 0);
         // SAFETY: the pointers are to live integers.
         unsafe {
             call!(api, cuDeviceGet(&mut device, ordinal as c_int))?;
             call!(api, cuDevicePrimaryCtxRetain(&mut handle, device))?;
+            call!(api, cuDeviceGetAttribute(&mut pools, sys::DEVICE_HAS_MEMORY_POOLS, device))?;
         }
-        Ok((Self { api, device, handle }, describe(api, device)?))
+        Ok((
+            Self {
+                api,
+                device,
+                handle,
+                has_memory_pools: pools != 0,
+                small_pool: Box::leak(Box::default()),
+            },
+            describe(api, device)?,
+        ))
     }
 
     fn encode(&self, spec: &TensorMapSpec) -> Result<TensorMap> {
@@ -128,6 +145,23 @@ impl Context {
         })
     }
 
+    /// Made on first use, since programs with an allocator of their own never need it.
+    fn small_pool(&self) -> Result<Handle> {
+        if let Some(&pool) = self.small_pool.get() {
+            return Ok(pool);
+        }
+        let (mut pool, mut kept) = (0, 2 * SMALL_SCRATCH_BYTES as u64);
+        // SAFETY: the pointers are to live values of the types that the calls expect.
+        self.enter_outside_capture(|api| unsafe {
+            call!(api, cuMemPoolCreate(&mut pool, &sys::PoolProperties::on(self.device)))?;
+            call!(
+                api,
+                cuMemPoolSetAttribute(pool, sys::POOL_RELEASE_THRESHOLD, (&raw mut kept).cast())
+            )
+        })?;
+        Ok(*self.small_pool.get_or_init(|| pool))
+    }
+
     /// Enqueues a transfer, unless it is empty, and waits for the stream, which must be live.
     unsafe fn transfer(
         &self,
@@ -205,11 +239,21 @@ impl Driver for Context {
         })
     }
 
+    fn has_memory_pools(&self) -> bool {
+        self.has_memory_pools
+    }
+
     unsafe fn allocate_async(&self, bytes: usize, stream: RawStream) -> Result<u64> {
         let mut address = 0;
+        let pool = (bytes <= SMALL_SCRATCH_BYTES).then(|| self.small_pool()).transpose()?;
         // SAFETY: the pointer is to a live integer, and the caller vouches for the stream.
         self.enter_for(stream, |api| unsafe {
-            call!(api, cuMemAllocAsync(&mut address, bytes, stream.0))
+            match pool {
+                Some(pool) => {
+                    call!(api, cuMemAllocFromPoolAsync(&mut address, bytes, pool, stream.0))
+                }
+                None => call!(api, cuMemAllocAsync(&mut address, bytes, stream.0)),
+            }
         })
         .map_err(|error| name_exhaustion(error, bytes))?;
         Ok(address)

@@ -50,6 +50,11 @@ pub trait Driver: Send + Sync {
     /// `address` must come from [`Driver::allocate`] and not be used again.
     unsafe fn free(&self, address: u64) -> Result<()>;
 
+    /// Whether [`Driver::allocate_async`] works.
+    fn has_memory_pools(&self) -> bool {
+        true
+    }
+
     /// Allocates in stream order, which a graph can capture.
     ///
     /// # Safety

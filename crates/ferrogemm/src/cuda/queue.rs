@@ -10,7 +10,7 @@ use crate::jit::KernelField;
 use crate::{Gpu, Result, Settings};
 
 /// More than any kernel's parameter struct.
-const PARAMETER_BYTES: usize = 1024;
+const PARAMETER_BYTES: usize = 1152;
 
 #[derive(Clone, Debug)]
 pub struct Queue {
@@ -57,7 +57,8 @@ impl Queue {
     pub(crate) fn resources(&self, settings: &Settings) -> Result<Resources> {
         // SAFETY: a queue's stream is live.
         let partition = unsafe { self.gpu.driver().partition(self.raw) }?;
-        Resources::within(partition, self.gpu.spec(), settings)
+        let has_scratch = self.allocator.is_some() || self.gpu.driver().has_memory_pools();
+        Ok(Resources { has_scratch, ..Resources::within(partition, self.gpu.spec(), settings)? })
     }
 
     /// The largest cluster that would fit, if the launch's own does not.

@@ -33,9 +33,17 @@ impl KernelSpec for RecordedKernel {
 /// compiles nothing and touches no memory, so tensors on `cuda:0` may have any address, and
 /// buffers hold nothing.
 #[derive(Default)]
-pub struct Recorder(Mutex<BTreeSet<RecordedKernel>>);
+pub struct Recorder {
+    kernels: Mutex<BTreeSet<RecordedKernel>>,
+    lacks_memory_pools: bool,
+}
 
 impl Recorder {
+    /// For a GPU that has no stream-ordered memory.
+    pub fn without_memory_pools() -> Self {
+        Self { lacks_memory_pools: true, ..Self::default() }
+    }
+
     /// A stream of such a GPU, whose work goes to this recorder.
     pub fn stream(self: &Arc<Self>, spec: DeviceSpec) -> Stream {
         Gpu::recording(spec, self.clone()).default_stream()
@@ -43,12 +51,12 @@ impl Recorder {
 
     /// The distinct kernels so far, by name.
     pub fn kernels(&self) -> Vec<RecordedKernel> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).iter().cloned().collect()
+        self.kernels.lock().unwrap_or_else(PoisonError::into_inner).iter().cloned().collect()
     }
 
     pub(super) fn record(&self, kernel: &impl KernelSpec) -> Function {
         let kernel = RecordedKernel { name: kernel.name(), source: kernel.source() };
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).insert(kernel);
+        self.kernels.lock().unwrap_or_else(PoisonError::into_inner).insert(kernel);
         Function(0)
     }
 }
@@ -61,6 +69,10 @@ impl Driver for Recorder {
 
     unsafe fn free(&self, _: u64) -> Result<()> {
         Ok(())
+    }
+
+    fn has_memory_pools(&self) -> bool {
+        !self.lacks_memory_pools
     }
 
     unsafe fn allocate_async(&self, _: usize, _: RawStream) -> Result<u64> {

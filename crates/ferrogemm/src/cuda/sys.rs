@@ -19,12 +19,16 @@ pub const DEVICE_L2_BYTES: c_uint = 38;
 pub const DEVICE_CAPABILITY_MAJOR: c_uint = 75;
 pub const DEVICE_CAPABILITY_MINOR: c_uint = 76;
 pub const DEVICE_SHARED_BYTES_OPT_IN: c_uint = 97;
+pub const DEVICE_HAS_MEMORY_POOLS: c_uint = 115;
 
 pub const FUNCTION_MAX_DYNAMIC_SHARED_BYTES: c_uint = 8;
 pub const LAUNCH_CLUSTER_DIMENSION: c_uint = 4;
 pub const LAUNCH_PROGRAMMATIC_SERIALIZATION: c_uint = 6;
 pub const STREAM_NON_BLOCKING: c_uint = 1;
 pub const CAPTURE_THREAD_LOCAL: c_uint = 1;
+const ALLOCATION_PINNED: c_uint = 1;
+const LOCATION_DEVICE: c_int = 1;
+pub const POOL_RELEASE_THRESHOLD: c_uint = 4;
 pub const CAPTURE_RELAXED: c_uint = 2;
 pub const INTERLEAVE_NONE: c_uint = 0;
 pub const FILL_WITH_ZEROS: c_uint = 0;
@@ -100,6 +104,26 @@ pub struct SmResource {
     tail: [c_uint; 11],
 }
 
+/// `CUmemPoolProps`.
+#[derive(Default)]
+#[repr(C)]
+pub struct PoolProperties {
+    allocation_type: c_uint,
+    handle_types: c_uint,
+    location: [c_int; 2],
+    rest: [u64; 9],
+}
+
+impl PoolProperties {
+    pub fn on(device: c_int) -> Self {
+        Self {
+            allocation_type: ALLOCATION_PINNED,
+            location: [LOCATION_DEVICE, device],
+            ..Self::default()
+        }
+    }
+}
+
 symbol_table! {
     /// What CUDA 12.4 added for green contexts.
     pub struct GreenApi {
@@ -126,6 +150,9 @@ symbol_table! {
         fn cuMemAlloc_v2(address: *mut u64, bytes: usize);
         fn cuMemFree_v2(address: u64);
         fn cuMemAllocAsync(address: *mut u64, bytes: usize, stream: Handle);
+        fn cuMemPoolCreate(pool: *mut Handle, properties: *const PoolProperties);
+        fn cuMemPoolSetAttribute(pool: Handle, attribute: c_uint, value: *mut c_void);
+        fn cuMemAllocFromPoolAsync(address: *mut u64, bytes: usize, pool: Handle, stream: Handle);
         fn cuMemFreeAsync(address: u64, stream: Handle);
         fn cuMemcpyHtoDAsync_v2(to: u64, from: *const u8, bytes: usize, stream: Handle);
         fn cuMemcpyDtoHAsync_v2(to: *mut u8, from: u64, bytes: usize, stream: Handle);

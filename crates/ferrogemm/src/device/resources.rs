@@ -22,6 +22,9 @@ pub(crate) struct Resources {
     pub memory_gb_per_s: u32,
     /// Every other choice of the planner leaves the order of the sums alone.
     pub may_split_k: bool,
+    pub may_skip_promotion: bool,
+    /// False where asking for scratch memory would fail, as on some virtual GPUs.
+    pub has_scratch: bool,
 }
 
 impl Resources {
@@ -49,6 +52,8 @@ impl Resources {
             l2_bytes: device.l2_bytes,
             memory_gb_per_s: device.memory_gb_per_s,
             may_split_k: !settings.batch_invariant,
+            may_skip_promotion: settings.fast_accumulation,
+            has_scratch: true,
         })
     }
 

@@ -3,6 +3,7 @@
 use fastrand::Rng;
 
 use super::array::{Array, encode};
+use crate::device::KernelPath;
 use crate::jit::KernelSpec;
 use crate::op::{Operation, Output};
 use crate::{DType, Format, Operand, Result, Stream};
@@ -96,6 +97,17 @@ impl Rig {
         let mut settings = self.stream.settings();
         settings.force(Some(plan));
         self.stream = self.stream.clone().with_settings(settings);
+    }
+
+    /// Other paths keep their own choice.
+    pub(crate) fn force_on_hopper(&mut self, plan: &str) {
+        let path = self
+            .stream
+            .queue()
+            .map(|queue| KernelPath::of(queue.gpu.spec(), &self.stream.settings()));
+        if path == Some(KernelPath::Hopper) {
+            self.force(plan);
+        }
     }
 
     /// An array of the elements whose bytes `fill` makes. It is told how many numbers they hold.

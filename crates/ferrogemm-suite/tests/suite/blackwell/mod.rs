@@ -36,6 +36,7 @@ fn tiling(cols: u32, cluster: Cluster) -> Tiling {
         cluster,
         is_compact,
         stages_whole_output,
+        splits_tail: false,
     }
 }
 

@@ -12,15 +12,17 @@ template <class Config> struct KGroupSchedule : DenseSchedule<Config> {
         return global_pointer<KGroup>(parameters.k_groups)[u32(tile.out_batch)];
     }
 
-    static DEVICE void for_each_tile(const Parameters& parameters, auto emit) {
+    template <class Turns = RoundRobin<Config>>
+    static DEVICE void for_each_tile(const Parameters& parameters, auto emit, Turns&& turns = {}) {
         wait_for_previous_kernel();
-        DenseSchedule<Config>::for_each_tile(parameters, [&](Tile tile) {
+        auto emit_with_depth = [&](Tile tile) {
             const KGroup& group = group_of(parameters, tile);
             // The scales are a stack whose matrices start one block apart.
             tile.a_batch = tile.b_batch = group.first_block;
             tile.k_count = group.k_stages;
             if (tile.k_count > 0 || !Config::adds_to_output) emit(tile);
-        });
+        };
+        DenseSchedule<Config>::for_each_tile(parameters, emit_with_depth, turns);
     }
 
     // Used by the producer warp that loads operands.

@@ -1,8 +1,8 @@
 // Reads any description of row groups as a list of segments. Whatever device memory holds, the segments lie
 // inside the tensors and do not overlap. `ops/gemm/cpu/grouped.rs` follows the same rules.
 #pragma once
-#include "common/strided.cuh"
 #include "common/warp_scan.cuh"
+#include "gemm/schedule/entries.cuh"
 
 struct Segment {
     i32 group;
@@ -12,16 +12,36 @@ struct Segment {
     i32 start, end, zeros_end;
 };
 
-// One warp calls this. `visit` gets 32 segments at a time, one in each lane, some of them empty.
-DEVICE void for_each_segment(const RowGroupsView& groups, auto visit) {
+DEVICE i32 aligned_row(const RowGroupsView& groups, i32 row, u32 step) {
+    return smaller<u32>(round_up<u32>(row, step), groups.rows);
+}
+
+DEVICE Segment with_padding(const RowGroupsView& groups, Segment segment, i32 next_start) {
+    segment.zeros_end = smaller(aligned_row(groups, segment.end, groups.zeros_alignment), next_start);
+    return segment;
+}
+
+// One warp calls either of these. `visit` gets 32 segments at a time, one in each lane, some of them empty.
+// This one is for a few labels: each lane takes a row, and has the run that ends with it.
+template <class Label> DEVICE void for_each_labelled_segment(const RowGroupsView& labels, auto visit) {
+    i32 reached = 0;
+    NO_UNROLL for (i32 first = 0; first < labels.rows; first += WARP_SIZE) {
+        const i32 next = first + lane_index() + 1;
+        const Label own = read_label<Label>(labels, next - 1), following = read_label<Label>(labels, next);
+        const i32 group = group_of_label(labels, own);
+        const bool is_last = next == labels.rows || group != group_of_label(labels, following);
+        const i32 end = running_max(is_last ? next : reached), previous_end = __shfl_up_sync(ALL_LANES, end, 1);
+        const i32 start = lane_index() == 0 ? reached : previous_end;
+        reached = from_last_lane(end);
+        visit(with_padding(labels, {group, 0, start, group < labels.count ? end : start}, end));
+    }
+}
+
+// This one is for the other forms, and for labels that come with a list of their runs.
+DEVICE void for_each_listed_segment(const RowGroupsView& groups, auto visit) {
     enum Form : u32 { LABELS, ENDS, OFFSETS, COUNTS };
-    auto entry = [&](i32 index) -> i32 {
-        const u64 address = groups.address + u32(index) * groups.entry_bytes;
-        // Ahead of the wait for the previous kernel, L1 may still hold an earlier call's entries.
-        if (groups.is_settled) return *global_pointer<volatile i32>(address);
-        return *global_pointer<i32>(address);
-    };
-    auto aligned = [&](i32 row, u32 step) { return i32(smaller<u32>(round_up<u32>(row, step), groups.rows)); };
+    auto entry = [&](i32 index) { return read_entry(groups, index); };
+    auto aligned = [&](i32 row, u32 step) { return aligned_row(groups, row, step); };
     // The number of runs of equal labels, then where each starts, then the number of rows.
     const i32* runs = global_pointer<i32>(groups.runs);
 
@@ -61,7 +81,6 @@ DEVICE void for_each_segment(const RowGroupsView& groups, auto visit) {
             // The first offset only says where the first group starts.
             if (groups.form == OFFSETS && --segment.group < 0) segment.start = segment.end;
         }
-        segment.zeros_end = smaller(aligned(segment.end, groups.zeros_alignment), next_start);
-        visit(segment);
+        visit(with_padding(groups, segment, next_start));
     }
 }

@@ -5,6 +5,7 @@
 #include "gemm/sm100/products.cuh"
 #include "gemm/sm100/scales.cuh"
 #include "gemm/sm100/sums.cuh"
+#include "gemm/sm90/loaders.cuh"
 
 template <class Config>
 DEVICE void finish_tiles(const Parameters& parameters, TileQueue tiles, OperandStages<Config> stages,

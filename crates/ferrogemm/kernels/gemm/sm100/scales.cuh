@@ -1,7 +1,7 @@
 // The producer warp that fetches scales: FP32 ones for the warps that promote, or E8M0 ones for the hardware.
 #pragma once
 #include "gemm/sm100/stages.cuh"
-#include "gemm/sm90/loaders.cuh"
+#include "gemm/sm90/scale_loader.cuh"
 
 // One lane's share of an operand's E8M0 scales, which lie in words of four along K. `SPAN` rows and
 // `DEPTH` values along K take the same scale.

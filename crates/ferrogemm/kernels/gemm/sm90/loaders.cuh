@@ -1,12 +1,12 @@
-// The two producer warps: one issues TMA loads, the other fetches scales.
+// The producer warp that issues TMA loads.
 #pragma once
 #include "common/strided.cuh"
 #include "ptx/dependent_launch.cuh"
 #include "ptx/tma.cuh"
-#include "gemm/sm90/tile_scales.cuh"
+#include "gemm/sm90/stages.cuh"
 
-// `sm90/maps.rs` makes boxes of this size. Rows that need more of them take the whole box.
-constexpr i32 PIECE_LINES = 32, MOST_PIECES = 3;
+// Rows that need more of the shorter boxes take the whole box.
+constexpr i32 MOST_PIECES = 3;
 
 // One operand's part of a tile. When a pair shares it, each block multicasts half of every box to both. A
 // gated operand has one box of gates, and one of ups from `up_distance` lines further on.
@@ -16,7 +16,8 @@ template <class Config, u32 EXTENT, bool K_MAJOR, bool SHARED, bool GROUPED, boo
     static constexpr u32 LINES_PER_BOX = EXTENT / BOXES;
     static constexpr u32 MAPS_TO_EDGE_MAP = 2;
     // A tall tile takes a short group's rows in as many of the shorter boxes as cover them.
-    static constexpr bool IN_PIECES = GROUPED && K_MAJOR && !SHARED && EXTENT > 2 * PIECE_LINES;
+    static constexpr i32 PIECE_LINES = Config::piece_lines;
+    static constexpr bool IN_PIECES = GROUPED && PIECE_LINES > 0;
 
     const TensorMap* map;
     i32 origin, batch, up_distance = 0;
@@ -87,6 +88,17 @@ template <class Schedule>
     requires requires { typename Schedule::OperandMaps; }
 struct OperandMaps<Schedule> : Schedule::OperandMaps {};
 
+// Sums that TMA adds to the output would wait for memory. So each of a tile's last stages brings 32 rows into L2.
+template <class Config> DEVICE void prefetch_output(const Parameters& parameters, const Tile& tile, i32 stages_left) {
+    constexpr i32 BOX_ROWS = 16, BOX_COLS = Config::chunk_row_bytes / sizeof(f32);
+    if (stages_left >= ceil_div(tile.rows, 2 * BOX_ROWS)) return;
+    UNROLL for (i32 box = 0; box < 2 * Config::tile_cols / BOX_COLS; ++box) {
+        const Corner at{tile.col + box / 2 * BOX_COLS, tile.row + (2 * stages_left + box % 2) * BOX_ROWS,
+                        tile.out_batch};
+        tma_prefetch(&parameters.out_map, at, l2_policy(false));
+    }
+}
+
 template <class Config, class Pipeline>
 DEVICE void load_operands(const Parameters& parameters, TileQueue tiles, Pipeline stages) {
     // A Blackwell pair keeps half of B in each block, where a Hopper pair sends all of it to both.
@@ -105,7 +117,7 @@ DEVICE void load_operands(const Parameters& parameters, TileQueue tiles, Pipelin
                      B_IS_GROUPED, Config::is_gated && WHOLE_B>
             b(maps.b, parameters.b, tile.col, tile.b_batch);
         if constexpr (Schedule::HAS_RAGGED_ROWS)
-            (Config::is_swapped ? a.policy : b.policy) = l2_policy(tile.spans_group);
+            if (!tile.spans_group) (Config::is_swapped ? a.policy : b.policy) = l2_policy(false);
         if constexpr (Config::is_gated) {
             b.origin = parameters.gating.first_gate + tile.col / 2;
             b.up_distance = parameters.gating.first_up - parameters.gating.first_gate;
@@ -113,21 +125,28 @@ DEVICE void load_operands(const Parameters& parameters, TileQueue tiles, Pipelin
         if constexpr (!WHOLE_B) b.origin += cluster_rank() * (Config::is_gated ? b.up_distance : Config::tile_cols / 2);
         const u32 stage_bytes =
             parameters.stage_bytes - a.trim(parameters.a, tile.rows) - b.trim(parameters.b, tile.cols);
+        if constexpr (Config::feeds_tokens) (Config::is_swapped ? b.is_dead : a.is_dead) = true;
         if (is_first) {
             // L2 is coherent, so it can be filled while the previous kernel still runs.
-            if (elect_one()) {
+            if (parameters.a.prefetch_stages + parameters.b.prefetch_stages > 0 && elect_one()) {
                 a.prefetch(tile, parameters.a.prefetch_stages);
                 b.prefetch(tile, parameters.b.prefetch_stages);
             }
             wait_for_previous_kernel();
             is_first = false;
         }
-        NO_UNROLL for (i32 k = tile.k_first; k < tile.k_first + tile.k_count; ++k, stages.advance()) {
+        const i32 k_end = tile.k_first + tile.k_count;
+        if constexpr (Config::draws_tickets)
+            if (tile.k_count < parameters.tickets.lead_stages && elect_one()) stages.tile_wanted().arrive();
+        NO_UNROLL for (i32 k = tile.k_first; k < k_end; ++k, stages.advance()) {
             stages.wait_until_empty();
             if (elect_one()) {
+                if constexpr (Config::draws_tickets)
+                    if (k_end - k == parameters.tickets.lead_stages) stages.tile_wanted().arrive();
                 stages.full_barrier().arrive_expecting(stage_bytes);
                 a.load(k, stages.a(), stages.full_barrier());
                 b.load(k, stages.b(), stages.full_barrier());
+                if constexpr (Config::prefetches_output) prefetch_output<Config>(parameters, tile, k_end - 1 - k);
             }
             __syncwarp();
         }
@@ -139,73 +158,4 @@ DEVICE void load_operands(const Parameters& parameters, TileQueue tiles, Pipelin
         NO_UNROLL for (u32 stage = 0; stage < Config::stages; ++stage, stages.advance())
             stages.wait_until_empty();
     }
-}
-
-// One lane's share of an operand's scales: one entry for each `SPAN` rows of the tile. `cp.async` takes any
-// strides, which TMA does not.
-template <u32 EXTENT, u32 SPAN> struct ScaleColumn {
-    static constexpr u32 SCALE_BLOCK = 128;
-    static constexpr u32 COPIES = ceil_div(EXTENT / SPAN, WARP_SIZE);
-    static_assert(SPAN == 1 || COPIES == 1);
-
-    const Strided& scales;
-    u64 address;
-    i32 live_from_here;
-
-    DEVICE ScaleColumn(const Strided& scales, i32 origin, i32 live, i32 batch, i32 k_first) : scales(scales) {
-        u32 offset = lane_index() * SPAN, row = origin + offset;
-        address = byte_address(scales, batch, SPAN == 1 ? row : row / SCALE_BLOCK, k_first);
-        live_from_here = live - i32(offset);
-    }
-
-    DEVICE void copy_and_advance(u32 destination) {
-        u64 source = address;
-        UNROLL for (u32 copy = 0; copy < COPIES; ++copy, source += WARP_SIZE * scales.row_bytes)
-            if (i32(copy * WARP_SIZE) < live_from_here)
-                copy_word_async(destination + (copy * WARP_SIZE + lane_index()) * 4, source);
-        address += scales.col_bytes;
-    }
-};
-
-template <class Config> DEVICE auto row_scales_of(const Parameters& parameters, const Tile& tile) {
-    return ScaleColumn<Config::tile_rows, Config::a_scale_span>(
-        parameters.a_scales, tile.row, tile.rows, tile.a_batch, tile.k_first);
-}
-
-template <class Config> DEVICE auto col_scales_of(const Parameters& parameters, const Tile& tile) {
-    // A gated tile's second scale, which lane 1 fetches, is that of the ups.
-    const Gating& gating = parameters.gating;
-    i32 col = !Config::is_gated
-                  ? tile.col
-                  : tile.col / 2 + (lane_index() == 0 ? gating.first_gate : gating.first_up - Config::b_scale_span);
-    return ScaleColumn<Config::tile_cols, Config::b_scale_span>(
-        parameters.b_scales, col, tile.cols, tile.b_batch, tile.k_first);
-}
-
-template <class Config> DEVICE void load_scales(const Parameters& parameters, TileQueue tiles, Stages<Config> stages) {
-    using Layout = SharedLayout<Config>;
-    TileScales<Config> tile_scales(stages.shared());
-    wait_for_previous_kernel();
-    for (; tiles.wait(); tiles.pop()) {
-        Tile tile = tiles.front();
-        auto a = row_scales_of<Config>(parameters, tile);
-        auto b = col_scales_of<Config>(parameters, tile);
-        if constexpr (Layout::HAS_STAGE_SCALES) {
-            NO_UNROLL for (i32 k = 0; k < tile.k_count; ++k, stages.advance()) {
-                stages.wait_until_empty();
-                if constexpr (Config::a_scales_stages) a.copy_and_advance(stages.a_scales());
-                if constexpr (Config::b_scales_stages) b.copy_and_advance(stages.b_scales());
-                stages.full_barrier().arrive_after_copies();
-            }
-        }
-        // Last, since the wait for the previous tile's end would hold up the stages.
-        if constexpr (Layout::HAS_TILE_SCALES) {
-            tile_scales.wait_until_empty();
-            if constexpr (Config::a_scales_tile) a.copy_and_advance(tile_scales.of_rows());
-            if constexpr (Config::b_scales_tile) b.copy_and_advance(tile_scales.of_cols());
-            tile_scales.full_barrier().arrive_after_copies();
-            tile_scales.advance();
-        }
-    }
-    wait_for_own_copies();
 }

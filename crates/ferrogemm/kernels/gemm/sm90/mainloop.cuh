@@ -3,7 +3,7 @@
 #include "common/fragment.cuh"
 #include "gemm/sm90/stages.cuh"
 
-// 16-bit inputs: the tensor cores sum in FP32 themselves, so their work runs back to back.
+// The tensor cores keep the totals, so their work runs back to back. For 16-bit inputs those are FP32.
 template <class Config> struct DirectSum {
     template <u32 SLABS> static DEVICE void run(Fragment<Config>& total, Stages<Config>& stages, i32 k_count) {
         static_assert(Config::col_steps == 1);
@@ -56,7 +56,12 @@ template <class Config> struct PromotedSum {
 
     static DEVICE void read_col_scales(f32 (&scales)[COL_SCALES], u32 address, u32 first_col) {
         address += first_col / COL_SPAN * 4;
-        if constexpr (SCALE_PER_COLUMN) {
+        if constexpr (SCALE_PER_COLUMN && Layout::HAS_COL_SCALES_IN_FOURS) {
+            UNROLL for (u32 i = 0; i < COL_SCALES; i += 4) {
+                float4 four = load_shared_f32x4(address + (i * 4 + 2 * lane_col()) * 4);
+                scales[i] = four.x, scales[i + 1] = four.y, scales[i + 2] = four.z, scales[i + 3] = four.w;
+            }
+        } else if constexpr (SCALE_PER_COLUMN) {
             UNROLL for (u32 i = 0; i < COL_SCALES; i += 2) {
                 float2 pair = load_shared_f32x2(address + (i * 4 + lane_col()) * 4);
                 scales[i] = pair.x;

@@ -11,8 +11,13 @@ template <class Config> struct SharedLayout {
     // An operand's scales come with each stage, or once for the tile if they are constant along K.
     static constexpr u32 A_SCALE_BYTES = Config::a_scales_stages * ROW_SCALE_BYTES,
                          B_SCALE_BYTES = Config::b_scales_stages * COL_SCALE_BYTES;
-    static constexpr bool HAS_STAGE_SCALES = Config::a_scales_stages || Config::b_scales_stages,
-                          HAS_TILE_SCALES = Config::a_scales_tile || Config::b_scales_tile;
+    static constexpr bool HAS_TILE_SCALES = Config::a_scales_tile || Config::b_scales_tile;
+    // A lane then reads the scales of four of its columns at once.
+    static constexpr bool HAS_COL_SCALES_IN_FOURS = Config::b_scale_span == 1 && Config::tile_cols % 16 == 0;
+    // Tokens that are quantized on the way lie along the columns, and bring their own scales.
+    static constexpr bool QUANTIZES_TOKENS = Config::quantizer_warps > 0;
+    static constexpr bool COPIES_COL_SCALES = Config::b_scales_stages && !QUANTIZES_TOKENS,
+                          COPIES_STAGE_SCALES = Config::a_scales_stages || COPIES_COL_SCALES;
 
     // Swizzled areas come first, since they need 1 KiB alignment.
     static constexpr u32 EPILOGUE = Config::stages * (A_BYTES + B_BYTES);
@@ -21,7 +26,9 @@ template <class Config> struct SharedLayout {
     static constexpr u32 B_TILE_SCALES = A_TILE_SCALES + Config::a_scales_tile * ROW_SCALE_BYTES;
     static constexpr u32 TILE_SCALE_BARRIERS = B_TILE_SCALES + Config::b_scales_tile * COL_SCALE_BYTES;
     static constexpr u32 TILE_QUEUE = TILE_SCALE_BARRIERS + HAS_TILE_SCALES * Ring<1>::BYTES;
-    static constexpr u32 STAGE_BARRIERS = TILE_QUEUE + TileQueue::BYTES;
+    static constexpr u32 TICKET = TILE_QUEUE + TileQueue::BYTES, TICKET_BARRIERS = TICKET + Config::draws_tickets * 16;
+    static constexpr u32 GATHERED = TICKET_BARRIERS + Config::draws_tickets * 2 * Barrier::BYTES;
+    static constexpr u32 STAGE_BARRIERS = GATHERED + Config::gathers_tokens * Config::stages * Barrier::BYTES;
     static constexpr u32 EPILOGUE_BARRIERS = STAGE_BARRIERS + Ring<Config::stages>::BYTES;
     static_assert(EPILOGUE_BARRIERS + CONSUMER_WARPS * Barrier::BYTES == Config::shared_bytes);
 };
@@ -36,8 +43,18 @@ template <class Config> struct Stages : Ring<Config::stages> {
     DEVICE explicit Stages(u32 shared) : Ring<Config::stages>{shared + Layout::STAGE_BARRIERS} {}
 
     DEVICE void init() const {
-        Ring<Config::stages>::init(1 + (Layout::HAS_STAGE_SCALES ? WARP_SIZE : 0), Layout::CONSUMER_WARPS * SHARERS);
+        constexpr u32 OF_COPIES = Config::gathers_tokens ? 1 : Layout::COPIES_STAGE_SCALES ? WARP_SIZE : 0;
+        Ring<Config::stages>::init(1 + OF_COPIES + Layout::QUANTIZES_TOKENS, Layout::CONSUMER_WARPS * SHARERS);
+        if constexpr (Config::gathers_tokens) {
+            UNROLL for (u32 slot = 0; slot < Config::stages; ++slot)
+                Barrier{shared() + Layout::GATHERED + slot * Barrier::BYTES}.init(WARP_SIZE);
+        }
     }
+
+    // Gathered rows arrive here first, since they need a fence before the tensor cores may read them.
+    DEVICE Barrier gathered_barrier() const { return {shared() + Layout::GATHERED + this->slot * Barrier::BYTES}; }
+    DEVICE Barrier tile_wanted() const { return {shared() + Layout::TICKET_BARRIERS}; }
+    DEVICE Barrier ticket_passed() const { return {tile_wanted().address + Barrier::BYTES}; }
 
     DEVICE void release() const { Ring<Config::stages>::template release<SHARERS>(); }
 
@@ -52,6 +69,13 @@ template <class Config> struct Stages : Ring<Config::stages> {
 
     DEVICE u32 shared() const { return this->barriers - Layout::STAGE_BARRIERS; }
 };
+
+// Where a stage keeps the scale of a column, or of a block of columns.
+template <class Config> DEVICE u32 col_scale_place(u32 col) {
+    return SharedLayout<Config>::HAS_COL_SCALES_IN_FOURS
+               ? (col & ~0b1110) | (col & 0b110) << 1 | (col & 0b1000) >> 2
+               : col;
+}
 
 // The product of those scales that count here.
 template <bool OF_ROW, bool OF_COL> DEVICE f32 scale_product(f32 row, f32 col) {

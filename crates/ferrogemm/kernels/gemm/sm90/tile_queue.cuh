@@ -19,7 +19,7 @@ struct TileQueue {
         if (elect_one()) {
             store_shared(slot(), tile.row, tile.col, tile.rows, tile.cols);
             store_shared(slot() + 16, tile.a_batch, tile.b_batch, tile.k_first, tile.k_count);
-            store_shared(slot() + 32, tile.out_batch, tile.is_below_another, tile.spans_group, 0);
+            store_shared(slot() + 32, tile.out_batch, tile.is_below_another, tile.spans_group, tile.tail_share);
             ring.full_barrier().arrive();
         }
         __syncwarp();
@@ -40,7 +40,7 @@ struct TileQueue {
              rest = load_shared_i32x4(slot() + 32);
         return {uniform(place.x),  uniform(place.y),  uniform(place.z), uniform(place.w),
                 uniform(source.x), uniform(source.y), uniform(rest.x),  uniform(source.z),
-                uniform(source.w), uniform(rest.y),   uniform(rest.z)};
+                uniform(source.w), uniform(rest.y),   uniform(rest.z),  uniform(rest.w)};
     }
 
     DEVICE void pop() {

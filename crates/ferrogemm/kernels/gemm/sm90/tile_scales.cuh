@@ -36,6 +36,12 @@ template <class Config> struct TileScales : Ring<1> {
         advance();
     }
 
+    DEVICE void skip() {
+        wait_until_full();
+        release();
+        advance();
+    }
+
 private:
     // Of this lane's two columns among the eight from `first` on.
     DEVICE float2 col_scales(u32 first) const {

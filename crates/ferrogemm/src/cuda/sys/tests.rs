@@ -24,6 +24,10 @@ fn constants_match() {
     same! {
         ERROR_OUT_OF_MEMORY => cuda::CUresult::CUDA_ERROR_OUT_OF_MEMORY;
         ERROR_NO_DEVICE => cuda::CUresult::CUDA_ERROR_NO_DEVICE;
+        ALLOCATION_PINNED => cuda::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED;
+        LOCATION_DEVICE => cuda::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE;
+        POOL_RELEASE_THRESHOLD => cuda::CUmemPool_attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD;
+        DEVICE_HAS_MEMORY_POOLS => CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED;
         DEVICE_SM_COUNT => CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT;
         DEVICE_MEMORY_KHZ => CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE;
         DEVICE_MEMORY_BUS_BITS => CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH;
@@ -70,6 +74,7 @@ fn layouts_match() {
     }
     same!(TensorMap => cuda::CUtensorMap {});
     same!(SmResource => cuda::CUdevResource { sm_count => __bindgen_anon_1 });
+    same!(PoolProperties => cuda::CUmemPoolProps { allocation_type => allocType, location => location });
     same!(LaunchAttribute => cuda::CUlaunchAttribute { id => id, value => value });
     same!(LaunchConfig => cuda::CUlaunchConfig {
         grid => gridDimX,
@@ -138,6 +143,9 @@ fn functions_match() {
         cuMemAlloc_v2(_, _);
         cuMemFree_v2(_);
         cuMemAllocAsync(_, _, _);
+        cuMemPoolCreate(_, _);
+        cuMemPoolSetAttribute(_, _, _);
+        cuMemAllocFromPoolAsync(_, _, _, _);
         cuMemFreeAsync(_, _);
         cuMemcpyHtoDAsync_v2(_, _, _, _);
         cuMemcpyDtoHAsync_v2(_, _, _, _);

@@ -1,6 +1,7 @@
 //! The one place that chooses a product's route. It is pure, so any GPU can be planned for anywhere.
 
-use super::job::{GemmJob, Grouping, RowForm};
+use super::feed::{Feed, MOST_QUANTIZED_TOKENS, TokenFeed};
+use super::job::{GemmJob, Grouping, Product, RowForm};
 use super::mixed_input::tiling::MixedTiling;
 use super::mixed_input::{MixedPlan, MixedProblem};
 use super::plan::{MainKernel, Plan};
@@ -10,7 +11,7 @@ use super::tiled::maps::is_padded;
 use super::tiled::problem::Problem;
 use super::tiled::{Pick, microscales};
 use super::tuning::{self, TunedProduct};
-use crate::device::Resources;
+use crate::device::{KernelPath, Resources};
 use crate::format::Factor;
 use crate::kernel::tma;
 use crate::{Device, DeviceSpec, Error, Format, Result, Settings, Tensor};
@@ -67,7 +68,7 @@ pub trait Planned {
     ) -> Result<Option<(String, [u32; 3])>> {
         let (job, resources) =
             (non_empty(self, out)?.with_a_quantized()?, Resources::new(device, &settings)?);
-        Ok(TunedProduct::of(&job, resources.path).map(|tuned| (tuned.op(), tuned.shape)))
+        Ok(TunedProduct::of(&job, &resources).map(|tuned| (tuned.op(), tuned.shape)))
     }
 }
 
@@ -114,6 +115,12 @@ fn routes(job: &GemmJob, resources: &Resources, settings: Settings) -> (Route, O
 impl GemmJob {
     /// The forced plan, or else the tuned one, or else the cheapest of the usual route.
     pub(crate) fn plan(&self, resources: &Resources, settings: Settings) -> Result<Plan> {
+        // A forced tiling may not be one that can quantize.
+        if let Some(fed) = self.with_a_fed(resources)?
+            && let Ok(plan) = fed.plan(resources, settings)
+        {
+            return Ok(plan);
+        }
         let quantized = self.quantizes_a.map(|_| self.with_a_quantized()).transpose()?;
         let dispatch = Dispatch { call: self, job: quantized.as_ref().unwrap_or(self), resources };
         let (usual, other) = routes(dispatch.job, resources, settings);
@@ -142,6 +149,9 @@ impl GemmJob {
     }
 
     fn candidates(&self, resources: &Resources, settings: Settings) -> Result<Vec<Plan>> {
+        if let Some(fed) = self.with_a_fed(resources)? {
+            return fed.candidates(resources, settings);
+        }
         let job = &self.with_a_quantized()?;
         let (dispatch, (usual, other)) =
             (Dispatch { call: self, job, resources }, routes(job, resources, settings));
@@ -150,6 +160,18 @@ impl GemmJob {
             plans.extend(dispatch.candidates(route)?);
         }
         Ok(plans)
+    }
+
+    /// The job whose kernel quantizes `a` itself, where there is one and that pays.
+    pub(super) fn with_a_fed(&self, resources: &Resources) -> Result<Option<Self>> {
+        let (x, Product { m, k, .. }) = (self.product.a.values, self.product);
+        let feed = Feed::Quantize(x.dtype);
+        let pays = self.quantizes_a == Some(Format::FP8_TOKEN)
+            && resources.path == KernelPath::Hopper
+            && m <= MOST_QUANTIZED_TOKENS
+            && feed.can_read(&x, k);
+        let fed = |job| Self { tokens: Some(TokenFeed::new(feed, x)), ..job };
+        pays.then(|| self.with_a_quantized().map(fed)).transpose()
     }
 
     /// The job once any quantizing is done. Plans depend on addresses only through their alignment.
@@ -189,7 +211,7 @@ impl Dispatch<'_> {
                     pick,
                 )?)
             } else {
-                let problem = Problem::of(converted.job, resources.path);
+                let problem = Problem::of(converted.job, resources);
                 // What was tuned for BF16 or FP8 also serves the products that are converted to it.
                 let may_be_tuned = pick == Pick::Cheapest && converted.conversion.is_some();
                 let name = may_be_tuned.then(|| tuning::stored(converted.job, resources)).flatten();
@@ -214,7 +236,7 @@ impl Dispatch<'_> {
                     .map(complete)
                     .collect();
             }
-            let problem = Problem::of(converted.job, self.resources.path);
+            let problem = Problem::of(converted.job, self.resources);
             let plans = planner::candidates(&problem, self.resources).into_iter();
             plans.map(|plan| complete(MainKernel::Tiled(problem, plan))).collect()
         })
@@ -246,7 +268,7 @@ impl Dispatch<'_> {
             self.call.quantizes_a.filter(|_| conversion != Some(Conversion::DequantizeLayer));
         let mut pre_passes = PrePasses { quantizes_a, conversion, ..PrePasses::default() };
         let group_pass = match &job.grouping {
-            Grouping::Rows(groups) if groups.form == RowForm::Labels => {
+            Grouping::Rows(groups) if groups.form == RowForm::Labels && !main.scans_labels() => {
                 Some("find the runs of the labels")
             }
             Grouping::K(_) => Some("make a tensor map for each group"),
@@ -259,6 +281,7 @@ impl Dispatch<'_> {
                     repacks(factor, shape, side, &main);
             }
         }
+        pre_passes.repacks_values[0] &= job.tokens.is_none();
         Plan { pre_passes, group_pass, converted_bytes: bytes, main, resources: *self.resources }
     }
 }

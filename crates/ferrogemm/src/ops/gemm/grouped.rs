@@ -160,12 +160,14 @@ impl Planned for GroupedGemm<'_> {
         let groups = Groups {
             form,
             entries: Matrices::of(entries),
+            first_label: 0,
             alignment,
             zeros_alignment: self.zeros_alignment,
             expected_total: self
                 .expected_rows
                 .map_or(unpadded_rows, |rows| rows.saturating_mul(count).min(all_rows)),
             is_settled: false,
+            is_shuffled: false,
         };
         Ok(GemmJob { grouping: Grouping::Rows(groups), ..product.job() })
     }

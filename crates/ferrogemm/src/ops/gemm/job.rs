@@ -2,9 +2,10 @@
 
 use std::fmt::{self, Display, Formatter};
 
+use super::feed::TokenFeed;
+use super::gating::Gating;
 use crate::Format;
 use crate::format::{Factor, SCALE_BLOCK, Scales};
-use crate::jit::kernel_struct;
 use crate::tensor::Matrices;
 
 /// A product with all that steers its dispatch.
@@ -16,6 +17,8 @@ pub struct GemmJob {
     pub(crate) quantizes_a: Option<Format>,
     /// Only the tuned paths have this epilogue, and only for block FP8 in groups of rows.
     pub(crate) gated: Option<GatedOutput>,
+    /// Only Hopper's tiled kernel takes one, and only with block-FP8 weights.
+    pub(crate) tokens: Option<TokenFeed>,
 }
 
 /// With groups, the product's batch counts them.
@@ -64,16 +67,6 @@ pub(crate) struct GatedOutput {
     pub scales: Matrices,
 }
 
-kernel_struct! {
-    /// Where an expert's two projections start among its outputs, and what clamps them.
-    pub(crate) struct Gating {
-        first_gate: u32,
-        first_up: u32,
-        has_limit: u32,
-        limit: f32,
-    }
-}
-
 /// A validated product: `out[i, m, n] = alpha * sum_k a[i, m, k] b[i, n, k] + bias + c`, added in
 /// that order. `c` is either the same as `out` or disjoint from it.
 #[derive(Clone, Copy, Debug)]
@@ -98,7 +91,13 @@ impl Product {
 
     /// The product with no groups, and nothing before or after it.
     pub fn job(self) -> GemmJob {
-        GemmJob { product: self, grouping: Grouping::None, quantizes_a: None, gated: None }
+        GemmJob {
+            product: self,
+            grouping: Grouping::None,
+            quantizes_a: None,
+            gated: None,
+            tokens: None,
+        }
     }
 
     /// Each factor with its batch, rows and K.
@@ -146,6 +145,8 @@ pub(crate) struct Groups {
     pub form: RowForm,
     /// One row of `i32`s or `i64`s.
     pub entries: Matrices,
+    /// The label of the first group. Only Hopper's tiled kernel takes any but zero.
+    pub first_label: usize,
     pub alignment: usize,
     /// One if no padding is to be zeroed.
     pub zeros_alignment: usize,
@@ -153,6 +154,8 @@ pub(crate) struct Groups {
     pub expected_total: usize,
     /// Whether the entries were final before the previous kernel let this one start.
     pub is_settled: bool,
+    /// Whether a group's rows may lie in another order on each run, which must change no bits.
+    pub is_shuffled: bool,
 }
 
 impl Groups {

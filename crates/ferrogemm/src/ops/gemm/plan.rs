@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use super::feed::Feed;
 use super::mixed_input::MixedPlan;
 use super::mixed_input::cost::MixedCostModel;
 use super::mixed_input::kernel::MixedKernel;
@@ -28,6 +29,17 @@ pub struct Plan {
 pub(super) enum MainKernel {
     Tiled(Problem, GemmPlan),
     MixedInput(MixedPlan),
+}
+
+impl MainKernel {
+    /// Whether it finds the runs of labels itself, of either width.
+    pub fn scans_labels(&self) -> bool {
+        matches!(self, Self::Tiled(Problem { labels: Some(_), .. }, _))
+    }
+
+    pub fn feed(&self) -> Option<Feed> {
+        if let Self::Tiled(problem, _) = self { problem.feed } else { None }
+    }
 }
 
 impl Plan {
@@ -80,6 +92,9 @@ impl fmt::Display for Plan {
         writeln!(formatter, "plan:      {}", self.name())?;
         for pass in self.pre_passes.describe().iter().map(String::as_str).chain(self.group_pass) {
             writeln!(formatter, "pre-pass:  {pass}")?;
+        }
+        if let Some(feed) = self.main.feed() {
+            writeln!(formatter, "tokens:    {} by the kernel itself", feed.in_words())?;
         }
         match &self.main {
             MainKernel::Tiled(_, plan) => plan.fmt(formatter)?,

@@ -35,13 +35,18 @@ pub(crate) const SAMPLES: &[Sample] = &[
     Sample::exact("gemm, MXFP8 by MXFP4", |rig| {
         dense(rig, "mxfp8:mxfp4".parse()?, [13, 136, 384], F32)
     }),
+    Sample::exact("gemm, FP8, split tail", split_tail),
     Sample::exact("grouped gemm, labels", labelled_groups),
+    Sample::exact("grouped gemm, padded labels", padded_groups),
     Sample::exact("grouped gemm, counts", masked_groups),
     Sample::exact("grouped gemm, int64 offsets", wide_offsets),
     Sample::exact("k-grouped gemm", k_groups),
     Sample::exact("k-grouped gemm, MXFP8", microscaled_k_groups),
     Sample::compiled("gemm, pre-passes", pre_passes),
 ];
+
+/// What DeepGEMM's contiguous layout pads groups to.
+const ENGINES_PADDING: usize = 128;
 
 /// A model's `[N, K]` weights, or one such matrix for each expert.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -60,8 +65,13 @@ impl GemmLayer {
         let Self { kind, experts, shape: [n, k] } = self;
         if let Some(groups) = experts {
             // Plans follow the rows in all while some groups are empty, then those of a group.
-            labelled(rig, kind, groups, [m, n, k], &[])?;
-            return labelled(rig, kind, groups, [(m * groups).min(i32::MAX as usize), n, k], &[]);
+            let forms = [Form::Offsets, Form::Labels(&[], 1), Form::Labels(&[], ENGINES_PADDING)];
+            for rows in [m, (m * groups).min(i32::MAX as usize)] {
+                forms
+                    .iter()
+                    .try_for_each(|&form| grouped(rig, kind, groups, [rows, n, k], form))?;
+            }
+            return Ok(());
         }
         if kind.accumulates {
             // A weight gradient sums over the tokens.
@@ -116,29 +126,59 @@ fn operand((values, scales): &(Array, Option<Array>)) -> Operand<'_> {
         .map_or(values.view().into(), |scales| Operand::scaled(values.view(), scales.view()))
 }
 
-/// `runs` has each label with its number of rows. The other forms use some of the same kernels.
-fn labelled(
+/// The other forms take the same kernels as offsets.
+#[derive(Clone, Copy)]
+enum Form<'a> {
+    /// Of empty groups.
+    Offsets,
+    /// Each label with its number of rows, and what zeros fill the groups up to.
+    Labels(&'a [(i32, usize)], usize),
+}
+
+fn grouped(
     rig: &mut Rig,
     kind: ProductKind,
     groups: usize,
     [m, n, k]: [usize; 3],
-    runs: &[(i32, usize)],
+    form: Form<'_>,
 ) -> Result<()> {
     let (a, b) = (
         arrays(rig, kind.inputs[0], &[], [m, k])?,
         arrays(rig, kind.inputs[1], &[groups], [n, k])?,
     );
+    let gemm = |groups| GroupedGemm::new(operand(&a), operand(&b).t(), groups);
+    let Form::Labels(runs, padding) = form else {
+        let offsets =
+            rig.filled(I32, &[groups + 1], |_, _| vec![0; (groups + 1) * size_of::<i32>()])?;
+        return rig.run(&gemm(RowGroups::Offsets(offsets.view()))).map(drop);
+    };
     let labels = rig.filled(I32, &[m], |_, _| {
         let labels = runs.iter().flat_map(|&(label, rows)| repeat_n(label, rows)).chain(repeat(-1));
         labels.take(m).flat_map(i32::to_le_bytes).collect()
     })?;
-    rig.run(&GroupedGemm::new(operand(&a), operand(&b).t(), RowGroups::Labels(labels.view())))
-        .map(drop)
+    rig.run(&gemm(RowGroups::Labels(labels.view())).zero_padding(padding)).map(drop)
 }
 
 fn labelled_groups(rig: &mut Rig) -> Result<()> {
     rig.use_few_multiprocessors();
-    labelled(rig, ProductKind::BF16, 3, [260, 248, 200], &[(2, 150), (-1, 9), (0, 101)])
+    grouped(
+        rig,
+        ProductKind::BF16,
+        3,
+        [260, 248, 200],
+        Form::Labels(&[(2, 150), (-1, 9), (0, 101)], 1),
+    )
+}
+
+fn padded_groups(rig: &mut Rig) -> Result<()> {
+    rig.use_few_multiprocessors();
+    let runs = Form::Labels(&[(0, 150), (-1, 106), (2, 9)], ENGINES_PADDING);
+    grouped(rig, ProductKind::FP8, 3, [520, 520, 256], runs)
+}
+
+fn split_tail(rig: &mut Rig) -> Result<()> {
+    rig.force_on_hopper("128x96_tail");
+    dense(rig, ProductKind::FP8, [100, 88, 2304], BF16)
 }
 
 fn masked_groups(rig: &mut Rig) -> Result<()> {

@@ -53,7 +53,7 @@ pub(super) struct TunedProduct {
 
 impl TunedProduct {
     /// `None` for products that cannot be tuned.
-    pub fn of(job: &GemmJob, path: KernelPath) -> Option<Self> {
+    pub fn of(job: &GemmJob, resources: &Resources) -> Option<Self> {
         let (product, [batch, m, n, k]) =
             (&job.product, job.typical_sizes().map(|size| size as u32));
         // An entry serves activations whatever rows share their scales.
@@ -71,7 +71,7 @@ impl TunedProduct {
         let accumulates = product.c.is_some();
         // One scale for each channel takes other tiles than one for each channel and 128 of K.
         let b = match input(&product.b, n == 1) {
-            Input::Scaled(Format::FP8_TOKEN) if Problem::of(job, path).b.scales_tile => {
+            Input::Scaled(Format::FP8_TOKEN) if Problem::of(job, resources).b.scales_tile => {
                 Input::Scaled(Format::FP8_ROW)
             }
             other => other,
@@ -84,15 +84,18 @@ impl TunedProduct {
             _ => return None,
         };
         let is_k_major = |(factor, [_, len, k]): (&Factor, [usize; 3])| {
-            !is_transposable(&factor.values, len, k, path)
+            !is_transposable(&factor.values, len, k, resources.path)
         };
         let has_usual_output =
             product.out.dtype == kind.output() && product.c.is_none_or(|c| c == product.out);
-        (has_usual_output && product.factors().into_iter().all(is_k_major)).then_some(Self {
-            kind,
-            groups,
-            shape: [m, n, k],
-        })
+        // Entries were timed on kernels that promote, and whose tokens come by TMA.
+        let skips_promotion = resources.may_skip_promotion && {
+            let problem = Problem::of(job, resources);
+            problem.is_scaled() && !problem.is_promoted
+        };
+        let has_usual_kernel = job.tokens.is_none() && !skips_promotion;
+        (has_usual_output && has_usual_kernel && product.factors().into_iter().all(is_k_major))
+            .then_some(Self { kind, groups, shape: [m, n, k] })
     }
 
     /// Its `OP` in the file, on a tuned path.
@@ -136,7 +139,7 @@ pub(super) fn stored(job: &GemmJob, resources: &Resources) -> Option<&'static st
     }
     let is_portable = resources.path == KernelPath::Portable;
     names
-        .get(&(gpu_of(resources), is_portable, TunedProduct::of(job, resources.path)?))
+        .get(&(gpu_of(resources), is_portable, TunedProduct::of(job, resources)?))
         .map(String::as_str)
 }
 

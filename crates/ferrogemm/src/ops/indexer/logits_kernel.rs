@@ -82,7 +82,7 @@ impl LogitsKernel {
         let few_steps = problem.steps.filter(|&steps| steps <= most_rows as usize);
         let mma_rows = few_steps.map_or(most_rows, |steps| steps.next_power_of_two() as u32);
         let is_paged = problem.source != KeySource::Matrix;
-        // Where memory sets the pace, 50 to 70 KB in flight measure faster than more. Smaller
+        // Where memory sets the pace, about 70 KB in flight measure faster than more. Smaller
         // boxes need more stages for that, and to cover their more frequent look-ups.
         let has_whole_boxes =
             problem.source == KeySource::Boxes(SLAB_KEYS) && problem.head_size as u32 == LINE_BYTES;
@@ -92,7 +92,7 @@ impl LogitsKernel {
             // Tensor memory holds two accumulators for each of two warpgroups.
             _ if problem.path == KernelPath::Blackwell => (2, 8),
             _ if few_steps.is_none() || !has_whole_boxes => (3, 12),
-            ..=64 => (3, 6),
+            ..=64 => (3, 9),
             _ => (2, 8),
         };
         let mut kernel = Self {

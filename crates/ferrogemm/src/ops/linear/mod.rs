@@ -11,7 +11,7 @@ use crate::{DType, Device, Error, Format, Operand, Result, Stream, Tensor, Tenso
 const WEIGHT: Role = Role { values: "weight", scales: "weight's scales", k_is_last: true };
 
 /// `out = x @ weight.T + bias`, with `x` quantized on the way. On a GPU that adds at most one
-/// launch to those of [`Gemm`](crate::Gemm).
+/// launch to those of [`Gemm`](crate::Gemm), and on Hopper none for block FP8 and up to 16 tokens.
 ///
 /// | Weight | What becomes of `x` |
 /// |---|---|

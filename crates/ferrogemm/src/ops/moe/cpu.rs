@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use super::Layer;
 use super::steps::MoeStep;
-use super::workspace::{QuantizedRows, Workspace};
+use super::workspace::{Chain, QuantizedRows, Workspace};
 use crate::cpu::{element, lines, threads};
 use crate::format::SCALE_BLOCK;
 use crate::op::Job;
@@ -15,14 +15,14 @@ use crate::{Error, Result, Settings};
 /// # Safety
 /// The layer must describe host memory, with an output that nothing else uses.
 pub(crate) unsafe fn run(layer: &Layer, settings: Settings) -> Result<()> {
-    let (_, bytes) = Workspace::at(0, layer, false);
+    let (_, bytes) = Workspace::at(0, layer, Chain::Unfused);
     let mut memory = Vec::<u32>::new();
     memory.try_reserve_exact(bytes / size_of::<u32>()).map_err(|_| Error::OutOfMemory { bytes })?;
-    let (workspace, _) = Workspace::at(memory.as_mut_ptr() as u64, layer, false);
+    let (workspace, _) = Workspace::at(memory.as_mut_ptr() as u64, layer, Chain::Unfused);
     // SAFETY: the caller vouches for the layer, and each step reads only rows that an earlier wrote.
     unsafe {
         step(layer, &workspace, MoeStep::SortAndGather);
-        workspace.gate_up_job(layer, false).run(None, settings)?;
+        workspace.gate_up_job(layer).run(None, settings)?;
         step(layer, &workspace, MoeStep::Activate);
         workspace.down_job(layer).run(None, settings)?;
         step(layer, &workspace, MoeStep::Combine);

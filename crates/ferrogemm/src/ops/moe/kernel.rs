@@ -1,7 +1,7 @@
 //! The kernels around a layer's two products.
 
 use super::steps::MoeStep;
-use super::workspace::Workspace;
+use super::workspace::{Chain, Workspace};
 use super::{Layer, MAX_LOCAL_EXPERTS};
 use crate::cuda::driver::Launch;
 use crate::jit::{KernelSpec, kernel_struct};
@@ -18,6 +18,7 @@ const MAX_SORT_BLOCKS: usize = 64;
 kernel_struct! {
     pub(crate) struct SlotTable {
         address: u64,
+        row_tokens: u64,
         tokens: u32,
         top_k: u32,
         rows: u32,
@@ -56,7 +57,7 @@ kernel_struct! {
 pub(crate) struct StepKernel {
     /// What it does.
     pub step: MoeStep,
-    /// The type of the ids, if it sorts.
+    /// The type of the ids, if it sorts or nothing has.
     pub id: Option<DType>,
     /// The type of the tokens, of the gates and ups, or of the routing weights.
     pub input: Option<DType>,
@@ -97,7 +98,9 @@ impl KernelSpec for StepKernel {
     }
 
     fn shared_bytes(&self) -> u32 {
-        self.id.map_or(0, |_| counter_bytes(MAX_LOCAL_EXPERTS))
+        self.id
+            .filter(|_| self.step != MoeStep::Combine)
+            .map_or(0, |_| counter_bytes(MAX_LOCAL_EXPERTS))
     }
 
     fn source(&self) -> String {
@@ -137,12 +140,13 @@ pub(crate) fn step(
 ) -> KernelCall<StepKernel, Parameters> {
     let (placement, chunk) = (&workspace.placement, StepKernel::chunk(step));
     let sorts = matches!(step, MoeStep::Sort | MoeStep::SortAndGather);
-    let id = sorts.then_some(layer.ids.dtype);
+    let id = (sorts || workspace.chain == Chain::Short).then_some(layer.ids.dtype);
     let mut kernel =
         StepKernel { step, id, input: None, output: None, has_vectors: true, clamps: false };
     let mut parameters = Parameters {
         slots: SlotTable {
             address: workspace.slot_rows,
+            row_tokens: workspace.row_tokens,
             tokens: layer.tokens as u32,
             top_k: layer.top_k as u32,
             rows: placement.rows as u32,

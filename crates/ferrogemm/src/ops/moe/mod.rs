@@ -1,5 +1,6 @@
 //! A whole FP8 mixture-of-experts layer.
 
+mod chain;
 mod cpu;
 mod gpu;
 mod kernel;
@@ -7,7 +8,7 @@ pub(crate) mod sample;
 mod steps;
 mod workspace;
 
-use workspace::Workspace;
+use workspace::{Chain, Workspace};
 
 use crate::cuda::queue::Queue;
 use crate::format::{Accepted, Factor, Role};
@@ -255,7 +256,7 @@ impl Operation<1> for Moe<'_> {
 impl Planned for Moe<'_> {
     fn job(&self, out: &Tensor<'_>, device: Device) -> Result<GemmJob> {
         let layer = self.layer(out, device)?;
-        Ok(Workspace::at(0, &layer, true).0.gate_up_job(&layer, true))
+        Ok(Workspace::at(0, &layer, Chain::Fused).0.gate_up_job(&layer))
     }
 }
 
@@ -282,6 +283,17 @@ pub(crate) struct Layer {
 impl Layer {
     pub fn slots(&self) -> usize {
         self.tokens * self.top_k
+    }
+
+    /// The ids as one row, if they are evenly spaced.
+    fn slot_ids(&self) -> Option<Matrices> {
+        let Matrices { row_stride, col_stride, .. } = self.ids;
+        let step = if self.top_k == 1 { row_stride } else { col_stride };
+        (self.tokens == 1 || row_stride == self.top_k * step).then_some(Matrices {
+            row_stride: 0,
+            col_stride: step,
+            ..self.ids
+        })
     }
 }
 

@@ -9,14 +9,18 @@ use crate::{Format, Result};
 
 pub(crate) const SAMPLES: &[Sample] = &[
     // The GPU's exponential is approximate, which can move an activation by one step of E4M3.
-    Sample::within(0.03, "moe", |rig| {
-        // The portable path never fuses, so between them the paths check both ways.
-        rig.force("fused");
-        let layer = MoeLayer { local: 3, total: 3, top_k: 2, hidden: 256, intermediate: 128 };
-        layer.call_with_ids(rig, 9, I32)
-    }),
+    Sample::within(0.03, "moe", |rig| in_chain(rig, "fused", 9)),
+    Sample::within(0.03, "moe, gathering", |rig| in_chain(rig, "gathering", 9)),
+    Sample::within(0.03, "moe, few tokens", |rig| in_chain(rig, "short", 2)),
     Sample::compiled("moe, every step", every_step),
 ];
+
+/// A path that lacks the chain takes the nearest, so between them the paths check all.
+fn in_chain(rig: &mut Rig, chain: &'static str, tokens: usize) -> Result<()> {
+    rig.force(chain);
+    let layer = MoeLayer { local: 3, total: 3, top_k: 2, hidden: 256, intermediate: 128 };
+    layer.call_with_ids(rig, tokens, I32)
+}
 
 /// One device's share of a block-FP8 layer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -63,6 +67,7 @@ fn every_step(rig: &mut Rig) -> Result<()> {
         (MoeStep::Activate, None, Some(F32), None),
         (MoeStep::Combine, None, Some(F32), Some(BF16)),
         (MoeStep::Combine, None, Some(BF16), Some(F32)),
+        (MoeStep::Combine, Some(I64), Some(F32), Some(BF16)),
     ];
     rig.load(steps.into_iter().flat_map(|(step, id, input, output)| {
         [true, false].map(|has_vectors| StepKernel {

@@ -3,7 +3,7 @@
 
 use std::array::from_fn;
 
-use super::workspace::{Placement, QuantizedRows, ROW_PADDING, Workspace};
+use super::workspace::{Chain, Placement, QuantizedRows, ROW_PADDING, Workspace};
 use super::{Layer, Moe, cpu, gpu};
 use crate::format::SCALE_BLOCK;
 use crate::kernel::has_vectors;
@@ -113,6 +113,8 @@ fn workspace(
         Ok(QuantizedRows { values: rows(values, DType::E4M3, cols)?, scales })
     };
     Ok(Workspace {
+        chain: Chain::Unfused,
+        row_tokens: 0,
         placement: Placement {
             rows: matrices * matrix_rows,
             matrix_rows: matrix_rows.max(1),

@@ -6,7 +6,9 @@ mod tiled;
 
 use super::job::{GemmJob, Grouping, RowForm};
 use super::plan::{MainKernel, Plan};
+use super::planner::PathKernel;
 use super::pre_pass::label_runs;
+use super::sm90;
 use super::tiled::parameters::{Parameters, RowGroupsView};
 use crate::cuda::driver::{Function, Launch};
 use crate::cuda::queue::Queue;
@@ -14,29 +16,34 @@ use crate::cuda::scratch::Scratches;
 use crate::kernel::narrow::narrow;
 use crate::{Result, Settings};
 
-/// Quantized activations, three copies for each operand, and the groups' entries and list or table.
-const MOST_ALLOCATIONS: usize = 9;
+/// Quantized activations, three copies for each operand, the groups' entries and list or table, and
+/// what blocks share.
+const MOST_ALLOCATIONS: usize = 10;
 
 /// # Safety
 /// The job must describe memory of the queue's device that outlasts the work.
 pub(super) unsafe fn run(job: &GemmJob, queue: &Queue, settings: Settings) -> Result<()> {
     let (plan, function, launch) = plan_that_fits(job, queue, settings)?;
-    let (mut job, mut scratch) = (*job, Scratches::<MOST_ALLOCATIONS>::new(queue));
+    let fed = plan.main.feed().map(|_| job.with_a_fed(&plan.resources)).transpose()?.flatten();
+    let (mut job, mut scratch) = (fed.unwrap_or(*job), Scratches::<MOST_ALLOCATIONS>::new(queue));
+    let scans_labels = plan.main.scans_labels();
     let mut allocate = |bytes| scratch.allocate(bytes);
     // SAFETY: passed on from the caller. Scratch is released in stream order, and kernels clamp
     // what they read of groups.
     unsafe {
-        if let Some((entries, len)) = job.group_entries() {
+        if let Some((entries, len)) = job.group_entries().filter(|_| !scans_labels) {
             narrow(queue, settings, entries, [1, len], &mut allocate)?;
         }
         plan.pre_passes.enqueue(queue, settings, &mut job, &mut allocate)?;
         let row_groups = match &job.grouping {
-            Grouping::Rows(groups) if groups.form == RowForm::Labels => label_runs::enqueue(
-                queue,
-                settings,
-                RowGroupsView::new(&job.product, groups),
-                &mut allocate,
-            )?,
+            Grouping::Rows(groups) if groups.form == RowForm::Labels && !scans_labels => {
+                label_runs::enqueue(
+                    queue,
+                    settings,
+                    RowGroupsView::new(&job.product, groups),
+                    &mut allocate,
+                )?
+            }
             Grouping::Rows(groups) => RowGroupsView::new(&job.product, groups),
             Grouping::None | Grouping::K(_) => RowGroupsView::default(),
         };
@@ -54,7 +61,7 @@ pub(super) unsafe fn run(job: &GemmJob, queue: &Queue, settings: Settings) -> Re
                         (&job.product, split),
                         (problem, plan),
                         &mut parameters,
-                        allocate,
+                        &mut allocate,
                     )?,
                     _ => tiled::bind(queue, &job.product, problem, plan, &mut parameters)?,
                 }
@@ -62,6 +69,14 @@ pub(super) unsafe fn run(job: &GemmJob, queue: &Queue, settings: Settings) -> Re
                 if let Some(gated) = &job.gated {
                     (parameters.gating, parameters.out_scales) =
                         (gated.gating, gated.scales.into());
+                }
+                if let Some(tokens) = &job.tokens {
+                    parameters.set_tokens(tokens);
+                }
+                if let PathKernel::Hopper(kernel) = &plan.kernel
+                    && (kernel.draws_tickets || plan.tiling.splits_tail)
+                {
+                    sm90::set_turns(problem, &plan.tiling, plan.blocks, &mut parameters, allocate)?;
                 }
                 queue.launch(function, &launch, &parameters)
             }

@@ -26,7 +26,7 @@ fn plans(
     macro_rules! of_path {
         ($path:ident, $kernel:ident) => {
             $path::tilings(problem)
-                .filter(|tiling| wanted(tiling, $path::is_plausible(problem, tiling)))
+                .filter(|tiling| wanted(tiling, $path::is_plausible(problem, tiling, resources)))
                 .filter_map(|tiling| $path::plan(problem, tiling, resources))
                 .map(|plan| plan.map(PathKernel::$kernel))
                 .collect()

@@ -228,6 +228,10 @@ impl KernelSpec for BlackwellKernel {
             ("b_is_k_major", &b.is_k_major),
             ("shares_a", &false),
             ("shares_b", &(self.blocks() == 2)),
+            ("piece_lines", &0),
+            ("feeds_tokens", &false),
+            ("draws_tickets", &false),
+            ("prefetches_output", &false),
             ("adds_to_output", &epilogue.adds_to_output()),
         ];
         let (schedule_header, schedule) = self.schedule.header_and_type();

@@ -36,12 +36,13 @@ pub(super) fn tilings(_: &Problem) -> impl Iterator<Item = Tiling> {
             cluster,
             is_compact: false,
             stages_whole_output: false,
+            splits_tail: false,
         })
     })
 }
 
 /// Rules out tilings that never win, which keeps the set of kernels small.
-pub(super) fn is_plausible(problem: &Problem, tiling: &Tiling) -> bool {
+pub(super) fn is_plausible(problem: &Problem, tiling: &Tiling, _: &Resources) -> bool {
     let (a, b) = problem.with_longest_group().sides(tiling.is_swapped);
     let orientation_helps = !tiling.is_swapped
         || (b.len <= tiling.cols && b.len <= 128 && b.len < a.len)

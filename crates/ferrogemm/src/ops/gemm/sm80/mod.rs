@@ -51,6 +51,7 @@ impl Shape {
             // Four warps alone would leave the tensor cores idle at every barrier.
             is_compact: self.warpgroups == 1,
             stages_whole_output: false,
+            splits_tail: false,
         }
     }
 }
@@ -60,7 +61,7 @@ pub(super) fn tilings(_: &Problem) -> impl Iterator<Item = Tiling> {
 }
 
 /// Rules out tilings that never win, which keeps the set of kernels small.
-pub(super) fn is_plausible(problem: &Problem, tiling: &Tiling) -> bool {
+pub(super) fn is_plausible(problem: &Problem, tiling: &Tiling, _: &Resources) -> bool {
     let (a, b) = problem.with_longest_group().sides(tiling.is_swapped);
     let orientation_helps = !tiling.is_swapped
         || (b.len <= 64 && b.len < a.len && b.len <= tiling.cols)

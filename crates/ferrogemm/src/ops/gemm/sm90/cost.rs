@@ -1,100 +1,139 @@
 //! Prices a workload. Several limits bound a kernel, and the tightest one sets its time.
 
+use super::skew::Exposure;
 use super::workload::Workload;
 use crate::ops::gemm::fitted::{CLOCKS_PER_MICROSECOND, cost_model, soft_max};
 use crate::ops::gemm::tiled::epilogue::Epilogue;
-use crate::ops::gemm::tiled::tiling::Cluster;
+use crate::ops::gemm::tiled::tiling::{Cluster, Tiling};
 
 cost_model! { CostModel {
     /// From one kernel's end to the next one's first product.
-    launch: 1220.0,
+    launch: 1190.0,
     /// Extra for a block that cannot start up beside its predecessor.
-    exclusive_launch: 976.0,
+    exclusive_launch: 987.0,
     /// What a compact block pays in its place when it must first wait for its groups.
-    grouped_launch: 2410.0,
-    cluster_launch: 149.0,
+    grouped_launch: 2980.0,
+    cluster_launch: 129.0,
+    /// Extra for each block of a cluster.
+    cluster_block: 59.8,
     /// For each of a pair's stages, which both blocks must free.
-    pair_refill: 241.0,
+    pair_refill: 137.0,
     /// For each stage, in a pair that shares its rows and in one that shares its columns.
-    shared_rows_stage: 17.8,
-    shared_cols_stage: 13.0,
+    shared_rows_stage: 23.2,
+    shared_cols_stage: 12.6,
+    /// The first of those, where a stage is freed while the next is multiplied.
+    unpromoted_shared_rows_stage: 8.0,
     /// For each 128 bytes that pass through shared memory.
-    shared_line: 0.704,
+    shared_line: 0.759,
     /// For each 128 bytes that one multiprocessor fetches.
-    fetched_line: 0.759,
+    fetched_line: 0.856,
+    /// Extra for those of the larger operand, which come from memory.
+    cold_line: 2.01,
     /// For each 128 bytes that L2 delivers to any multiprocessor.
-    l2_line: 0.0073,
+    l2_line: 0.00296,
     /// From freeing a stage to finding it filled.
-    refill: 2120.0,
+    refill: 1990.0,
     /// From a warpgroup's last product to its next, besides the promotion.
-    scaled_step: 136.0,
-    unscaled_step: 257.0,
+    scaled_step: 101.0,
+    unscaled_step: 165.0,
     /// For each value that a thread promotes, with block scales and with one scale per column.
-    promotion: 0.32,
-    column_promotion: 14.6,
+    promotion: 0.623,
+    column_promotion: 3.43,
     /// The latter, where the products of the scales are formed while the tensor cores work.
-    prepared_promotion: 7.68,
+    prepared_promotion: 3.17,
     /// Between one tile's products and the next's.
-    tile_change: 679.0,
+    tile_change: 500.0,
     /// For each of a warp's boxes, when it has staging for all of them and when it has not.
-    staged_box: 237.0,
-    recycled_box: 316.0,
+    staged_box: 104.0,
+    recycled_box: 130.0,
     /// Extra for the latter while writes alone would keep memory busy.
-    backed_up_box: 133.0,
+    backed_up_box: 28.3,
     /// For each byte of a staged row, for each slab.
-    staged_byte: 1.67,
-    direct_store: 46.1,
+    staged_byte: 1.098,
+    /// Extra for each of those that is added to the output.
+    added_byte: 4.01,
+    direct_store: 26.2,
     /// For activating and quantizing one slab.
     gated_slab: 1140.0,
     /// For the exchange of partial sums, and for each column of each slab in it.
-    exchange: 29.9,
-    exchanged_column: 20.4,
+    exchange: 13.1,
+    exchanged_column: 9.77,
+    /// For a last wave that is cut along K, for each further part, and for each column of each slab in it.
+    tail_start: 1050.0,
+    tail_part: 537.0,
+    tail_column: 14.8,
     /// The share of an epilogue during which the tensor cores idle.
-    exposed_epilogue: 0.447,
+    exposed_epilogue: 1.025,
     /// Memory time relative to the peak rate.
-    read_slowdown: 1.03,
-    write_slowdown: 1.51,
+    read_slowdown: 1.027,
+    write_slowdown: 1.098,
     /// Extra for reads: when multiprocessors have uneven shares, when clusters crowd some of them,
     /// and when several blocks read the same weights.
-    uneven_reads: 0.195,
-    crowded_reads: 0.0971,
-    repeated_reads: 0.182,
-    /// The first of those in groups, whose shares are only a guess.
-    uneven_grouped_reads: 0.0774,
+    uneven_reads: 0.0926,
+    crowded_reads: 0.0614,
+    repeated_reads: 0.163,
+    /// Extra for dense reads by swapped tiles, and by blocks that leave no room for the next kernel's.
+    swapped_reads: 0.0283,
+    exclusive_reads: 0.00631,
+    /// Extra for uneven shares in groups, whose shares are only a guess.
+    uneven_grouped_reads: 0.261,
     /// Extra for dense reads with room for only one stage, and less for each further one.
-    shallow_reads: 0.34,
+    shallow_reads: 0.423,
     /// The share of L2's time by which it delays memory, in dense products and in groups.
-    l2_delay: 0.0538,
-    grouped_l2_delay: 0.515,
+    l2_delay: 0.0274,
+    grouped_l2_delay: 0.455,
     /// Time that a pair loses in groups, relative to two single blocks.
-    grouped_pair: 0.14,
+    grouped_pair: 0.012,
+    /// Time lost to each kind of [`Exposure`].
+    split_groups: 0.0801,
+    uneven_pairs: 0.0127,
+    swapped_groups: 0.225,
+    narrow_groups: 0.00743,
+    /// The share of a group's dead slabs that take time all the same.
+    short_tiles: 0.872,
+    /// Factors for tall tiles of each kind, and for widths that end inside a line of the output.
+    three_promoting_warpgroups: 0.99,
+    three_warpgroups: 1.013,
+    two_promoted_slabs: 0.952,
+    two_slabs: 1.047,
+    odd_width: 1.002,
+    odd_promoted_width: 1.02,
+    /// A factor for giving up stages to stage a whole tile of results.
+    whole_staging: 1.006,
+    /// For a warp to quantize one stage: its loads and the rest, and each token.
+    quantized_stage: 754.0,
+    quantized_token: 57.4,
     /// Under full load the power limit lowers the clock, so all activity costs some time.
-    tensor_energy: 0.733,
-    unscaled_tensor_energy: 0.109,
-    shared_energy: 0.0451,
-    l2_energy: 1.48,
-    memory_energy: 0.0163,
+    tensor_energy: 0.715,
+    unscaled_tensor_energy: 0.127,
+    shared_energy: 0.0501,
+    l2_energy: 2.54,
+    memory_energy: 0.0082,
     /// How little the looser limits matter, within a stage and within a launch.
-    stage_sharpness: 4.4,
-    launch_sharpness: 9.28,
+    stage_sharpness: 5.38,
+    launch_sharpness: 4.79,
 }}
 
 impl CostModel {
     /// The estimated time of one call among back-to-back ones.
     pub fn microseconds(&self, work: &Workload) -> f32 {
+        let spread = if work.is_guess { self.short_tiles } else { 1.0 };
+        let critical_slabs = work.mean_slabs + spread * (work.critical_slabs - work.mean_slabs);
+        let work = &Workload { critical_slabs, ..*work };
         let tiling = &work.kernel.tiling;
         let epilogue = self.epilogue(work);
         let busiest_sm = work.turns
             * (work.stages_per_tile * self.stage(work)
                 + self.exposed_epilogue * epilogue
-                + self.tile_change);
+                + self.tile_change)
+            + self.tail(work);
 
         let stages = work.tiles * work.stages_per_tile;
         let l2 = stages * work.fetched_bytes / 128.0 * self.l2_line;
         let l2_delay = if work.is_guess { self.grouped_l2_delay } else { self.l2_delay };
         let memory = self.memory(work) + l2_delay * l2;
         let tensor_energy =
-            if work.kernel.is_scaled() { self.tensor_energy } else { self.unscaled_tensor_energy };
+            if work.kernel.is_promoted { self.tensor_energy } else { self.unscaled_tensor_energy };
         let stage_energy = tensor_energy * tensor_clocks(work, work.mean_slabs)
             + self.shared_energy * shared_lines(work, work.mean_slabs);
         let power =
@@ -106,14 +145,52 @@ impl CostModel {
                 true => 0.0,
                 false => self.exclusive_launch,
             }
-            + if tiling.cluster == Cluster::Single { 0.0 } else { self.cluster_launch };
-        let work_time =
-            soft_max([busiest_sm, l2, memory, power], self.launch_sharpness) * work.skew_slowdown;
+            + if tiling.cluster == Cluster::Single {
+                0.0
+            } else {
+                self.cluster_launch + self.cluster_block * tiling.cluster.size() as f32
+            };
+        let work_time = soft_max([busiest_sm, l2, memory, power], self.launch_sharpness)
+            * self.skew(work.exposure)
+            * self.shape(work);
         (start + work_time + epilogue) / CLOCKS_PER_MICROSECOND
+    }
+
+    fn tail(&self, work: &Workload) -> f32 {
+        let columns = work.critical_slabs * work.kernel.tiling.cols as f32;
+        let of_parts = (work.tail_parts - 1.0) * (self.tail_part + self.tail_column * columns);
+        if work.kernel.tiling.splits_tail { self.tail_start + of_parts } else { 0.0 }
+    }
+
+    /// What the counts miss about each kind of mainloop.
+    fn shape(&self, Workload { kernel, .. }: &Workload) -> f32 {
+        let Tiling { warpgroups, row_steps, cols, .. } = kernel.tiling;
+        let of_rows = match (warpgroups, row_steps, kernel.is_promoted) {
+            (3, _, true) => self.three_promoting_warpgroups,
+            (3, _, false) => self.three_warpgroups,
+            (_, 2, true) => self.two_promoted_slabs,
+            (_, 2, false) => self.two_slabs,
+            _ => 1.0,
+        };
+        let of_cols = match (cols > 64 && !cols.is_multiple_of(64), kernel.is_promoted) {
+            (true, true) => self.odd_promoted_width,
+            (true, false) => self.odd_width,
+            (false, _) => 1.0,
+        };
+        of_rows * of_cols * if kernel.tiling.stages_whole_output { self.whole_staging } else { 1.0 }
+    }
+
+    /// A factor on the time that even groups would take.
+    fn skew(&self, Exposure { split_groups, uneven_pairs, swapped, narrow }: Exposure) -> f32 {
+        1.0 + self.split_groups * split_groups
+            + self.uneven_pairs * uneven_pairs
+            + self.swapped_groups * swapped
+            + self.narrow_groups * narrow
     }
 
     /// The time that memory takes, if the multiprocessors keep it as busy as they can.
     fn memory(&self, work: &Workload) -> f32 {
+        let tiling = &work.kernel.tiling;
         let unevenness = work.tiles_per_sm * work.sms / work.tiles - 1.0;
         let is_crowded = work.kernel.tiling.cluster.size() > 2
             && work.tiles_per_sm > (work.tiles / work.sms).ceil();
@@ -121,7 +198,12 @@ impl CostModel {
         let slowdown = self.read_slowdown
             + match work.is_guess {
                 true => self.uneven_grouped_reads * unevenness,
-                false => self.uneven_reads * unevenness + self.shallow_reads / stages_per_sm,
+                false => {
+                    self.uneven_reads * unevenness
+                        + self.shallow_reads / stages_per_sm
+                        + if tiling.is_swapped { self.swapped_reads } else { 0.0 }
+                        + if tiling.is_compact { 0.0 } else { self.exclusive_reads }
+                }
             }
             + if is_crowded { self.crowded_reads } else { 0.0 }
             + if work.reads_weights_once { 0.0 } else { self.repeated_reads };
@@ -134,7 +216,7 @@ impl CostModel {
         let (kernel, sharers) = (&work.kernel, work.tiles_per_sm / work.turns);
         let steps = (work.critical_slabs / kernel.tiling.warpgroups as f32).max(1.0);
         let cols = kernel.tiling.cols as f32;
-        let chain = match kernel.is_scaled() {
+        let chain = match kernel.is_promoted {
             false => self.unscaled_step,
             true => {
                 let promotion = match kernel.promotes_by_column() {
@@ -150,14 +232,21 @@ impl CostModel {
         };
         let is_pair = matches!(kernel.tiling.cluster, Cluster::SharedRows | Cluster::SharedCols);
         let refill = self.refill + if is_pair { self.pair_refill } else { 0.0 };
+        let quantizing = match kernel.quantizer_warps() {
+            0 => 0.0,
+            warps => (self.quantized_stage + self.quantized_token * cols) / warps as f32,
+        };
         let limits = [
             sharers * tensor_clocks(work, work.critical_slabs),
             sharers * shared_lines(work, work.critical_slabs) * self.shared_line,
-            sharers * work.fetched_bytes / 128.0 * self.fetched_line,
+            sharers * (work.fetched_bytes * self.fetched_line + work.cold_bytes * self.cold_line)
+                / 128.0,
             chain,
+            quantizing,
             refill / (kernel.stages - 1) as f32,
         ];
         let waiting = match kernel.tiling.cluster {
+            Cluster::SharedRows if !kernel.is_promoted => self.unpromoted_shared_rows_stage,
             Cluster::SharedRows => self.shared_rows_stage,
             Cluster::SharedCols => self.shared_cols_stage,
             Cluster::Single | Cluster::SplitK(_) => 0.0,
@@ -179,9 +268,10 @@ impl CostModel {
                     true => self.staged_box,
                     false => self.recycled_box + self.backed_up_box * write_share.min(1.0),
                 };
+                let per_byte = self.staged_byte
+                    + if work.kernel.epilogue.adds_to_output() { self.added_byte } else { 0.0 };
                 slabs
-                    * (stores * per_box / 2.0
-                        + cols * work.kernel.output.size() as f32 * self.staged_byte)
+                    * (stores * per_box / 2.0 + cols * work.kernel.output.size() as f32 * per_byte)
             }
             Epilogue::Gated => self.gated_slab * slabs,
             Epilogue::Direct => slabs * stores * self.direct_store,

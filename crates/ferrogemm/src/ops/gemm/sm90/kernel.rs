@@ -1,14 +1,19 @@
 //! One Hopper GEMM kernel: how it spends shared memory and registers.
 
+use super::turns;
 use crate::DType;
 use crate::device::Resources;
-use crate::kernel::{BARRIER_BYTES, LINE_BYTES};
+use crate::kernel::{BARRIER_BYTES, LINE_BYTES, WARP_SIZE};
+use crate::ops::gemm::feed::{Feed, MOST_QUANTIZED_TOKENS};
 use crate::ops::gemm::tiled::epilogue::{Epilogue, common_power_of_two, output_bytes_per_warp};
 use crate::ops::gemm::tiled::problem::{Problem, Schedule};
 use crate::ops::gemm::tiled::tiling::{Cluster, SLAB_ROWS, Tiling};
 
 const MAX_STAGES: u32 = 24;
 const TILE_QUEUE_BYTES: u32 = 256;
+/// A mailbox and two barriers.
+const TICKET_BYTES: u32 = 32;
+const PIECE_LINES: u32 = 32;
 
 /// Everything that changes a GEMM kernel's code. Sizes and strides are not among it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -27,6 +32,13 @@ pub struct HopperKernel {
     /// Whether those scales multiply the tile's totals, in place of each stage's sums.
     pub(crate) a_scales_tile: bool,
     pub(crate) b_scales_tile: bool,
+    pub(crate) is_promoted: bool,
+    pub(crate) feed: Option<Feed>,
+    /// The type of the labels, if it reads any itself, and the rows of a window of them.
+    pub(crate) label: Option<DType>,
+    pub(crate) window_rows: Option<u32>,
+    /// Whether blocks take their next tile when they are ready for it, rather than in rotation.
+    pub(crate) draws_tickets: bool,
     pub(crate) epilogue: Epilogue,
     pub(crate) stages: u32,
 }
@@ -49,10 +61,15 @@ impl HopperKernel {
             b_scale_span: if b.has_row_scales {
                 1
             } else {
-                common_power_of_two(tiling.cols / col_steps(problem.input, tiling.cols), 128)
+                common_power_of_two(tiling.cols / col_steps(problem.is_promoted, tiling.cols), 128)
             },
             a_scales_tile: a.scales_tile,
             b_scales_tile: b.scales_tile,
+            is_promoted: problem.is_promoted,
+            feed: problem.feed,
+            label: problem.labels.map(|labels| labels.dtype),
+            window_rows: problem.window_rows(&tiling),
+            draws_tickets: turns::draws_tickets(problem, &tiling, resources),
             epilogue,
             stages: 0,
         };
@@ -67,9 +84,47 @@ impl HopperKernel {
         // its accumulators start at register 24.
         let spills = (kernel.col_steps() > 1 && kernel.promotes_by_column())
             || kernel.mma_cols() / 2 + 26 > kernel.even_registers();
-        let is_possible = !(whole_tiles_only || uneven_halves || spills);
+        let splits_twice =
+            tiling.splits_tail && (tiling.cluster.k_splits() > 1 || kernel.window_rows.is_some());
+        let is_possible =
+            !(whole_tiles_only || uneven_halves || spills || splits_twice) && kernel.can_feed();
         (is_possible && kernel.stages >= 3 && kernel.registers_needed() <= kernel.register_limit())
             .then_some(kernel)
+    }
+
+    fn can_feed(&self) -> bool {
+        let Tiling { is_swapped, cluster, cols, .. } = self.tiling;
+        match self.feed {
+            None => true,
+            Some(Feed::Gather) => !is_swapped && cluster != Cluster::SharedRows,
+            Some(Feed::Quantize(_) | Feed::Activate) => {
+                is_swapped
+                    && cols as usize <= MOST_QUANTIZED_TOKENS
+                    && !matches!(cluster, Cluster::SharedRows | Cluster::SharedCols)
+                    && self.quantizer_warps() > 0
+                    && self.registers_needed() <= self.even_registers()
+            }
+        }
+    }
+
+    /// They take the stages in turn, and come in warpgroups of their own. Each needs 64 registers.
+    pub(crate) fn quantizer_warps(&self) -> u32 {
+        let room = 8 / self.tiling.blocks_per_sm() - self.tiling.warpgroups - 1;
+        let warpgroups = room.min(self.stages / 4).min(2);
+        self.feed.and_then(Feed::token_type).map_or(0, |_| 4 * warpgroups)
+    }
+
+    /// A tall tile takes a short group's rows in boxes of this many, or none if this is zero.
+    pub(crate) fn piece_lines(&self) -> u32 {
+        let (extent, is_k_major, sharing) = match self.tiling.is_swapped {
+            false => (self.tiling.rows(), self.a_is_k_major, Cluster::SharedRows),
+            true => (self.tiling.cols, self.b_is_k_major, Cluster::SharedCols),
+        };
+        let has_pieces = self.schedule == Schedule::RowGroups
+            && is_k_major
+            && self.tiling.cluster != sharing
+            && extent > 2 * PIECE_LINES;
+        if has_pieces { PIECE_LINES } else { 0 }
     }
 
     pub(crate) fn is_scaled(&self) -> bool {
@@ -83,11 +138,11 @@ impl HopperKernel {
 
     /// One more warpgroup is the producer: it schedules and loads.
     pub(crate) fn threads(&self) -> u32 {
-        (self.tiling.warpgroups + 1) * 128
+        (self.tiling.warpgroups + 1) * 128 + self.quantizer_warps() * WARP_SIZE
     }
 
     pub(crate) fn col_steps(&self) -> u32 {
-        col_steps(self.input, self.tiling.cols)
+        col_steps(self.is_promoted, self.tiling.cols)
     }
 
     pub(crate) fn mma_cols(&self) -> u32 {
@@ -102,6 +157,8 @@ impl HopperKernel {
             _ if needed <= self.even_registers() => None,
             (1, true) => Some((216, 40)),
             (2, true) => Some((104, 32)),
+            // With fewer, each of the gather's copies waits for the last one to give up its address.
+            (2, false) if self.feed == Some(Feed::Gather) => Some((224, 56)),
             (2, false) if needed > 232 => Some((240, 24)),
             (2, false) => Some((232, 40)),
             (3, false) => Some((160, 32)),
@@ -120,7 +177,7 @@ impl HopperKernel {
     fn registers_needed(&self) -> u32 {
         const BOOKKEEPING: u32 = 16;
         let totals = self.tiling.row_steps * self.tiling.cols / 2;
-        if !self.is_scaled() {
+        if !self.is_promoted {
             return totals + 2 * BOOKKEEPING;
         }
         let col_scales = if self.promotes_by_column() { self.mma_cols() / 4 } else { 8 };
@@ -156,7 +213,9 @@ impl HopperKernel {
     }
 
     fn stage_bytes(&self) -> u32 {
-        self.operand_bytes() + self.scale_bytes(false) + 2 * BARRIER_BYTES
+        self.operand_bytes()
+            + self.scale_bytes(false)
+            + (2 + u32::from(self.feed == Some(Feed::Gather))) * BARRIER_BYTES
     }
 
     fn fixed_bytes(&self) -> u32 {
@@ -164,6 +223,7 @@ impl HopperKernel {
         self.tiling.warpgroups * 4 * (self.epilogue_bytes_per_warp() + BARRIER_BYTES)
             + if tile_scales > 0 { tile_scales + 2 * BARRIER_BYTES } else { 0 }
             + TILE_QUEUE_BYTES
+            + u32::from(self.draws_tickets) * TICKET_BYTES
     }
 
     pub(crate) fn total_shared_bytes(&self) -> u32 {
@@ -176,6 +236,6 @@ impl HopperKernel {
 }
 
 /// FP8 sums each step into spare registers, of which a wide tile has only half enough.
-fn col_steps(input: DType, cols: u32) -> u32 {
-    if input == DType::E4M3 && cols > 192 { 2 } else { 1 }
+fn col_steps(is_promoted: bool, cols: u32) -> u32 {
+    if is_promoted && cols > 192 { 2 } else { 1 }
 }

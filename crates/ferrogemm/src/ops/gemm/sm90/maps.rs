@@ -6,12 +6,9 @@ use crate::cuda::queue::Queue;
 use crate::kernel::{LINE_BYTES, tma};
 use crate::ops::gemm::job::Product;
 use crate::ops::gemm::tiled::maps::output_map;
-use crate::ops::gemm::tiled::parameters::Parameters;
+use crate::ops::gemm::tiled::parameters::{EarlyPrefetch, Parameters};
 use crate::ops::gemm::tiled::problem::{Problem, Schedule};
 use crate::ops::gemm::tiled::tiling::Cluster;
-
-/// A tall tile takes a short group's rows in boxes of this many, as `sm90/loaders.cuh` knows.
-const PIECE_LINES: u32 = 32;
 
 pub(crate) fn set_maps(
     queue: &Queue,
@@ -21,8 +18,18 @@ pub(crate) fn set_maps(
     parameters: &mut Parameters,
 ) -> Result<()> {
     let (tiling, &Product { batch, m, n, k, .. }) = (&kernel.tiling, product);
-    let Parameters { a_map, b_map, a_edge_map, b_edge_map, a, b, out_map, stage_bytes, .. } =
-        parameters;
+    let Parameters {
+        a_map,
+        b_map,
+        a_edge_map,
+        b_edge_map,
+        a,
+        b,
+        out_map,
+        stage_bytes,
+        early_prefetch,
+        ..
+    } = parameters;
     *out_map = output_map(queue, product, kernel.epilogue)?;
     if k == 0 {
         return Ok(());
@@ -35,6 +42,21 @@ pub(crate) fn set_maps(
             false => (tiling.rows(), kernel.a_is_k_major, Cluster::SharedRows),
             true => (tiling.cols, kernel.b_is_k_major, Cluster::SharedCols),
         };
+        if problem.feed.is_some() && is_b == tiling.is_swapped {
+            continue;
+        }
+        if hints.prefetch_stages > 0
+            && is_k_major
+            && problem.schedule != Schedule::KGroups
+            && !problem.is_gated
+        {
+            *early_prefetch = EarlyPrefetch {
+                values: (*values).into(),
+                k_bytes: (k * values.dtype.size()) as u32,
+                stages: std::mem::take(&mut hints.prefetch_stages),
+                is_a: (!is_b).into(),
+            };
+        }
         let sharers = 1 + u32::from(tiling.cluster == sharing);
         if !is_k_major {
             let (transposed, shape) = (&values.transposed(), [batch, k, len]);
@@ -54,9 +76,9 @@ pub(crate) fn set_maps(
             // Groups of K have maps of their own.
             Schedule::KGroups => continue,
             // A group may end anywhere.
-            Schedule::RowGroups if is_b == tiling.is_swapped => match sharers {
-                1 if extent > 2 * PIECE_LINES => PIECE_LINES.min(box_lines),
-                _ => box_lines / 2,
+            Schedule::RowGroups if is_b == tiling.is_swapped => match kernel.piece_lines() {
+                0 => box_lines / 2,
+                lines => lines.min(box_lines),
             },
             Schedule::Dense | Schedule::RowGroups => len as u32 % box_lines,
         };

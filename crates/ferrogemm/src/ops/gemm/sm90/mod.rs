@@ -5,13 +5,16 @@ mod kernel;
 mod maps;
 mod skew;
 mod source;
+mod turns;
 mod workload;
 
 pub use cost::CostModel;
 pub use kernel::HopperKernel;
 pub(super) use maps::set_maps;
+pub(super) use turns::set_turns;
 pub use workload::Workload;
 
+use super::feed::{Feed, MOST_QUANTIZED_TOKENS};
 use super::tiled::TiledPlan;
 use super::tiled::locality::Locality;
 use super::tiled::problem::{Problem, Side};
@@ -21,14 +24,14 @@ use crate::device::Resources;
 /// Warpgroups, slabs for each, and the tile widths that go with them.
 type Family = (u32, u32, &'static [u32]);
 
-const SCALED: &[Family] = &[
+const PROMOTED: &[Family] = &[
     (1, 1, &[8, 16, 32, 48, 64, 80, 96, 112, 128, 192, 256]),
     (2, 1, &[8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 224, 256]),
     (3, 1, &[8, 16, 32, 64, 96, 112, 128]),
     (2, 2, &[80, 96, 112]),
 ];
 
-const UNSCALED: &[Family] = &[
+const UNPROMOTED: &[Family] = &[
     (1, 1, &[8, 16, 32, 48, 64, 96, 112, 128, 192, 256]),
     (2, 1, &[8, 16, 32, 48, 64, 96, 128, 144, 176, 192, 224, 256]),
     (3, 1, &[8, 16, 32, 64, 128, 192]),
@@ -48,13 +51,13 @@ const CLUSTERS: &[Cluster] = &[
 
 /// Every tiling for the problem's input type, whether or not it suits the problem.
 pub(super) fn tilings(problem: &Problem) -> impl Iterator<Item = Tiling> + use<> {
-    let families = if problem.is_scaled() { SCALED } else { UNSCALED };
+    let families = if problem.is_promoted { PROMOTED } else { UNPROMOTED };
     let shapes = families.iter().flat_map(|&(warpgroups, row_steps, widths)| {
         widths.iter().map(move |&cols| (warpgroups, row_steps, cols))
     });
     shapes.flat_map(|(warpgroups, row_steps, cols)| {
         CLUSTERS.iter().flat_map(move |&cluster| {
-            (0..8).map(move |flags| Tiling {
+            (0..16).map(move |flags| Tiling {
                 is_swapped: flags & 1 != 0,
                 warpgroups,
                 row_steps,
@@ -62,22 +65,29 @@ pub(super) fn tilings(problem: &Problem) -> impl Iterator<Item = Tiling> + use<>
                 cluster,
                 is_compact: flags & 2 != 0,
                 stages_whole_output: flags & 4 != 0,
+                splits_tail: flags & 8 != 0,
             })
         })
     })
 }
 
 /// Rules out tilings that never win, which keeps planning quick and the set of kernels small.
-pub(super) fn is_plausible(problem: &Problem, tiling: &Tiling) -> bool {
+pub(super) fn is_plausible(problem: &Problem, tiling: &Tiling, resources: &Resources) -> bool {
     let (likely, span) = (problem.with_longest_group(), skew::rows_to_span(problem));
     let busiest = Problem { a: Side { len: span, ..likely.a }, ..likely };
-    suits(&likely, tiling) || (span > likely.a.len && suits(&busiest, tiling))
+    let fills_windows = problem
+        .window_rows(tiling)
+        .is_none_or(|rows| rows % tiling.tokens_of_cluster() == 0 && tiling.warpgroups < 3);
+    (!tiling.splits_tail || turns::tail_may_pay(problem, tiling, resources))
+        && fills_windows
+        && (suits(&likely, tiling) || (span > likely.a.len && suits(&busiest, tiling)))
 }
 
 fn suits(problem: &Problem, tiling: &Tiling) -> bool {
     let (a, b) = problem.sides(tiling.is_swapped);
     let is_thin = a.len.min(b.len) <= 128;
     let orientation_helps = match tiling.is_swapped {
+        true if problem.feed.is_some() => true,
         true => (b.len <= 128 && b.len < a.len) || (b.has_output_lines && !a.has_output_lines),
         false => true,
     };
@@ -91,13 +101,17 @@ fn suits(problem: &Problem, tiling: &Tiling) -> bool {
     };
     let fits_rows = tiling.rows() < a.len + 64;
     let fits_cols = tiling.cols < 2 * b.len.max(8) || (!b.is_k_major && tiling.cols == 64);
+    let is_widest_quantizing = problem.feed.and_then(Feed::token_type).is_some()
+        && tiling.cols as usize == MOST_QUANTIZED_TOKENS;
     let fills_lines = tiling.cols >= 32
+        || is_widest_quantizing
         || b.len <= tiling.cols
         || (is_thin && !tiling.is_swapped && tiling.cols >= 16);
-    let one_pass = !(tiling.is_swapped && is_thin) || 2 * tiling.cols >= b.len;
+    let one_pass =
+        !(tiling.is_swapped && is_thin) || 2 * tiling.cols >= b.len || is_widest_quantizing;
     // With block scales along the columns, a wide tile always beats a tall one.
     let height_helps =
-        tiling.row_steps == 1 || !problem.is_scaled() || (b.has_row_scales && !b.scales_tile);
+        tiling.row_steps == 1 || !problem.is_promoted || (b.has_row_scales && !b.scales_tile);
     // Narrow tiles read their rows more often, and only serve to occupy every multiprocessor.
     let is_large = !is_thin && u64::from(a.len) * u64::from(b.len) > 1 << 22;
     orientation_helps

@@ -1,4 +1,4 @@
-//! What uneven routing costs a tiling. The fitted model cannot say, since its groups are even.
+//! Where uneven routing, or a wrong hint, hurts a tiling that suits groups of the expected size.
 
 use crate::ops::gemm::tiled::problem::{Problem, Schedule};
 use crate::ops::gemm::tiled::tiling::{Cluster, Tiling};
@@ -6,15 +6,12 @@ use crate::ops::gemm::tiled::tiling::{Cluster, Tiling};
 /// Plans allow for an expert with this many times the mean.
 const BUSIEST: u32 = 8;
 /// From this mean on, the tensor cores set the pace, and spare rows are no longer free.
-const MANY_ROWS: u32 = 160;
+pub(super) const MANY_ROWS: u32 = 160;
 /// Fewer weights are gone within a few waves, and mostly stay in L2.
 const MANY_BYTES: u64 = 64 << 20;
 
-/// A group's second tile fetches its weights again.
-const SPLIT_GROUPS: f32 = 1.08;
-/// Blocks that share their columns wait for each other, whatever their share of a short group.
-const UNEVEN_PAIRS: f32 = 1.04;
 const SHORT_GROUP: u32 = 512;
+const SWAPPED_ROWS: f32 = 64.0;
 
 /// The rows of a group that one tile should hold, or zero.
 pub(super) fn rows_to_span(problem: &Problem) -> u32 {
@@ -28,11 +25,40 @@ pub(super) fn rows_to_span(problem: &Problem) -> u32 {
     }
 }
 
-/// A factor on the time that even groups would take.
-pub(super) fn slowdown(problem: &Problem, tiling: &Tiling) -> f32 {
-    let held = if tiling.is_swapped { tiling.cols } else { tiling.rows() };
-    let has_short_groups = problem.schedule == Schedule::RowGroups && problem.a.len < SHORT_GROUP;
-    let is_uneven_pair = has_short_groups && tiling.cluster == Cluster::SharedCols;
-    let of_split = if held < rows_to_span(problem) { SPLIT_GROUPS } else { 1.0 };
-    of_split * if is_uneven_pair { UNEVEN_PAIRS } else { 1.0 }
+/// Each is from zero to one, and the cost model has a price for it.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Exposure {
+    /// The share of a busy expert's rows that take further tiles, which fetch its weights again.
+    pub split_groups: f32,
+    /// Blocks that share their columns wait for each other, whatever their share of a short group.
+    pub uneven_pairs: f32,
+    /// A swapped tile multiplies all its columns however few are live, and stores them slowly.
+    pub swapped: f32,
+    /// A tile that reads many rows for few weights crowds L2 when the rows are more than expected.
+    pub narrow: f32,
+}
+
+impl Exposure {
+    pub fn of(problem: &Problem, tiling: &Tiling) -> Self {
+        if problem.schedule != Schedule::RowGroups {
+            return Self::default();
+        }
+        let held = if tiling.is_swapped { tiling.cols } else { tiling.rows() };
+        let span = rows_to_span(problem).min(problem.window_rows(tiling).unwrap_or(u32::MAX));
+        let is_uneven_pair = problem.a.len < SHORT_GROUP && tiling.cluster == Cluster::SharedCols;
+        Self {
+            split_groups: span.saturating_sub(held) as f32 / span.max(1) as f32,
+            uneven_pairs: is_uneven_pair.into(),
+            narrow: if span > 0 && !tiling.is_swapped {
+                1.0 - (tiling.cols as f32 / 128.0).min(1.0)
+            } else {
+                0.0
+            },
+            swapped: if tiling.is_swapped {
+                (problem.a.len as f32 / SWAPPED_ROWS).min(1.0)
+            } else {
+                0.0
+            },
+        }
+    }
 }

@@ -4,13 +4,19 @@ use super::kernel::HopperKernel;
 use crate::jit::KernelSpec;
 use crate::kernel::source::{Constants, Source, member_templates};
 use crate::kernel::wgmma::Wgmma;
+use crate::ops::gemm::feed::Feed;
 use crate::ops::gemm::tiled::epilogue::Epilogue;
 use crate::ops::gemm::tiled::tiling::Cluster;
 
 impl KernelSpec for HopperKernel {
     fn name(&self) -> String {
         let kind = self.schedule.kind_of_kernel();
-        format!("ferrogemm_{kind}_{}_{}_{}", self.input, self.output, self.tiling)
+        let labels =
+            self.label.map(|_| if self.window_rows.is_some() { "windows" } else { "labels" });
+        let traits =
+            [labels, self.draws_tickets.then_some("tickets"), self.feed.map(Feed::in_words)];
+        let name = format!("ferrogemm_{kind}_{}_{}_{}", self.input, self.output, self.tiling);
+        traits.into_iter().flatten().fold(name, |name, word| format!("{name}_{word}"))
     }
 
     fn shared_bytes(&self) -> u32 {
@@ -19,15 +25,20 @@ impl KernelSpec for HopperKernel {
 
     fn source(&self) -> String {
         let tiling = &self.tiling;
-        let (schedule_header, schedule) = self.schedule.header_and_type();
+        let (schedule_header, schedule) = match self.window_rows {
+            Some(_) => ("label_windows", "LabelWindowSchedule"),
+            None => self.schedule.header_and_type(),
+        };
         let (epilogue_header, epilogue) = self.epilogue.header_and_type();
-        let sum = if self.is_scaled() { "PromotedSum" } else { "DirectSum" };
+        let sum = if self.is_promoted { "PromotedSum" } else { "DirectSum" };
         let (consumer_registers, producer_registers) = self.register_split().unwrap_or_default();
         let types = [
             ("Input", Some(self.input)),
             ("Output", Some(self.output)),
             ("Addend", self.addend),
             ("Bias", self.bias),
+            ("Label", self.label),
+            ("Token", self.feed.and_then(Feed::token_type)),
         ];
         let constants: &Constants<'_> = &[
             ("warpgroups", &tiling.warpgroups),
@@ -56,6 +67,16 @@ impl KernelSpec for HopperKernel {
             ("b_is_k_major", &self.b_is_k_major),
             ("shares_a", &(tiling.cluster == Cluster::SharedRows)),
             ("shares_b", &(tiling.cluster == Cluster::SharedCols)),
+            ("balances_groups", &true),
+            ("piece_lines", &self.piece_lines()),
+            ("splits_tail", &tiling.splits_tail),
+            ("draws_tickets", &self.draws_tickets),
+            ("window_rows", &self.window_rows.unwrap_or(0)),
+            ("prefetches_output", &(self.epilogue.adds_to_output())),
+            ("feeds_tokens", &self.feed.is_some()),
+            ("gathers_tokens", &(self.feed == Some(Feed::Gather))),
+            ("activates_tokens", &(self.feed == Some(Feed::Activate))),
+            ("quantizer_warps", &self.quantizer_warps()),
             ("adds_to_output", &self.epilogue.adds_to_output()),
         ];
         let mma = Wgmma {

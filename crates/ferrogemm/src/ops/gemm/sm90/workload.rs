@@ -1,16 +1,20 @@
 //! Counts what a plan has to do, for the cost model to price.
 
 use super::kernel::HopperKernel;
-use super::skew;
+use super::skew::Exposure;
+use super::turns;
 use crate::device::Resources;
 use crate::kernel::LINE_BYTES;
 use crate::ops::gemm::tiled::epilogue::Epilogue;
 use crate::ops::gemm::tiled::locality::Locality;
 use crate::ops::gemm::tiled::problem::{Addend, Problem, Schedule};
-use crate::ops::gemm::tiled::tiling::{Cluster, SLAB_ROWS, usable_sms};
+use crate::ops::gemm::tiled::tiling::{Cluster, SLAB_ROWS, Tiling, usable_sms};
 
 /// Sizes, relative to the expected one, that stand for the spread of real groups.
 const GROUP_SIZES: &[f32] = &[0.78, 0.93, 1.08, 1.23];
+
+/// Half of all last waves are too full to cut, and the others are cut in two or more.
+const MEAN_TAIL_PARTS: f32 = 1.45;
 
 /// The work of one launch. "Tile" means one block's turn, so a share of K counts as one.
 #[derive(Clone, Copy, Debug)]
@@ -21,6 +25,8 @@ pub struct Workload {
     /// Tiles that the busiest multiprocessor takes, and that the busiest block does.
     pub(super) tiles_per_sm: f32,
     pub(super) turns: f32,
+    /// The parts of K that the last wave's tiles are cut into.
+    pub(super) tail_parts: f32,
     pub(super) stages_per_tile: f32,
     /// Live slabs of a tile: over all tiles, and over those of the busiest block.
     pub(super) mean_slabs: f32,
@@ -28,11 +34,12 @@ pub struct Workload {
     /// Whether the tiles are those of typical groups, and the real ones may differ.
     pub(super) is_guess: bool,
     pub(super) reads_weights_once: bool,
-    /// The time under uneven routing, relative to that for even groups.
-    pub(super) skew_slowdown: f32,
+    pub(super) exposure: Exposure,
     /// Bytes that a stage receives, and the part of them that its own block fetches.
     pub(super) stage_bytes: f32,
     pub(super) fetched_bytes: f32,
+    /// The part of the latter that belongs to the larger operand.
+    pub(super) cold_bytes: f32,
     /// Time to read the operands once, and to move the output, at the memory's peak rate.
     pub(super) read_microseconds: f32,
     pub(super) write_microseconds: f32,
@@ -62,7 +69,7 @@ impl Workload {
                 a.len.div_ceil(cluster_rows),
                 b.len.div_ceil(cluster_cols),
                 tiling.cluster.size(),
-            );
+            ) * straddling(&sized, &tiling);
             slabs += count(
                 a.len.div_ceil(SLAB_ROWS),
                 b.len.div_ceil(tiling.cols),
@@ -73,10 +80,21 @@ impl Workload {
 
         let sms = resources.sms as f32;
         let usable = usable_sms(resources.sms, tiling.cluster.size()) as f32;
-        let share = |takers: f32| {
-            if is_guess && tiles > takers { tiles / takers + 0.5 } else { (tiles / takers).ceil() }
+        let blocks = usable * resources.blocks_per_sm(tiling.blocks_per_sm()) as f32;
+        let tail_parts = match tiling.splits_tail {
+            true if is_guess => MEAN_TAIL_PARTS,
+            true => turns::tail_parts(problem, &tiling, resources) as f32,
+            false => 1.0,
         };
-        let turns = share(usable * resources.blocks_per_sm(tiling.blocks_per_sm()) as f32);
+        let share = |takers: f32| {
+            let whole = if is_guess && tiles > takers {
+                tiles / takers + 0.5
+            } else {
+                (tiles / takers).ceil()
+            };
+            (whole - 1.0 + 1.0 / tail_parts).max(tiles / takers)
+        };
+        let (turns, tiles_per_sm) = (share(blocks), share(usable));
         let mean_slabs = slabs / tiles;
 
         let (a, b) = problem.sides(tiling.is_swapped);
@@ -87,6 +105,12 @@ impl Workload {
             Cluster::SharedCols => lines(b.len, tiling.cols) * LINE_BYTES / 2,
             Cluster::Single | Cluster::SplitK(_) => 0,
         };
+        let cold_lines = match (a.len > b.len, tiling.cluster) {
+            (true, Cluster::SharedRows) => lines(a.len, tiling.rows()) / 2,
+            (true, _) => lines(a.len, tiling.rows()),
+            (false, Cluster::SharedCols) => lines(b.len, tiling.cols) / 2,
+            (false, _) => lines(b.len, tiling.cols),
+        };
         let at_peak =
             |bytes: f32| problem.batch as f32 * bytes / (1e3 * resources.memory_gb_per_s as f32);
         let output_passes = if problem.addend == Addend::None { 1 } else { 2 };
@@ -94,19 +118,22 @@ impl Workload {
             kernel,
             sms,
             tiles,
-            tiles_per_sm: share(usable),
+            tiles_per_sm,
+            tail_parts,
             turns,
             stages_per_tile: problem.k_stages().div_ceil(tiling.cluster.k_splits()) as f32,
             mean_slabs,
-            // Blocks that take light tiles of groups run ahead and lose the others' weights in L2,
-            // so little is gained by them.
             critical_slabs: mean_slabs
                 + (most_slabs - mean_slabs) / if is_guess { 1.0 } else { turns },
             is_guess,
-            reads_weights_once: locality.a.is_read_once || locality.b.is_read_once,
-            skew_slowdown: skew::slowdown(problem, &tiling),
+            reads_weights_once: match is_guess {
+                true => problem.with_longest_group().a.len <= tiling.tokens_of_cluster(),
+                false => locality.a.is_read_once || locality.b.is_read_once,
+            },
+            exposure: Exposure::of(problem, &tiling),
             stage_bytes: stage_bytes as f32,
             fetched_bytes: (stage_bytes - from_partner) as f32,
+            cold_bytes: (cold_lines * LINE_BYTES) as f32,
             read_microseconds: at_peak(
                 (a.len as f32 + b.len as f32) * problem.k as f32 * problem.input.size() as f32,
             ),
@@ -128,5 +155,16 @@ impl Workload {
                 cols / 2.0 / self.kernel.tiling.cluster.k_splits() as f32
             }
         }
+    }
+}
+
+/// How many times as many tiles a group takes, since it may start in the middle of a window.
+fn straddling(problem: &Problem, tiling: &Tiling) -> f32 {
+    let (rows, held) = (problem.a.len, tiling.tokens_of_cluster());
+    match problem.labels.and_then(|labels| labels.alignment) {
+        Some(alignment) if alignment < held => {
+            (rows.div_ceil(alignment) + 1) as f32 / 2.0 / rows.div_ceil(held) as f32
+        }
+        _ => 1.0,
     }
 }

@@ -1,6 +1,6 @@
 //! How a launch treats the L2 cache: its order of tiles, what it prefetches and what it lets go.
 
-use super::problem::{Problem, Schedule};
+use super::problem::{Addend, Problem, Schedule};
 use super::tiling::Tiling;
 use crate::device::Resources;
 use crate::kernel::LINE_BYTES;
@@ -10,6 +10,9 @@ use crate::kernel::LINE_BYTES;
 const PREFETCH_BYTES_PER_SM: u32 = 28 << 10;
 /// Tiles in flight then cover a roughly square part of the output, however long K is.
 const LOWEST_BAND: u64 = 2048;
+/// Weights are marked evict-first only while the rest is at most this fraction of L2. More would
+/// leave them so little room that lines are gone before their turn, and come from memory twice.
+const KEPT_SHARE: u64 = 8;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct OperandReuse {
@@ -39,7 +42,14 @@ impl Locality {
             is_read_once,
             prefetch_stages: (prefetch_bytes / LINE_BYTES + lines / 2) / lines,
         };
-        let (a_reuse, b_reuse) = if a.len > b.len {
+        let (a_reuse, b_reuse) = if problem.schedule == Schedule::RowGroups {
+            // The kernel knows which groups have one tile.
+            let is_read_once = bytes_beside_weights(problem) <= l2_bytes / KEPT_SHARE;
+            match tiling.is_swapped {
+                true => (weights(tiling.rows().min(a.len), is_read_once), OperandReuse::default()),
+                false => (OperandReuse::default(), weights(tiling.cols.min(b.len), is_read_once)),
+            }
+        } else if a.len > b.len {
             (weights(tiling.rows().min(a.len), b.len <= cluster_cols), OperandReuse::default())
         } else {
             (OperandReuse::default(), weights(tiling.cols.min(b.len), a.len <= cluster_rows))
@@ -47,16 +57,29 @@ impl Locality {
 
         // A band's rows stay in L2, in both of its halves, while the columns stream past once.
         let row_bytes = u64::from(problem.k_stages().max(1)) * u64::from(LINE_BYTES);
-        let band_rows = (l2_bytes / 6 / row_bytes).max(LOWEST_BAND) as u32;
+        // An output that is read and written takes that room.
+        let room = if problem.addend == Addend::Output { 0 } else { l2_bytes / 6 };
+        let band_rows = (room / row_bytes).max(LOWEST_BAND) as u32;
         // A group may have many more rows than expected.
         let is_open = problem.schedule == Schedule::RowGroups && !tiling.is_swapped;
         let most_rows = if is_open { u32::MAX } else { a.len };
         // The kernel counts a band's tiles in 32 bits.
         let highest = u32::MAX / b.len.div_ceil(cluster_cols).max(1);
-        Self {
-            a: a_reuse,
-            b: b_reuse,
-            band_height: band_rows.min(most_rows).div_ceil(cluster_rows).min(highest),
-        }
+        let band_height = match problem.window_rows(tiling) {
+            Some(window) => band_rows / window,
+            // One column of tiles has the same order in a single band, which spares the kernel a division.
+            None if b.len <= cluster_cols && problem.schedule != Schedule::RowGroups => {
+                a.len.div_ceil(cluster_rows)
+            }
+            None => band_rows.min(most_rows).div_ceil(cluster_rows),
+        };
+        Self { a: a_reuse, b: b_reuse, band_height: band_height.min(highest) }
     }
+}
+
+/// The rows of all groups, and their results.
+fn bytes_beside_weights(problem: &Problem) -> u64 {
+    let row = u64::from(problem.k) * problem.input.size() as u64
+        + u64::from(problem.b.len) * problem.output.size() as u64;
+    row.saturating_mul(u64::from(problem.batch) * u64::from(problem.a.len))
 }

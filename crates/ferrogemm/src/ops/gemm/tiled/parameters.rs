@@ -5,7 +5,9 @@ use crate::cuda::tensor_map::TensorMap;
 use crate::jit::kernel_struct;
 use crate::kernel::source::Source;
 use crate::kernel::strided::Strided;
-use crate::ops::gemm::job::{Gating, Groups, Product};
+use crate::ops::gemm::feed::{Feed, TokenFeed};
+use crate::ops::gemm::gating::Gating;
+use crate::ops::gemm::job::{Groups, Product};
 
 kernel_struct! {
     pub(crate) struct Extents {
@@ -42,6 +44,7 @@ kernel_struct! {
         alignment: u32,
         zeros_alignment: u32,
         is_settled: u32,
+        first_label: u32,
     }
 }
 
@@ -50,7 +53,7 @@ impl RowGroupsView {
     pub fn new(product: &Product, groups: &Groups) -> Self {
         Self {
             address: groups.entries.address,
-            entry_bytes: (groups.entries.col_stride * size_of::<i32>()) as u64,
+            entry_bytes: (groups.entries.col_stride * groups.entries.dtype.size()) as u64,
             runs: 0,
             form: groups.form as u32,
             count: product.batch as i32,
@@ -58,7 +61,46 @@ impl RowGroupsView {
             alignment: groups.alignment as u32,
             zeros_alignment: groups.zeros_alignment as u32,
             is_settled: groups.is_settled.into(),
+            first_label: groups.first_label as u32,
         }
+    }
+}
+
+kernel_struct! {
+    /// See [`TokenFeed`].
+    pub(crate) struct TokenSource {
+        values: Strided,
+        table: u64,
+        rows_per_token: u32,
+    }
+}
+
+kernel_struct! {
+    /// The weights, for a block to fetch its first stages of into L2 without a tensor map.
+    pub(crate) struct EarlyPrefetch {
+        values: Strided,
+        k_bytes: u32,
+        stages: i32,
+        is_a: u32,
+    }
+}
+
+kernel_struct! {
+    /// Scratch memory for the last wave: a flag and the sums of each consumer warp.
+    pub(crate) struct Tail {
+        flags: u64,
+        sums: u64,
+        most_parts: u32,
+        lead_stages: u32,
+    }
+}
+
+kernel_struct! {
+    pub(crate) struct Tickets {
+        /// Of a flag and a counter in scratch memory.
+        address: u64,
+        /// A block draws its next tile when this many stages are left to load.
+        lead_stages: i32,
     }
 }
 
@@ -76,6 +118,7 @@ kernel_struct! {
         /// What TMA delivers for one stage of a whole tile.
         stage_bytes: u32,
         alpha: f32,
+        early_prefetch: EarlyPrefetch,
         a_scales: Strided,
         b_scales: Strided,
         out: Strided,
@@ -86,8 +129,22 @@ kernel_struct! {
         out_scales: Strided,
         /// The address of a table of `KGroup`s.
         k_groups: u64,
-        /// Where the hardware's scales end.
+        /// Where tokens that are quantized on the way end, and the hardware's scales.
         k: u32,
+        tokens: TokenSource,
+        tail: Tail,
+        tickets: Tickets,
+    }
+}
+
+impl Parameters {
+    pub fn set_tokens(&mut self, tokens: &TokenFeed) {
+        let TokenFeed { feed, values, table, rows_per_token, gating } = *tokens;
+        self.tokens =
+            TokenSource { values: values.into(), table, rows_per_token: rows_per_token as u32 };
+        if feed == Feed::Activate {
+            self.gating = gating;
+        }
     }
 }
 

@@ -6,11 +6,16 @@ use crate::DType;
 use crate::device::{KernelPath, Resources};
 use crate::format::{Factor, SCALE_BLOCK};
 use crate::kernel::{LINE_BYTES, tma};
-use crate::ops::gemm::job::{GemmJob, Grouping, Product, RowForm};
+use crate::ops::gemm::feed::Feed;
+use crate::ops::gemm::job::{GemmJob, Grouping, Groups, Product, RowForm};
 use crate::tensor::Matrices;
 
 /// A launch has fewer tiles than this.
 pub(crate) const TILE_LIMIT: u32 = 1 << 28;
+
+const FEW_LABELS: usize = 128;
+/// The rows whose labels a block can read for each of its turns.
+const WINDOWS: [u32; 2] = [128, 256];
 
 /// One operand, as the kernel will find it after any repacking.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -65,6 +70,33 @@ impl Schedule {
     }
 }
 
+/// Labels that Hopper's kernel reads itself. For any others, a launch lists their runs first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Labels {
+    pub dtype: DType,
+    /// What the groups are padded to. Without that, the labels are so few that every block reads all.
+    pub alignment: Option<u32>,
+}
+
+impl Labels {
+    fn of(job: &GemmJob) -> Option<Self> {
+        let Grouping::Rows(groups @ Groups { form: RowForm::Labels, .. }) = &job.grouping else {
+            return None;
+        };
+        let (m, dtype) = (job.product.m, groups.entries.dtype);
+        if m <= FEW_LABELS || job.tokens.is_some() {
+            return Some(Self { dtype, alignment: None });
+        }
+        // Dead windows between the groups would each take their turns.
+        let is_sparse =
+            groups.expected_total.saturating_add(job.product.batch * groups.zeros_alignment)
+                < m / 2;
+        let alignment = groups.zeros_alignment as u32;
+        (WINDOWS.contains(&alignment) && !is_sparse)
+            .then_some(Self { dtype, alignment: Some(alignment) })
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Problem {
     pub schedule: Schedule,
@@ -78,6 +110,12 @@ pub(crate) struct Problem {
     pub bias: Option<DType>,
     /// B stacks gates and ups, and the output is their quantized SwiGLU, half as wide.
     pub is_gated: bool,
+    /// Whether each 128 of K is summed apart and added to an FP32 total.
+    pub is_promoted: bool,
+    pub feed: Option<Feed>,
+    pub labels: Option<Labels>,
+    /// Whether a group's rows change places from run to run, so that all tiles must sum in one order.
+    pub is_shuffled: bool,
 }
 
 /// Whether the tensor cores can read the operand as it lies, with M or N contiguous. Before
@@ -90,7 +128,8 @@ pub(crate) fn is_transposable(values: &Matrices, len: usize, k: usize, path: Ker
 
 impl Problem {
     /// For a job whose operands the path's tensor cores take as they are.
-    pub fn of(job: &GemmJob, path: KernelPath) -> Self {
+    pub fn of(job: &GemmJob, resources: &Resources) -> Self {
+        let path = resources.path;
         let product @ &Product { m, n, k, out, .. } = &job.product;
         let (input, [of_a, of_b]) = match microscales::describe(product, path) {
             Some((input, sides)) => (input, sides.map(Some)),
@@ -149,6 +188,11 @@ impl Problem {
             },
             bias: product.bias.map(|bias| bias.dtype),
             is_gated: job.gated.is_some(),
+            is_promoted: input == DType::E4M3
+                && !(resources.may_skip_promotion && a.scales_tile && b.scales_tile),
+            feed: job.tokens.map(|tokens| tokens.feed),
+            is_shuffled: matches!(job.grouping, Grouping::Rows(Groups { is_shuffled: true, .. })),
+            labels: Labels::of(job).filter(|_| path == KernelPath::Hopper),
         }
     }
 
@@ -156,6 +200,12 @@ impl Problem {
         self.k.div_ceil(
             LINE_BYTES / self.input.size() as u32 * self.input.values_per_element() as u32,
         )
+    }
+
+    /// The rows of one turn, if blocks go through the labels window by window.
+    pub fn window_rows(&self, tiling: &Tiling) -> Option<u32> {
+        let fitting = WINDOWS[usize::from(tiling.tokens_of_cluster() >= WINDOWS[1])];
+        Some(self.labels?.alignment?.max(fitting))
     }
 
     pub fn is_microscaled(&self) -> bool {
@@ -189,11 +239,16 @@ impl Problem {
             resources.sms * resources.blocks_per_sm(tiling.blocks_per_sm()) / tiling.cluster.size();
         // A block's inbox for partial sums serves one tile.
         let needed = if tiling.cluster.k_splits() > 1 { tiles } else { 1 };
-        if room < needed || (tiling.cluster.k_splits() > 1 && !resources.may_split_k) {
+        let splits_k = tiling.cluster.k_splits() > 1 || tiling.splits_tail;
+        if room < needed || (splits_k && (self.is_shuffled || !resources.may_split_k)) {
             return None;
         }
         // Groups may turn out to have many more tiles than expected.
-        let clusters = if self.schedule == Schedule::RowGroups { room } else { tiles.min(room) };
+        let clusters = if self.schedule == Schedule::RowGroups || tiling.splits_tail {
+            room
+        } else {
+            tiles.min(room)
+        };
         Some((tiles, clusters * tiling.cluster.size()))
     }
 

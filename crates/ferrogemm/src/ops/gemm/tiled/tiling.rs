@@ -56,6 +56,8 @@ pub struct Tiling {
     pub is_compact: bool,
     /// Stages a whole output tile at the cost of operand stages, which pays when K is short.
     pub stages_whole_output: bool,
+    /// Cuts the tiles of a last wave that is at most half full along K (stream-K).
+    pub splits_tail: bool,
 }
 
 impl Tiling {
@@ -71,6 +73,12 @@ impl Tiling {
             Cluster::SharedCols => (2 * self.rows(), self.cols),
             Cluster::Single | Cluster::SplitK(_) => (self.rows(), self.cols),
         }
+    }
+
+    /// The caller's rows among those.
+    pub(crate) fn tokens_of_cluster(&self) -> u32 {
+        let (rows, cols) = self.cluster_extent();
+        if self.is_swapped { cols } else { rows }
     }
 
     pub(crate) fn blocks_per_sm(&self) -> u32 {
@@ -91,6 +99,7 @@ impl fmt::Display for Tiling {
             (self.is_swapped, "_swapped"),
             (self.is_compact, "_compact"),
             (self.stages_whole_output, "_whole"),
+            (self.splits_tail, "_tail"),
         ];
         flags
             .iter()
