@@ -7,8 +7,8 @@ use ferrogemm::internals::{
     AnyProduct, Input, Operation, Output, Part, Plan, Planned, ProductCase,
 };
 use ferrogemm::{
-    DType, DeviceSpec, Error, Format, GroupedGemm, Linear, Operand, Result, RowGroups, Settings,
-    Stream, TensorMut,
+    DType, DeviceSpec, Error, Format, GroupedGemm, Linear, Result, RowGroups, Settings, Stream,
+    TensorMut,
 };
 
 use crate::condition::{Condition, PADDING};
@@ -73,12 +73,7 @@ impl Case {
         let out = unsafe {
             TensorMut::assume_writable(view(pools.out + out as u64, &self.output, false)?)
         };
-        let operand = |side| match self.product.kind.inputs[side] {
-            Input::Scaled(_) => {
-                Ok(Operand::scaled(input(Part::Values(side))?, input(Part::Scales(side))?))
-            }
-            Input::Plain(_) => input(Part::Values(side)).map(Operand::from),
-        };
+        let operand = |side| self.product.operand(side, input);
         let grouped =
             |groups| Ok::<_, Error>(GroupedGemm::new(operand(0)?, operand(1)?.t(), groups));
         let rows = |gemm| Call::Product(AnyProduct::Rows(gemm));

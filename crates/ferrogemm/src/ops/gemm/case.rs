@@ -106,19 +106,7 @@ impl ProductCase {
         &self,
         mut view: impl FnMut(Part) -> Result<Tensor<'a>>,
     ) -> Result<AnyProduct<'a>> {
-        let mut operand = |side: usize| -> Result<Operand<'a>> {
-            let values = view(Part::Values(side))?;
-            Ok(match self.kind.inputs[side] {
-                Input::Plain(_) => values.into(),
-                Input::Scaled(format) if format.runs_along_rows() => {
-                    Operand::scaled(values, view(Part::Scales(side))?)
-                }
-                Input::Scaled(format) => {
-                    return Err(Error::invalid("op", "formats whose blocks run along K", format));
-                }
-            })
-        };
-        let (a, b) = (operand(0)?, operand(1)?.t());
+        let (a, b) = (self.operand(0, &mut view)?, self.operand(1, &mut view)?.t());
         let offsets = self.groups.map(|_| view(Part::Offsets)).transpose()?;
         Ok(match (offsets, self.kind.accumulates) {
             (None, false) => AnyProduct::Dense(Gemm::new(a, b)),
@@ -130,6 +118,24 @@ impl ProductCase {
                 AnyProduct::K(KGroupedGemm::new(a, b, KGroups::Offsets(offsets)).accumulate())
             }
         })
+    }
+
+    /// One of the product's two operands, with K last.
+    pub fn operand<'a>(
+        &self,
+        side: usize,
+        mut view: impl FnMut(Part) -> Result<Tensor<'a>>,
+    ) -> Result<Operand<'a>> {
+        let values = view(Part::Values(side))?;
+        match self.kind.inputs[side] {
+            Input::Plain(_) => Ok(values.into()),
+            Input::Scaled(format) if format.runs_along_rows() => {
+                Ok(Operand::scaled(values, view(Part::Scales(side))?))
+            }
+            Input::Scaled(format) => {
+                Err(Error::invalid("op", "formats whose blocks run along K", format))
+            }
+        }
     }
 }
 

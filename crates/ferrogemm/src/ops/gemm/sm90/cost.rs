@@ -230,7 +230,7 @@ impl CostModel {
                         + self.scaled_step * kernel.col_steps() as f32)
             }
         };
-        let is_pair = matches!(kernel.tiling.cluster, Cluster::SharedRows | Cluster::SharedCols);
+        let is_pair = kernel.tiling.cluster.shares_an_operand();
         let refill = self.refill + if is_pair { self.pair_refill } else { 0.0 };
         let quantizing = match kernel.quantizer_warps() {
             0 => 0.0,

@@ -100,7 +100,7 @@ impl HopperKernel {
             Some(Feed::Quantize(_) | Feed::Activate) => {
                 is_swapped
                     && cols as usize <= MOST_QUANTIZED_TOKENS
-                    && !matches!(cluster, Cluster::SharedRows | Cluster::SharedCols)
+                    && !cluster.shares_an_operand()
                     && self.quantizer_warps() > 0
                     && self.registers_needed() <= self.even_registers()
             }
@@ -114,12 +114,17 @@ impl HopperKernel {
         self.feed.and_then(Feed::token_type).map_or(0, |_| 4 * warpgroups)
     }
 
-    /// A tall tile takes a short group's rows in boxes of this many, or none if this is zero.
-    pub(crate) fn piece_lines(&self) -> u32 {
-        let (extent, is_k_major, sharing) = match self.tiling.is_swapped {
+    /// An operand's lines in a tile, whether it is K-major, and the cluster that would share it.
+    pub(super) fn operand(&self, is_b: bool) -> (u32, bool, Cluster) {
+        match is_b {
             false => (self.tiling.rows(), self.a_is_k_major, Cluster::SharedRows),
             true => (self.tiling.cols, self.b_is_k_major, Cluster::SharedCols),
-        };
+        }
+    }
+
+    /// A tall tile takes a short group's rows in boxes of this many, or none if this is zero.
+    pub(crate) fn piece_lines(&self) -> u32 {
+        let (extent, is_k_major, sharing) = self.operand(self.tiling.is_swapped);
         let has_pieces = self.schedule == Schedule::RowGroups
             && is_k_major
             && self.tiling.cluster != sharing

@@ -8,7 +8,6 @@ use crate::ops::gemm::job::Product;
 use crate::ops::gemm::tiled::maps::output_map;
 use crate::ops::gemm::tiled::parameters::{EarlyPrefetch, Parameters};
 use crate::ops::gemm::tiled::problem::{Problem, Schedule};
-use crate::ops::gemm::tiled::tiling::Cluster;
 
 pub(crate) fn set_maps(
     queue: &Queue,
@@ -38,10 +37,7 @@ pub(crate) fn set_maps(
         (false, &product.a.values, m, a_map, a_edge_map, a),
         (true, &product.b.values, n, b_map, b_edge_map, b),
     ] {
-        let (extent, is_k_major, sharing) = match is_b {
-            false => (tiling.rows(), kernel.a_is_k_major, Cluster::SharedRows),
-            true => (tiling.cols, kernel.b_is_k_major, Cluster::SharedCols),
-        };
+        let (extent, is_k_major, sharing) = kernel.operand(is_b);
         if problem.feed.is_some() && is_b == tiling.is_swapped {
             continue;
         }

@@ -72,7 +72,7 @@ impl KernelSpec for HopperKernel {
             ("splits_tail", &tiling.splits_tail),
             ("draws_tickets", &self.draws_tickets),
             ("window_rows", &self.window_rows.unwrap_or(0)),
-            ("prefetches_output", &(self.epilogue.adds_to_output())),
+            ("prefetches_output", &self.epilogue.adds_to_output()),
             ("feeds_tokens", &self.feed.is_some()),
             ("gathers_tokens", &(self.feed == Some(Feed::Gather))),
             ("activates_tokens", &(self.feed == Some(Feed::Activate))),

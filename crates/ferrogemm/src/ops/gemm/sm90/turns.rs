@@ -23,7 +23,7 @@ const LARGE_TILE: u32 = 128 * 96;
 const FEW_WAVES: u32 = 6;
 
 fn clusters(tiling: &Tiling, resources: &Resources) -> u32 {
-    (resources.sms * resources.blocks_per_sm(tiling.blocks_per_sm()) / tiling.cluster.size()).max(1)
+    tiling.resident_clusters(resources).max(1)
 }
 
 fn waves(problem: &Problem, tiling: &Tiling, resources: &Resources) -> u32 {

@@ -235,8 +235,7 @@ impl Problem {
     pub fn tiles_and_blocks(&self, tiling: &Tiling, resources: &Resources) -> Option<(u32, u32)> {
         let fits = tiling.cluster.size() <= resources.largest_cluster;
         let tiles = self.cluster_tiles(tiling).filter(|_| fits)?;
-        let room =
-            resources.sms * resources.blocks_per_sm(tiling.blocks_per_sm()) / tiling.cluster.size();
+        let room = tiling.resident_clusters(resources);
         // A block's inbox for partial sums serves one tile.
         let needed = if tiling.cluster.k_splits() > 1 { tiles } else { 1 };
         let splits_k = tiling.cluster.k_splits() > 1 || tiling.splits_tail;

@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use crate::device::Resources;
+
 /// Rows of one warpgroup's matrix instruction.
 pub(crate) const SLAB_ROWS: u32 = 64;
 
@@ -26,6 +28,10 @@ impl Cluster {
             Self::SharedRows | Self::SharedCols => 2,
             Self::SplitK(blocks) => blocks,
         }
+    }
+
+    pub(crate) fn shares_an_operand(self) -> bool {
+        matches!(self, Self::SharedRows | Self::SharedCols)
     }
 
     pub(crate) fn k_splits(self) -> u32 {
@@ -83,6 +89,11 @@ impl Tiling {
 
     pub(crate) fn blocks_per_sm(&self) -> u32 {
         if self.is_compact { 2 } else { 1 }
+    }
+
+    /// The clusters of one wave.
+    pub(crate) fn resident_clusters(&self, resources: &Resources) -> u32 {
+        resources.sms * resources.blocks_per_sm(self.blocks_per_sm()) / self.cluster.size()
     }
 }
 
