@@ -1,6 +1,6 @@
 //! The routing kernel.
 
-use super::Routing;
+use super::{Routing, Scores};
 use crate::cuda::driver::Launch;
 use crate::jit::{KernelSpec, kernel_struct};
 use crate::kernel::source::{Constants, Source};
@@ -24,6 +24,7 @@ kernel_struct! {
         kept_groups: u32,
         renormalizes: u32,
         scale: f32,
+        chosen: Strided,
     }
 }
 
@@ -34,25 +35,41 @@ pub(crate) struct RouteKernel {
     pub input: DType,
     /// The type of the bias, if there is one.
     pub bias: Option<DType>,
+    /// The type of the experts that are already chosen, if they are.
+    pub chosen: Option<DType>,
     /// The type of the ids.
     pub id: DType,
-    /// Otherwise scores are sigmoids.
-    pub is_softmax: bool,
+    pub scores: Scores,
+    pub compares_logits: bool,
+    /// How many scores of a group are summed, or 0 if every expert competes.
+    pub group_top_k: u32,
     /// Scores in each lane's registers.
     pub experts_per_lane: u32,
 }
 
 impl KernelSpec for RouteKernel {
     fn name(&self) -> String {
-        let scores = if self.is_softmax { "softmax" } else { "sigmoid" };
+        let scores = match self.scores {
+            Scores::Softmax => "softmax",
+            Scores::Sigmoid => "sigmoid",
+            Scores::SqrtSoftplus => "sqrt_softplus",
+        };
         format!("ferrogemm_route_{scores}_{}_{}", self.input, self.experts_per_lane * WARP_SIZE)
     }
 
     fn source(&self) -> String {
-        let types = [("Input", Some(self.input)), ("Bias", self.bias), ("Id", Some(self.id))];
+        let types = [
+            ("Input", Some(self.input)),
+            ("Bias", self.bias),
+            ("Chosen", self.chosen),
+            ("Id", Some(self.id)),
+        ];
         let constants: &Constants<'_> = &[
             ("THREADS", &THREADS),
-            ("IS_SOFTMAX", &self.is_softmax),
+            ("IS_SOFTMAX", &(self.scores == Scores::Softmax)),
+            ("IS_SIGMOID", &(self.scores == Scores::Sigmoid)),
+            ("COMPARES_LOGITS", &self.compares_logits),
+            ("GROUP_TOP_K", &self.group_top_k),
             ("PER_LANE", &self.experts_per_lane),
         ];
         Source::new()
@@ -69,8 +86,11 @@ pub(crate) fn plan(job: &Routing, settings: Settings) -> KernelCall<RouteKernel,
         kernel: RouteKernel {
             input: job.logits.dtype,
             bias: job.bias.map(|bias| bias.dtype),
+            chosen: job.chosen.map(|chosen| chosen.dtype),
             id: job.ids.dtype,
-            is_softmax: job.is_softmax,
+            scores: job.scores,
+            compares_logits: job.compares_logits,
+            group_top_k: job.groups.map_or(0, |groups| groups.top_k as u32),
             experts_per_lane: experts.div_ceil(WARP_SIZE),
         },
         launch: Launch::new(tokens.div_ceil(TOKENS_PER_BLOCK), THREADS, settings),
@@ -82,10 +102,11 @@ pub(crate) fn plan(job: &Routing, settings: Settings) -> KernelCall<RouteKernel,
             tokens,
             experts,
             top_k: job.top_k as u32,
-            groups: job.groups as u32,
-            kept_groups: job.kept_groups as u32,
+            groups: job.groups.map_or(1, |groups| groups.count as u32),
+            kept_groups: job.groups.map_or(1, |groups| groups.kept as u32),
             renormalizes: job.renormalizes.into(),
             scale: job.scale,
+            chosen: job.chosen.map(Strided::from).unwrap_or_default(),
         },
     }
 }

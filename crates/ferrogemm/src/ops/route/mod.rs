@@ -13,6 +13,7 @@ use crate::{DType, Device, Error, Result, Settings, Stream, Tensor, TensorMut};
 const MAX_EXPERTS: usize = 1024;
 const MAX_GROUPS: usize = 32;
 const MAX_TOP_K: usize = 32;
+const MAX_GROUP_TOP_K: usize = 2;
 
 /// Chooses the `top_k` experts of each token, best first, for [`Moe`](crate::Moe).
 ///
@@ -35,45 +36,78 @@ const MAX_TOP_K: usize = 32;
 #[must_use]
 pub struct Route<'a> {
     logits: Tensor<'a>,
-    is_softmax: bool,
+    scores: Scores,
+    scores_after_top_k: bool,
     bias: Option<Tensor<'a>>,
     groups: usize,
     kept_groups: usize,
+    group_top_k: Option<usize>,
+    chosen: Option<Tensor<'a>>,
     top_k: usize,
     renormalizes: bool,
     scale: f32,
 }
 
 impl<'a> Route<'a> {
-    /// Scores are the softmax of `logits`, which is `[T, E]` in BF16, FP16 or FP32. The choice
-    /// compares the logits themselves, so it is exact.
+    /// Scores are the softmax of `logits`, which is `[T, E]` in BF16, FP16 or FP32. Unless scores
+    /// are added to a bias or to each other, the choice compares the logits, so it is exact.
     pub fn softmax(logits: Tensor<'a>) -> Self {
-        Self { is_softmax: true, ..Self::sigmoid(logits) }
+        Self::new(logits, Scores::Softmax)
     }
 
     /// Scores are the sigmoid of each logit, in FP32, as in DeepSeek-V3.
     pub fn sigmoid(logits: Tensor<'a>) -> Self {
+        Self::new(logits, Scores::Sigmoid)
+    }
+
+    /// Chooses the largest logits and only then takes their sigmoids, as Llama 4 does, so that
+    /// logits whose sigmoids round to the same value do not tie. It takes no bias and no groups.
+    pub fn sigmoid_after_top_k(logits: Tensor<'a>) -> Self {
+        Self { scores_after_top_k: true, ..Self::sigmoid(logits) }
+    }
+
+    /// Scores are `sqrt(ln(1 + exp(logit)))`, in FP32, as in DeepSeek-V4.
+    pub fn sqrt_softplus(logits: Tensor<'a>) -> Self {
+        Self::new(logits, Scores::SqrtSoftplus)
+    }
+
+    fn new(logits: Tensor<'a>, scores: Scores) -> Self {
         Self {
             logits,
-            is_softmax: false,
+            scores,
+            scores_after_top_k: false,
             bias: None,
             groups: 1,
             kept_groups: 1,
+            group_top_k: None,
+            chosen: None,
             top_k: 0,
             renormalizes: true,
             scale: 1.0,
         }
     }
 
-    /// Adds `bias`, which is `[E]`, to sigmoid scores for the choice, but not for the weights.
+    /// Adds `bias`, which is `[E]`, to the scores for the choice, but not for the weights. A bias
+    /// of the router's linear layer belongs in the logits instead.
     pub fn bias(self, bias: Tensor<'a>) -> Self {
         Self { bias: Some(bias), ..self }
     }
 
-    /// Splits the experts into `groups` equal runs, and chooses only from the `kept` runs whose
-    /// two best biased sigmoid scores have the largest sums.
+    /// Splits the experts into `groups` equal runs, and chooses only from the `kept` best runs.
     pub fn groups(self, groups: usize, kept: usize) -> Self {
         Self { groups, kept_groups: kept, ..self }
+    }
+
+    /// Ranks each group by the sum of its `count` best biased scores, 1 or 2. The default is 1 for
+    /// a softmax without a bias, as in DeepSeek-V2, and otherwise 2, as in DeepSeek-V3.
+    pub fn group_top_k(self, count: usize) -> Self {
+        Self { group_top_k: Some(count), ..self }
+    }
+
+    /// Weighs these experts instead of choosing, as DeepSeek-V4's hash layers do. `chosen` is
+    /// `[T, top_k]` in I32 or I64. An entry that names no expert gives the id -1 and the weight 0.
+    pub fn chosen(self, chosen: Tensor<'a>) -> Self {
+        Self { chosen: Some(chosen), ..self }
     }
 
     /// Whether to divide the chosen scores by their sum. On by default.
@@ -96,6 +130,50 @@ impl<'a> Route<'a> {
     pub fn run(&self, stream: &Stream, ids: TensorMut<'_>, weights: TensorMut<'_>) -> Result<()> {
         self.dispatch(stream, [ids, weights])
     }
+
+    /// `None` if every expert competes.
+    fn group_limit(&self, experts: usize) -> Result<Option<GroupLimit>> {
+        let (count, kept) = (self.groups, self.kept_groups);
+        if count == 0 || !experts.is_multiple_of(count) {
+            let expected = format!("a divisor of the {experts} experts");
+            return Err(Error::invalid("groups", expected, count));
+        }
+        if !(1..=count).contains(&kept) {
+            return Err(Error::invalid("kept_groups", format!("1 to {count}"), kept));
+        }
+        let usual = if self.is_plain_softmax() { 1 } else { 2 };
+        let top_k = self.group_top_k.unwrap_or(usual);
+        if top_k == 0 {
+            return Err(Error::invalid("group_top_k", "1 or more", top_k));
+        }
+        check_supported("groups", count, MAX_GROUPS, "groups")?;
+        check_supported("group_top_k", top_k, MAX_GROUP_TOP_K, "scores of a group")?;
+        Ok((kept < count).then_some(GroupLimit { count, kept, top_k }))
+    }
+
+    fn is_plain_softmax(&self) -> bool {
+        self.scores == Scores::Softmax && self.bias.is_none()
+    }
+
+    /// Refuses a bias or groups where they would have no effect.
+    fn check_steering(&self) -> Result<()> {
+        let (argument, found) = match self.bias {
+            Some(_) => ("bias", "a bias"),
+            None if self.groups != 1 => ("groups", "groups"),
+            None => return Ok(()),
+        };
+        if self.chosen.is_some() {
+            return Err(Error::invalid(
+                argument,
+                "none when the experts are already chosen",
+                found,
+            ));
+        }
+        if self.scores_after_top_k {
+            return Err(Error::unsupported(argument, "the plain top k of the logits", found));
+        }
+        Ok(())
+    }
 }
 
 impl Operation<2> for Route<'_> {
@@ -106,54 +184,51 @@ impl Operation<2> for Route<'_> {
     }
 
     fn validate(&self, [ids, weights]: [&Tensor<'_>; 2], device: Device) -> Result<impl Job> {
-        let Self { logits, is_softmax, groups, kept_groups, renormalizes, scale, .. } = *self;
+        let Self { logits, scores, bias, chosen, renormalizes, scale, .. } = *self;
         check::input("logits", &logits, device, check::FLOATS)?;
         let [tokens, experts] = check::sizes("logits", &logits, "[T, E]")?;
-        if experts > MAX_EXPERTS {
-            return Err(check::wrong_shape(
-                "logits",
-                format!("at most {MAX_EXPERTS} experts"),
-                &logits,
-            ));
-        }
-        if let Some(bias) = &self.bias {
-            if is_softmax {
-                return Err(Error::invalid("bias", "none with softmax scores", "a tensor"));
-            }
+        check_supported("logits", experts, MAX_EXPERTS, "experts")?;
+        if let Some(bias) = &bias {
             check::input("bias", bias, device, check::FLOATS)?;
             check::shape("bias", bias, &[experts])?;
         }
-        if is_softmax && groups != 1 {
-            return Err(Error::invalid("groups", "1 with softmax scores", groups));
-        }
-        if !(1..=MAX_GROUPS).contains(&groups) || !experts.is_multiple_of(groups) {
-            let expected = format!("a divisor of the {experts} experts, up to {MAX_GROUPS}");
-            return Err(Error::invalid("groups", expected, groups));
-        }
-        if !(1..=groups).contains(&kept_groups) {
-            return Err(Error::invalid("kept_groups", format!("1 to {groups}"), kept_groups));
-        }
+        let groups = self.group_limit(experts)?;
+        self.check_steering()?;
 
         check::output("ids", ids, device, check::INDICES)?;
         let [_, top_k] = check::sizes("ids", ids, "[T, top_k]")?;
-        check_top_k(top_k, MAX_TOP_K.min(experts / groups * kept_groups))?;
+        check_top_k(top_k, experts / self.groups * self.kept_groups)?;
+        check_supported("top_k", top_k, MAX_TOP_K, "experts for a token")?;
         check::shape("ids", ids, &[tokens, top_k])?;
+        if let Some(chosen) = &chosen {
+            check::input("chosen", chosen, device, check::INDICES)?;
+            check::shape("chosen", chosen, &[tokens, top_k])?;
+        }
         check::output("weights", weights, device, &[DType::F32])?;
         check::shape("weights", weights, &[tokens, top_k])?;
-        let others = [("logits", Some(&logits)), ("bias", self.bias.as_ref()), ("ids", Some(ids))];
-        check::disjoint("ids", ids, &others[..2])?;
+        let others = [
+            ("logits", Some(&logits)),
+            ("bias", bias.as_ref()),
+            ("chosen", chosen.as_ref()),
+            ("ids", Some(ids)),
+        ];
+        check::disjoint("ids", ids, &others[..3])?;
         check::disjoint("weights", weights, &others)?;
+
+        let sums_scores = groups.is_some_and(|groups| groups.top_k > 1);
+        let logits_suffice = self.scores_after_top_k || (self.is_plain_softmax() && !sums_scores);
         Ok(Routing {
             tokens,
             experts,
             top_k,
-            is_softmax,
+            scores,
+            compares_logits: logits_suffice && chosen.is_none(),
             groups,
-            kept_groups,
             renormalizes,
             scale,
             logits: Matrices::of(&logits),
-            bias: self.bias.as_ref().map(Matrices::of),
+            bias: bias.as_ref().map(Matrices::of),
+            chosen: chosen.as_ref().map(Matrices::of),
             ids: Matrices::of(ids),
             weights: Matrices::of(weights),
         })
@@ -167,19 +242,47 @@ fn check_top_k(top_k: usize, most: usize) -> Result<()> {
     Ok(())
 }
 
+fn check_supported(argument: &str, count: usize, most: usize, things: &str) -> Result<()> {
+    if count > most {
+        let (taken, found) = (format!("up to {most}"), format!("{count} {things}"));
+        return Err(Error::unsupported(argument, taken, found));
+    }
+    Ok(())
+}
+
+/// The function from a token's logits to its scores.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Scores {
+    Softmax,
+    Sigmoid,
+    SqrtSoftplus,
+}
+
+/// Only the `kept` best of `count` equal runs of experts compete.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct GroupLimit {
+    pub count: usize,
+    pub kept: usize,
+    /// A group's score is the sum of this many of its best.
+    pub top_k: usize,
+}
+
 /// A validated [`Route`].
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Routing {
     pub tokens: usize,
     pub experts: usize,
     pub top_k: usize,
-    pub is_softmax: bool,
-    pub groups: usize,
-    pub kept_groups: usize,
+    pub scores: Scores,
+    /// Logits have the order of their scores, with no ties from rounding. The first choice is then
+    /// the largest logit.
+    pub compares_logits: bool,
+    pub groups: Option<GroupLimit>,
     pub renormalizes: bool,
     pub scale: f32,
     pub logits: Matrices,
     pub bias: Option<Matrices>,
+    pub chosen: Option<Matrices>,
     pub ids: Matrices,
     pub weights: Matrices,
 }
