@@ -42,10 +42,13 @@ def test_deepseek_routing(device):
     [
         ("logits", {"logits": torch.zeros(64)}),
         ("top_k", {"top_k": 2**40}),
-        ("top_k", {"top_k": 33}),
+        ("top_k", {"top_k": 65}),
         ("top_k", {"top_k": None}),
         ("scores", {"scores": "tanh"}),
-        ("bias", {"bias": torch.zeros(64)}),
+        ("bias", {"bias": torch.zeros(63)}),
+        ("group_top_k", {"groups": 4, "kept_groups": 2, "group_top_k": 0}),
+        ("chosen", {"chosen": torch.zeros(3, 4, dtype=torch.int64)}),
+        ("chosen", {"chosen": torch.zeros(3, 2)}),
         ("groups", {"scores": "sigmoid", "groups": 5}),
         ("kept_groups", {"scores": "sigmoid", "kept_groups": 2}),
     ],
@@ -55,6 +58,32 @@ def test_bad_routes_name_the_argument(name, change):
         ferrogemm.route(**{"logits": torch.zeros(3, 64), "top_k": 2, **change})
 
 
-def test_the_limit_on_experts_names_its_argument():
-    with pytest.raises(ferrogemm.InvalidArgumentError, match=r"^logits: .*1024"):
-        ferrogemm.route(torch.zeros(3, 1025), 2)
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("logits", {"logits": torch.zeros(3, 1025)}),
+        ("top_k", {"top_k": 33}),
+        ("groups", {"groups": 64}),
+        ("group_top_k", {"groups": 4, "kept_groups": 2, "group_top_k": 3}),
+        ("bias", {"scores": "sigmoid_after_top_k", "bias": torch.zeros(64)}),
+    ],
+)
+def test_missing_rules_are_unsupported(name, change):
+    with pytest.raises(ferrogemm.UnsupportedError, match=f"^{name}:"):
+        ferrogemm.route(**{"logits": torch.zeros(3, 64), "top_k": 2, **change})
+
+
+def test_only_the_sigmoid_after_top_k_tells_saturated_logits_apart(device):
+    logits = torch.tensor([[20.0, 30.0]], device=device)
+    assert ferrogemm.route(logits, 1, "sigmoid").ids.item() == 0
+    assert ferrogemm.route(logits, 1, "sigmoid_after_top_k").ids.item() == 1
+
+
+def test_chosen_experts_compile(device):
+    def weigh(logits, chosen):
+        return ferrogemm.route(logits, 2, "sqrtsoftplus", chosen=chosen)
+
+    logits = torch.zeros(2, 8, device=device)
+    chosen = torch.tensor([[7, 2], [8, 3]], device=device)
+    ids, weights = torch.compile(weigh, backend="aot_eager", fullgraph=True)(logits, chosen)
+    assert (ids.tolist(), weights.tolist()) == ([[7, 2], [-1, 3]], [[0.5, 0.5], [0.0, 1.0]])

@@ -340,6 +340,8 @@ def route(
     bias: Tensor | None,
     groups: int,
     kept_groups: int | None,
+    group_top_k: int | None,
+    chosen: Tensor | None,
     renormalize: bool,
     scale: float,
     settings: Settings | None,

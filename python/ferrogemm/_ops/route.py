@@ -23,27 +23,27 @@ class Routing(NamedTuple):
 def route(
     logits: Tensor,
     top_k: int,
-    scores: Literal["softmax", "sigmoid"] = "softmax",
+    scores: Literal["softmax", "sigmoid", "sigmoid_after_top_k", "sqrtsoftplus"] = "softmax",
     *,
     bias: Tensor | None = None,
     groups: int = 1,
     kept_groups: int | None = None,
+    group_top_k: int | None = None,
+    chosen: Tensor | None = None,
     renormalize: bool = True,
     scale: float = 1.0,
     settings: _native.Settings | None = None,
 ) -> Routing:
     """Chooses the `top_k` experts with the best `scores` of `logits` [T, E], in one launch.
 
-    Sigmoid scores may have a `bias` [E], which counts for the choice only, and `groups` of experts,
-    of which only the `kept_groups` with the largest sums of their two best scores compete. The
-    lower id wins a tie. Weights are the chosen scores, divided by their sum if `renormalize`,
-    times `scale`.
+    A `bias` [E] is added to the scores for the choice only. Of `groups` equal runs of experts, only
+    the `kept_groups` compete whose `group_top_k` best scores have the largest sums: by default 1
+    for a softmax without a bias, and otherwise 2. The lower id wins a tie. `chosen` [T, top_k]
+    replaces the choice. Weights are the chosen scores, divided by their sum if `renormalize`, times
+    `scale`.
     """
-    return Routing(
-        *_native.route(
-            logits, top_k, scores, bias, groups, kept_groups, renormalize, scale, settings
-        )
-    )
+    choice = bias, groups, kept_groups, group_top_k, chosen
+    return Routing(*_native.route(logits, top_k, scores, *choice, renormalize, scale, settings))
 
 
 def _results(named: Named) -> list[Tensor]:

@@ -16,17 +16,26 @@ pub fn route<'py>(
     bias: Option<&Object<'py>>,
     groups: Option<&Object<'py>>,
     kept_groups: Option<&Object<'py>>,
+    group_top_k: Option<&Object<'py>>,
+    chosen: Option<&Object<'py>>,
     renormalize: Option<&Object<'py>>,
     scale: Option<&Object<'py>>,
     settings: Option<&Object<'py>>,
 ) -> Result<Object<'py>> {
     Call::with(logits.py(), settings, Gradients::Refuse, |call| {
         let logits = call.tensor("logits", logits)?;
-        let kinds = [("softmax", Route::softmax(logits)), ("sigmoid", Route::sigmoid(logits))];
+        let kinds: [(_, fn(_) -> _); 4] = [
+            ("softmax", Route::softmax),
+            ("sigmoid", Route::sigmoid),
+            ("sigmoid_after_top_k", Route::sigmoid_after_top_k),
+            ("sqrtsoftplus", Route::sqrt_softplus),
+        ];
         let groups = count("groups", groups)?.unwrap_or(1);
-        let route = choice("scores", scores, &kinds)?
+        let route = choice("scores", scores, &kinds)?(logits)
             .given(call.optional("bias", bias)?, Route::bias)
             .groups(groups, count("kept_groups", kept_groups)?.unwrap_or(groups))
+            .given(count("group_top_k", group_top_k)?, Route::group_top_k)
+            .given(call.optional("chosen", chosen)?, Route::chosen)
             .given(flag("renormalize", renormalize)?, Route::renormalize)
             .given(float("scale", scale)?, Route::scale)
             .given(count("top_k", Some(top_k))?, Route::top_k);
