@@ -42,7 +42,7 @@ def test_deepseek_routing(device):
     [
         ("logits", {"logits": torch.zeros(64)}),
         ("top_k", {"top_k": 2**40}),
-        ("top_k", {"top_k": 65}),
+        ("top_k", {"top_k": 33}),
         ("top_k", {"top_k": None}),
         ("scores", {"scores": "tanh"}),
         ("bias", {"bias": torch.zeros(63)}),
@@ -50,6 +50,7 @@ def test_deepseek_routing(device):
         ("chosen", {"chosen": torch.zeros(3, 4, dtype=torch.int64)}),
         ("chosen", {"chosen": torch.zeros(3, 2)}),
         ("groups", {"scores": "sigmoid", "groups": 5}),
+        ("groups", {"scores": "sigmoid", "groups": 64}),
         ("kept_groups", {"scores": "sigmoid", "kept_groups": 2}),
     ],
 )
@@ -58,12 +59,14 @@ def test_bad_routes_name_the_argument(name, change):
         ferrogemm.route(**{"logits": torch.zeros(3, 64), "top_k": 2, **change})
 
 
+def test_the_limit_on_experts_names_its_argument():
+    with pytest.raises(ferrogemm.InvalidArgumentError, match=r"^logits: .*1024"):
+        ferrogemm.route(torch.zeros(3, 1025), 2)
+
+
 @pytest.mark.parametrize(
     ("name", "change"),
     [
-        ("logits", {"logits": torch.zeros(3, 1025)}),
-        ("top_k", {"top_k": 33}),
-        ("groups", {"groups": 64}),
         ("group_top_k", {"groups": 4, "kept_groups": 2, "group_top_k": 3}),
         ("bias", {"scores": "sigmoid_after_top_k", "bias": torch.zeros(64)}),
     ],

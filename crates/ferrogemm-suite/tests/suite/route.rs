@@ -307,7 +307,9 @@ fn bad_routes_are_refused(target: &Target) {
     let (logits, chosen, bias) = (blank(F32, &[3, 16]), blank(I32, &[3, 4]), blank(F32, &[16]));
     let (softmax, sigmoid) = (Route::softmax(logits.tensor()), Route::sigmoid(logits.tensor()));
     let (mut ids, mut weights) = (blank(I32, &[3, 4]), blank(F32, &[3, 4]));
+    let wide = blank(F32, &[3, 1025]);
     for (name, route) in [
+        ("logits", Route::softmax(wide.tensor())),
         ("logits", Route::softmax(bias.tensor())),
         ("bias", sigmoid.bias(bias.tensor()).chosen(chosen.tensor())),
         ("bias", sigmoid.bias(logits.tensor())),
@@ -336,18 +338,15 @@ fn bad_routes_are_refused(target: &Target) {
 fn missing_rules_are_unsupported(target: &Target) {
     let stream = &target.stream;
     let blank = |dtype, shape: &[usize]| Placed::blank(stream, dtype, shape, Layout::ROWS);
-    let (logits, wide, bias) = (blank(F32, &[3, 64]), blank(F32, &[3, 1025]), blank(F32, &[64]));
+    let (logits, bias) = (blank(F32, &[3, 64]), blank(F32, &[64]));
     let sigmoid = Route::sigmoid(logits.tensor());
     let after_top_k = Route::sigmoid_after_top_k(logits.tensor());
-    for (name, route, top_k) in [
-        ("logits", Route::softmax(wide.tensor()), 4),
-        ("top_k", sigmoid, 33),
-        ("groups", sigmoid.groups(64, 8), 4),
-        ("group_top_k", sigmoid.groups(4, 2).group_top_k(3), 4),
-        ("bias", after_top_k.bias(bias.tensor()), 4),
-        ("groups", after_top_k.groups(4, 2), 4),
+    for (name, route) in [
+        ("group_top_k", sigmoid.groups(4, 2).group_top_k(3)),
+        ("bias", after_top_k.bias(bias.tensor())),
+        ("groups", after_top_k.groups(4, 2)),
     ] {
-        let [mut ids, mut weights] = [I32, F32].map(|dtype| blank(dtype, &[3, top_k]));
+        let [mut ids, mut weights] = [I32, F32].map(|dtype| blank(dtype, &[3, 4]));
         assert_lacks_kernel(route.run(stream, ids.tensor_mut(), weights.tensor_mut()), name);
         weights.read().assert_equals(&weights.initial);
     }

@@ -134,8 +134,8 @@ impl<'a> Route<'a> {
     /// `None` if every expert competes.
     fn group_limit(&self, experts: usize) -> Result<Option<GroupLimit>> {
         let (count, kept) = (self.groups, self.kept_groups);
-        if count == 0 || !experts.is_multiple_of(count) {
-            let expected = format!("a divisor of the {experts} experts");
+        if !(1..=MAX_GROUPS).contains(&count) || !experts.is_multiple_of(count) {
+            let expected = format!("a divisor of the {experts} experts, up to {MAX_GROUPS}");
             return Err(Error::invalid("groups", expected, count));
         }
         if !(1..=count).contains(&kept) {
@@ -146,8 +146,14 @@ impl<'a> Route<'a> {
         if top_k == 0 {
             return Err(Error::invalid("group_top_k", "1 or more", top_k));
         }
-        check_supported("groups", count, MAX_GROUPS, "groups")?;
-        check_supported("group_top_k", top_k, MAX_GROUP_TOP_K, "scores of a group")?;
+        if top_k > MAX_GROUP_TOP_K {
+            let taken = format!("up to {MAX_GROUP_TOP_K}");
+            return Err(Error::unsupported(
+                "group_top_k",
+                taken,
+                format!("{top_k} scores of a group"),
+            ));
+        }
         Ok((kept < count).then_some(GroupLimit { count, kept, top_k }))
     }
 
@@ -187,7 +193,13 @@ impl Operation<2> for Route<'_> {
         let Self { logits, scores, bias, chosen, renormalizes, scale, .. } = *self;
         check::input("logits", &logits, device, check::FLOATS)?;
         let [tokens, experts] = check::sizes("logits", &logits, "[T, E]")?;
-        check_supported("logits", experts, MAX_EXPERTS, "experts")?;
+        if experts > MAX_EXPERTS {
+            return Err(check::wrong_shape(
+                "logits",
+                format!("at most {MAX_EXPERTS} experts"),
+                &logits,
+            ));
+        }
         if let Some(bias) = &bias {
             check::input("bias", bias, device, check::FLOATS)?;
             check::shape("bias", bias, &[experts])?;
@@ -197,8 +209,7 @@ impl Operation<2> for Route<'_> {
 
         check::output("ids", ids, device, check::INDICES)?;
         let [_, top_k] = check::sizes("ids", ids, "[T, top_k]")?;
-        check_top_k(top_k, experts / self.groups * self.kept_groups)?;
-        check_supported("top_k", top_k, MAX_TOP_K, "experts for a token")?;
+        check_top_k(top_k, MAX_TOP_K.min(experts / self.groups * self.kept_groups))?;
         check::shape("ids", ids, &[tokens, top_k])?;
         if let Some(chosen) = &chosen {
             check::input("chosen", chosen, device, check::INDICES)?;
@@ -238,14 +249,6 @@ impl Operation<2> for Route<'_> {
 fn check_top_k(top_k: usize, most: usize) -> Result<()> {
     if top_k > most {
         return Err(Error::invalid("top_k", format!("at most {most}"), top_k));
-    }
-    Ok(())
-}
-
-fn check_supported(argument: &str, count: usize, most: usize, things: &str) -> Result<()> {
-    if count > most {
-        let (taken, found) = (format!("up to {most}"), format!("{count} {things}"));
-        return Err(Error::unsupported(argument, taken, found));
     }
     Ok(())
 }
