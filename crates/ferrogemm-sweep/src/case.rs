@@ -64,6 +64,7 @@ impl Case {
                     scales + side * self.bytes_of(Part::Scales(0)),
                     self.product.kind.inputs[side] == Input::Scaled(Format::FP8_TOKEN),
                 ),
+                Part::ZeroPoints(_) => (scales, false),
                 Part::Offsets => (0, false),
             };
             // SAFETY: passed on from the caller.

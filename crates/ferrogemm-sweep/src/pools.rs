@@ -8,12 +8,12 @@ use ferrogemm::{DType, Device, Error, Result, Tensor};
 /// Where each pool starts. Planning needs only their alignment.
 #[derive(Clone, Copy)]
 pub struct Pools {
-    /// FP8 or FP4.
+    /// FP8, FP4 or INT4.
     pub codes: u64,
     /// BF16, whose bits serve as FP16 too.
     pub halves: u64,
     pub scales: u64,
-    /// E8M0 or E4M3.
+    /// E8M0 or E4M3, whose bytes serve as zero points too.
     pub scale_codes: u64,
     pub out: u64,
     pub offsets: u64,
@@ -33,7 +33,7 @@ impl Pools {
         match (part, dtype.size()) {
             (Part::Values(_), 1) => self.codes,
             (Part::Values(_), _) => self.halves,
-            (Part::Scales(_), 1) => self.scale_codes,
+            (Part::Scales(_), 1) | (Part::ZeroPoints(_), _) => self.scale_codes,
             (Part::Scales(_), _) => self.scales,
             (Part::Offsets, _) => self.offsets,
         }

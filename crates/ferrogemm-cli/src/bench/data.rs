@@ -12,12 +12,14 @@ use crate::Result;
 const SAMPLES: usize = 256;
 /// Elements to draw from, since a logarithm for each weight would outlast the timing itself.
 const TABLE_LEN: usize = 4096;
+/// What `decode` has taken from each code of INT4.
+const DECODED_ZERO_POINT: f32 = 8.0;
 
 /// Spreads Gaussian values over the element's range, as quantizing does.
 fn deviation(input: Input) -> f32 {
     match input {
         Input::Plain(_) => 1.0,
-        Input::Scaled(format) if format.element() == DType::E2M1x2 => 2.5,
+        Input::Scaled(format) if format.element().values_per_element() > 1 => 2.5,
         Input::Scaled(_) => 160.0,
     }
 }
@@ -84,6 +86,9 @@ impl Inputs {
                 Part::Scales(side) => HostTensor::random(layout, random, |random| {
                     (0.5 + random.f32()) / deviation(side)
                 })?,
+                Part::ZeroPoints(_) => HostTensor::random(layout, random, |random| {
+                    DECODED_ZERO_POINT + gaussian(random)
+                })?,
                 Part::Offsets => HostTensor {
                     layout,
                     bytes: offsets.iter().flat_map(|offset| offset.to_le_bytes()).collect(),
@@ -98,18 +103,23 @@ impl Inputs {
     fn row(&self, side: usize, matrix: usize, row: usize) -> impl Iterator<Item = f64> {
         let part =
             |part| &self.parts.iter().find(|input| input.0 == part).expect("it is an input").1;
-        let scales = match self.case.kind.inputs[side] {
-            Input::Plain(_) => None,
-            Input::Scaled(format) => {
-                let [height, width] = format.block();
-                Some((part(Part::Scales(side)).row(matrix, row / height), width))
+        let mut numbers = part(Part::Values(side)).row(matrix, row);
+        if let Input::Scaled(format) = self.case.kind.inputs[side] {
+            let [height, width] = format.block();
+            let scales = part(Part::Scales(side)).row(matrix, row / height);
+            let zero_points =
+                format.has_zero_points().then(|| part(Part::ZeroPoints(side)).row(matrix, row));
+            for (k, number) in numbers.iter_mut().enumerate() {
+                *number +=
+                    zero_points.as_ref().map_or(0.0, |own| DECODED_ZERO_POINT - own[k / width]);
+                *number *= scales[k / width];
             }
-        };
-        let values = part(Part::Values(side)).row(matrix, row).into_iter().enumerate();
-        values.map(move |(k, value)| {
-            f64::from(value)
-                * scales.as_ref().map_or(1.0, |(scales, width)| scales[k / width].into())
-        })
+            // A product rounds INT4 under activations of its scales' type.
+            if self.case.kind.inputs[0] == Input::Plain(format.scale()) {
+                numbers = decode(format.scale(), &encode(format.scale(), &numbers));
+            }
+        }
+        numbers.into_iter().map(f64::from)
     }
 
     /// All that one element of the output is the sum of.

@@ -65,7 +65,8 @@ fn bench_prints_a_table() {
 
 #[test]
 fn bench_checks_every_format_with_and_without_groups() {
-    let ops = "fp8,wgrad,bf16,fp16,mxfp8,mxfp4,nvfp4,fp8_fp4,row:row,mxfp8_e5m2:mxfp4,mxfp8:mxfp8+";
+    let ops = "fp8,wgrad,bf16,fp16,mxfp8,mxfp4,nvfp4,fp8_fp4,row:row,mxfp8_e5m2:mxfp4,mxfp8:mxfp8+,\
+               int4,f16:int4_g32_f16_zp,bf16:int4_zp";
     for groups in [None, Some(3)] {
         let option = groups.map(|count| format!("--groups {count}")).unwrap_or_default();
         let (out, _) = run(&format!("bench 5x40x200 --json --op {ops} {option}"), 0);
@@ -98,6 +99,8 @@ fn explain_shows_each_route() {
     for (line, parts) in [
         ("16x512x1024 --op nvfp4 --groups 8", ["mixed-input", "ferrogemm_mixed_grouped_gemm"]),
         ("512x512x1024 --op mxfp4", ["pre-pass:  dequantize to BF16", "ferrogemm_gemm_bf16"]),
+        ("16x512x1024 --op bf16:int4_g32_zp", ["mixed-input", "bf16_int4_zp_bf16x32"]),
+        ("512x512x1024 --op f16:int4_f16", ["pre-pass:  dequantize to FP16", "ferrogemm_gemm_f16"]),
     ] {
         let (out, _) =
             finish(&mut command(folder.path(), &format!("explain --gpu h100 {line}")), 0);

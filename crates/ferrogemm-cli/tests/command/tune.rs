@@ -96,6 +96,18 @@ fn tuning_covers_every_format_and_groups() {
 }
 
 #[test]
+fn zero_points_have_entries_of_their_own() {
+    let folder = TempDir::new().unwrap();
+    let plans = [("int4", "mma_48x8_warps2_stages2"), ("bf16:int4_zp", "mma_64x8_warps1_stages3")];
+    let entries = plans.map(|(op, plan)| format!("132 50 3352 {op} 4 512 512 {plan}\n")).concat();
+    fs::write(folder.path().join("tuning.txt"), format!("ferrogemm tuning 1\n{entries}")).unwrap();
+    for (op, plan) in plans {
+        let kernel = kernel_of(&folder, &format!("4x512x512 --gpu h100 --op {op}"));
+        assert!(kernel.ends_with(plan), "{op}: {kernel}");
+    }
+}
+
+#[test]
 fn scales_for_whole_rows_have_entries_of_their_own() {
     let folder = TempDir::new().unwrap();
     let entries = "ferrogemm tuning 1\n\

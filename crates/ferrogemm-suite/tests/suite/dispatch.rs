@@ -40,6 +40,7 @@ impl Placed {
         let inputs = case.inputs().unwrap().into_iter().map(|(part, input)| match part {
             Part::Values(_) => (part, drawn(input, &[-2.0, -1.0, 0.0, 1.0, 3.0])),
             Part::Scales(_) => (part, drawn(input, &[0.5, 1.0])),
+            Part::ZeroPoints(_) => (part, drawn(input, &[6.0, 9.0])),
             Part::Offsets => (part, Array::upload(stream, I32, &input.shape, &offsets).unwrap()),
         });
         Self { case, inputs: inputs.collect(), out }

@@ -82,7 +82,10 @@ impl Case {
         if self.layouts[side].0.is_none() {
             values.shape = vec![len * k];
         }
-        (Coded { format, values, scales: Some(scales), tensor_scale: None }, numbers)
+        (
+            Coded { format, values, scales: Some(scales), tensor_scale: None, zero_points: None },
+            numbers,
+        )
     }
 
     fn check(target: &Target, case: &Self) {

@@ -31,6 +31,7 @@ suite! {
     split_tail
     microscale
     mixed
+    int4
     dispatch
     formats
     einsum

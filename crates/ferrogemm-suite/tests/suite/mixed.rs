@@ -36,26 +36,26 @@ const FORMATS: [Format; 12] = [
     Format::new(E4M3, F32, [32, 32]),
     Format::new(E4M3, E8M0, [128, 128]),
 ];
-const WGMMA: MixedTiling =
+pub const WGMMA: MixedTiling =
     MixedTiling { uses_wgmma: true, rows: 128, cols: 32, warps: 4, k_splits: 1, stages: 3 };
 
 #[derive(Clone, Copy, Debug)]
-struct Case {
-    formats: [Format; 2],
-    batch: Option<usize>,
-    shape: [usize; 3],
+pub struct Case {
+    pub formats: [Format; 2],
+    pub batch: Option<usize>,
+    pub shape: [usize; 3],
     /// Of each operand's values and scales.
-    layouts: [[Layout; 2]; 2],
-    output: DType,
+    pub layouts: [[Layout; 2]; 2],
+    pub output: DType,
     /// A bias and an alpha, or those and `c`.
-    terms: usize,
-    portable: bool,
-    sm_limit: Option<u32>,
-    tiling: Option<MixedTiling>,
+    pub terms: usize,
+    pub portable: bool,
+    pub sm_limit: Option<u32>,
+    pub tiling: Option<MixedTiling>,
 }
 
 impl Case {
-    fn new(formats: [Format; 2], shape: [usize; 3]) -> Self {
+    pub fn new(formats: [Format; 2], shape: [usize; 3]) -> Self {
         let layouts = [[Layout::PADDED_ROWS; 2]; 2];
         Self {
             formats,
@@ -71,7 +71,7 @@ impl Case {
     }
 
     /// Whether the target has the forced tiling for these formats.
-    fn can_run_on(&self, target: &Target) -> bool {
+    pub fn can_run_on(&self, target: &Target) -> bool {
         let problem = problem(self.formats, false, self.shape.map(|size| size as u32));
         target.gpu.as_ref().is_some_and(|gpu| {
             let plans = problem.candidates(gpu.spec(), &target.stream.settings()).unwrap();
@@ -79,7 +79,7 @@ impl Case {
         })
     }
 
-    fn stream(&self, target: &Target) -> Stream {
+    pub fn stream(&self, target: &Target) -> Stream {
         let mut settings = target.stream.settings();
         (settings.portable, settings.sm_limit) = (self.portable, self.sm_limit);
         settings.force(self.tiling);
@@ -90,18 +90,18 @@ impl Case {
         self.batch.into_iter().chain([rows, cols]).collect()
     }
 
-    fn generate(&self) -> [Coded; 2] {
+    pub fn generate(&self) -> [Coded; 2] {
         let ([m, n, k], rng) = (self.shape, &mut Rng::with_seed(1));
         [(0, m), (1, n)]
             .map(|(side, rows)| Coded::random(self.formats[side], &self.stack(rows, k), rng))
     }
 
-    fn check(target: &Target, case: &Self) {
+    pub fn check(target: &Target, case: &Self) {
         let (expected, found) = case.run(&case.stream(target), &case.generate());
         expected.check(&found, Data::Exact);
     }
 
-    fn run(&self, stream: &Stream, [a, b]: &[Coded; 2]) -> (Expected, Array) {
+    pub fn run(&self, stream: &Stream, [a, b]: &[Coded; 2]) -> (Expected, Array) {
         let ([m, n, _], rng) = (self.shape, &mut Rng::with_seed(2));
         let bias = Array::random(BF16, &[n], Data::Exact, rng);
         let c = Array::random(F32, &self.stack(m, n), Data::Exact, rng);
@@ -120,7 +120,7 @@ impl Case {
     }
 }
 
-fn sweeps_widely(target: &Target) -> bool {
+pub fn sweeps_widely(target: &Target) -> bool {
     target.kind == Kind::Cpu || env::var_os("FERROGEMM_ALL_TILINGS").is_some_and(|flag| flag == "1")
 }
 
@@ -268,10 +268,10 @@ fn extreme_scales(target: &Target) {
     });
 }
 
+/// So many expected rows take the wgmma kernel, where there is one.
+pub const MANY: usize = 100;
+
 fn groups(target: &Target) {
-    const UNTOUCHED: f64 = 7.0;
-    const MANY: usize = 100;
-    let spans = [0..5, 8..8, 8..45, 48..49];
     let cases = [
         ("labels", [Format::TOKEN_FP8, PACKED_FP4], 4),
         ("ends", [Format::TOKEN_FP8, PACKED_FP4], 4),
@@ -280,7 +280,14 @@ fn groups(target: &Target) {
         ("labels", [Format::TOKEN_FP8, PACKED_FP4], MANY),
         ("counts", [Format::BF16, Format::MXFP4], MANY),
     ];
-    target.each(cases, |target, &(form, formats, expected_rows)| {
+    check_groups(target, &cases);
+}
+
+/// Each case has the form of the groups, the formats and the expected rows.
+pub fn check_groups(target: &Target, cases: &[(&str, [Format; 2], usize)]) {
+    const UNTOUCHED: f64 = 7.0;
+    let spans = [0..5, 8..8, 8..45, 48..49];
+    target.each(cases, |target, &&(form, formats, expected_rows)| {
         let (rng, [m, n, k]) = (&mut Rng::with_seed(0), [160, 140, 288]);
         let case = Case { tiling: Some(WGMMA), ..Case::new(formats, [expected_rows, n, k]) };
         let uses_wgmma = expected_rows == MANY && case.can_run_on(target);
@@ -348,7 +355,13 @@ fn rows_do_not_depend_on_m(target: &Target) {
         let case = Case::new([Format::BF16, Format::MXFP4], [m, 41, 1352]);
         let b = Coded::random(Format::MXFP4, &[41, 1352], &mut Rng::with_seed(0));
         let values = Array::random(BF16, &[m, 1352], Data::Gaussian, &mut Rng::with_seed(0));
-        let a = Coded { format: Format::BF16, values, scales: None, tensor_scale: None };
+        let a = Coded {
+            format: Format::BF16,
+            values,
+            scales: None,
+            tensor_scale: None,
+            zero_points: None,
+        };
         let (expected, found) = case.run(&stream, &[a, b]);
         expected.check(&found, Data::Gaussian);
         found.row(0, 0).to_vec()
@@ -371,11 +384,12 @@ fn random_products(target: &Target) {
     target.each(cases, Case::check);
 }
 
-fn problem(formats: [Format; 2], is_grouped: bool, [m, n, k]: [u32; 3]) -> MixedProblem {
-    let [tokens, weights] = formats.map(|Format { values, scales }| SideFormat {
+pub fn problem(formats: [Format; 2], is_grouped: bool, [m, n, k]: [u32; 3]) -> MixedProblem {
+    let [tokens, weights] = formats.map(|Format { values, scales, has_zero_points }| SideFormat {
         values,
         scales: scales.map(|(dtype, _)| if dtype == I32 { E8M0 } else { dtype }),
         k_per_scale: scales.map_or(128, |(_, [_, k])| k as u32),
+        has_zero_points,
         has_aligned_scales: true,
     });
     let types = MixedTypes { weights, tokens, output: BF16, addend: None, bias: None, is_grouped };

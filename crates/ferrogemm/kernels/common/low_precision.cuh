@@ -1,10 +1,15 @@
-// FP8, FP4 and E8M0 codes to and from 16-bit and 32-bit floats.
+// FP8, FP4, INT4 and E8M0 codes to and from 16-bit and 32-bit floats.
 #pragma once
 #include "common/chunk.cuh"
 #include "ptx/pairs.cuh"
 
 template <class T> constexpr bool is_fp4 = is_same<T, e2m1x2>;
-template <class T> constexpr u32 VALUES_PER_ELEMENT = is_fp4<T> ? 2 : 1;
+template <class T> constexpr bool is_int4 = is_same<T, i4x2>;
+template <class T> constexpr bool has_4_bits = is_fp4<T> || is_int4<T>;
+template <class T> constexpr u32 VALUES_PER_ELEMENT = has_4_bits<T> ? 2 : 1;
+
+// The zero point of INT4 that stores none, and the largest code.
+constexpr u32 INT4_MIDDLE = 8, INT4_LARGEST = 15;
 
 // Stands for every type of one byte where only bits are moved.
 using Byte = e4m3;
@@ -59,12 +64,62 @@ template <class T> DEVICE void spread_fp4(u32 (&pairs)[4], u32 codes) {
 
 constexpr f32 FP4_IN_F16_DIVISOR = 1 << 14;
 
+// Whole numbers up to 255 need no conversion to be 16-bit floats. In FP16 they go into the fraction of 1024. BF16 has no
+// such room, but read as they are they count steps of 2^-133, of which one product makes steps of 2^-6.
+constexpr u32 TWICE_1024_IN_F16 = 0x64006400;
+constexpr f32 INT4_IN_BF16_DIVISOR = 1 << 6;
+
+// What `spread_int4` adds to the codes in the low and in the high halves of bytes.
+struct Int4Offsets {
+    u32 of_low, of_high;
+
+    // `zero_points` has one in each half, and so do the offsets.
+    template <class T> static DEVICE Int4Offsets of(u32 zero_points) {
+        constexpr u32 SIGNS = 0x80008000, TWICE_MINUS_TWO_TO_127 = 0xff00ff00, TWICE_ONE = 0x3c003c00,
+                      TWICE_960 = 0x63806380;
+        if constexpr (is_same<T, bf16>) {
+            const u32 offsets = multiply_pair<bf16>(zero_points, TWICE_MINUS_TWO_TO_127);
+            return {offsets, offsets};
+        } else {
+            const u32 offsets = zero_points | TWICE_1024_IN_F16 | SIGNS;
+            return {offsets, multiply_add_pair<f16>(offsets, TWICE_ONE, TWICE_960)};
+        }
+    }
+
+    // Those of a zero point of 8: -1/8 in BF16, and -1032 and -72 in FP16.
+    template <class T> static DEVICE Int4Offsets of_middle() {
+        return {is_same<T, bf16> ? 0xbe00be00 : 0xe408e408, is_same<T, bf16> ? 0xbe00be00 : 0xd480d480};
+    }
+};
+
+// Eight INT4 codes less their zero point, exactly and in the order of `spread_fp4`. The high half of a byte stays where
+// it is, and a smaller factor makes up for that. In BF16 the results are 2^-6 of the values.
+template <class T> DEVICE void spread_int4(u32 (&pairs)[4], u32 codes, Int4Offsets offsets) {
+    constexpr bool IS_BF16 = is_same<T, bf16>;
+    // Twice 2^127 and 2^123, or twice 1 and 1/16.
+    constexpr u32 LOW_FACTOR = IS_BF16 ? 0x7f007f00 : 0x3c003c00, HIGH_FACTOR = IS_BF16 ? 0x7d007d00 : 0x2c002c00;
+    UNROLL for (u32 pair = 0; pair < 4; ++pair) {
+        const bool is_high = pair % 2;
+        const u32 mask = is_high ? 0x00f000f0 : 0x000f000f, bytes = codes >> pair / 2 * 8;
+        const u32 bits = IS_BF16 ? bytes & mask : select_bits(mask, bytes, TWICE_1024_IN_F16);
+        pairs[pair] =
+            multiply_add_pair<T>(bits, is_high ? HIGH_FACTOR : LOW_FACTOR, is_high ? offsets.of_high : offsets.of_low);
+    }
+}
+
 // Eight FP8 codes as pairs of FP16, exactly and in the same order.
 template <class T> DEVICE void fp8_to_f16(u32 (&pairs)[4], const u32* words) {
     UNROLL for (u32 pair = 0; pair < 4; ++pair) {
         if constexpr (is_same<T, e4m3>) pairs[pair] = unpack_e4m3_pair(words[pair / 2] >> pair % 2 * 16);
         else pairs[pair] = __byte_perm(words[pair / 2], 0, pair % 2 == 0 ? 0x1404 : 0x3424);
     }
+}
+
+// From 2^23 on, a float's last bits are whole numbers.
+DEVICE f32 int4_value_of(const u32* words, u32 index, u32 zero_point) {
+    constexpr u32 TWO_TO_23 = 0x4b000000;
+    const u32 code = words[index / 8] >> index % 8 * 4 & INT4_LARGEST;
+    return __uint_as_float(TWO_TO_23 | code) - __uint_as_float(TWO_TO_23 | zero_point);
 }
 
 // The value of one of some codes. The compiler shares the work among neighbours.

@@ -16,6 +16,11 @@ template <class Scale> DEVICE f32 read_scale(const ScaleView& view, u32 batch, u
     return to_f32(*global_pointer<Scale>(row_of_scales(view, batch, row) + scale_offset(view, k >> view.k_shift)));
 }
 
+template <class ZeroPoint> DEVICE u32 read_zero_point(const ScaleView& view, u32 batch, u32 row, u32 k) {
+    if constexpr (is_present<ZeroPoint>) return element<ZeroPoint>(view.zero_points, batch, row, k >> view.k_shift);
+    else return INT4_MIDDLE;
+}
+
 template <class Scale> DEVICE f32 read_tensor_scale(const ScaleView& view, u32 batch) {
     f32 scale = 1.0f;
     // With a constant `batch`, a plain read takes a pointer straight from the parameters. That can hang NVRTC.

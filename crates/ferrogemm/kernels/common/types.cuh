@@ -23,6 +23,8 @@ struct e5m2 { u8 bits; };
 struct e8m0 { u8 bits; };
 // Two FP4 values, the first in the low half.
 struct e2m1x2 { u8 bits; };
+// Two INT4 codes, likewise.
+struct i4x2 { u8 bits; };
 struct bf16 { u16 bits; };
 struct f16 { u16 bits; };
 

@@ -1,4 +1,4 @@
-// Dequantizes values and scales of any format to 16-bit or 32-bit floats. FP4 pairs run along the rows.
+// Dequantizes values and scales of any format to 16-bit or 32-bit floats. Pairs of FP4 or INT4 run along the rows.
 #pragma once
 #include "common/elementwise.cuh"
 #include "common/scale_view.cuh"
@@ -17,6 +17,7 @@ template <class Config> DEVICE void dequantize_tile(const DequantizeView& job, T
 
     Codes<Values, CHUNK> codes[stripes.COUNT];
     f32 scales[stripes.COUNT][SCALES];
+    u32 zero_points[stripes.COUNT];
     UNROLL for (u32 stripe = 0; stripe < stripes.COUNT; ++stripe) {
         codes[stripe] = values.template load<CHUNK / PER_ELEMENT>(stripes.row(stripe), stripes.col / PER_ELEMENT);
         // With one row for all stripes, the compiler merges their loads.
@@ -24,11 +25,16 @@ template <class Config> DEVICE void dequantize_tile(const DequantizeView& job, T
         UNROLL for (u32 index = 0; index < SCALES; ++index)
             scales[stripe][index] =
                 read_scale<Scale>(job.scales, tile.batch, row, smaller(stripes.col + index, cols - 1));
+        zero_points[stripe] =
+            read_zero_point<typename Config::ZeroPoint>(job.scales, tile.batch, row, smaller(stripes.col, cols - 1));
     }
     const f32 of_tensor = read_tensor_scale<Scale>(job.scales, tile.batch);
     UNROLL for (u32 stripe = 0; stripe < stripes.COUNT; ++stripe) {
         const auto product = [&](u32 index) {
-            return value_of<Values>(codes[stripe].words, index) * scales[stripe][index % SCALES] * of_tensor;
+            const f32 scale = scales[stripe][index % SCALES];
+            if constexpr (is_int4<Values>)
+                return int4_value_of(codes[stripe].words, index, zero_points[stripe]) * scale;
+            else return value_of<Values>(codes[stripe].words, index) * scale * of_tensor;
         };
         out.store(stripes.row(stripe), stripes.col, Chunk<Output, CHUNK>::rounded(product));
     }

@@ -39,7 +39,7 @@ pub(crate) unsafe fn read(source: &Matrices, [batch, row, col]: [usize; 3], line
             }
             DType::F16 => gather(address, stride, line, f16::to_f32),
             DType::F32 => gather(address, stride, line, |value: f32| value),
-            DType::U8 | DType::E2M1x2 | DType::I32 | DType::I64 => {
+            DType::U8 | DType::E2M1x2 | DType::I4x2 | DType::I32 | DType::I64 => {
                 unreachable!("validation admits only floats")
             }
         }
@@ -72,7 +72,7 @@ pub(crate) unsafe fn write(target: &Matrices, [batch, row, col]: [usize; 3], lin
             }
             DType::F16 => scatter(address, stride, line, f16::from_f32),
             DType::F32 => scatter(address, stride, line, |value| value),
-            DType::E8M0 | DType::U8 | DType::E2M1x2 | DType::I32 | DType::I64 => {
+            DType::E8M0 | DType::U8 | DType::E2M1x2 | DType::I4x2 | DType::I32 | DType::I64 => {
                 unreachable!("validation admits only floats")
             }
         }

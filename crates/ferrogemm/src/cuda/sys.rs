@@ -41,7 +41,7 @@ pub const PADDED_FP4_TYPE: c_uint = 14;
 
 pub fn tensor_map_type(dtype: DType) -> c_uint {
     match dtype {
-        DType::E4M3 | DType::E5M2 | DType::E8M0 | DType::U8 | DType::E2M1x2 => 0,
+        DType::E4M3 | DType::E5M2 | DType::E8M0 | DType::U8 | DType::E2M1x2 | DType::I4x2 => 0,
         DType::I32 => 3,
         DType::I64 => 5,
         DType::F16 => 6,

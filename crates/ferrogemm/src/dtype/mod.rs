@@ -36,13 +36,16 @@ pub enum DType {
     I64,
     /// Two FP4 numbers in one byte, the first in the low half.
     E2M1x2,
+    /// Two INT4 codes from 0 to 15 in one byte, the first in the low half. A code stands for itself
+    /// less a zero point, which is 8 unless the [`Format`](crate::Format) has its own.
+    I4x2,
 }
 
 impl DType {
     /// The size of one element in bytes.
     pub const fn size(self) -> usize {
         match self {
-            Self::E4M3 | Self::E5M2 | Self::E8M0 | Self::U8 | Self::E2M1x2 => 1,
+            Self::E4M3 | Self::E5M2 | Self::E8M0 | Self::U8 | Self::E2M1x2 | Self::I4x2 => 1,
             Self::BF16 | Self::F16 => 2,
             Self::F32 | Self::I32 => 4,
             Self::I64 => 8,
@@ -51,7 +54,7 @@ impl DType {
 
     /// How many numbers one element holds.
     pub const fn values_per_element(self) -> usize {
-        if matches!(self, Self::E2M1x2) { 2 } else { 1 }
+        if matches!(self, Self::E2M1x2 | Self::I4x2) { 2 } else { 1 }
     }
 
     /// The short name used in messages and in kernel source.
@@ -67,6 +70,7 @@ impl DType {
             Self::I32 => "i32",
             Self::I64 => "i64",
             Self::E2M1x2 => "e2m1x2",
+            Self::I4x2 => "i4x2",
         }
     }
 }

@@ -1,7 +1,7 @@
 //! The form that validation reduces an operand to.
 
 use super::scales::Misfit;
-use super::{Format, Operand, Scales};
+use super::{Format, Operand, Scales, int4};
 use crate::tensor::{Matrices, check};
 use crate::{DType, Device, Error, Result};
 
@@ -10,7 +10,7 @@ use crate::{DType, Device, Error, Result};
 pub(crate) struct Factor {
     /// Never raw bytes.
     pub values: Matrices,
-    /// Present exactly when the values are FP8 or FP4.
+    /// Present exactly when the values are FP8, FP4 or INT4.
     pub scales: Option<Scales>,
 }
 
@@ -52,13 +52,14 @@ pub(crate) enum Accepted {
 impl Factor {
     /// The types of values.
     pub const VALUE_TYPES: &[DType] =
-        &[DType::E4M3, DType::BF16, DType::F16, DType::E5M2, DType::U8, DType::E2M1x2];
+        &[DType::E4M3, DType::BF16, DType::F16, DType::E5M2, DType::U8, DType::E2M1x2, DType::I4x2];
 
     /// The types of scales for such elements.
     pub fn scale_types(element: DType) -> &'static [DType] {
         use DType::{E2M1x2, E4M3, E8M0, F32, I32, U8};
         match element {
             E2M1x2 => &[F32, E8M0, U8, I32, E4M3],
+            DType::I4x2 => int4::SCALE_TYPES,
             _ => &[F32, E8M0, U8, I32],
         }
     }
@@ -96,7 +97,24 @@ impl Factor {
             let found = format!("type {}", b.values.dtype);
             return Err(Error::unsupported("b", "quantized values, since a has those", found));
         }
-        Ok(())
+        match self.scales {
+            Some(scales) if self.is_int4() || b.is_int4() => {
+                Err(Error::unsupported("a", "BF16 or FP16 by INT4 weights", scales.format))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub fn is_int4(&self) -> bool {
+        self.values.dtype == DType::I4x2
+    }
+
+    /// The type that a product with `a` rounds these weights to, on every device and route. INT4
+    /// under activations of its scales' type is rounded as dequantizing does it.
+    pub fn rounding_under(&self, a: &Self) -> Option<DType> {
+        self.scales
+            .map(|scales| scales.dtype())
+            .filter(|&of| self.is_int4() && of == a.values.dtype)
     }
 
     /// As [`Factor::new`], where the scales must suit values of this shape.
@@ -145,7 +163,7 @@ impl Factor {
     /// returns that role, and the batch, rows and K.
     pub fn alone(operand: &Operand<'_>, device: Device) -> Result<(Self, Role, [usize; 3])> {
         let values = &operand.values;
-        let quantized = &[DType::E4M3, DType::E5M2, DType::U8, DType::E2M1x2];
+        let quantized = &[DType::E4M3, DType::E5M2, DType::U8, DType::E2M1x2, DType::I4x2];
         check::input("values", values, device, quantized)?;
         let shape @ [batch, rows, cols] = check::matrix_stack("values", values)?;
         operand.check_stated_types(Role::ALONE)?;
@@ -169,9 +187,8 @@ impl Factor {
     pub fn entries(self, first: usize, len: usize) -> Self {
         let part = |stack: Matrices| stack.window([first, 0, 0], [len, usize::MAX, usize::MAX]);
         let scales = self.scales.map(|scales| Scales {
-            entries: part(scales.entries),
             of_tensor: scales.of_tensor.map(part),
-            ..scales
+            ..scales.of_blocks(part)
         });
         Self { values: part(self.values), scales }
     }

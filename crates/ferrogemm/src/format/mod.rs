@@ -1,11 +1,13 @@
 //! Number formats, and the operands that have them.
 
 mod factor;
+mod int4;
 mod names;
 mod operand;
 mod scales;
 
 pub(crate) use factor::{Accepted, Factor, Role};
+pub(crate) use int4::{INT4_LARGEST, INT4_MIDDLE};
 pub use operand::Operand;
 pub(crate) use scales::{Misfit, Scales, scales_per_entry, tensor_scale};
 
@@ -40,6 +42,7 @@ pub struct Format {
     block: [usize; 2],
     /// Whether the numbers of one element lie in a column. Never so for elements that hold one.
     packs_rows: bool,
+    has_zero_points: bool,
 }
 
 impl Format {
@@ -62,20 +65,26 @@ impl Format {
     pub const MXFP4: Self = Self::of(DType::E2M1x2, DType::E8M0, [1, MX_BLOCK]);
     /// FP4 with an E4M3 scale for each 1x16, and perhaps an [`Operand::tensor_scale`].
     pub const NVFP4: Self = Self::of(DType::E2M1x2, DType::E4M3, [1, NV_BLOCK]);
+    /// INT4 with a BF16 scale for each 1x128. [`Format::new`] makes the other kinds of INT4.
+    pub const INT4: Self = Self::of(DType::I4x2, DType::BF16, [1, SCALE_BLOCK]);
 
     pub(crate) const fn of(element: DType, scale: DType, block: [usize; 2]) -> Self {
-        Self { element, scale, block, packs_rows: false }
+        Self { element, scale, block, packs_rows: false, has_zero_points: false }
     }
 
     /// Values are E4M3, E5M2 or E2M1x2, whose pairs lie along a row. Scales are FP32 or E8M0, and a
     /// side of their `block` is 1, 32, 128 or [`Format::WHOLE`]. FP4 may instead have an E4M3 scale
-    /// for each 16 columns. Anything else is [`Error::Unsupported`].
+    /// for each 16 columns. I4x2 values have a BF16 or FP16 scale for each 32, 64 or 128 columns of
+    /// one row. Anything else is [`Error::Unsupported`].
     pub fn new(element: DType, scale: DType, block: [usize; 2]) -> Result<Self> {
         let is_usual = |side: usize| [1, MX_BLOCK, SCALE_BLOCK, Self::WHOLE].contains(&side);
         let has_known_cols = match (element, scale) {
             (DType::E4M3 | DType::E5M2, DType::F32 | DType::E8M0) => is_usual(block[1]),
             (DType::E2M1x2, DType::F32 | DType::E8M0) => is_usual(block[1]) && block[1] > 1,
             (DType::E2M1x2, DType::E4M3) => block[1] == NV_BLOCK,
+            (DType::I4x2, DType::BF16 | DType::F16) => {
+                block[0] == 1 && int4::GROUPS.contains(&block[1])
+            }
             _ => false,
         };
         let format = Self::of(element, scale, block);
@@ -83,6 +92,33 @@ impl Format {
             true => Ok(format),
             false => Err(Error::Unsupported(format!("format: no kernel takes {format}"))),
         }
+    }
+
+    /// The same INT4 with an [`Operand::zero_points`] entry beside each scale. Other elements are
+    /// [`Error::Unsupported`].
+    ///
+    /// ```
+    /// use ferrogemm::{DType, Format};
+    ///
+    /// let awq = Format::new(DType::I4x2, DType::F16, [1, 64])?.with_zero_points()?;
+    /// assert_eq!(awq, "int4_g64_f16_zp".parse()?);
+    /// # Ok::<(), ferrogemm::Error>(())
+    /// ```
+    pub fn with_zero_points(self) -> Result<Self> {
+        match self.element {
+            DType::I4x2 => Ok(Self { has_zero_points: true, ..self }),
+            _ => Err(Error::Unsupported(format!("format: no kernel takes zero points for {self}"))),
+        }
+    }
+
+    /// Whether each block has a zero point of its own.
+    pub const fn has_zero_points(self) -> bool {
+        self.has_zero_points
+    }
+
+    /// The same with so many rows to a block.
+    pub(crate) const fn with_block_rows(self, rows: usize) -> Self {
+        Self { block: [rows, self.block[1]], ..self }
     }
 
     /// The type of the values.

@@ -1,4 +1,4 @@
-//! A factor of a product: values, with scales if they are FP8 or FP4.
+//! A factor of a product: values, with scales if they are FP8, FP4 or INT4.
 
 use super::{Factor, Format, MX_BLOCK, NV_BLOCK, PER_WORD, Role, SCALE_BLOCK};
 use crate::tensor::{Matrices, check};
@@ -10,6 +10,7 @@ pub struct Operand<'a> {
     pub(crate) values: Tensor<'a>,
     pub(crate) scales: Option<Tensor<'a>>,
     pub(crate) tensor_scale: Option<Tensor<'a>>,
+    pub(crate) zero_points: Option<Tensor<'a>>,
     /// The K of one scale, where the caller has stated it.
     pub(crate) scale_block: Option<usize>,
     /// The whole format, likewise.
@@ -19,7 +20,7 @@ pub struct Operand<'a> {
 }
 
 impl<'a> Operand<'a> {
-    /// FP8 or FP4 values, and the scales that multiply them, in any strides.
+    /// FP8, FP4 or INT4 values, and the scales that multiply them, in any strides.
     ///
     /// Unless it is [stated](Operand::with_format), the types and the scales' shape give the
     /// [`Format`]. Along K that shape has one entry for each 128 values, or one in all.
@@ -32,7 +33,9 @@ impl<'a> Operand<'a> {
     /// - E5M2 values, and E2M1x2 values with their pairs along K, which may be typed as U8;
     /// - E8M0 scales, which may be typed as U8, and blocks of 32 along either axis;
     /// - I32 words of four E8M0 scales along K, the first in the lowest byte;
-    /// - for FP4 values, an E4M3 scale for each 16 along K, which is NVFP4.
+    /// - for FP4 values, an E4M3 scale for each 16 along K, which is NVFP4;
+    /// - I4x2 values, with a BF16 or FP16 scale for each 32, 64 or 128 along K of each row. U8 values
+    ///   are INT4 only under a stated format. In a product, they are the `b` of a BF16 or FP16 `a`.
     pub fn scaled(values: Tensor<'a>, scales: Tensor<'a>) -> Self {
         Self { scales: Some(scales), ..values.into() }
     }
@@ -60,7 +63,7 @@ impl<'a> Operand<'a> {
     /// them, or `None` for plain floats. Where several fit and mean the same, it is a named one.
     pub fn format(&self) -> Result<Option<Format>> {
         if check::FLOATS.contains(&self.values.dtype())
-            && self.scales.or(self.tensor_scale).is_none()
+            && self.scales.or(self.tensor_scale).or(self.zero_points).is_none()
             && self.format.is_none()
         {
             return Ok(None);
@@ -83,11 +86,31 @@ impl<'a> Operand<'a> {
         Self { tensor_scale: Some(scale), ..self }
     }
 
-    /// The operand with the last two axes of its values and scales exchanged.
+    /// What INT4 subtracts from its codes in place of 8, as U8 in the shape of the scales.
+    ///
+    /// ```
+    /// use ferrogemm::{Dequantize, Format, Operand, Stream, Tensor, TensorMut, bf16};
+    ///
+    /// let (codes, scale, zero_point) = ([0xf0_u8], [bf16::from_f32(0.5)], [3_u8]);
+    /// let operand = Operand::scaled(Tensor::from_slice(&codes, &[1, 1])?, Tensor::from_slice(&scale, &[1, 1])?)
+    ///     .zero_points(Tensor::from_slice(&zero_point, &[1, 1])?)
+    ///     .with_format(Format::INT4.with_zero_points()?);
+    /// let mut out = [0.0_f32; 2];
+    /// Dequantize::new(operand).run(&Stream::cpu(), TensorMut::from_slice(&mut out, &[1, 2])?)?;
+    /// assert_eq!(out, [-1.5, 6.0]);
+    /// # Ok::<(), ferrogemm::Error>(())
+    /// ```
+    #[must_use]
+    pub fn zero_points(self, zero_points: Tensor<'a>) -> Self {
+        Self { zero_points: Some(zero_points), ..self }
+    }
+
+    /// The operand with the last two axes of its values, scales and zero points exchanged.
     #[must_use]
     pub fn t(self) -> Self {
         let (scales, format) = (self.scales.map(Tensor::t), self.format.map(Format::t));
-        Self { values: self.values.t(), scales, format, is_transposed: !self.is_transposed, ..self }
+        let (zero_points, is_transposed) = (self.zero_points.map(Tensor::t), !self.is_transposed);
+        Self { values: self.values.t(), scales, zero_points, format, is_transposed, ..self }
     }
 
     /// The values, as they were given.
@@ -121,7 +144,7 @@ impl<'a> Operand<'a> {
         other: &Tensor<'_>,
     ) -> Result<usize> {
         if !k.is_multiple_of(self.values_per_element()) {
-            return Err(check::wrong_shape(name, "an even K, to meet pairs of FP4", other));
+            return Err(check::wrong_shape(name, "an even K, to meet pairs of FP4 or INT4", other));
         }
         Ok(k / self.values_per_element())
     }
@@ -143,6 +166,7 @@ impl<'a> Operand<'a> {
         let scales = self.scales.as_ref().map_or(&[][..], Tensor::shape);
         let runs_down = match (self.format, self.values.shape(), scales) {
             (Some(format), ..) => !format.runs_along_rows(),
+            _ if self.element() == DType::I4x2 => self.is_transposed,
             (None, &[.., rows, cols], &[.., down, across]) => {
                 match (down == rows, across == cols) {
                     (true, false) => rows == 1 && self.has_only_row_blocks(cols, across),
@@ -180,8 +204,11 @@ impl<'a> Operand<'a> {
             && (values.row_stride <= 1 || values.col_stride == 0)
     }
 
-    /// The tensors have the types of the stated format, if there is one.
+    /// The tensors have the types of the stated format, if there is one. Only INT4 has zero points.
     pub(crate) fn check_stated_types(&self, role: Role) -> Result<()> {
+        if self.zero_points.is_some() && self.values.dtype() != DType::I4x2 {
+            return Err(Error::invalid("zero_points", "none except for INT4", "a tensor"));
+        }
         let Some(format) = self.format else { return Ok(()) };
         let misfit = |name, dtype: DType, found: &str| {
             Err(Error::invalid(name, format!("type {dtype}, for the format {format}"), found))
@@ -202,6 +229,7 @@ impl<'a> Operand<'a> {
             (role.values, Some(&self.values)),
             (role.scales, self.scales.as_ref()),
             ("tensor_scale", self.tensor_scale.as_ref()),
+            ("zero_points", self.zero_points.as_ref()),
         ];
         check::disjoint("out", out, &parts)
     }
@@ -220,6 +248,7 @@ impl<'a> From<Tensor<'a>> for Operand<'a> {
             values,
             scales: None,
             tensor_scale: None,
+            zero_points: None,
             scale_block: None,
             format: None,
             is_transposed: false,

@@ -1,6 +1,6 @@
 //! Which values each scale of an operand multiplies: the one place that infers a format.
 
-use super::{Factor, Format, MX_BLOCK, NV_BLOCK, Operand, PER_WORD, Role, SCALE_BLOCK};
+use super::{Factor, Format, MX_BLOCK, NV_BLOCK, Operand, PER_WORD, Role, SCALE_BLOCK, int4};
 use crate::tensor::{Matrices, check};
 use crate::{DType, Device, Error, Result, Tensor};
 
@@ -15,6 +15,8 @@ pub(crate) struct Scales {
     pub format: Format,
     /// A second FP32 factor for each matrix, if the format takes one.
     pub of_tensor: Option<Matrices>,
+    /// A byte beside each entry, exactly if the format has them.
+    pub zero_points: Option<Matrices>,
     /// Whether memory of the library's own fills the last row up to a whole word.
     pub is_padded: bool,
 }
@@ -40,7 +42,12 @@ impl From<Misfit> for Error {
 
 impl Scales {
     pub fn of(entries: Matrices, format: Format) -> Self {
-        Self { entries, format, of_tensor: None, is_padded: false }
+        Self { entries, format, of_tensor: None, zero_points: None, is_padded: false }
+    }
+
+    /// The same `part` of each tensor that has an entry for each block.
+    pub fn of_blocks(self, part: impl Fn(Matrices) -> Matrices) -> Self {
+        Self { entries: part(self.entries), zero_points: self.zero_points.map(part), ..self }
     }
 
     /// 1, 32 or 128.
@@ -48,7 +55,7 @@ impl Scales {
         self.format.block()[0]
     }
 
-    /// 16, 32 or 128 in a product, and perhaps 1 outside.
+    /// 16, 32, 64 or 128 in a product, and perhaps 1 outside.
     pub fn k_per_scale(&self) -> usize {
         self.format.block()[1]
     }
@@ -73,6 +80,9 @@ impl Scales {
     /// The format as a person would name it, for a `[rows, k]` matrix.
     pub(super) fn plainest_format(&self, rows: usize, k: usize) -> Format {
         let (Format { element, scale, .. }, entries) = (self.format, self.entries);
+        if element == DType::I4x2 {
+            return self.format;
+        }
         let side =
             |size, side, stride| if stride == 0 && size > side { Format::WHOLE } else { side };
         // A single word has no stride, but holds several scales.
@@ -102,7 +112,17 @@ impl Scales {
         role: Role,
         device: Device,
     ) -> std::result::Result<Self, Misfit> {
+        if operand.values.dtype() == DType::U8 && int4::SCALE_TYPES.contains(&scales.dtype()) {
+            let expected =
+                "type f32, e8m0, u8, i32 or e4m3 for FP4, or else a stated format of INT4";
+            return Err(
+                Error::invalid(scales.name_or(role.scales), expected, scales.dtype()).into()
+            );
+        }
         check::input(role.scales, scales, device, Factor::scale_types(operand.element()))?;
+        if operand.element() == DType::I4x2 {
+            return int4::scales(operand, scales, values, role, device);
+        }
         let entries = role.orient(Matrices::of(&scales.bytes_as(DType::E8M0)));
         let (batch, matrix) = values.split_at(values.len() - 2);
         let [rows, stored_k] = role.order([matrix[0], matrix[1]]);

@@ -13,6 +13,8 @@ kernel_struct! {
         four_bytes: u64,
         /// At address zero if there is none.
         of_tensor: Strided,
+        /// A byte for each scale, in the formats that have them.
+        zero_points: Strided,
         /// The base-2 logarithms of a block's sides.
         row_shift: u32,
         k_shift: u32,
@@ -30,6 +32,7 @@ impl From<Scales> for ScaleView {
             entries: Strided { col_bytes, ..stored },
             four_bytes,
             of_tensor: scales.of_tensor.map(Strided::from).unwrap_or_default(),
+            zero_points: scales.zero_points.map(Strided::from).unwrap_or_default(),
             row_shift: scales.rows_per_scale().ilog2(),
             k_shift: scales.k_per_scale().ilog2(),
         }

@@ -76,6 +76,23 @@ pub trait Job {
     }
 }
 
+/// A job that only some calls have.
+impl<Work: Job> Job for Option<Work> {
+    fn is_empty(&self) -> bool {
+        self.as_ref().is_none_or(Job::is_empty)
+    }
+
+    unsafe fn cpu(&self, settings: Settings) -> Result<()> {
+        // SAFETY: passed on from the caller.
+        self.iter().try_for_each(|job| unsafe { job.cpu(settings) })
+    }
+
+    unsafe fn gpu(&self, queue: &Queue, settings: Settings) -> Result<()> {
+        // SAFETY: passed on from the caller.
+        self.iter().try_for_each(|job| unsafe { job.gpu(queue, settings) })
+    }
+}
+
 /// One job after the other.
 impl<First: Job, Second: Job> Job for (First, Second) {
     fn is_empty(&self) -> bool {

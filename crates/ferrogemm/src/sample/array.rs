@@ -1,6 +1,8 @@
 //! A row-major tensor that owns its memory, with a type that is chosen at run time.
 
+use crate::cpu::factor::int4_codes;
 use crate::cuda::buffer::host_room;
+use crate::format::{INT4_LARGEST, INT4_MIDDLE};
 use crate::tensor::Layout;
 use crate::{
     Buffer, DType, Device, E2M1x2, E4M3, E5M2, E8M0, Result, Stream, Tensor, TensorMut, bf16, f16,
@@ -66,7 +68,8 @@ impl Array {
     }
 }
 
-/// The bytes of the elements that are nearest to these numbers. E8M0 rounds down.
+/// The bytes of the elements that are nearest to these numbers. E8M0 rounds down, and INT4 has
+/// its usual zero point.
 pub fn encode(dtype: DType, numbers: &[f32]) -> Vec<u8> {
     fn each<const SIZE: usize>(numbers: &[f32], bytes: impl Fn(f32) -> [u8; SIZE]) -> Vec<u8> {
         numbers.iter().flat_map(|&number| bytes(number)).collect()
@@ -83,6 +86,11 @@ pub fn encode(dtype: DType, numbers: &[f32]) -> Vec<u8> {
         DType::I64 => each(numbers, |number| (number as i64).to_le_bytes()),
         DType::E2M1x2 => {
             numbers.as_chunks().0.iter().map(|&pair| E2M1x2::from_f32(pair).to_bits()).collect()
+        }
+        DType::I4x2 => {
+            let code =
+                |number: f32| ((number.round() + f32::from(INT4_MIDDLE)) as u8).min(INT4_LARGEST);
+            numbers.as_chunks().0.iter().map(|&[low, high]| code(low) | code(high) << 4).collect()
         }
     }
 }
@@ -103,5 +111,9 @@ pub fn decode(dtype: DType, bytes: &[u8]) -> Vec<f32> {
         DType::I32 => each(bytes, |bytes| i32::from_le_bytes(bytes) as f32),
         DType::I64 => each(bytes, |bytes| i64::from_le_bytes(bytes) as f32),
         DType::E2M1x2 => bytes.iter().flat_map(|&byte| E2M1x2::from_bits(byte).to_f32()).collect(),
+        DType::I4x2 => {
+            let codes = bytes.iter().copied().flat_map(int4_codes);
+            codes.map(|code| code - f32::from(INT4_MIDDLE)).collect()
+        }
     }
 }

@@ -6,7 +6,7 @@ mod rig;
 
 pub use array::{Array, decode, encode};
 pub use rig::Rig;
-pub(crate) use rig::draw;
+pub(crate) use rig::{Quantized, draw};
 
 use crate::{Result, Stream};
 

@@ -22,11 +22,13 @@ pub struct Rig {
 pub(crate) struct Quantized {
     pub values: Array,
     pub scales: Array,
+    pub zero_points: Option<Array>,
 }
 
 impl Quantized {
     pub fn operand(&self) -> Operand<'_> {
-        Operand::scaled(self.values.view(), self.scales.view())
+        let operand = Operand::scaled(self.values.view(), self.scales.view());
+        self.zero_points.as_ref().map_or(operand, |bytes| operand.zero_points(bytes.view()))
     }
 }
 
@@ -152,6 +154,10 @@ impl Rig {
         self.drawn(dtype, shape, &[0.125, 0.25, 0.5])
     }
 
+    pub(crate) fn zero_points(&mut self, dtype: DType, shape: &[usize]) -> Result<Array> {
+        self.drawn(dtype, shape, &[5.0, 7.0, 8.0, 10.0])
+    }
+
     /// Distinct values of both signs and many magnitudes, which few formats hold exactly.
     pub(crate) fn reals(&mut self, dtype: DType, shape: &[usize]) -> Result<Array> {
         self.filled(dtype, shape, |random, count| {
@@ -169,9 +175,10 @@ impl Rig {
     ) -> Result<Quantized> {
         let values =
             self.integers(format.element(), &[batch, &format.value_shape(rows, cols)].concat())?;
-        let scales =
-            self.powers_of_two(format.scale(), &[batch, &format.scale_shape(rows, cols)].concat())?;
-        Ok(Quantized { values, scales })
+        let blocks = [batch, &format.scale_shape(rows, cols)].concat();
+        let scales = self.powers_of_two(format.scale(), &blocks)?;
+        let zero_points = format.has_zero_points().then(|| self.zero_points(DType::U8, &blocks));
+        Ok(Quantized { values, scales, zero_points: zero_points.transpose()? })
     }
 }
 

@@ -1,5 +1,5 @@
 // Dequantizes one side's codes into the 16-bit operands of the tensor cores, in registers. That is exact,
-// unless a scale takes a value out of BF16's range.
+// unless a scale takes a value out of BF16's range, or is one of INT4's and has the operands' type.
 //
 // Of each block, a lane takes eight neighbouring values of one row. That is not the order of K that
 // the instruction names, but both sides share it.
@@ -10,48 +10,61 @@
 template <class Config, class S, u32 ROWS = S::rows> struct Dequantizer {
     static constexpr u32 OCTETS = ROWS / OCTET;
     using Layout = SideLayout<S>;
+    using Scales = typename Layout::Scales;
+    using ZeroPoints = typename Layout::ZeroPoints;
     using Values = typename S::Values;
     using Scale = typename S::Scale;
     using Compute = typename Config::Compute;
     static constexpr bool PER_BLOCK = S::scales_blocks, PER_STAGE = S::scales_stages;
     static constexpr bool TO_BF16 = is_same<Compute, bf16>, IS_NV = is_same<Scale, e4m3>;
     static constexpr bool IS_MXFP4_TO_BF16 = is_fp4<Values> && is_same<Scale, e8m0> && TO_BF16;
+    static constexpr bool HAS_ZERO_POINTS = is_present<typename S::ZeroPoint>;
     // What `read` divides by. It keeps NVFP4's largest scale finite.
     static constexpr f32 DIVISOR =
         IS_NV                        ? (TO_BF16 ? 1 << 8 : 1 << 7)
         : is_fp4<Values> && !TO_BF16 ? FP4_IN_F16_DIVISOR
+        : is_int4<Values> && TO_BF16 ? INT4_IN_BF16_DIVISOR
                                      : 1;
-    // FP4 converts most cheaply to pairs of values i and i + 4, so the other side follows that order.
+    // Four bits convert most cheaply to pairs of values i and i + 4, so the other side follows that order.
     static constexpr bool INTERLEAVES =
-        is_fp4<typename Config::Weights::Values> || is_fp4<typename Config::Tokens::Values>;
+        has_4_bits<typename Config::Weights::Values> || has_4_bits<typename Config::Tokens::Values>;
 
     // Where in a part this lane reads its first values and scales.
     struct Lane {
         u32 first_row = 0;
         u32 values =
-            kept(is_fp4<Values>
+            kept(has_4_bits<Values>
                      ? Layout::offset(first_row + lane_index() % OCTET, lane_index() / OCTET * Layout::BLOCK_BYTES)
                      : Layout::offset(first_row + lane_row(), lane_index() % 4 * Layout::BLOCK_BYTES / 4));
-        u32 scales = S::scales_values ? kept(Layout::SCALES + (first_row + lane_row()) * Layout::SCALE_ROW_BYTES) : 0;
+        u32 scales = S::scales_values ? kept(row_of<Scales>()) : 0;
+        u32 zero_points = HAS_ZERO_POINTS ? kept(row_of<ZeroPoints>()) : 0;
+
+        template <class Entries> DEVICE u32 row_of() const {
+            return Entries::START + (first_row + lane_row()) * Entries::ROW_BYTES;
+        }
     };
 
     Lane lane;
     u32 part, stage;
-    u32 fp4_codes[OCTETS][STAGE_BLOCKS];
+    u32 packed_codes[OCTETS][STAGE_BLOCKS];
     // Where scales go into the values: this lane's for each block, in one word.
     u32 scale_codes[OCTETS];
+    // INT4's, with a stage's first group in the lowest bits. Its four scales may need a second word.
+    u32 later_scales[OCTETS], zero_points[OCTETS];
 
     DEVICE Dequantizer(Lane lane, u32 part, u32 stage) : lane(lane), part(part), stage(stage) {
         UNROLL for (u32 octet = 0; octet < OCTETS; ++octet) {
-            if constexpr (is_fp4<Values>) load_matrices(fp4_codes[octet], octet_of_values(octet) + lane.values);
-            const u32 address = part + lane.scales + octet * OCTET * Layout::SCALE_ROW_BYTES;
-            if constexpr (IS_NV) {
+            if constexpr (has_4_bits<Values>) load_matrices(packed_codes[octet], octet_of_values(octet) + lane.values);
+            const u32 address = part + lane.scales + octet * OCTET * Scales::ROW_BYTES;
+            if constexpr (is_int4<Values>) {
+                read_groups(octet, address);
+            } else if constexpr (IS_NV) {
                 const float2 words = load_shared_f32x2(address);
                 scale_codes[octet] =
                     __byte_perm(__float_as_uint(words.x), __float_as_uint(words.y), lane_index() & 2 ? 0x7531 : 0x6420);
             } else if constexpr (S::scales_values) {
                 scale_codes[octet] = __float_as_uint(load_shared_f32(address));
-                if (Layout::SHARES_WORDS)
+                if (Scales::SHARES_WORDS)
                     scale_codes[octet] = __byte_perm(scale_codes[octet], 0, stage % WORD_BYTES * 0x1111);
             }
         }
@@ -66,8 +79,11 @@ template <class Config, class S, u32 ROWS = S::rows> struct Dequantizer {
     }
 
     template <bool SMALL_SCALES = false> DEVICE void read(u32 (&pairs)[4], u32 octet, u32 block) const {
-        if constexpr (is_fp4<Values>) {
-            spread_fp4<Compute>(pairs, fp4_codes[octet][block]);
+        const u32 group = is_int4<Values> ? block * BLOCK_K / S::k_per_scale : block;
+        if constexpr (is_int4<Values>) {
+            spread_int4<Compute>(pairs, packed_codes[octet][block], offsets(octet, group));
+        } else if constexpr (is_fp4<Values>) {
+            spread_fp4<Compute>(pairs, packed_codes[octet][block]);
             constexpr u32 TWICE_TWO_TO_126 = 0x7e807e80;
             if (TO_BF16 && !IS_NV && !SMALL_SCALES) multiply_pairs<bf16>(pairs, TWICE_TWO_TO_126);
         } else {
@@ -76,16 +92,17 @@ template <class Config, class S, u32 ROWS = S::rows> struct Dequantizer {
             else read_fp8(pairs, address);
         }
         if constexpr (S::scales_values)
-            multiply_pairs<Compute>(pairs, twice(factors<SMALL_SCALES>(octet, block / 2), block % 2));
+            multiply_pairs<Compute>(pairs, twice(factors<SMALL_SCALES>(octet, group / 2), group % 2));
     }
 
     DEVICE f32 scale(u32 row, u32 block) const { return scale_in(part, stage, lane.first_row + row, block); }
 
     // The scale of a sum, for any row of any part.
     static DEVICE f32 scale_in(u32 part, u32 stage, u32 row, u32 block) {
-        const u32 address = part + Layout::SCALES + row * Layout::SCALE_ROW_BYTES
-                            + (Layout::SHARES_WORDS ? stage % WORD_BYTES : block * sizeof(Scale));
+        const u32 address = part + Scales::START + row * Scales::ROW_BYTES + Scales::first_byte(stage)
+                            + block * Scales::PER_STAGE / STAGE_BLOCKS * sizeof(Scale);
         if constexpr (is_same<Scale, e8m0>) return to_f32(e8m0{load_shared_byte(address)});
+        else if constexpr (sizeof(Scale) == 2) return to_f32(Scale{load_shared_half_word(address)});
         else return load_shared_f32(address);
     }
 
@@ -97,6 +114,32 @@ template <class Config, class S, u32 ROWS = S::rows> struct Dequantizer {
 
 private:
     DEVICE u32 octet_of_values(u32 octet) const { return part + octet * OCTET * Layout::ROW_BYTES; }
+
+    template <class Entries> DEVICE u32 entries_at(u32 address) const {
+        return __float_as_uint(load_shared_f32(address)) >> 8 * Entries::first_byte(stage);
+    }
+
+    DEVICE void read_groups(u32 octet, u32 scales) {
+        if constexpr (S::scales_values && Scales::ROW_WORDS == 2) {
+            const float2 words = load_shared_f32x2(scales);
+            scale_codes[octet] = __float_as_uint(words.x), later_scales[octet] = __float_as_uint(words.y);
+        } else if constexpr (S::scales_values) {
+            scale_codes[octet] = entries_at<Scales>(scales);
+        }
+        if constexpr (HAS_ZERO_POINTS)
+            zero_points[octet] =
+                entries_at<ZeroPoints>(part + lane.zero_points + octet * OCTET * ZeroPoints::ROW_BYTES);
+    }
+
+    // Two neighbouring groups share the work.
+    DEVICE Int4Offsets offsets(u32 octet, u32 group) const {
+        if constexpr (HAS_ZERO_POINTS) {
+            const auto both = Int4Offsets::of<Compute>(__byte_perm(zero_points[octet], 0, group < 2 ? 0x4140 : 0x4342));
+            return {twice(both.of_low, group % 2), twice(both.of_high, group % 2)};
+        } else {
+            return Int4Offsets::of_middle<Compute>();
+        }
+    }
 
     static DEVICE void read_16_bit(u32 (&pairs)[4], u32 address) {
         const int4 vector = load_shared_i32x4(address);
@@ -119,9 +162,11 @@ private:
         }
     }
 
-    // What multiplies the values of two neighbouring blocks.
+    // What multiplies the values of two neighbouring blocks, or groups of INT4.
     template <bool SMALL_SCALES> DEVICE u32 factors(u32 octet, u32 half) const {
-        if constexpr (IS_NV) {
+        if constexpr (is_int4<Values>) {
+            return half == 0 ? scale_codes[octet] : later_scales[octet];
+        } else if constexpr (IS_NV) {
             const u32 halves = unpack_e4m3_pair(scale_codes[octet] >> half * 16);
             constexpr u32 TWICE_128 = 0x58005800;
             if constexpr (TO_BF16)

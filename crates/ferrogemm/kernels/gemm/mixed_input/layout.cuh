@@ -15,26 +15,36 @@ constexpr u32 OCTET = 8;
 // Passed through a shuffle, a lane's offset stays in a register. Else the assembler derives it anew in every stage.
 DEVICE u32 kept(u32 value) { return __shfl_sync(ALL_LANES, value, lane_index()); }
 
-// One side's part of a stage: its values, and then its scales in whole words.
+// The scales or the zero points of one side's part of a stage. Each row has whole words, from byte `OFFSET` on.
+template <class S, class T, u32 OFFSET> struct EntryLayout {
+    using Entry = T;
+    static constexpr u32 PER_STAGE = STAGE_K / S::k_per_scale, PER_WORD = WORD_BYTES / sizeof(T);
+    static constexpr u32 ROW_WORDS = is_present<T> ? ceil_div(PER_STAGE, PER_WORD) : 0,
+                         ROW_BYTES = ROW_WORDS * WORD_BYTES;
+    // Where a word holds the entries of several stages, each of those gets a copy.
+    static constexpr u32 STAGES_PER_WORD = ceil_div(PER_WORD, PER_STAGE);
+    static constexpr bool SHARES_WORDS = STAGES_PER_WORD > 1;
+    static constexpr u32 START = OFFSET, END = START + S::rows * ROW_BYTES;
+
+    // Where in its row a stage's first entry lies.
+    static DEVICE u32 first_byte(u32 stage) { return stage % STAGES_PER_WORD * (WORD_BYTES / STAGES_PER_WORD); }
+};
+
+// One side's part of a stage: its values, its scales and its zero points.
 template <class S> struct SideLayout {
     using Values = typename S::Values;
-    using Scale = typename S::Scale;
     static constexpr u32 ROW_BYTES = STAGE_K * sizeof(Values) / VALUES_PER_ELEMENT<Values>,
                          BLOCK_BYTES = ROW_BYTES / STAGE_BLOCKS;
-    static constexpr u32 SCALE_WORDS =
-        is_present<Scale> ? ceil_div<u32>(STAGE_K / S::k_per_scale * sizeof(Scale), WORD_BYTES) : 0;
-    static constexpr u32 SCALE_ROW_BYTES = SCALE_WORDS * WORD_BYTES;
-    // Such a word holds the scales of four stages, and each of those gets a copy.
-    static constexpr bool SHARES_WORDS = sizeof(Scale) == 1 && S::k_per_scale == STAGE_K;
-    static constexpr u32 SCALES = S::rows * ROW_BYTES;
+    using Scales = EntryLayout<S, typename S::Scale, S::rows * ROW_BYTES>;
+    using ZeroPoints = EntryLayout<S, typename S::ZeroPoint, Scales::END>;
     // Parts start at the first bank.
     // clang-format off
-    static constexpr u32 BYTES = round_up(SCALES + S::rows * SCALE_ROW_BYTES, WARP_SIZE * WORD_BYTES);
+    static constexpr u32 BYTES = round_up(ZeroPoints::END, WARP_SIZE * WORD_BYTES);
     // clang-format on
 
     // Blocks change places from row to row, so that the lanes of one access meet no bank twice.
     static DEVICE u32 offset(u32 row, u32 byte) {
-        const u32 twist = is_fp4<Values> ? row / 2 % 4 : sizeof(Values) == 1 ? row % 4 : row % 2;
+        const u32 twist = has_4_bits<Values> ? row / 2 % 4 : sizeof(Values) == 1 ? row % 4 : row % 2;
         return row * ROW_BYTES + (byte ^ twist * BLOCK_BYTES);
     }
 };

@@ -1,21 +1,20 @@
-// One warp's copies of one side's codes and scales into its stages.
+// One warp's copies of one side's codes, scales and zero points into its stages.
 #pragma once
-#include "common/ragged_copy.cuh"
-#include "gemm/mixed_input/layout.cuh"
+#include "gemm/mixed_input/entry_loader.cuh"
 
 // The warp takes every `STEP`th stage, in order.
 template <class S, u32 STEP> struct SideLoader {
     using Layout = SideLayout<S>;
     using Scale = typename S::Scale;
     static constexpr u32 LANES = Layout::ROW_BYTES / VECTOR_BYTES, ROW_STEP = WARP_SIZE / LANES;
-    static constexpr u32 WORDS = S::rows * Layout::SCALE_WORDS, WORD_TURNS = ceil_div(WORDS, WARP_SIZE);
 
     const SideView& view;
     i32 origin, live_rows, batch;
     u32 stage, lane_offset;
     // This lane's next vector in its first row, and the way to its next row.
     u64 source, row_step_bytes;
-    u32 scale_bytes[larger(WORD_TURNS, 1u)][WORD_BYTES];
+    EntryLoader<S, typename Layout::Scales> scales;
+    EntryLoader<S, typename Layout::ZeroPoints> zero_points;
 
     DEVICE SideLoader(const SideView& view, i32 origin, i32 live_rows, i32 batch, u32 stage)
         : view(view), origin(origin), live_rows(smaller<i32>(live_rows, S::rows)), batch(batch), stage(stage) {
@@ -46,43 +45,28 @@ template <class S, u32 STEP> struct SideLoader {
 
     // No copy can take unaligned scales, so they pass through registers. This comes well before
     // `load`, which would otherwise wait for them.
-    DEVICE void read_unaligned_scales() {
-        if constexpr (!S::has_aligned_scales)
-            for_each_scale_word([&](u32 turn, u32 row, u64 offset, i32 left) {
-                const u64 from = scales_of(row) + offset;
-                if (i32(row) >= live_rows) left = 0;
-                UNROLL for (u32 byte = 0; byte < WORD_BYTES; ++byte)
-                    scale_bytes[turn][byte] =
-                        i32(byte) < left ? *global_pointer<u8>(from + byte * view.scales.entries.col_bytes) : 0;
-            });
-    }
+    DEVICE void read_unaligned_scales() { scales.read_unaligned(rows()), zero_points.read_unaligned(rows()); }
 
     DEVICE void load(u32 part) {
         if (stage < view.row_bytes / Layout::ROW_BYTES) {
             copy_whole_values(part);
-            copy_scales<Layout::SHARES_WORDS>(part);
+            copy_entries<false>(part);
         } else {
             copy_last_values(part);
-            copy_scales<true>(part);
+            copy_entries<true>(part);
         }
-        if constexpr (!S::has_aligned_scales)
-            for_each_scale_word([&](u32 turn, u32, u64, i32) {
-                const u32* bytes = scale_bytes[turn];
-                store_shared(scale_word(part, turn), bytes[0] | bytes[1] << 8 | bytes[2] << 16 | bytes[3] << 24);
-            });
+        scales.store_unaligned(part), zero_points.store_unaligned(part);
         stage += STEP;
         source += STEP * Layout::ROW_BYTES;
     }
 
 private:
-    static constexpr u32 PER_WORD = WORD_BYTES / sizeof(Scale);
-
     DEVICE u32 byte_in_row() const { return stage * Layout::ROW_BYTES + lane_index() % LANES * VECTOR_BYTES; }
 
-    DEVICE u64 scales_of(i32 row) const { return row_of_scales(view.scales, batch, origin + row); }
+    DEVICE StageRows rows() const { return {view, origin, live_rows, batch, stage}; }
 
-    static DEVICE u32 scale_word(u32 part, u32 turn) {
-        return part + Layout::SCALES + (turn * WARP_SIZE + lane_index()) * WORD_BYTES;
+    template <bool IS_LAST> DEVICE void copy_entries(u32 part) const {
+        scales.template copy<IS_LAST>(rows(), part), zero_points.template copy<IS_LAST>(rows(), part);
     }
 
     DEVICE void copy_whole_values(u32 part) const {
@@ -103,33 +87,5 @@ private:
         NO_UNROLL for (; row < safe_rows; row += ROW_STEP, target += ROW_STEP * Layout::ROW_BYTES, from += step)
             copy_vector_async(target, from, live_bytes);
         if (row < live_rows) copy_through_registers<VECTOR_BYTES>(target, from, live_bytes);
-    }
-
-    // Dead rows repeat the scales of the last live one.
-    template <bool MAY_BE_RAGGED> DEVICE void copy_scales(u32 part) const {
-        if constexpr (is_present<Scale> && S::has_aligned_scales)
-            for_each_scale_word([&](u32 turn, u32 row, u64 offset, i32 left) {
-                const u32 target = scale_word(part, turn);
-                const u64 scales = scales_of(smaller<i32>(row, live_rows - 1));
-                if (!MAY_BE_RAGGED || left >= i32(PER_WORD)) copy_word_async(target, scales + offset);
-                else if (left <= 0) store_shared(target, 0u);
-                else if (view.scales_fill_words || scales != scales_of(view.last_row - origin))
-                    copy_bytes_of_word_async(target, scales + offset, left);
-                else copy_through_registers<WORD_BYTES>(target, scales + offset, left);
-            });
-    }
-
-    // Visits this lane's words, with their row, their offset in it and the scales left from there on. That count is
-    // not clamped to a word, since the assembler would then get its comparison with a word wrong.
-    DEVICE void for_each_scale_word(auto visit) const {
-        const u32 first =
-            (Layout::SHARES_WORDS ? stage / PER_WORD : stage * Layout::SCALE_WORDS + lane_index() % Layout::SCALE_WORDS)
-            * PER_WORD;
-        const i32 left = view.scale_count - first;
-        const u64 offset = scale_offset(view.scales, first);
-        UNROLL for (u32 turn = 0; turn < WORD_TURNS; ++turn) {
-            const u32 word = turn * WARP_SIZE + lane_index();
-            if (word < WORDS) visit(turn, word / Layout::SCALE_WORDS, offset, left);
-        }
     }
 };

@@ -33,6 +33,7 @@ pub(crate) struct DequantizeKernel {
     pub values: DType,
     pub scales: DType,
     pub output: DType,
+    pub has_zero_points: bool,
     pub has_scale_per_column: bool,
     /// Whether all rows of a tile take the same scales.
     pub rows_share_scales: bool,
@@ -54,6 +55,7 @@ impl DequantizeKernel {
             ("Input", input),
             ("Values", Some(self.values)),
             ("Scale", Some(self.scales)),
+            ("ZeroPoint", self.has_zero_points.then_some(DType::U8)),
             ("Output", Some(self.output)),
         ];
         // A scale for each value takes more registers.
@@ -76,9 +78,10 @@ impl DequantizeKernel {
 impl KernelSpec for DequantizeKernel {
     fn name(&self) -> String {
         let Self { values, scales, output, .. } = self;
+        let zero_points = if self.has_zero_points { "_zp" } else { "" };
         let columns = if self.has_scale_per_column { "_columns" } else { "" };
         let strided = if self.vector_loads && self.vector_stores { "" } else { "_strided" };
-        format!("ferrogemm_dequantize_{values}_{scales}_{output}{columns}{strided}")
+        format!("ferrogemm_dequantize_{values}_{scales}{zero_points}_{output}{columns}{strided}")
     }
 
     fn source(&self) -> String {
@@ -97,6 +100,7 @@ pub(crate) fn plan(
         values: values.dtype,
         scales: scales.dtype(),
         output: out.dtype,
+        has_zero_points: scales.zero_points.is_some(),
         has_scale_per_column,
         // Elsewhere it saves too few loads to be worth another kernel.
         rows_share_scales: has_scale_per_column

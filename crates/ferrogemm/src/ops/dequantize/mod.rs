@@ -1,4 +1,4 @@
-//! From FP8 or FP4 values and their scales back to BF16, FP16 or FP32.
+//! From FP8, FP4 or INT4 values and their scales back to BF16, FP16 or FP32.
 
 mod cpu;
 pub(crate) mod gpu;
@@ -10,7 +10,8 @@ use crate::op::{Job, Operation, Output};
 use crate::tensor::{Matrices, check};
 use crate::{DType, Device, Operand, Result, Settings, Stream, Tensor, TensorMut};
 
-/// `out = values * scales`, multiplied in FP32 and then rounded to the output's type.
+/// `out = values * scales`, multiplied in FP32 and then rounded to the output's type. INT4's
+/// values are its codes less their zero points.
 ///
 /// ```
 /// use ferrogemm::{Dequantize, E4M3, Operand, Stream, Tensor, TensorMut};
@@ -40,7 +41,7 @@ impl<'a> Dequantize<'a> {
         Self { operand }
     }
 
-    /// The shape of the result: that of the values, with pairs of FP4 unpacked.
+    /// The shape of the result: that of the values, with pairs of FP4 or INT4 unpacked.
     pub fn shape(&self) -> Vec<usize> {
         let (values, mut shape) = (self.operand.values, self.operand.values.shape().to_vec());
         if let Some(axis) =
@@ -78,7 +79,7 @@ impl Operation<1> for Dequantize<'_> {
     }
 }
 
-/// A validated [`Dequantize`], whose pairs of FP4 lie along the rows.
+/// A validated [`Dequantize`], whose pairs of FP4 or INT4 lie along the rows.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Dequantization {
     /// Batch, rows and columns of the result.

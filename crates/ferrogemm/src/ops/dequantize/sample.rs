@@ -14,6 +14,7 @@ pub(crate) const SAMPLES: &[Sample] = &[
         matrix(rig, Format::MXFP8, [136, 256])?;
         matrix(rig, Format::NVFP4, [136, 256])
     }),
+    Sample::exact("dequantize, INT4", |rig| matrix(rig, "int4_g64_zp".parse()?, [136, 250])),
     Sample::compiled("dequantize, a scale for each value", |rig| {
         matrix(rig, Format::new(Format::FP8_TOKEN.element(), F32, [1, 1])?, [136, 250])
     }),

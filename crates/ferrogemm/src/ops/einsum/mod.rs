@@ -213,7 +213,11 @@ fn factor(
         [] | [1] => own,
         _ => return Err(misshapen()),
     };
-    let stack = Operand { scales: Some(scales), ..stack };
+    let zero_points = match operand.zero_points {
+        Some(bytes) if bytes.shape().len() == axes.rank() => Some(as_stack(&bytes, axes)?),
+        other => other,
+    };
+    let stack = Operand { scales: Some(scales), zero_points, ..stack };
     Factor::of_shape(&stack, stack.values.shape(), role, device, Accepted::All).map_err(|misfit| {
         match misfit {
             Misfit::ScaleShape(_) if format.is_none() => misshapen(),

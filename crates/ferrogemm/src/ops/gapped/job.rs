@@ -1,7 +1,7 @@
 //! A validated gapped product, as one batched product for each side of the heads.
 
 use crate::cuda::queue::Queue;
-use crate::format::{Factor, Scales};
+use crate::format::Factor;
 use crate::op::Job;
 use crate::ops::gemm::Product;
 use crate::ops::sum::{Partials, Sum};
@@ -97,8 +97,7 @@ impl Side {
         let scales = factor.scales.map(|scales| {
             let [first, width, period] =
                 [self.first, self.width, self.period].map(|n| n.div_ceil(scales.rows_per_scale()));
-            let entries = Self { first, width, period, ..self }.rows_of(scales.entries);
-            Scales { entries, ..scales }
+            scales.of_blocks(|entries| Self { first, width, period, ..self }.rows_of(entries))
         });
         Factor { values: self.rows_of(factor.values), scales }
     }

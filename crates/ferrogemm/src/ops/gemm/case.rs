@@ -31,6 +31,8 @@ pub enum Part {
     Values(usize),
     /// Of a side.
     Scales(usize),
+    /// Of a side whose format has them.
+    ZeroPoints(usize),
     /// It must hold [`ProductCase::offsets`].
     Offsets,
 }
@@ -80,12 +82,18 @@ impl ProductCase {
                 Input::Scaled(format)
                     if !k.is_multiple_of(format.element().values_per_element()) =>
                 {
-                    return Err(Error::invalid("K", "an even number, for pairs of FP4", k));
+                    return Err(Error::invalid("K", "an even number, for pairs of FP4 or INT4", k));
                 }
-                Input::Scaled(format) => inputs.extend([
-                    (Part::Values(side), stack(format.element(), format.value_shape(rows, k))),
-                    (Part::Scales(side), stack(format.scale(), format.scale_shape(rows, k))),
-                ]),
+                Input::Scaled(format) => {
+                    let blocks = format.scale_shape(rows, k);
+                    inputs.extend([
+                        (Part::Values(side), stack(format.element(), format.value_shape(rows, k))),
+                        (Part::Scales(side), stack(format.scale(), blocks)),
+                    ]);
+                    if format.has_zero_points() {
+                        inputs.push((Part::ZeroPoints(side), stack(DType::U8, blocks)));
+                    }
+                }
             }
         }
         inputs.extend(
@@ -130,7 +138,11 @@ impl ProductCase {
         match self.kind.inputs[side] {
             Input::Plain(_) => Ok(values.into()),
             Input::Scaled(format) if format.runs_along_rows() => {
-                Ok(Operand::scaled(values, view(Part::Scales(side))?))
+                let operand = Operand::scaled(values, view(Part::Scales(side))?);
+                match format.has_zero_points() {
+                    true => Ok(operand.zero_points(view(Part::ZeroPoints(side))?)),
+                    false => Ok(operand),
+                }
             }
             Input::Scaled(format) => {
                 Err(Error::invalid("op", "formats whose blocks run along K", format))

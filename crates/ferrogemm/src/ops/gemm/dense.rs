@@ -11,7 +11,8 @@ use crate::{Device, Operand, Result, Stream, Tensor, TensorMut};
 /// `out = alpha * a @ b + c + bias`, summed in FP32 and rounded once.
 ///
 /// `a` is `[M, K]` and `b` is `[K, N]`, both E4M3, both BF16 or both FP16, in any strides. A
-/// quantized `b` of any [format](Operand::scaled) goes with an `a` of any other, or a plain one. Weights
+/// quantized `b` of any [format](Operand::scaled) goes with an `a` of any other, or a plain one,
+/// except that INT4 goes only with a plain one. Weights
 /// stored as `[N, K]` go in as `weights.t()`, which is also the fastest layout. With a leading
 /// batch axis on `a` and `out`, `b` either has that axis too or is shared by the batch.
 ///

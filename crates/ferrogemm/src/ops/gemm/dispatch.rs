@@ -14,9 +14,9 @@ use super::tuning::{self, TunedProduct};
 use crate::device::{KernelPath, Resources};
 use crate::format::Factor;
 use crate::kernel::tma;
-use crate::{Device, DeviceSpec, Error, Format, Result, Settings, Tensor};
+use crate::{DType, Device, DeviceSpec, Error, Format, Result, Settings, Tensor};
 
-/// From this many rows and columns on, the faster BF16 kernel repays a pass over each operand.
+/// From this many rows and columns on, the faster 16-bit kernel repays a pass over each operand.
 const DEQUANTIZES_FROM: usize = 512;
 /// From this many tokens on, the FP8 kernel repays a pass over the scales.
 const UNPACKS_FROM: usize = 33;
@@ -246,7 +246,7 @@ impl Dispatch<'_> {
         let Route::Tiled(Some(conversion)) = route else {
             return Ok(then(Converted { conversion: None, bytes: 0, job: self.job }));
         };
-        let is_layer = conversion == Conversion::Dequantize
+        let is_layer = conversion == Conversion::Dequantize(DType::BF16)
             && self.call.quantizes_a == Some(Format::MXFP8)
             && dequantize_layer::suits(&self.call.product);
         let (conversion, mut bytes) =

@@ -126,7 +126,14 @@ impl<'a> KGroupedGemm<'a> {
 }
 
 /// M, N and K.
-fn sizes(a: &Tensor<'_>, b: &Tensor<'_>) -> Result<[usize; 3]> {
+fn sizes(a: &Operand<'_>, b: &Operand<'_>) -> Result<[usize; 3]> {
+    // Their pairs would otherwise look like a wrong K.
+    if let Some((name, _)) =
+        [("a", a), ("b", b)].iter().find(|side| side.1.values_per_element() > 1)
+    {
+        return Err(Error::Unsupported(format!("{name}: groups along K take no FP4 or INT4")));
+    }
+    let (a, b) = (&a.values, &b.values);
     let [m, k] = check::sizes("a", a, "[M, K] or [M * K]")?;
     match *b.shape() {
         [b_k, n] if b_k == k => Ok([m, n, k]),
@@ -140,7 +147,7 @@ impl Operation<1> for KGroupedGemm<'_> {
         if a.shape().len() == 1 || b.shape().len() == 1 {
             return Err(Error::invalid("out", "a tensor, since an operand is packed", "None"));
         }
-        let ([m, n, _], (form, _, entries, _)) = (sizes(a, b)?, self.description());
+        let ([m, n, _], (form, _, entries, _)) = (sizes(&self.a, &self.b)?, self.description());
         let len = entries.shape().first().copied().unwrap_or(0);
         let count = len.saturating_sub(usize::from(form == KForm::Offsets));
         Ok([Output::new(DType::F32, &[count, m, n])])
@@ -158,7 +165,7 @@ impl Planned for KGroupedGemm<'_> {
         check::alignment("alignment", alignment)?;
 
         let (a, b) = self.matrices(out)?;
-        let [m, n, k] = sizes(&a.values, &b.values)?;
+        let [m, n, k] = sizes(&a, &b)?;
         let depth = Depth { k, alignment, most_groups: *entries.shape().first().unwrap_or(&0) };
         let (a_factor, a_blocks) = factor(&a, Role::A, m, depth, device)?;
         check::same_floats("b", &b.values, a.values.dtype())?;
@@ -245,9 +252,6 @@ fn factor(
     Depth { k, alignment, most_groups }: Depth,
     device: Device,
 ) -> Result<(Factor, usize)> {
-    if operand.element() == DType::E2M1x2 {
-        return Err(Error::Unsupported(format!("{}: groups along K take no FP4", role.values)));
-    }
     let block = operand.usual_block(role);
     let per_entry = operand.scales.map_or(1, |scales| scales_per_entry(scales.dtype()));
     let entry_k = block * per_entry;

@@ -45,6 +45,7 @@ impl ProductKind {
         ("mxfp4", Self::of(BF16, Input::Scaled(Format::MXFP4))),
         ("nvfp4", Self::of(BF16, Input::Scaled(Format::NVFP4))),
         ("fp8_fp4", Self::of(TOKEN, Input::Scaled(Format::MXFP4))),
+        ("int4", Self::of(BF16, Input::Scaled(Format::INT4))),
     ];
 
     const fn of(a: Input, b: Input) -> Self {
@@ -112,6 +113,7 @@ mod tests {
             "fp8_fp4",
             "row:row",
             "f16:nvfp4",
+            "f16:int4_g32_f16_zp",
             "bf16:bf16+",
             "token:e4m3_e8m0_128x128",
         ] {

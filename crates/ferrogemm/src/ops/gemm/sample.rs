@@ -12,7 +12,7 @@ use super::pre_pass::unpack_scales::UnpackScalesKernel;
 use crate::DType::{self, BF16, F16, F32, I32, I64};
 use crate::kernel::repack::RepackKernel;
 use crate::ops::quantize;
-use crate::sample::{Array, Rig, Sample};
+use crate::sample::{Array, Quantized, Rig, Sample};
 use crate::{Format, Operand, Result};
 
 pub(crate) const SAMPLES: &[Sample] = &[
@@ -34,6 +34,11 @@ pub(crate) const SAMPLES: &[Sample] = &[
     }),
     Sample::exact("gemm, MXFP8 by MXFP4", |rig| {
         dense(rig, "mxfp8:mxfp4".parse()?, [13, 136, 384], F32)
+    }),
+    Sample::exact("gemm, BF16 by INT4", |rig| dense(rig, "int4".parse()?, [13, 136, 1280], F32)),
+    Sample::exact("gemm, FP16 by INT4 with zero points", |rig| {
+        rig.force_on_hopper("wgmma_128x32_warps4_stages3");
+        dense(rig, "f16:int4_g32_f16_zp".parse()?, [21, 136, 352], F32)
     }),
     Sample::exact("gemm, FP8, split tail", split_tail),
     Sample::exact("grouped gemm, labels", labelled_groups),
@@ -90,7 +95,11 @@ impl GemmLayer {
 fn dense(rig: &mut Rig, kind: ProductKind, shape: [usize; 3], output: DType) -> Result<()> {
     let (case, mut arrays) = (ProductCase { kind, shape, groups: None }, Vec::new());
     for (part, input) in case.inputs()? {
-        let make = if matches!(part, Part::Scales(_)) { Rig::powers_of_two } else { Rig::integers };
+        let make = match part {
+            Part::Scales(_) => Rig::powers_of_two,
+            Part::ZeroPoints(_) => Rig::zero_points,
+            _ => Rig::integers,
+        };
         arrays.push((part, make(rig, input.dtype, &input.shape)?));
     }
     let view =
@@ -105,25 +114,25 @@ fn transposed_f16(rig: &mut Rig) -> Result<()> {
     rig.run_as(&Gemm::new(a.view().t(), b.view()).alpha(-0.5).bias(bias.view()).accumulate(), F32)
 }
 
-/// An operand's values, and its scales if it has any.
-fn arrays(
-    rig: &mut Rig,
-    input: Input,
-    batch: &[usize],
-    shape: [usize; 2],
-) -> Result<(Array, Option<Array>)> {
+/// The memory of an operand.
+#[allow(clippy::large_enum_variant)]
+enum Arrays {
+    Plain(Array),
+    Scaled(Quantized),
+}
+
+fn arrays(rig: &mut Rig, input: Input, batch: &[usize], shape: [usize; 2]) -> Result<Arrays> {
     match input {
-        Input::Plain(dtype) => Ok((rig.integers(dtype, &[batch, &shape].concat())?, None)),
-        Input::Scaled(format) => {
-            rig.quantized(format, batch, shape).map(|made| (made.values, Some(made.scales)))
-        }
+        Input::Plain(dtype) => rig.integers(dtype, &[batch, &shape].concat()).map(Arrays::Plain),
+        Input::Scaled(format) => rig.quantized(format, batch, shape).map(Arrays::Scaled),
     }
 }
 
-fn operand((values, scales): &(Array, Option<Array>)) -> Operand<'_> {
-    scales
-        .as_ref()
-        .map_or(values.view().into(), |scales| Operand::scaled(values.view(), scales.view()))
+fn operand(arrays: &Arrays) -> Operand<'_> {
+    match arrays {
+        Arrays::Plain(values) => values.view().into(),
+        Arrays::Scaled(quantized) => quantized.operand(),
+    }
 }
 
 /// The other forms take the same kernels as offsets.

@@ -61,11 +61,7 @@ impl TunedProduct {
             None => Input::Plain(factor.values.dtype),
             Some(scales) => {
                 let rows = if has_row_scales { 1 } else { scales.rows_per_scale() };
-                Input::Scaled(Format::of(
-                    factor.values.dtype,
-                    scales.dtype(),
-                    [rows, scales.k_per_scale()],
-                ))
+                Input::Scaled(scales.format.with_block_rows(rows))
             }
         };
         let accumulates = product.c.is_some();

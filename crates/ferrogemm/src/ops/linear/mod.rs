@@ -17,7 +17,7 @@ const WEIGHT: Role = Role { values: "weight", scales: "weight's scales", k_is_la
 /// |---|---|
 /// | Block FP8 | [`Format::FP8_TOKEN`] |
 /// | MXFP8, or FP8 with any other scales | [`Format::MXFP8`], under [`ScaleRule::Ceil`](crate::ScaleRule::Ceil) |
-/// | MXFP4 or NVFP4 | Nothing. It is BF16 or FP16 |
+/// | MXFP4, NVFP4 or INT4 | Nothing. It is BF16 or FP16 |
 /// | BF16 or FP16 | Nothing. It has the same type |
 ///
 /// ```
@@ -80,7 +80,7 @@ impl Planned for Linear<'_> {
             return Err(Error::invalid("x", format!("{features} features, as the weight has"), k));
         }
         let (quantizes_a, x_types): (_, &[DType]) = match weight.values.dtype {
-            DType::E2M1x2 => (None, &[DType::BF16, DType::F16]),
+            DType::E2M1x2 | DType::I4x2 => (None, &[DType::BF16, DType::F16]),
             dtype if weight.scales.is_none() => (None, &[dtype]),
             _ if weight.is_plain_or_block_fp8() => (Some(Format::FP8_TOKEN), check::FLOATS),
             _ => (Some(Format::MXFP8), check::FLOATS),

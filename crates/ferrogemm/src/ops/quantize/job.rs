@@ -1,6 +1,9 @@
 //! The form that validation reduces a quantization to.
 
-use super::{ScaleRule, WordOrder, block_fp8, microscale};
+use std::iter::repeat_n;
+
+use super::{ScaleRule, WordOrder, block_fp8, int4, microscale};
+use crate::cpu::{lines, threads};
 use crate::cuda::queue::Queue;
 use crate::op::Job;
 use crate::tensor::Matrices;
@@ -11,7 +14,7 @@ use crate::{DType, Format, Result, Settings};
 pub(crate) struct Quantization {
     /// Batch, rows and columns of `x`.
     pub shape: [usize; 3],
-    /// One of [`Format::NAMED`].
+    /// One of [`Format::NAMED`], or any INT4.
     pub format: Format,
     pub x: Matrices,
     pub values: Matrices,
@@ -22,6 +25,8 @@ pub(crate) struct Quantization {
     pub rule: ScaleRule,
     /// For E4M3 scales.
     pub tensor_scale: Option<Matrices>,
+    /// For INT4 that has them.
+    pub zero_points: Option<Matrices>,
     /// For E8M0 scales that are packed into words, which also have block FP8's least `amax`.
     pub word_order: Option<WordOrder>,
 }
@@ -36,6 +41,30 @@ impl Quantization {
         let [x, values, scales] = [self.x, self.values, self.scales].map(Matrices::transposed);
         Self { shape: [batch, cols, rows], format, x, values, scales, ..*self }
     }
+
+    /// Visits each block of a format whose blocks are short runs of one row, with its place and its
+    /// part of `x`. Threads share the work.
+    ///
+    /// # Safety
+    /// `x` must be host memory.
+    pub(super) unsafe fn for_each_run(&self, visit: impl Fn([usize; 3], &mut [f32]) + Sync) {
+        /// Rows and columns of one task.
+        const TILE: usize = 256;
+        let ([batch, rows, cols], [_, len]) = (self.shape, self.format.block());
+        let counts = [batch, rows.div_ceil(TILE), cols.div_ceil(TILE)];
+        let buffers = repeat_n([0.0; TILE], threads::worthwhile(batch * rows * cols));
+        threads::for_each(counts, buffers, |buffer, [batch, tile_row, tile_col]| {
+            let cols = lines::piece(tile_col, TILE, cols);
+            let line = &mut buffer[..cols.len()];
+            for row in lines::piece(tile_row, TILE, rows) {
+                // SAFETY: the tile lies within `x`.
+                unsafe { lines::read(&self.x, [batch, row, cols.start], line) };
+                for (col, run) in cols.clone().step_by(len).zip(line.chunks_mut(len)) {
+                    visit([batch, row, col], run);
+                }
+            }
+        });
+    }
 }
 
 impl Job for Quantization {
@@ -49,6 +78,7 @@ impl Job for Quantization {
         unsafe {
             match self.format.scale() {
                 DType::F32 => block_fp8::cpu::quantize(self),
+                DType::BF16 | DType::F16 => int4::cpu::quantize(self),
                 _ => microscale::cpu::quantize(self),
             }
         }
@@ -60,6 +90,7 @@ impl Job for Quantization {
         unsafe {
             match self.format.scale() {
                 DType::F32 => block_fp8::gpu::plan(self, settings)?.enqueue(queue),
+                DType::BF16 | DType::F16 => int4::gpu::plan(self, settings)?.enqueue(queue),
                 _ => microscale::gpu::plan(self, settings)?.enqueue(queue),
             }
         }

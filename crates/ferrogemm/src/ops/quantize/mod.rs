@@ -1,6 +1,7 @@
-//! From BF16, FP16 or FP32 to FP8 or FP4 values with a scale for each block.
+//! From BF16, FP16 or FP32 to FP8, FP4 or INT4 values with a scale for each block.
 
 mod block_fp8;
+mod int4;
 mod job;
 mod microscale;
 mod packed;
@@ -113,7 +114,10 @@ impl<'a> Quantize<'a> {
         Self { target: Target::Blocks(block), ..Self::to(x, Format::FP8_TOKEN) }
     }
 
-    /// As [`Quantize::new`], to one of the formats that [`Format`] has constants for.
+    /// As [`Quantize::new`], to one of the formats that [`Format`] has constants for, or to any INT4.
+    ///
+    /// INT4 rounds to nearest. Its scale is `amax / 7.5`, or with zero points a fifteenth of the
+    /// range that holds a group and zero.
     pub fn to(x: Tensor<'a>, format: Format) -> Self {
         let target = Target::Format(format);
         Self { x, target, power_of_two_scales: false, scale_rule: None, tensor_scale: None }
@@ -135,9 +139,9 @@ impl<'a> Quantize<'a> {
         Self { tensor_scale: Some(scale), ..self }
     }
 
-    /// Fills `values`, which has `x`'s shape, or half its columns for pairs of FP4, and `scales`,
+    /// Fills `values`, which has `x`'s shape, or half its columns for pairs of FP4 or INT4, and `scales`,
     /// which has `x`'s batch axis, if any, and then [`Format::scale_shape`]. Both may have any
-    /// strides. FP4 values and E8M0 scales may be typed as U8.
+    /// strides. Such pairs and E8M0 scales may be typed as U8.
     pub fn run(&self, stream: &Stream, values: TensorMut<'_>, scales: TensorMut<'_>) -> Result<()> {
         self.dispatch(stream, [values, scales])
     }
@@ -151,6 +155,25 @@ impl<'a> Quantize<'a> {
         tensor_scale: TensorMut<'_>,
     ) -> Result<()> {
         self.dispatch(stream, [values, scales, tensor_scale])
+    }
+
+    /// For INT4 with zero points, which are U8 in the shape of the scales.
+    pub fn run_with_zero_points(
+        &self,
+        stream: &Stream,
+        values: TensorMut<'_>,
+        scales: TensorMut<'_>,
+        zero_points: TensorMut<'_>,
+    ) -> Result<()> {
+        if !self.makes_zero_points() {
+            let expected = format!("none, for {}", self.formats()[0]);
+            return Err(Error::invalid("zero_points", expected, "a tensor"));
+        }
+        self.dispatch(stream, [values, scales, zero_points])
+    }
+
+    fn makes_zero_points(&self) -> bool {
+        self.formats()[0].has_zero_points()
     }
 
     /// Whether a caller that can take a tensor scale should be handed one.
@@ -193,6 +216,7 @@ impl<'a> Quantize<'a> {
         &self,
         values: &Tensor<'_>,
         scales: &Tensor<'_>,
+        zero_points: Option<&Tensor<'_>>,
         device: Device,
     ) -> Result<Quantization> {
         let x = &self.x;
@@ -205,15 +229,15 @@ impl<'a> Quantize<'a> {
             _ => &[DType::E4M3, DType::E5M2, DType::U8, DType::E2M1x2],
         };
         check::output("values", values, device, value_types)?;
-        let element = values.bytes_as(DType::E2M1x2).dtype();
-        let format = self
-            .formats()
-            .iter()
-            .copied()
-            .find(|format| format.element() == element)
-            .unwrap_or(usual);
+        let is_stored = |format: &Format| storage_types(format.element()).contains(&values.dtype());
+        let format = self.formats().iter().copied().find(is_stored).unwrap_or(usual);
+        let element = format.element();
         if !cols.is_multiple_of(element.values_per_element()) {
-            return Err(check::wrong_shape("x", "an even number of columns, for pairs of FP4", x));
+            return Err(check::wrong_shape(
+                "x",
+                "an even number of columns, for pairs of FP4 or INT4",
+                x,
+            ));
         }
         let stacked = |[rows, cols]: [usize; 2]| [batch, rows, cols];
         check::shape("values", values, &stacked(format.value_shape(rows, cols))[first_axis..])?;
@@ -222,6 +246,22 @@ impl<'a> Quantize<'a> {
         let inputs = [("x", Some(x)), ("tensor_scale", self.tensor_scale.as_ref())];
         check::disjoint("values", values, &inputs)?;
         check::disjoint("scales", scales, &[inputs[0], inputs[1], ("values", Some(values))])?;
+        match zero_points {
+            Some(bytes) => {
+                check::output("zero_points", bytes, device, &[DType::U8])?;
+                check::shape("zero_points", bytes, scales.shape())?;
+                let others = [inputs[0], ("values", Some(values)), ("scales", Some(scales))];
+                check::disjoint("zero_points", bytes, &others)?;
+            }
+            None if format.has_zero_points() => {
+                return Err(Error::invalid(
+                    "zero_points",
+                    format!("a tensor, for {format}"),
+                    "none",
+                ));
+            }
+            None => {}
+        }
         let tensor_scale = (self.tensor_scale.as_ref())
             .map(|scale| format::tensor_scale(scale, &shape[first_axis..1], device));
         Ok(Quantization {
@@ -233,15 +273,19 @@ impl<'a> Quantize<'a> {
             power_of_two_scales: self.power_of_two_scales,
             rule: self.scale_rule.unwrap_or_default(),
             tensor_scale: tensor_scale.transpose()?,
+            zero_points: zero_points.map(Matrices::of),
             word_order: None,
         })
     }
 }
 
-/// The types of the tensors that may hold `dtype`. Few libraries have the two that U8 stands in for.
+/// The types of the tensors that may hold `dtype`. Few libraries have those that U8 stands in for.
 fn storage_types(dtype: DType) -> &'static [DType] {
     match dtype {
         DType::E2M1x2 => &[DType::U8, DType::E2M1x2],
+        DType::I4x2 => &[DType::U8, DType::I4x2],
+        DType::BF16 => &[DType::BF16],
+        DType::F16 => &[DType::F16],
         DType::E8M0 => &[DType::E8M0, DType::U8],
         DType::E4M3 => &[DType::E4M3],
         DType::E5M2 => &[DType::E5M2],
@@ -260,16 +304,19 @@ impl Operation<2> for Quantize<'_> {
     }
 
     fn validate(&self, [values, scales]: [&Tensor<'_>; 2], device: Device) -> Result<impl Job> {
-        self.job(values, scales, device)
+        self.job(values, scales, None, device)
     }
 }
 
-/// With the tensor scale.
+/// With the zero points if the format has them, and otherwise with the tensor scale.
 impl Operation<3> for Quantize<'_> {
     fn outputs(&self) -> Result<[Output; 3]> {
         let [values, scales] = Operation::<2>::outputs(self)?;
-        let [tensor_scale] = TensorScale::new(self.x).outputs()?;
-        Ok([values, scales, tensor_scale])
+        let [third] = match self.makes_zero_points() {
+            true => [Output::new(DType::U8, &scales.shape)],
+            false => TensorScale::new(self.x).outputs()?,
+        };
+        Ok([values, scales, third])
     }
 
     fn validate(
@@ -277,6 +324,9 @@ impl Operation<3> for Quantize<'_> {
         [values, scales, found]: [&Tensor<'_>; 3],
         device: Device,
     ) -> Result<impl Job> {
+        if self.makes_zero_points() {
+            return Ok((None, self.job(values, scales, Some(found), device)?));
+        }
         if self.tensor_scale.is_some() {
             return Err(Error::invalid(
                 "tensor_scale",
@@ -285,7 +335,7 @@ impl Operation<3> for Quantize<'_> {
             ));
         }
         let quantization =
-            Quantize { tensor_scale: Some(*found), ..*self }.job(values, scales, device)?;
-        Ok((TensorScale::new(self.x).job(found, device)?, quantization))
+            Quantize { tensor_scale: Some(*found), ..*self }.job(values, scales, None, device)?;
+        Ok((Some(TensorScale::new(self.x).job(found, device)?), quantization))
     }
 }

@@ -122,6 +122,7 @@ impl Operation<2> for QuantizePacked<'_> {
             power_of_two_scales: false,
             rule: ScaleRule::Ceil,
             tensor_scale: None,
+            zero_points: None,
             word_order: Some(self.order),
         })
     }

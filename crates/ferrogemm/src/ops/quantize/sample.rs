@@ -16,6 +16,10 @@ pub(crate) const SAMPLES: &[Sample] = &[
         matrix(rig, Format::MXFP8, SHAPE)?;
         matrix(rig, Format::NVFP4, SHAPE)
     }),
+    Sample::exact("quantize, INT4", |rig| {
+        matrix(rig, Format::INT4, SHAPE)?;
+        matrix(rig, "int4_g32_f16_zp".parse()?, [136, 250])
+    }),
     Sample::exact("quantize, packed scales", packed),
     Sample::compiled("quantize, every block", every_block),
 ];
@@ -24,7 +28,9 @@ pub(crate) const SAMPLES: &[Sample] = &[
 pub(crate) fn matrix(rig: &mut Rig, format: Format, shape: [usize; 2]) -> Result<()> {
     let x = rig.reals(BF16, &shape)?;
     match Quantize::to(x.view(), format) {
-        quantize if quantize.finds_tensor_scale() => rig.run::<3>(&quantize).map(drop),
+        quantize if quantize.finds_tensor_scale() || format.has_zero_points() => {
+            rig.run::<3>(&quantize).map(drop)
+        }
         quantize => rig.run::<2>(&quantize).map(drop),
     }
 }

@@ -95,6 +95,10 @@ impl Workspace {
                     fill_panel(&product.b, batch, cols, &depth, false, &mut self.b),
                 ]
             };
+            if let Some(dtype) = product.b.rounding_under(&product.a) {
+                let weights = &mut self.b[..cols.len() * depth.len()];
+                weights.iter_mut().for_each(|weight| *weight = factor::rounded(*weight, dtype));
+            }
             let sizes = [height, cols.len(), depth.len()];
             add_product(
                 sizes,

@@ -78,9 +78,8 @@ fn from_row(stack: Matrices, matrix: usize, row: usize) -> Matrices {
 
 fn factor_from_row(factor: Factor, matrix: usize, row: usize) -> Factor {
     let scales = factor.scales.map(|scales| Scales {
-        entries: from_row(scales.entries, matrix, row / scales.rows_per_scale()),
         of_tensor: scales.of_tensor.map(|scale| from_row(scale, matrix, 0)),
-        ..scales
+        ..scales.of_blocks(|entries| from_row(entries, matrix, row / scales.rows_per_scale()))
     });
     Factor { values: from_row(factor.values, matrix, row), scales }
 }

@@ -163,6 +163,7 @@ impl MixedCostModel {
 fn dequantizing_instructions(format: SideFormat, scale_use: ScaleUse, compute: DType) -> u32 {
     let values = match format.values {
         DType::E2M1x2 => 45,
+        DType::I4x2 => 39 + 6 * u32::from(format.has_zero_points),
         DType::E4M3 | DType::E5M2 if compute == DType::BF16 => 68,
         _ => 20,
     };

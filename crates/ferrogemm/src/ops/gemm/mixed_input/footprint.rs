@@ -3,7 +3,7 @@
 use super::tiling::{MOST_MMA_COLS, MixedTiling, PRODUCER_WARPS, SLAB_ROWS, STRIP_COLS};
 use super::types::{MixedTypes, STAGE_K, ScaleUse};
 use crate::device::Resources;
-use crate::kernel::BARRIER_BYTES;
+use crate::kernel::{BARRIER_BYTES, WARP_SIZE};
 
 const PIECE_BYTES: u32 = SLAB_ROWS * STRIP_COLS * size_of::<f32>() as u32;
 /// Stages of dequantized tokens in the wgmma kernel.
@@ -43,6 +43,12 @@ pub(super) fn most_blocks(
 /// Warps for which one multiprocessor has registers: 16 of 128 each, 12 of 168 or 8 of 255. The
 /// bounds come from `ferrogemm-sweep compile`. Within them, few kernels spill.
 fn most_warps(types: &MixedTypes, tiling: &MixedTiling) -> u32 {
+    // Beside a schedule of groups, a producer warp has room for one row of zero points in each lane.
+    let has_many_zero_points =
+        types.weights.has_zero_points && tiling.loaded_by_warp()[0] > WARP_SIZE;
+    if tiling.uses_wgmma && types.is_grouped && has_many_zero_points {
+        return 0;
+    }
     let uses = types.scale_uses(tiling);
     let scales_sums = uses.contains(&ScaleUse::PerBlock) || uses.contains(&ScaleUse::PerStage);
     let is_unaligned = !(types.weights.has_aligned_scales && types.tokens.has_aligned_scales);

@@ -121,7 +121,11 @@ impl KernelSpec for MixedKernel {
                 (tiling.loaded_by_warp()[index], types.scale_uses(tiling)[index]);
             source = source.config(
                 name,
-                &[("Values", Some(side.values)), ("Scale", side.scales)],
+                &[
+                    ("Values", Some(side.values)),
+                    ("Scale", side.scales),
+                    ("ZeroPoint", side.zero_points()),
+                ],
                 &[
                     ("rows", &rows),
                     ("k_per_scale", &side.k_per_scale),

@@ -17,8 +17,8 @@ use crate::{DType, Result, Settings};
 pub(crate) enum Conversion {
     /// E8M0 scales of FP8 blocks become FP32.
     UnpackScales,
-    /// Each quantized operand becomes BF16.
-    Dequantize,
+    /// Each quantized operand becomes BF16, or for INT4 the type that any route rounds it to.
+    Dequantize(DType),
     /// The same in one launch, for a layer whose `a` is to be rounded to MXFP8 on the way.
     DequantizeLayer,
 }
@@ -35,12 +35,15 @@ impl Conversion {
         };
         match job.grouping {
             // Validation has refused what BF16 could not hold.
-            Grouping::K(_) => Some(Self::Dequantize),
+            Grouping::K(_) => Some(Self::Dequantize(DType::BF16)),
             _ if job.product.k == 0 => None,
             _ if factors.iter().all(has_fp8_blocks) => Some(Self::UnpackScales),
             // The weights of groups without rows would be converted too.
             Grouping::Rows(_) => None,
-            Grouping::None => factors.iter().all(is_exact_in_bf16).then_some(Self::Dequantize),
+            Grouping::None if factors.iter().all(is_exact_in_bf16) => {
+                Some(Self::Dequantize(DType::BF16))
+            }
+            Grouping::None => job.product.b.rounding_under(&job.product.a).map(Self::Dequantize),
         }
     }
 
@@ -58,13 +61,14 @@ impl Conversion {
                     ..*factor
                 },
                 // With contiguous columns, the GEMM reads groups in place wherever they start.
-                (Self::Dequantize, _, Grouping::K(_)) => {
+                (Self::Dequantize(_), _, Grouping::K(_)) => {
                     Factor::plain(repack::target(&like, [1, k, rows], &mut allocate)?.transposed())
                 }
-                (Self::Dequantize, Some(scales), _) => {
-                    let batch_stride = like.batch_stride.max(scales.entries.batch_stride);
+                (Self::Dequantize(dtype), Some(scales), _) => {
+                    let parts = [like, scales.entries, scales.zero_points.unwrap_or(like)];
+                    let batch_stride = parts.iter().any(|part| part.batch_stride > 0).into();
                     Factor::plain(repack::target(
-                        &Matrices { batch_stride, ..like },
+                        &Matrices { dtype, batch_stride, ..like },
                         shape,
                         &mut allocate,
                     )?)

@@ -15,7 +15,7 @@ use super::tiled::microscales;
 use crate::cuda::queue::Queue;
 use crate::kernel::repack::repack;
 use crate::op::Job;
-use crate::{Format, Result, Settings};
+use crate::{DType, Format, Result, Settings};
 
 /// What a plan does to the operands, in this order. Pairs are for `a` and `b`.
 #[derive(Clone, Copy, Debug, Default)]
@@ -73,7 +73,8 @@ impl PrePasses {
         let quantization = self.quantizes_a.map(|format| format!("quantize a to {format}"));
         let conversion = self.conversion.map(|conversion| match conversion {
             Conversion::UnpackScales => "unpack E8M0 scales to FP32".into(),
-            Conversion::Dequantize => "dequantize to BF16".into(),
+            Conversion::Dequantize(DType::F16) => "dequantize to FP16".into(),
+            Conversion::Dequantize(_) => "dequantize to BF16".into(),
             Conversion::DequantizeLayer => "round a to mxfp8, and dequantize both to BF16".into(),
         });
         let repacks = ["a", "b"].into_iter().enumerate().flat_map(|(side, name)| {

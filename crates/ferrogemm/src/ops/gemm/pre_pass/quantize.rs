@@ -40,6 +40,7 @@ pub(crate) fn replace_a(
         power_of_two_scales: false,
         rule,
         tensor_scale: None,
+        zero_points: None,
         word_order: None,
     })
 }

@@ -1,14 +1,10 @@
 //! The MX formats and NVFP4 on the host. `kernels/common/microscale.cuh` has the same arithmetic.
 
-use std::iter::repeat_n;
-
-use crate::cpu::{lines, threads};
+use crate::cpu::lines;
 use crate::dtype::F32_FRACTION_BITS;
 use crate::ops::quantize::{Quantization, SMALLEST_AMAX};
 use crate::{DType, E2M1x2, E4M3, E8M0, ScaleRule};
 
-/// Rows and columns of one task.
-const TILE: usize = 256;
 const INFINITE: u32 = f32::INFINITY.to_bits();
 
 /// The bits of a block's scale, and what its values are multiplied by. `None` spoils the block.
@@ -17,26 +13,8 @@ type Scale = Option<(u8, f32)>;
 /// # Safety
 /// `job` must describe host memory, with outputs that nothing else uses.
 pub(crate) unsafe fn quantize(job: &Quantization) {
-    let [batch, rows, cols] = job.shape;
-    let counts = [batch, rows.div_ceil(TILE), cols.div_ceil(TILE)];
-    let buffers = repeat_n([0.0; TILE], threads::worthwhile(batch * rows * cols));
-    threads::for_each(counts, buffers, |buffer, [batch, tile_row, tile_col]| {
-        let cols = lines::piece(tile_col, TILE, cols);
-        let line = &mut buffer[..cols.len()];
-        for row in lines::piece(tile_row, TILE, rows) {
-            // SAFETY: the tile lies within the tensors, and no other task has it.
-            unsafe {
-                lines::read(&job.x, [batch, row, cols.start], line);
-                for (col, block) in cols
-                    .clone()
-                    .step_by(job.format.block()[1])
-                    .zip(line.chunks_mut(job.format.block()[1]))
-                {
-                    quantize_block(job, [batch, row, col], block);
-                }
-            }
-        }
-    });
+    // SAFETY: each block lies within the tensors, and is visited once.
+    unsafe { job.for_each_run(|at, block| quantize_block(job, at, block)) }
 }
 
 unsafe fn quantize_block(
