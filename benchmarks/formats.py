@@ -1,4 +1,4 @@
-"""Products of MX and NVFP4 operands against block FP8, on Llama-8B's layers."""
+"""Products of MX, NVFP4 and INT4 operands against block FP8, on Llama-8B's layers."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ CONTESTANTS = {
     "fp8": ("token", "block"),
     "bf16 x mxfp4": (None, "mxfp4"),
     "bf16 x nvfp4": (None, "nvfp4"),
+    "bf16 x int4": (None, "int4"),
     "fp8 x mxfp4": ("token", "mxfp4"),
     "mxfp8": ("mxfp8", "mxfp8"),
 }
@@ -31,13 +32,17 @@ def burst(x: Tensor, w: Tensor, formats: tuple[Any, Any], device: str) -> timing
     b = ferrogemm.quantize(w, formats[1])
     out = ferrogemm.gemm(a, b.T)
     rows = ferrogemm.dequantize(a, out_dtype=torch.float32) if formats[0] else x.float()
-    expected = rows[-CHECKED_ROWS:] @ ferrogemm.dequantize(b, out_dtype=torch.float32).T
+    # A product rounds INT4 weights to their scales' type.
+    kept = b.scales.dtype if isinstance(b, ferrogemm.QuantizedInt4) else torch.float32
+    expected = rows[-CHECKED_ROWS:] @ ferrogemm.dequantize(b, out_dtype=kept).float().T
     error = (out[-CHECKED_ROWS:] - expected).norm() / expected.norm()
     if not error < 3e-3:
         raise SystemExit(f"{formats} at {list(out.shape)}: a relative error of {error:.1e}")
 
-    weight_bytes = sum(part.numel() * part.element_size() for part in b)
-    copies: list[Any] = [type(b)(*parts).T for parts in timing.rotation(b, weight_bytes, device)]
+    tensors = [part for part in b if isinstance(part, Tensor)]
+    weight_bytes = sum(part.numel() * part.element_size() for part in tensors)
+    rotation = timing.rotation(tensors, weight_bytes, device)
+    copies: list[Any] = [type(b)(*parts, *b[len(parts) :]).T for parts in rotation]
     rough_microseconds = 3 + weight_bytes / 2.5e6 + len(x) * w.numel() / 3e8
     rounds = max(1, round(BURST_MICROSECONDS / rough_microseconds / len(copies)))
     calls = 1 if device == "cpu" else rounds * len(copies)

@@ -82,6 +82,11 @@ def _other_formats(x, w):
     return product, fg.gemm(x, nv.T), fg.dequantize(mx.T), fg.dequantize(nv)
 
 
+def _int4(x, w):
+    plain, zeroed = fg.quantize(w, "int4"), fg.quantize(w, "int4_g32_zp")
+    return fg.gemm(x, plain.T), fg.gemm(x, zeroed.T), fg.dequantize(zeroed.T), *zeroed[:3]
+
+
 def _accumulate(a, b, d):
     dg.fp8_gemm_nt(a, b, d, d, (1, 1, 128), "nk", alpha=0.5)
     return d
@@ -186,6 +191,7 @@ def calls(m, device):
         ),
         "quantize into a pair": (_cast_into, (a16, *each(a, torch.clone))),
         "other formats": (_other_formats, (a16, b16)),
+        "int4": (_int4, (a16, b16)),
         "route and moe": (
             _route_and_run,
             (a16, floats(m, GROUPS), _stack(256, BLOCK, device), _stack(K, BLOCK, device, 128)),

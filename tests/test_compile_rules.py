@@ -11,10 +11,11 @@ import torch
 import ferrogemm as fg
 from ferrogemm import _native
 from ferrogemm._compiled.operations import OPERATIONS
-from ferrogemm._ops.quantize import Block
+from ferrogemm._ops.quantize import Block, Int4Name
 from oracle import E4M3
 
 NAMES = [*get_args(Block), "nvfp4"]
+INT4 = get_args(Int4Name)
 HALVES = [torch.bfloat16, torch.float16]
 FLOATS = [*HALVES, torch.float32]
 ROUNDS = 150
@@ -49,7 +50,8 @@ class Draw(random.Random):
         format = fg.Format(self.choice(names))
         operand = fg.quantize(self.floats(*shape), format)
         operand, format = (operand.T, format.T) if transposed else (operand, format)
-        return self.choice([operand, (*operand, format)])
+        is_stated = isinstance(operand, fg.QuantizedInt4)
+        return operand if is_stated else self.choice([operand, (*operand, format)])
 
     def factors(self, a_rows, b_rows, transposed=True):
         k, names = self.even(), [name for name in NAMES if name != "channel"]
@@ -57,7 +59,12 @@ class Draw(random.Random):
         if self.random() < 0.3:
             b = zeros(*b_rows, k, dtype=a.dtype)
             return {"a": a, "b": b.mT if transposed else b}
+        if self.random() < 0.2:
+            return {"a": a, "b": self.quantized(*b_rows, k, names=INT4, transposed=transposed)}
         b = self.quantized(*b_rows, k, names=names, transposed=transposed)
+        # Rows that may lie in different groups cannot share scales.
+        if len(a_rows) == 1 and len(b_rows) == 2:
+            names.remove("block")
         return {"a": self.choice([a, self.quantized(*a.shape, names=names)]), "b": b}
 
     def gemm(self):
@@ -85,12 +92,14 @@ class Draw(random.Random):
         return {"x": self.floats(self.size(), k), "weight": weight} | self.out_dtype()
 
     def quantize(self):
-        name, x = self.choice(NAMES), self.floats(*self.batch(), self.size(), self.even())
+        name = self.choice([*NAMES, *INT4[::5]])
+        x = self.floats(*self.batch(), self.size(), self.even())
         given = self.maybe(torch.ones(())) if name == "nvfp4" else None
         return {"x": x, "block": self.choice([name, fg.Format(name)]), "tensor_scale": given}
 
     def dequantize(self):
-        x = self.quantized(*self.batch(), self.size(), self.even(), transposed=self.random() < 0.5)
+        shape, names = (*self.batch(), self.size(), self.even()), [*NAMES, *INT4[::5]]
+        x = self.quantized(*shape, names=names, transposed=self.random() < 0.5)
         return {"x": x} | self.out_dtype()
 
     def route(self):

@@ -234,7 +234,7 @@ X, W = torch.ones(2, 8), torch.ones(4, 8)
         (lambda: fg.linear(X, (fg.quantize(W).values, torch.ones(3, 3))), "weight's scales: "),
         (lambda: fg.linear(X, W, 1.0), "bias: expected a torch.Tensor"),
         (lambda: fg.linear(X, W, torch.ones(3)), "bias: expected shape"),
-        (lambda: fg.linear(X, W, precision="int4"), "precision: expected one of"),
+        (lambda: fg.linear(X, W, precision="int3"), "precision: expected one of"),
         (lambda: fg.linear(X, fg.quantize(W), precision="mxfp4"), "precision: expected None"),
         (lambda: fg.nn.Linear(7, 4, precision="nvfp4"), "in_features: nvfp4 needs an even"),
         (lambda: fg.nn.FrozenLinear(W), "weight: expected a result of quantize"),

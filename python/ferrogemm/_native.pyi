@@ -11,7 +11,7 @@ LOGITS_ROW_STEP: int
 # These aliases exist for type checkers only.
 Pair: TypeAlias = tuple[Tensor, Tensor] | list[Tensor]
 Triple: TypeAlias = tuple[Tensor, Tensor, Tensor]
-Stated: TypeAlias = tuple[Tensor, Tensor, Format] | tuple[Tensor, Tensor, Tensor, Format]
+Stated: TypeAlias = tuple[Tensor, Tensor, Format] | tuple[Tensor, Tensor, Tensor | None, Format]
 Operand: TypeAlias = Tensor | Pair | Triple | Stated
 Recipe: TypeAlias = Sequence[int] | None
 Keys: TypeAlias = tuple[bool, Sequence[Tensor | None]]
@@ -60,6 +60,8 @@ class Format:
     def scale(self) -> str: ...
     @property
     def block(self) -> tuple[int | None, int | None]: ...
+    @property
+    def has_zero_points(self) -> bool: ...
     @property
     def T(self) -> Format: ...  # noqa: N802
     @property
@@ -168,7 +170,7 @@ def dequantize(
     out_dtype: torch.dtype | None = None,
     settings: Settings | None = None,
 ) -> Tensor:
-    """Multiplies FP8 or FP4 values by their scales, and returns the result."""
+    """Multiplies FP8, FP4 or INT4 values by their scales, and returns the result."""
 
 def quantize(
     x: Tensor,
@@ -181,7 +183,7 @@ def quantize(
 ) -> tuple[Tensor, ...]: ...
 def linear(
     x: Tensor,
-    weight: Tensor | Sequence[Tensor | Format],
+    weight: Tensor | Sequence[Tensor | Format | None],
     bias: Tensor | None,
     out_dtype: torch.dtype,
     settings: Settings | None,

@@ -16,14 +16,18 @@ from ._models.precision import (
     FP4_TYPES,
     Precision,
     check_precision,
+    holds_int4,
     in_precision,
     obstacle,
     precision_of,
 )
+from ._ops.quantize import QuantizedInt4, quantize
 
 __all__ = ["FrozenLinear", "Linear"]
 
 _PARTS = ("weight_values", "weight_scales", "weight_tensor_scale")
+_ZERO_POINTS = "weight_zero_points"
+_INTEGERS_BY_SIZE = {2: torch.int16, 4: torch.int32}
 # Before torch 2.3, nothing of ours is compiled.
 _is_compiling = getattr(torch.compiler, "is_compiling", lambda: False)
 
@@ -117,16 +121,22 @@ class FrozenLinear(Linear):
     """
 
     _version = 1
+    # Only INT4 needs its format stated.
+    _format: _native.Format | None = None
 
     def __init__(
         self,
-        weight: Sequence[Tensor],
+        weight: Sequence[Tensor | _native.Format | None],
         bias: Tensor | None = None,
         *,
         dtype: torch.dtype = torch.bfloat16,
     ) -> None:
         torch.nn.Module.__init__(self)
-        parts = weight if isinstance(weight, (tuple, list)) else ()
+        parts: Sequence[Any] = weight if isinstance(weight, (tuple, list)) else ()
+        names = _PARTS
+        if len(parts) in (3, 4) and holds_int4(parts):
+            self._format, names = parts[-1], (*_PARTS[:2], _ZERO_POINTS)
+            parts = parts[:2] if len(parts) == 3 or parts[2] is None else parts[:3]
         if len(parts) not in (2, 3) or not all(isinstance(part, Tensor) for part in parts):
             found = type(weight).__name__
             raise ArgumentTypeError(f"weight: expected a result of quantize, got {found}")
@@ -137,10 +147,10 @@ class FrozenLinear(Linear):
             raise ArgumentTypeError(f"bias: expected a torch.Tensor, got {type(bias).__name__}")
         if dtype not in FLOAT_TYPES:
             raise ArgumentTypeError(f"dtype: expected bf16 or f16 or f32, got {dtype!r}")
-        self.precision = precision_of(parts)
+        self.precision = precision_of(weight)
         self.out_features = values.shape[0]
         self.in_features = values.shape[1] * (2 if values.dtype in FP4_TYPES else 1)
-        self._names = _PARTS[: len(parts)]
+        self._names = names[: len(parts)]
         for name, part in zip(self._names, parts):
             self.register_buffer(name, part.detach())
         if bias is not None and not isinstance(bias, torch.nn.Parameter):
@@ -151,6 +161,14 @@ class FrozenLinear(Linear):
     @property
     def quantized_weight(self) -> tuple[Any, ...]:
         """The values and scales, as `quantize` returned them."""
+        parts = self._tensors()
+        if self._format is None:
+            return parts
+        return QuantizedInt4(
+            parts[0], parts[1], parts[2] if len(parts) == 3 else None, self._format
+        )
+
+    def _tensors(self) -> tuple[Any, ...]:
         return tuple([self._buffers[name] for name in self._names])
 
     @property
@@ -167,12 +185,12 @@ class FrozenLinear(Linear):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """Casts touch only floating-point tensors, so the parts pass through as bytes."""
-        parts = self.quantized_weight
+        parts = self._tensors()
 
         def keeping_bits(tensor: Tensor) -> Tensor:
             if not any(tensor is part for part in parts):
                 return fn(tensor)
-            moved = fn(tensor.view(torch.int32 if tensor.element_size() == 4 else torch.uint8))
+            moved = fn(tensor.view(_INTEGERS_BY_SIZE.get(tensor.element_size(), torch.uint8)))
             # `type()` casts integers too.
             if moved.is_floating_point():
                 return tensor.to(moved.device)
@@ -192,9 +210,22 @@ class FrozenLinear(Linear):
         master = state.get(prefix + "weight")
         if isinstance(master, Tensor) and master.dtype in FLOAT_TYPES and master.ndim == 2:
             master = state.pop(prefix + "weight").detach()
-            parts = in_precision(master.T if self._is_transposed else master, self.precision)
+            master = master.T if self._is_transposed else master
+            parts = (
+                quantize(master, self._format)
+                if self._format
+                else in_precision(master, self.precision)
+            )
             state.update({prefix + name: part for name, part in zip(self._names, parts)})
-        for name, own in zip(self._names, self.quantized_weight):
+        # Codes mean other numbers under other zero points, which a lenient load would let pass.
+        has_zero_points = _ZERO_POINTS in self._names
+        if prefix + _PARTS[0] in state and (prefix + _ZERO_POINTS in state) != has_zero_points:
+            wanted = "a tensor" if has_zero_points else "none"
+            errors.append(
+                f"{prefix}{_ZERO_POINTS}: expected {wanted} for {self._format or self.precision}"
+            )
+            return
+        for name, own in zip(self._names, self._tensors()):
             new = state.get(prefix + name, own)
             if (new.dtype, new.shape) != (own.dtype, own.shape):
                 wanted, found = (f"{part.dtype} {list(part.shape)}" for part in (own, new))

@@ -18,9 +18,9 @@ pub const DTYPES: [(DType, &str); 10] = [
     (DType::E2M1x2, "float4_e2m1fn_x2"),
 ];
 
-/// New FP4 tensors are plain bytes, which every library and release can copy, index and store.
+/// New FP4 and INT4 tensors are plain bytes, which every library and release can copy, index and store.
 pub fn of_new_tensor(dtype: DType) -> DType {
-    if dtype == DType::E2M1x2 { DType::U8 } else { dtype }
+    if dtype.values_per_element() > 1 { DType::U8 } else { dtype }
 }
 
 pub fn name_of(dtype: DType) -> &'static str {

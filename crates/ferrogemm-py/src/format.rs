@@ -10,7 +10,7 @@ use crate::error::{Failure, Result};
 
 /// How a quantized matrix stands for its numbers.
 ///
-/// `name` is one that `quantize` takes, such as "mxfp4", or the parts, as in "e4m3_e8m0_1x128",
+/// `name` is one that `quantize` takes, such as "mxfp4" or "int4_g32_zp", or the parts, as in "e4m3_e8m0_1x128",
 /// where a side of "all" spans its axis. Either may end in ".T". An operand's format is inferred
 /// from its tensors, unless its tuple ends with a Format: `(values, scales, format)`.
 #[pyclass(module = "ferrogemm", frozen, eq, hash)]
@@ -32,13 +32,13 @@ impl Format {
         })
     }
 
-    /// The type of the values: "e4m3", "e5m2", or "e2m1x2" for pairs of FP4.
+    /// The type of the values: "e4m3", "e5m2", "e2m1x2" for pairs of FP4 or "i4x2" for pairs of INT4.
     #[getter]
     fn element(&self) -> &'static str {
         self.0.element().name()
     }
 
-    /// The type of one scale: "f32", "e8m0" or "e4m3".
+    /// The type of one scale: "f32", "e8m0", "e4m3", "bf16" or "f16".
     #[getter]
     fn scale(&self) -> &'static str {
         self.0.scale().name()
@@ -48,6 +48,12 @@ impl Format {
     #[getter]
     fn block(&self) -> (Option<usize>, Option<usize>) {
         self.0.block().map(|side| (side != ferrogemm::Format::WHOLE).then_some(side)).into()
+    }
+
+    /// Whether each block has a zero point of its own, as INT4 may.
+    #[getter]
+    fn has_zero_points(&self) -> bool {
+        self.0.has_zero_points()
     }
 
     /// The format of the transposed matrix.

@@ -18,6 +18,7 @@ from .precision import (
     Precision,
     check_precision,
     holds_fp4,
+    holds_int4,
     in_precision,
     obstacle,
     precision_of,
@@ -30,7 +31,7 @@ _GRADIENT_GAIN = 2.0**32
 
 def linear(
     x: Tensor,
-    weight: Tensor | Sequence[Tensor | _native.Format],
+    weight: Tensor | Sequence[Tensor | _native.Format | None],
     bias: Tensor | None = None,
     *,
     precision: Precision | None = None,
@@ -41,7 +42,7 @@ def linear(
     `x` is [..., K] in BF16, FP16 or FP32, and so is the result. `weight` is [N, K]: either a result
     of `quantize`, perhaps followed by its `Format`, or a master weight, which each call converts to
     `precision` ("fp8" by default). Under "bf16", "fp8" and "mxfp8", the backward products are in
-    that precision too. FP4 has no backward pass.
+    that precision too. FP4 and INT4 have no backward pass.
     """
     _check_activations(x, bias)
     if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
@@ -94,7 +95,8 @@ def _checked_tensors(weight: object, precision: object) -> Sequence[Tensor]:
     """Those of a quantized weight, without its format."""
     parts = weight if isinstance(weight, (tuple, list)) else ()
     if len(parts) > 2 and isinstance(parts[-1], _native.Format):
-        parts = parts[:-1]
+        lacks_zero_points = len(parts) == 4 and parts[2] is None and holds_int4(parts)
+        parts = parts[:2] if lacks_zero_points else parts[:-1]
     if len(parts) < 2 or not all(isinstance(part, Tensor) for part in parts):
         expected = "a torch.Tensor, or a result of quantize"
         raise ArgumentTypeError(f"weight: expected {expected}, got {type(weight).__name__}")
@@ -120,8 +122,10 @@ def _autocast_type(x: Tensor) -> torch.dtype | None:
 def _product(
     x: Tensor, weight: Any, bias: Tensor | None, dtype: torch.dtype, settings: Any
 ) -> Tensor:
-    """Activations that meet BF16 or FP4 weights stay unquantized, so they must have 16 bits."""
-    if isinstance(weight, Tensor) or (x.dtype == torch.float32 and holds_fp4(weight)):
+    """Activations that meet BF16 or four-bit weights stay unquantized, so they need 16 bits."""
+    if isinstance(weight, Tensor) or (
+        x.dtype == torch.float32 and (holds_fp4(weight) or holds_int4(weight))
+    ):
         x = x.to(torch.bfloat16)
     return _native.linear(x, weight, bias, dtype, settings)
 

@@ -68,7 +68,7 @@ def _is_linear(module: Module) -> bool:
 
 
 def _tensors(module: Module) -> list[Tensor]:
-    parts = module.quantized_weight if isinstance(module, FrozenLinear) else ()
+    parts = module._tensors() if isinstance(module, FrozenLinear) else ()
     return [*parts, *module.parameters(recurse=False)]
 
 

@@ -13,14 +13,14 @@ from .._native import Format
 from .._ops.quantize import quantize
 from .._rules import fp4_types
 
-Precision = Literal["bf16", "fp8", "mxfp8", "mxfp4", "nvfp4"]
+Precision = Literal["bf16", "fp8", "mxfp8", "mxfp4", "nvfp4", "int4"]
 PRECISIONS: tuple[Precision, ...] = get_args(Precision)
-INFERENCE_ONLY = ("mxfp4", "nvfp4")
+INFERENCE_ONLY = ("mxfp4", "nvfp4", "int4")
 FLOAT_TYPES = (torch.bfloat16, torch.float16, torch.float32)
 FP4_TYPES = fp4_types()
 BLOCK = cast(int, Format("block").block[1])
 
-_FP4_ELEMENT = Format("mxfp4").element
+_FP4_ELEMENT, _INT4_ELEMENT = Format("mxfp4").element, Format("int4").element
 
 
 def check_precision(name: str, value: object) -> None:
@@ -43,6 +43,10 @@ def in_precision(weight: Tensor, precision: Precision, settings: Any = None) -> 
     if precision == "mxfp8":
         # The OCP rule clips a block's largest values, by up to an eighth.
         return quantize(weight, "mxfp8", scale_rule="ceil", settings=settings)
+    if precision == "int4":
+        # Scales of the activations' type go into the values, which every kernel can do.
+        is_f16 = weight.dtype == torch.float16
+        return quantize(weight, "int4_f16" if is_f16 else "int4", settings=settings)
     return quantize(weight, "block" if precision == "fp8" else precision, settings=settings)
 
 
@@ -54,9 +58,16 @@ def holds_fp4(weight: Sequence[Any]) -> bool:
     )
 
 
+def holds_int4(weight: Sequence[Any]) -> bool:
+    """Only a stated format says so."""
+    return isinstance(weight[-1], Format) and weight[-1].element == _INT4_ELEMENT
+
+
 def precision_of(weight: Sequence[Any]) -> Precision:
     """The precision that such a weight runs in."""
     last = weight[-1]
+    if holds_int4(weight):
+        return "int4"
     if holds_fp4(weight):
         is_nvfp4 = last._takes_tensor_scale if isinstance(last, Format) else len(weight) == 3
         return "nvfp4" if is_nvfp4 else "mxfp4"

@@ -1,4 +1,4 @@
-"""From FP8 or FP4 values and their scales back to floats."""
+"""From FP8, FP4 or INT4 values and their scales back to floats."""
 
 from __future__ import annotations
 

@@ -1,6 +1,7 @@
-//! Operands: a tensor, or `(values, scales[, tensor_scale][, format])`.
+//! Operands: a tensor, or `(values, scales[, tensor_scale][, format])`. Under a format of INT4, zero
+//! points or `None` take the place of the tensor scale.
 
-use ferrogemm::Operand;
+use ferrogemm::{DType, Operand};
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyList, PyTuple};
@@ -8,6 +9,7 @@ use pyo3::types::{PyList, PyTuple};
 use super::{Call, Object};
 use crate::error::{Failure, Result};
 use crate::format::Format;
+use crate::options::Given;
 
 /// What messages call the parts of a quantized operand.
 #[derive(Clone, Copy)]
@@ -30,7 +32,7 @@ impl<'py> Call<'py> {
         let format = if length > 2 { Format::cast(&item(object, length - 1)?) } else { None };
         let tensors = length - usize::from(format.is_some());
         if !(2..=3).contains(&tensors) {
-            let expected = "a pair (values, scales), which a tensor scale and a Format may follow";
+            let expected = "a pair (values, scales), which a tensor scale or zero points and a Format may follow";
             let found = format!("a sequence of length {length}");
             return Err(Failure::invalid(names.values, expected, found));
         }
@@ -39,7 +41,10 @@ impl<'py> Call<'py> {
             return Ok(Operand::scaled(part(names.values, 0)?, part(names.scales, 1)?));
         }
         let mut operand = Operand::scaled(part(names.values, 0)?, part(names.scales, 1)?);
-        if tensors == 3 {
+        if tensors == 3 && format.is_some_and(|format| format.element() == DType::I4x2) {
+            let given = Some(self.keep(item(object, 2)?)).filter(|bytes| !bytes.is_none());
+            operand = operand.given(self.optional("zero_points", given)?, Operand::zero_points);
+        } else if tensors == 3 {
             operand = operand.tensor_scale(part("tensor_scale", 2)?);
         }
         Ok(format.map_or(operand, |format| operand.with_format(format)))

@@ -6,10 +6,10 @@ use pyo3::prelude::*;
 use crate::call::{Call, Gradients, Object};
 use crate::error::Result;
 
-/// Multiplies FP8 or FP4 values by their scales, and returns the result.
+/// Multiplies FP8, FP4 or INT4 values by their scales, and returns the result.
 ///
 /// `x` is a pair of values and scales, whose shapes give the blocks, or NVFP4's triple. Either
-/// may end with its Format. Without `out` or `out_dtype` the result is BF16.
+/// may end with its Format, as INT4 must. Without `out` or `out_dtype` the result is BF16.
 #[pyfunction]
 #[pyo3(signature = (x, *, out=None, out_dtype=None, settings=None))]
 pub fn dequantize<'py>(

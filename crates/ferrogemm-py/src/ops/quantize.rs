@@ -11,7 +11,7 @@ use crate::options::{Given, choice, flag};
 const SCALE_RULES: &[(&str, ScaleRule)] = &[("floor", ScaleRule::Floor), ("ceil", ScaleRule::Ceil)];
 
 /// The body of `ferrogemm.quantize`, which names the results. A tensor scale is among them only if
-/// this call found it.
+/// this call found it, and zero points if the format has them.
 #[pyfunction]
 pub fn quantize<'py>(
     x: &Object<'py>,
@@ -24,12 +24,16 @@ pub fn quantize<'py>(
 ) -> Result<Object<'py>> {
     Call::with(x.py(), settings, Gradients::Refuse, |call| {
         let rule = scale_rule.map(|rule| choice("scale_rule", rule, SCALE_RULES)).transpose()?;
-        let quantize = Quantize::to(call.tensor("x", x)?, Format::read("block", block)?)
+        let (x, format) = (call.tensor("x", x)?, Format::read("block", block)?);
+        let quantize = Quantize::to(x, format)
             .given(flag("power_of_two", power_of_two)?, Quantize::power_of_two_scales)
             .given(rule, Quantize::scale_rule)
             .given(call.optional("tensor_scale", tensor_scale)?, Quantize::tensor_scale);
         match quantize.finds_tensor_scale() {
             true => call.run(&quantize, ["values", "scales", "tensor_scale"], out, None),
+            false if format.has_zero_points() => {
+                call.run(&quantize, ["values", "scales", "zero_points"], out, None)
+            }
             false => call.run(&quantize, ["values", "scales"], out, None),
         }
     })
