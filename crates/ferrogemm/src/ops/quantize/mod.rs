@@ -10,6 +10,7 @@ mod tensor_scale;
 
 pub(crate) use block_fp8::cpu::block_scale;
 pub(crate) use job::Quantization;
+pub(crate) use microscale::cpu::mx_scale;
 pub use packed::{QuantizePacked, WordOrder};
 pub use tensor_scale::TensorScale;
 

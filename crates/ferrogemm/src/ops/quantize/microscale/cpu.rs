@@ -54,7 +54,7 @@ fn scale_address(job: &Quantization, [batch, row, col]: [usize; 3]) -> u64 {
     }
 }
 
-fn mx_scale(amax: u32, values: DType, rule: ScaleRule) -> Scale {
+pub(crate) fn mx_scale(amax: u32, values: DType, rule: ScaleRule) -> Scale {
     let largest = match values {
         DType::E4M3 => 448.0,
         DType::E5M2 => 57344.0,
