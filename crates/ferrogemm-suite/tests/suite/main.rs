@@ -8,6 +8,7 @@ const INPUTS: [DType; 3] = [DType::E4M3, DType::BF16, DType::F16];
 mod grouping;
 mod machine_code;
 mod moe_case;
+mod moe_model;
 
 /// Declares each module, and runs what its `tests` lists. The longest go first.
 macro_rules! suite {
@@ -44,6 +45,7 @@ suite! {
     streams
     partitions
     moe
+    moe_variants
     route
     indexer
     attention

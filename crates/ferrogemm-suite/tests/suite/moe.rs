@@ -302,7 +302,7 @@ fn bad_layers_are_refused(target: &Target) {
     for (name, moe) in calls {
         assert_blames(moe.run(stream, out.tensor_mut()), name);
     }
-    let plain = Placed::blank(stream, BF16, placed.down.values.tensor().shape(), Layout::ROWS);
+    let plain = Placed::blank(stream, F32, placed.down.values.tensor().shape(), Layout::ROWS);
     let unquantized = Moe::new(x, ids, weights, gate_up, plain.tensor().into());
     assert_lacks_kernel(unquantized.run(stream, out.tensor_mut()), "down");
     assert_blames(placed.moe().run(stream, other.new_output().tensor_mut()), "out");

@@ -20,7 +20,7 @@ pub fn tests() -> Vec<Test> {
 }
 
 /// The first `m` rows of a matrix, or of each in a stack.
-fn head(tensor: Tensor<'_>, m: usize) -> Tensor<'_> {
+pub fn head(tensor: Tensor<'_>, m: usize) -> Tensor<'_> {
     let mut shape = tensor.shape().to_vec();
     let axis = shape.len() - 2;
     shape[axis] = m;
@@ -36,12 +36,12 @@ fn operand_head(factor: &PlacedFactor, m: usize) -> Operand<'_> {
 }
 
 /// The numbers of rows to try. Gaussian sums round, so equal bits mean an equal order.
-fn batches(target: &Target) -> [usize; 5] {
+pub fn batches(target: &Target) -> [usize; 5] {
     [1, 7, 33, 129, if target.kind == Kind::Gpu { 4096 } else { 200 }]
 }
 
 /// Demands the same first row from `run` for each M and several limits on the multiprocessors.
-fn assert_invariant(
+pub fn assert_invariant(
     target: &Target,
     cols: usize,
     run: impl Fn(&Stream, usize, TensorMut<'_>) -> Result<()>,

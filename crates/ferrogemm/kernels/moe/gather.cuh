@@ -1,7 +1,7 @@
-// Quantizes each token once, unless it is FP8 already, and writes it to the rows of its slots. If the first
-// product gathers by itself, the token goes only to the row of its own number.
+// Quantizes each token once, unless it has the rows' format already, and writes it to the rows of its slots. If the
+// first product gathers by itself, the token goes only to the row of its own number.
 #pragma once
-#include "common/block_scale.cuh"
+#include "moe/rows.cuh"
 #include "moe/sort.cuh"
 
 template <class Config> DEVICE void gather(const Parameters& parameters) {
@@ -14,7 +14,7 @@ template <class Config> DEVICE void gather(const Parameters& parameters) {
         row = Sorter<Config>(parameters).place(token, token + 1);
     } else {
         begin_step();
-        row = LiveSlots::own_row(parameters.slots);
+        row = own_row<Config>(parameters);
     }
     const bool keeps_place = parameters.slots.row_tokens != 0;
     slots.collect(parameters, keeps_place && row != NO_ROW ? token : row);
@@ -22,7 +22,6 @@ template <class Config> DEVICE void gather(const Parameters& parameters) {
     if (count == 0) return;
 
     const auto tokens = GlobalMatrix<Input, Config::VECTORS>::of(parameters.source, 0, parameters.slots.tokens, cols);
-    const QuantizedRows rows{parameters, slots};
     NO_UNROLL for (u32 first = 0; first < cols; first += IN_FLIGHT * STEP) {
         Chunk<Input, CHUNK> chunks[IN_FLIGHT];
         f32 scales[IN_FLIGHT] = {};
@@ -35,20 +34,18 @@ template <class Config> DEVICE void gather(const Parameters& parameters) {
         }
         UNROLL for (u32 part = 0; part < IN_FLIGHT; ++part) {
             if (first + part * STEP >= cols) break;
-            Chunk<e4m3, CHUNK> values;
-            if constexpr (is_same<Input, e4m3>) {
-                values = chunks[part];
+            RowChunk<Config> chunk;
+            if constexpr (is_same<Input, typename Config::Row>) {
+                chunk.values = chunks[part];
+                if constexpr (is_same<Input, e4m3>) chunk.scale = scales[part];
             } else {
                 Amax<Input> amax;
                 UNROLL for (u32 i = 0; i < CHUNK; ++i)
                     amax.include(chunks[part][i]);
-                amax.template merge_lanes<SCALE_BLOCK / CHUNK>();
-                const BlockScale scale = BlockScale::of(amax, false);
-                values = values.rounded([&](u32 i) { return scale.apply(chunks[part][i]); });
-                scales[part] = scale.scale;
+                chunk = chunk.of(amax, [&](u32 i) { return chunks[part][i]; });
             }
             NO_UNROLL for (u32 index = 0; index < count; ++index)
-                rows.store(index, first + part * STEP + threadIdx.x * CHUNK, values, scales[part]);
+                chunk.store(parameters, slots, index, first + part * STEP + threadIdx.x * CHUNK);
         }
     }
 }

@@ -20,6 +20,35 @@ DEVICE void begin_step() {
     allow_next_kernel();
 }
 
+// The expert of this thread's slot, which must be one of the token's.
+template <class Id> DEVICE u32 own_expert(const Sorting& sorting) {
+    return local_expert(sorting, element<Id>(sorting.ids, 0, blockIdx.x, threadIdx.x));
+}
+
+// Slots that were not sorted have the rows of their own numbers. Without ids, all of those are local.
+template <class Config> DEVICE u32 own_row(const Parameters& parameters) {
+    const SlotTable& table = parameters.slots;
+    if constexpr (Config::IS_SORTED) {
+        return threadIdx.x < table.top_k ? row_of_slot(table, blockIdx.x, threadIdx.x) : NO_ROW;
+    } else {
+        bool is_local = threadIdx.x < table.top_k;
+        if constexpr (is_present<typename Config::Id>)
+            is_local = is_local && own_expert<typename Config::Id>(parameters.sorting) < parameters.sorting.experts;
+        return is_local ? blockIdx.x * table.top_k + threadIdx.x : NO_ROW;
+    }
+}
+
+template <class Weight> DEVICE f32 own_weight(const Parameters& parameters) {
+    if constexpr (!is_present<Weight>) return 0;
+    else
+        return threadIdx.x < parameters.slots.top_k
+                   ? to_f32(element<Weight>(parameters.factors, 0, blockIdx.x, threadIdx.x))
+                   : 0;
+}
+
+// How many lanes before this one are `live`.
+DEVICE u32 place_among(u32 live) { return __popc(live & ((1u << threadIdx.x) - 1)); }
+
 // The slots of this block's token that have rows, in order. It lives in shared memory.
 struct LiveSlots {
     u32 count;
@@ -35,7 +64,7 @@ struct LiveSlots {
             const u32 live = __ballot_sync(ALL_LANES, row < table.rows);
             if (threadIdx.x == 0) count = __popc(live);
             if (row < table.rows) {
-                const u32 index = __popc(live & ((1u << threadIdx.x) - 1));
+                const u32 index = place_among(live);
                 rows[index] = row;
                 weights[index] = weight;
                 scales[index] =
@@ -44,22 +73,24 @@ struct LiveSlots {
         }
         __syncthreads();
     }
-
-    static DEVICE u32 own_row(const SlotTable& table) {
-        return threadIdx.x < table.top_k ? row_of_slot(table, blockIdx.x, threadIdx.x) : NO_ROW;
-    }
 };
 
-// Quantized rows. They are padded to 16 bytes, so that every store is a whole vector.
-struct QuantizedRows {
-    const Parameters& parameters;
-    const LiveSlots& slots;
+// The experts of the live slots, where there are biases to look up. A shared expert counts as foreign.
+template <class Config> struct LiveExperts {
+    static DEVICE u32& at(u32 index) {
+        __shared__ u32 experts[WARP_SIZE];
+        return experts[index];
+    }
 
-    template <u32 COUNT> DEVICE void store(u32 index, u32 col, const Chunk<e4m3, COUNT>& values, f32 scale) const {
-        if (col >= parameters.cols) return;
-        GlobalMatrix<e4m3, true>::of(parameters.target, 0, parameters.slots.rows, parameters.cols)
-            .store(slots.rows[index], col, values);
-        if (col % SCALE_BLOCK == 0)
-            *global_pointer<f32>(slots.scales[index] + col / SCALE_BLOCK * parameters.target_scales.col_bytes) = scale;
+    // Comes before `LiveSlots::collect`, whose barrier serves both.
+    static DEVICE void collect(const Parameters& parameters, u32 row) {
+        if constexpr (is_present<typename Config::Bias>) {
+            if (threadIdx.x >= WARP_SIZE) return;
+            const u32 live = __ballot_sync(ALL_LANES, row < parameters.slots.rows);
+            if (row < parameters.slots.rows)
+                at(place_among(live)) = threadIdx.x < parameters.slots.top_k
+                                            ? own_expert<typename Config::Id>(parameters.sorting)
+                                            : parameters.sorting.experts;
+        }
     }
 };

@@ -30,6 +30,6 @@ operations! {
     pack_scales {}
     indexer { IndexerKeys, IndexerLogits, IndexerTopK }
     route { Route }
-    moe { Moe }
+    moe { Moe, Activation }
     attention { Attention, Causal }
 }

@@ -1,6 +1,6 @@
 //! Chooses the kernels that a layer runs through.
 
-use super::Layer;
+use super::layer::Layer;
 use super::workspace::{Chain, Workspace};
 use crate::device::{KernelPath, Resources};
 use crate::format::SCALE_BLOCK;
@@ -67,9 +67,10 @@ fn nearest(chain: Chain, path: KernelPath) -> Chain {
 
 fn suits(layer: &Layer, chain: Chain) -> bool {
     match chain {
-        Chain::Unfused => true,
+        Chain::Unfused | Chain::Dense => true,
+        _ if !layer.is_fp8_swiglu() => false,
         Chain::Fused => {
-            layer.gate_up.scales.is_some_and(|scales| scales.rows_per_scale() > 1)
+            layer.gate_up.weights.scales.is_some_and(|scales| scales.rows_per_scale() > 1)
                 && layer.intermediate.is_multiple_of(SCALE_BLOCK)
         }
         Chain::Gathering => suits(layer, Chain::Fused) && layer.hidden.is_multiple_of(SCALE_BLOCK),
@@ -77,6 +78,7 @@ fn suits(layer: &Layer, chain: Chain) -> bool {
             let x = &layer.x.values;
             let projected = Workspace::at(0, layer, chain).0.projected;
             layer.x.scales.is_none()
+                && layer.down.is_block_fp8()
                 && layer.slot_ids().is_some()
                 && Feed::Quantize(x.dtype).can_read(x, layer.hidden)
                 && Feed::Activate.can_read(&projected, layer.intermediate)

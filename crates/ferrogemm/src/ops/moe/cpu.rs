@@ -3,14 +3,17 @@
 use std::iter::repeat_n;
 use std::ops::Range;
 
-use super::Layer;
+use super::layer::Layer;
+use super::rows::{RowFormat, Rows};
+use super::sequence::Sequence;
 use super::steps::MoeStep;
-use super::workspace::{Chain, QuantizedRows, Workspace};
+use super::workspace::{Chain, Workspace};
 use crate::cpu::{element, lines, threads};
-use crate::format::SCALE_BLOCK;
-use crate::op::Job;
-use crate::ops::quantize::block_scale;
-use crate::{Error, Result, Settings};
+use crate::format::{MX_BLOCK, PER_WORD, SCALE_BLOCK};
+use crate::ops::gemm::Gating;
+use crate::ops::quantize::{block_scale, mx_scale};
+use crate::tensor::Matrices;
+use crate::{DType, Error, Result, ScaleRule, Settings};
 
 /// # Safety
 /// The layer must describe host memory, with an output that nothing else uses.
@@ -18,16 +21,9 @@ pub(crate) unsafe fn run(layer: &Layer, settings: Settings) -> Result<()> {
     let (_, bytes) = Workspace::at(0, layer, Chain::Unfused);
     let mut memory = Vec::<u32>::new();
     memory.try_reserve_exact(bytes / size_of::<u32>()).map_err(|_| Error::OutOfMemory { bytes })?;
-    let (workspace, _) = Workspace::at(memory.as_mut_ptr() as u64, layer, Chain::Unfused);
-    // SAFETY: the caller vouches for the layer, and each step reads only rows that an earlier wrote.
-    unsafe {
-        step(layer, &workspace, MoeStep::SortAndGather);
-        workspace.gate_up_job(layer).run(None, settings)?;
-        step(layer, &workspace, MoeStep::Activate);
-        workspace.down_job(layer).run(None, settings)?;
-        step(layer, &workspace, MoeStep::Combine);
-    }
-    Ok(())
+    let (workspace, _) = &Workspace::at(memory.as_mut_ptr() as u64, layer, Chain::Unfused);
+    // SAFETY: the caller vouches for the layer, and the buffers are this call's own.
+    unsafe { Sequence { queue: None, settings, layer, workspace }.run() }
 }
 
 /// # Safety
@@ -60,8 +56,11 @@ impl Steps<'_> {
 
     /// The token's slots that have rows, with those rows.
     fn live_slots(&self, token: usize) -> impl Iterator<Item = (usize, usize)> {
-        // SAFETY: the table has an entry for each slot.
-        let row = move |slot| unsafe { *self.row_of_slot(token, slot) } as usize;
+        let row = move |slot| match self.workspace.chain {
+            Chain::Dense => token,
+            // SAFETY: the table has an entry for each slot.
+            _ => unsafe { *self.row_of_slot(token, slot) as usize },
+        };
         let slots = (0..self.layer.top_k).map(move |slot| (slot, row(slot)));
         slots.filter(|&(_, row)| row < self.workspace.placement.rows)
     }
@@ -100,80 +99,150 @@ impl Steps<'_> {
 
     /// Shares out the pairs of a token and a block of columns.
     fn for_each_block(&self, cols: usize, task: fn(&Self, usize, Range<usize>)) {
-        let workers = repeat_n((), threads::worthwhile(self.layer.slots() * cols));
+        let workers =
+            repeat_n((), threads::worthwhile(self.layer.slots().max(self.layer.tokens) * cols));
         let counts = [1, self.layer.tokens, cols.div_ceil(SCALE_BLOCK)];
         threads::for_each(counts, workers, |(), [_, token, block]| {
             task(self, token, lines::piece(block, SCALE_BLOCK, cols));
         });
     }
 
-    fn store(&self, target: &QuantizedRows, row: usize, col: usize, values: &[f32], scale: f32) {
+    fn store(&self, target: &Rows, row: usize, col: usize, values: &[f32], scales: &Scales) {
         let matrix_rows = self.workspace.placement.matrix_rows;
-        let entry = [row / matrix_rows, row % matrix_rows, col / SCALE_BLOCK];
         // SAFETY: the row is within the buffers, and no other slot has it.
-        unsafe {
-            lines::write(&target.values, [0, row, col], values);
-            lines::write(&target.scales, entry, &[scale]);
+        unsafe { lines::write(&target.values, [0, row, col], values) };
+        let entry = |block| [row / matrix_rows, row % matrix_rows, col / block];
+        match *scales {
+            Scales::None => {}
+            // SAFETY: likewise.
+            Scales::Fp8(scale) => unsafe {
+                lines::write(&target.scales, entry(SCALE_BLOCK), &[scale])
+            },
+            Scales::Mxfp8(codes) => {
+                let [matrix, row, first] = entry(MX_BLOCK);
+                let address = target.scales.address_of(matrix, row, first) as *mut u8;
+                // SAFETY: likewise, and the row's scales are padded to whole words.
+                unsafe { address.cast::<[u8; PER_WORD]>().write(codes) };
+            }
         }
     }
 
     fn gather(&self, token: usize, cols: Range<usize>) {
         let (x, line) = (&self.layer.x, &mut [0.0; SCALE_BLOCK][..cols.len()]);
         // SAFETY: the block lies within the tokens, and its scale within theirs.
-        let scale = unsafe {
+        let given = unsafe {
             lines::read(&x.values, [0, token, cols.start], line);
             x.scales.map(|scales| {
                 let entry = [0, token / scales.rows_per_scale(), cols.start / SCALE_BLOCK];
-                lines::read_one(&scales.entries, entry)
+                Scales::Fp8(lines::read_one(&scales.entries, entry))
             })
         };
-        let scale = scale.unwrap_or_else(|| divide_by_scale(line));
+        let target = &self.workspace.gathered;
+        let scales = given.unwrap_or_else(|| Scales::divide(target.format, line));
         for (_, row) in self.live_slots(token) {
-            self.store(&self.workspace.gathered, row, cols.start, line, scale);
+            self.store(target, row, cols.start, line, &scales);
         }
     }
 
+    fn weight(&self, token: usize, slot: usize) -> f32 {
+        // SAFETY: the slot lies within the weights.
+        unsafe { lines::read_one(&self.layer.weights, [0, token, slot]) }
+    }
+
+    /// Adds to `line` the bias of a live slot's expert, from `col` on.
+    fn add_bias(&self, bias: Option<Matrices>, [token, slot, col]: [usize; 3], line: &mut [f32]) {
+        let Some(bias) = bias else { return };
+        let Some(expert) = self.local_expert(token, slot) else { return };
+        let terms = &mut [0.0; SCALE_BLOCK][..line.len()];
+        // SAFETY: the bias has a row for each expert, as wide as what it is added to.
+        unsafe { lines::read(&bias, [0, expert, col], terms) };
+        line.iter_mut().zip(&*terms).for_each(|(value, term)| *value += term);
+    }
+
     fn activate(&self, token: usize, cols: Range<usize>) {
-        let (gating, projected) = (&self.layer.gating, &self.workspace.projected);
+        let (layer, target) = (self.layer, &self.workspace.activated);
+        let Gating { first_gate, first_up, limit, .. } = layer.gating();
         let (gates, ups) =
             (&mut [0.0; SCALE_BLOCK][..cols.len()], &mut [0.0; SCALE_BLOCK][..cols.len()]);
-        for (_, row) in self.live_slots(token) {
-            // SAFETY: both blocks lie within the row.
-            unsafe {
-                lines::read(projected, [0, row, gating.first_gate as usize + cols.start], gates);
-                lines::read(projected, [0, row, gating.first_up as usize + cols.start], ups);
+        for (slot, row) in self.live_slots(token) {
+            for (first, line) in [(first_gate, &mut *gates), (first_up, &mut *ups)] {
+                let own_columns = |both: Matrices| Matrices {
+                    address: both.address_of(0, 0, first as usize),
+                    col_stride: both.col_stride * (1 + usize::from(layer.is_interleaved)),
+                    ..both
+                };
+                let projected = own_columns(self.workspace.projected);
+                // SAFETY: the block lies within the row.
+                unsafe { lines::read(&projected, [0, row, cols.start], line) };
+                if layer.weighs_input {
+                    let weight = self.weight(token, slot);
+                    line.iter_mut().for_each(|value| *value *= weight);
+                }
+                self.add_bias(layer.gate_up.bias.map(own_columns), [token, slot, cols.start], line);
             }
             for (value, up) in gates.iter_mut().zip(&*ups) {
-                let gate = value.clamp(f32::NEG_INFINITY, gating.limit);
-                *value = gate / (1.0 + (-gate).exp()) * up.clamp(-gating.limit, gating.limit);
+                let gate = value.clamp(f32::NEG_INFINITY, limit);
+                *value = layer.activation.of(gate, up.clamp(-limit, limit));
             }
-            let scale = divide_by_scale(gates);
-            self.store(&self.workspace.activated, row, cols.start, gates, scale);
+            let scales = Scales::divide(target.format, gates);
+            self.store(target, row, cols.start, gates, &scales);
         }
     }
 
     fn combine(&self, token: usize, cols: Range<usize>) {
+        let (layer, results) = (self.layer, &self.workspace.results);
         let (sums, line) =
             (&mut [0.0; SCALE_BLOCK][..cols.len()], &mut [0.0; SCALE_BLOCK][..cols.len()]);
+        let mut add = |weight: f32, line: &[f32]| {
+            sums.iter_mut().zip(line).for_each(|(sum, &value)| *sum = weight.mul_add(value, *sum));
+        };
         // SAFETY: the blocks lie within their matrices, and no other task has that of the output.
         unsafe {
             for (slot, row) in self.live_slots(token) {
-                let weight = lines::read_one(&self.layer.weights, [0, token, slot]);
-                lines::read(&self.workspace.results, [0, row, cols.start], line);
-                sums.iter_mut()
-                    .zip(&*line)
-                    .for_each(|(sum, &value)| *sum = weight.mul_add(value, *sum));
+                lines::read(results, [0, row, cols.start], line);
+                self.add_bias(layer.down.bias, [token, slot, cols.start], line);
+                add(if layer.weighs_input { 1.0 } else { self.weight(token, slot) }, line);
             }
-            lines::write(&self.layer.out, [0, token, cols.start], sums);
+            if let Some(shared) = &layer.shared {
+                lines::read(results, [0, layer.slots() + token, cols.start], line);
+                add(shared.weights.map_or(1.0, |row| lines::read_one(&row, [0, 0, token])), line);
+            }
+            lines::write(&layer.out, [0, token, cols.start], sums);
         }
     }
 }
 
-/// Readies one block for rounding to E4M3, and returns its scale.
-fn divide_by_scale(block: &mut [f32]) -> f32 {
-    let amax = block.iter().map(|value| value.abs()).max_by(f32::total_cmp);
-    let scale = block_scale(amax.unwrap_or(0.0), false);
-    let reciprocal = 1.0 / scale;
-    block.iter_mut().for_each(|value| *value *= reciprocal);
-    scale
+/// Those of up to 128 values of a row.
+enum Scales {
+    None,
+    Fp8(f32),
+    Mxfp8([u8; PER_WORD]),
+}
+
+impl Scales {
+    /// Readies the values for rounding to the format.
+    fn divide(format: RowFormat, values: &mut [f32]) -> Self {
+        let amax = |block: &[f32]| {
+            block.iter().map(|value| value.abs()).max_by(f32::total_cmp).unwrap_or(0.0)
+        };
+        let multiply = |block: &mut [f32], by: f32| block.iter_mut().for_each(|value| *value *= by);
+        match format {
+            RowFormat::Plain(_) => Self::None,
+            RowFormat::Fp8 => {
+                let scale = block_scale(amax(values), false);
+                multiply(values, 1.0 / scale);
+                Self::Fp8(scale)
+            }
+            RowFormat::Mxfp8 => {
+                let mut codes = [0; PER_WORD];
+                for (code, block) in codes.iter_mut().zip(values.chunks_mut(MX_BLOCK)) {
+                    let scale = mx_scale(amax(block).to_bits(), DType::E4M3, ScaleRule::Ceil);
+                    let (bits, reciprocal) = scale.unwrap_or((u8::MAX, f32::NAN));
+                    multiply(block, reciprocal);
+                    *code = bits;
+                }
+                Self::Mxfp8(codes)
+            }
+        }
+    }
 }

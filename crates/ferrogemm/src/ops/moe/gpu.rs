@@ -1,39 +1,33 @@
 //! Enqueues the kernels of a mixture-of-experts layer.
 
+use super::chain;
 use super::kernel::{self, MAX_SLOTS_SORTED_IN_GATHER};
+use super::layer::Layer;
+use super::sequence::Sequence;
 use super::steps::MoeStep;
 use super::workspace::{Chain, Workspace};
-use super::{Layer, chain};
 use crate::cuda::queue::Queue;
 use crate::cuda::scratch::Scratch;
-use crate::op::Job;
 use crate::{Result, Settings};
 
 /// # Safety
 /// The layer must describe memory of the queue's device.
 pub(crate) unsafe fn run(queue: &Queue, settings: Settings, layer: &Layer) -> Result<()> {
-    if layer.top_k == 0 || layer.experts == 0 || layer.intermediate == 0 {
-        let layer = &Layer { top_k: 0, ..*layer };
-        let (nothing, _) = Workspace::at(0, layer, Chain::Fused);
-        // SAFETY: without slots, this step writes zeros and reads no workspace.
-        return unsafe { step(queue, settings, layer, &nothing, MoeStep::Combine) };
-    }
-    let (chain, settings) = chain::choose(layer, &queue.resources(&settings)?, settings)?;
-    let scratch = Scratch::new(queue, Workspace::at(0, layer, chain).1)?;
-    let (workspace, _) = Workspace::at(scratch.address(), layer, chain);
-
+    let results_are_zero = layer.intermediate == 0 && layer.down.bias.is_none();
+    let without_slots;
+    let (layer, (chain, settings)) = if layer.top_k == 0 || layer.experts == 0 || results_are_zero {
+        without_slots = Layer { top_k: 0, ..*layer };
+        (&without_slots, (Chain::Unfused, settings))
+    } else {
+        (layer, chain::choose(layer, &queue.resources(&settings)?, settings)?)
+    };
+    // Otherwise the last step is the only one, and writes zeros.
+    let has_rows = layer.top_k > 0 || layer.shared.is_some();
+    let bytes = Workspace::at(0, layer, chain).1;
+    let scratch = has_rows.then(|| Scratch::new(queue, bytes)).transpose()?;
+    let (workspace, _) = &Workspace::at(scratch.as_ref().map_or(0, Scratch::address), layer, chain);
     // SAFETY: the caller vouches for the layer, and scratch is released in stream order.
-    unsafe {
-        if chain != Chain::Short {
-            step(queue, settings, layer, &workspace, MoeStep::SortAndGather)?;
-        }
-        workspace.gate_up_job(layer).run(Some(queue), settings)?;
-        if chain == Chain::Unfused {
-            step(queue, settings, layer, &workspace, MoeStep::Activate)?;
-        }
-        workspace.down_job(layer).run(Some(queue), settings)?;
-        step(queue, settings, layer, &workspace, MoeStep::Combine)
-    }
+    unsafe { Sequence { queue: Some(queue), settings, layer, workspace }.run() }
 }
 
 /// # Safety

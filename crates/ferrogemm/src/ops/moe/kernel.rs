@@ -1,15 +1,18 @@
 //! The kernels around a layer's two products.
 
+use super::activation::Activation;
+use super::layer::Layer;
+use super::rows::RowFormat;
 use super::steps::MoeStep;
+use super::validate::MAX_LOCAL_EXPERTS;
 use super::workspace::{Chain, Workspace};
-use super::{Layer, MAX_LOCAL_EXPERTS};
 use crate::cuda::driver::Launch;
 use crate::jit::{KernelSpec, kernel_struct};
 use crate::kernel::source::{Constants, Source};
 use crate::kernel::strided::Strided;
 use crate::kernel::{KernelCall, has_vectors};
 use crate::ops::gemm::Gating;
-use crate::{DType, Settings};
+use crate::{DType, Format, Settings};
 
 /// Up to here, every block of the gather can afford to count all slots itself.
 pub(crate) const MAX_SLOTS_SORTED_IN_GATHER: usize = 1024;
@@ -38,6 +41,13 @@ kernel_struct! {
 }
 
 kernel_struct! {
+    pub(crate) struct Betas {
+        gate: f32,
+        up: f32,
+    }
+}
+
+kernel_struct! {
     pub(crate) struct Parameters {
         slots: SlotTable,
         sorting: Sorting,
@@ -49,6 +59,9 @@ kernel_struct! {
         cols: u32,
         tokens_per_scale: u32,
         gating: Gating,
+        bias: Strided,
+        shared_weights: Strided,
+        betas: Betas,
     }
 }
 
@@ -57,7 +70,7 @@ kernel_struct! {
 pub(crate) struct StepKernel {
     /// What it does.
     pub step: MoeStep,
-    /// The type of the ids, if it sorts or nothing has.
+    /// The type of the ids, if it sorts, if nothing has, or if it looks biases up.
     pub id: Option<DType>,
     /// The type of the tokens, of the gates and ups, or of the routing weights.
     pub input: Option<DType>,
@@ -67,9 +80,84 @@ pub(crate) struct StepKernel {
     pub has_vectors: bool,
     /// Whether it clamps gates and ups.
     pub clamps: bool,
+    /// Whether an earlier kernel has given the slots their rows, if this one does not.
+    pub is_sorted: bool,
+    /// What it does beyond that.
+    pub variant: Variant,
+}
+
+/// The parts in which one layer's step may differ from another's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Variant {
+    /// The rows that it writes, or the results that it combines.
+    pub rows: RowFormat,
+    /// The name of the activation's struct, unless that is SwiGLU.
+    pub activation: Option<&'static str>,
+    pub is_gated: bool,
+    pub is_interleaved: bool,
+    pub bias: Option<DType>,
+    /// The type of the routing weights if it activates, or of the shared expert's if it combines.
+    pub weight: Option<DType>,
+    pub adds_shared: bool,
+}
+
+impl Variant {
+    /// That of block FP8 with SwiGLU.
+    pub fn usual(step: MoeStep) -> Self {
+        Self {
+            rows: if step == MoeStep::Combine {
+                RowFormat::Plain(DType::BF16)
+            } else {
+                RowFormat::Fp8
+            },
+            activation: None,
+            is_gated: true,
+            is_interleaved: false,
+            bias: None,
+            weight: None,
+            adds_shared: false,
+        }
+    }
+
+    /// The end of a kernel's name.
+    fn words(&self) -> String {
+        let words = [
+            Some(
+                self.rows.format().map_or(self.rows.element().to_string(), |rows| rows.to_string()),
+            ),
+            self.activation.map(str::to_lowercase),
+            self.is_interleaved.then(|| "interleaved".into()),
+            self.bias.map(|dtype| format!("bias_{dtype}")),
+            self.adds_shared.then(|| "shared".into()),
+            self.weight.map(|dtype| format!("weight_{dtype}")),
+        ];
+        words.into_iter().flatten().fold("_rows".into(), |name: String, word| name + "_" + &word)
+    }
 }
 
 impl StepKernel {
+    /// One with no types yet.
+    pub fn new(step: MoeStep) -> Self {
+        Self {
+            step,
+            id: None,
+            input: None,
+            output: None,
+            has_vectors: true,
+            clamps: false,
+            is_sorted: true,
+            variant: Variant::usual(step),
+        }
+    }
+
+    fn sorts(&self) -> bool {
+        matches!(self.step, MoeStep::Sort | MoeStep::SortAndGather)
+    }
+
+    fn is_usual(&self) -> bool {
+        self.variant == Variant::usual(self.step)
+    }
+
     fn threads(&self) -> u32 {
         if self.step == MoeStep::Sort { 1024 } else { 128 }
     }
@@ -92,35 +180,51 @@ impl StepKernel {
 impl KernelSpec for StepKernel {
     fn name(&self) -> String {
         let types = [self.id, self.input, self.output].into_iter().flatten();
+        let variant = if self.is_usual() { String::new() } else { self.variant.words() };
         types.fold(format!("ferrogemm_moe_{}", self.function()), |name, dtype| {
             format!("{name}_{dtype}")
-        }) + if self.has_vectors { "" } else { "_strided" }
+        }) + &variant
+            + if self.has_vectors { "" } else { "_strided" }
     }
 
     fn shared_bytes(&self) -> u32 {
-        self.id
-            .filter(|_| self.step != MoeStep::Combine)
-            .map_or(0, |_| counter_bytes(MAX_LOCAL_EXPERTS))
+        if self.sorts() { counter_bytes(MAX_LOCAL_EXPERTS) } else { 0 }
     }
 
     fn source(&self) -> String {
+        let variant = &self.variant;
         let blocks_per_sm = match self.step {
             MoeStep::Sort => 1,
             _ if !self.has_vectors => 2,
+            _ if !self.is_usual() => 5,
             MoeStep::Activate if self.input == Some(DType::BF16) => 10,
             _ => 8,
         };
-        let types = [("Id", self.id), ("Input", self.input), ("Output", self.output)];
+        let types = [
+            ("Id", self.id),
+            ("Input", self.input),
+            ("Output", self.output),
+            ("Row", Some(variant.rows.element())),
+            ("Scale", variant.rows.format().map(Format::scale)),
+            ("Bias", variant.bias),
+            ("Weight", variant.weight),
+        ];
         let (threads, function) = (self.threads(), self.function());
         let constants: &Constants<'_> = &[
             ("THREADS", &threads),
             ("CHUNK", &Self::chunk(self.step)),
             ("VECTORS", &self.has_vectors),
             ("CLAMPS", &self.clamps),
+            ("IS_SORTED", &self.is_sorted),
+            ("IS_GATED", &variant.is_gated),
+            ("IS_INTERLEAVED", &variant.is_interleaved),
+            ("ADDS_SHARED", &variant.adds_shared),
         ];
+        let activation = variant.activation.unwrap_or(Activation::SwiGlu.type_name());
         Source::new()
             .declare::<Parameters>()
-            .config("Config", &types, constants, "")
+            .include("moe/activations")
+            .config("Config", &types, constants, &format!("    using Activation = {activation};\n"))
             .include(&format!("moe/{function}"))
             .finish(&self.name(), threads, blocks_per_sm, &format!("{function}<Config>"))
     }
@@ -139,10 +243,8 @@ pub(crate) fn step(
     settings: Settings,
 ) -> KernelCall<StepKernel, Parameters> {
     let (placement, chunk) = (&workspace.placement, StepKernel::chunk(step));
-    let sorts = matches!(step, MoeStep::Sort | MoeStep::SortAndGather);
-    let id = (sorts || workspace.chain == Chain::Short).then_some(layer.ids.dtype);
-    let mut kernel =
-        StepKernel { step, id, input: None, output: None, has_vectors: true, clamps: false };
+    let mut kernel = StepKernel { is_sorted: workspace.chain.is_sorted(), ..StepKernel::new(step) };
+    let (sorts, variant) = (kernel.sorts(), &mut Variant::usual(step));
     let mut parameters = Parameters {
         slots: SlotTable {
             address: workspace.slot_rows,
@@ -161,7 +263,7 @@ pub(crate) fn step(
             least_rows: placement.least_rows as u32,
         },
         cols: layer.hidden as u32,
-        gating: layer.gating,
+        gating: layer.gating(),
         ..Parameters::default()
     };
     // With few tokens, several blocks share the elements of each.
@@ -175,6 +277,7 @@ pub(crate) fn step(
         MoeStep::Gather | MoeStep::SortAndGather => {
             kernel.input = Some(layer.x.values.dtype);
             kernel.has_vectors = has_vectors(&layer.x.values, layer.hidden, chunk);
+            variant.rows = workspace.gathered.format;
             parameters.source = layer.x.values.into();
             if let Some(scales) = layer.x.scales {
                 parameters.factors = scales.entries.into();
@@ -187,7 +290,22 @@ pub(crate) fn step(
         MoeStep::Activate => {
             kernel.input = Some(workspace.projected.dtype);
             kernel.has_vectors = has_vectors(&workspace.projected, layer.intermediate, chunk);
-            kernel.clamps = layer.gating.has_limit != 0;
+            kernel.clamps = layer.limit.is_some();
+            let activation = layer.activation;
+            *variant = Variant {
+                rows: workspace.activated.format,
+                activation: (activation != Activation::SwiGlu).then(|| activation.type_name()),
+                is_gated: activation.is_gated(),
+                is_interleaved: layer.is_interleaved,
+                weight: layer.weighs_input.then_some(layer.weights.dtype),
+                ..*variant
+            };
+            if layer.weighs_input {
+                parameters.factors = layer.weights.into();
+            }
+            if let Some([gate, up]) = activation.betas() {
+                parameters.betas = Betas { gate, up };
+            }
             parameters.source = workspace.projected.into();
             parameters.target = workspace.activated.values.into();
             parameters.target_scales = workspace.activated.scales.into();
@@ -195,7 +313,14 @@ pub(crate) fn step(
             shared_out(layer.top_k * layer.intermediate)
         }
         MoeStep::Combine => {
-            (kernel.input, kernel.output) = (Some(layer.weights.dtype), Some(layer.out.dtype));
+            kernel.input = (!layer.weighs_input).then_some(layer.weights.dtype);
+            kernel.output = Some(layer.out.dtype);
+            variant.rows = RowFormat::Plain(workspace.results.dtype);
+            if let Some(shared) = &layer.shared {
+                (variant.adds_shared, variant.weight) = (true, shared.weights.map(|row| row.dtype));
+                parameters.shared_weights = shared.weights.map(Strided::from).unwrap_or_default();
+                parameters.slots.rows += layer.tokens as u32;
+            }
             kernel.has_vectors = has_vectors(&layer.out, layer.hidden, chunk);
             parameters.source = workspace.results.into();
             parameters.factors = layer.weights.into();
@@ -203,6 +328,17 @@ pub(crate) fn step(
             shared_out(layer.hidden)
         }
     };
+    let bias = match step {
+        MoeStep::Activate => layer.gate_up.bias,
+        MoeStep::Combine => layer.down.bias,
+        _ => None,
+    };
+    if let Some(bias) = bias {
+        (variant.bias, parameters.bias) = (Some(bias.dtype), bias.into());
+        kernel.has_vectors &= has_vectors(&bias, parameters.cols as usize, chunk);
+    }
+    let reads_ids = sorts || workspace.chain == Chain::Short || bias.is_some();
+    (kernel.id, kernel.variant) = (reads_ids.then_some(layer.ids.dtype), *variant);
     let launch = Launch {
         grid: [blocks as u32, parts as u32, 1],
         threads: kernel.threads(),

@@ -1,45 +1,47 @@
-//! A whole FP8 mixture-of-experts layer.
+//! A whole mixture-of-experts layer.
 
+mod activation;
 mod chain;
 mod cpu;
 mod gpu;
 mod kernel;
+mod layer;
+mod rows;
 pub(crate) mod sample;
+mod sequence;
 mod steps;
+mod validate;
 mod workspace;
 
+pub use activation::Activation;
 use workspace::{Chain, Workspace};
 
-use crate::cuda::queue::Queue;
-use crate::format::{Accepted, Factor, Role};
 use crate::op::{Job, Operation, Output};
-use crate::ops::gemm::{Gating, GemmJob, Planned};
-use crate::tensor::{Matrices, check};
-use crate::{DType, Device, Error, Operand, Result, Settings, Stream, Tensor, TensorMut};
+use crate::ops::gemm::{GemmJob, Planned};
+use crate::tensor::check;
+use crate::{DType, Device, Format, Operand, Result, Stream, Tensor, TensorMut};
 
 pub(crate) mod internals {
     pub use super::sample::MoeLayer;
     pub use super::steps::{MoeBuffers, MoeStep};
 }
 
-/// A token's slots fit the lanes of one warp.
-const MAX_TOP_K: usize = 32;
-/// The sort keeps two counters for each in shared memory.
-pub(crate) const MAX_LOCAL_EXPERTS: usize = 4096;
-/// Columns that kernels may step past the end of a row still count in 32 bits.
-const MAX_WIDTH: usize = 1 << 24;
-
-const TOKENS: Role = Role { values: "tokens", scales: "tokens' scales", k_is_last: true };
-const GATE_UP: Role = Role { values: "gate_up", scales: "gate_up's scales", k_is_last: true };
-const DOWN: Role = Role { values: "down", scales: "down's scales", k_is_last: true };
-
 /// `out[t] = sum over slots s of weights[t, s] * expert[ids[t, s]](tokens[t])`, where an expert
-/// computes `down @ (silu(gate @ x) * (up @ x))` in block FP8.
+/// computes `down @ activation(gate @ x, up @ x)`.
 ///
-/// Tokens and activations are quantized as [`Format::FP8_TOKEN`](crate::Format::FP8_TOKEN) says. Each
-/// expert's result is rounded to BF16, and the sum runs in slot order in FP32. A slot whose id
-/// names no local expert, such as -1, adds nothing. Routing is read on the device, so a captured
-/// graph follows its changes.
+/// Each weight decides what becomes of the rows that it multiplies, unless
+/// [`Moe::activation_format`] does:
+///
+/// | Weight | Its input |
+/// |---|---|
+/// | E4M3 with a scale for each 128 of K, each row or the tensor | [`Format::FP8_TOKEN`] |
+/// | MXFP8, or FP8 with any other scales | [`Format::MXFP8`], under [`ScaleRule::Ceil`](crate::ScaleRule::Ceil) |
+/// | Four bits | BF16, or FP16 if the tokens are |
+/// | BF16 or FP16 | The same type |
+///
+/// Each expert's result is rounded to BF16, or to FP16 if `down` multiplies that, and the sum runs
+/// in slot order in FP32. A slot whose id names no local expert, such as -1, adds nothing. Routing
+/// is read on the device, so a captured graph follows its changes.
 ///
 /// ```
 /// use ferrogemm::{E4M3, Moe, Operand, Stream, Tensor, TensorMut};
@@ -72,6 +74,14 @@ pub struct Moe<'a> {
     total_experts: Option<usize>,
     up_first: bool,
     limit: Option<f32>,
+    activation: Activation,
+    activation_format: Option<Format>,
+    is_interleaved: bool,
+    weighs_input: bool,
+    gate_up_bias: Option<Tensor<'a>>,
+    down_bias: Option<Tensor<'a>>,
+    shared: Option<[Operand<'a>; 2]>,
+    shared_weights: Option<Tensor<'a>>,
 }
 
 impl<'a> Moe<'a> {
@@ -80,7 +90,7 @@ impl<'a> Moe<'a> {
     /// - `tokens` is `[T, H]` in BF16, FP16 or FP32, or in E4M3 with scales.
     /// - `ids` is `[T, top_k]` in I32 or I64, and `weights` the same in BF16, FP16 or FP32.
     /// - `gate_up` is `[E, 2 I, H]`: each expert's gate projection, then its up projection.
-    /// - `down` is `[E, H, I]`. Both are E4M3, with scales as for [`Operand::scaled`].
+    /// - `down` is `[E, H, I]`. Each may have any format that a product takes.
     pub fn new(
         tokens: impl Into<Operand<'a>>,
         ids: Tensor<'a>,
@@ -98,6 +108,14 @@ impl<'a> Moe<'a> {
             total_experts: None,
             up_first: false,
             limit: None,
+            activation: Activation::default(),
+            activation_format: None,
+            is_interleaved: false,
+            weighs_input: false,
+            gate_up_bias: None,
+            down_bias: None,
+            shared: None,
+            shared_weights: None,
         }
     }
 
@@ -122,122 +140,57 @@ impl<'a> Moe<'a> {
         Self { limit: Some(limit), ..self }
     }
 
+    /// What the experts do between their products. The default is [`Activation::SwiGlu`].
+    pub fn activation(self, activation: Activation) -> Self {
+        Self { activation, ..self }
+    }
+
+    /// Quantizes the inputs of both products to [`Format::FP8_TOKEN`] or [`Format::MXFP8`], as for
+    /// W4A8. Both weights must be quantized. A shared expert keeps its usual formats.
+    pub fn activation_format(self, format: Format) -> Self {
+        Self { activation_format: Some(format), ..self }
+    }
+
+    /// Whether the rows of `gate_up` are a gate and an up in turn, as in gpt-oss. Off by default.
+    pub fn interleaved(self, is_interleaved: bool) -> Self {
+        Self { is_interleaved, ..self }
+    }
+
+    /// Whether the routing weights multiply the experts' inputs in place of their results, as in
+    /// Llama 4. Off by default.
+    pub fn weights_on_input(self, weighs_input: bool) -> Self {
+        Self { weighs_input, ..self }
+    }
+
+    /// Adds a BF16, FP16 or FP32 row of `[E, 2 I]` to each expert's gates and ups, in their order.
+    pub fn gate_up_bias(self, bias: Tensor<'a>) -> Self {
+        Self { gate_up_bias: Some(bias), ..self }
+    }
+
+    /// Adds such a row of `[E, H]` to each expert's result, before its routing weight applies.
+    pub fn down_bias(self, bias: Tensor<'a>) -> Self {
+        Self { down_bias: Some(bias), ..self }
+    }
+
+    /// Adds the result of an expert that every token takes, from `gate_up` `[2 S, H]` and `down`
+    /// `[H, S]`. It has its own size and formats, the others' activation and order, and no biases.
+    pub fn shared_expert(
+        self,
+        gate_up: impl Into<Operand<'a>>,
+        down: impl Into<Operand<'a>>,
+    ) -> Self {
+        Self { shared: Some([gate_up.into(), down.into()]), ..self }
+    }
+
+    /// Multiplies the shared expert's result by a BF16, FP16 or FP32 vector `[T]`, as in Qwen.
+    pub fn shared_weights(self, weights: Tensor<'a>) -> Self {
+        Self { shared_weights: Some(weights), ..self }
+    }
+
     /// Computes into `out`, which is `[T, H]` in BF16, FP16 or FP32.
     pub fn run(&self, stream: &Stream, out: TensorMut<'_>) -> Result<()> {
         self.dispatch(stream, [out])
     }
-
-    fn layer(&self, out: &Tensor<'_>, device: Device) -> Result<Layer> {
-        let (x, gate_up, down) = (&self.tokens.values, &self.gate_up.values, &self.down.values);
-        let [tokens, hidden] = check::sizes("tokens", x, "[T, H]")?;
-        let x_factor = if x.dtype() == DType::F32 && self.tokens.scales.is_none() {
-            check::input("tokens", x, device, check::FLOATS)?;
-            self.tokens.check_stated_types(TOKENS)?;
-            Factor::plain(Matrices::of(x))
-        } else {
-            Factor::new(&self.tokens, TOKENS, device, Accepted::BlockFp8)?
-        };
-
-        check::input("ids", &self.ids, device, check::INDICES)?;
-        let top_k = match *self.ids.shape() {
-            [rows, top_k] if rows == tokens && top_k <= MAX_TOP_K => top_k,
-            _ => {
-                let expected = format!("shape [{tokens}, top_k] with top_k up to {MAX_TOP_K}");
-                return Err(check::wrong_shape("ids", expected, &self.ids));
-            }
-        };
-        check::input("weights", &self.weights, device, check::FLOATS)?;
-        check::shape("weights", &self.weights, &[tokens, top_k])?;
-
-        let stored = hidden.div_ceil(self.gate_up.values_per_element());
-        let (experts, intermediate) = match *gate_up.shape() {
-            [experts, both, cols] if both % 2 == 0 && cols == stored => (experts, both / 2),
-            _ => {
-                let expected = format!("shape [E, 2 I, {stored}]");
-                return Err(check::wrong_shape("gate_up", expected, gate_up));
-            }
-        };
-        let stored = intermediate.div_ceil(self.down.values_per_element());
-        check::shape("down", down, &[experts, hidden, stored])?;
-        let gate_up_factor = block_fp8(&self.gate_up, GATE_UP, device)?;
-        let down_factor = block_fp8(&self.down, DOWN, device)?;
-
-        if self.first_expert > check::MAX_AXIS {
-            let expected = format!("at most {}", check::MAX_AXIS);
-            return Err(Error::invalid("first_expert", expected, self.first_expert));
-        }
-        let end = self.first_expert + experts;
-        if let Some(total) = self.total_experts.filter(|&total| total < end) {
-            let expected = format!("at least {end}, where the local experts end");
-            return Err(Error::invalid("total_experts", expected, total));
-        }
-        if let Some(limit) = self.limit.filter(|limit| limit.is_nan() || *limit <= 0.0) {
-            return Err(Error::invalid("clamp", "a positive limit", limit));
-        }
-
-        check::output("out", out, device, check::FLOATS)?;
-        check::shape("out", out, &[tokens, hidden])?;
-        check::disjoint("out", out, &self.inputs())?;
-        if experts > MAX_LOCAL_EXPERTS
-            || tokens * top_k > check::MAX_AXIS
-            || hidden.max(intermediate) > MAX_WIDTH
-        {
-            return Err(Error::Unsupported(format!(
-                "a layer may have up to {MAX_LOCAL_EXPERTS} local experts, {} slots and \
-                 {MAX_WIDTH} columns; gate_up has shape {:?} and ids {:?}",
-                check::MAX_AXIS,
-                gate_up.shape(),
-                self.ids.shape()
-            )));
-        }
-
-        let second = intermediate as u32;
-        let (first_gate, first_up) = if self.up_first { (second, 0) } else { (0, second) };
-        let total_experts = self.total_experts.unwrap_or(experts).max(1);
-        Ok(Layer {
-            tokens,
-            top_k,
-            hidden,
-            intermediate,
-            experts,
-            first_expert: self.first_expert,
-            expected_rows: (tokens * top_k * experts).div_ceil(total_experts),
-            x: x_factor,
-            ids: Matrices::of(&self.ids),
-            weights: Matrices::of(&self.weights),
-            gate_up: gate_up_factor,
-            down: down_factor,
-            out: Matrices::of(out),
-            gating: Gating {
-                first_gate,
-                first_up,
-                has_limit: self.limit.is_some().into(),
-                limit: self.limit.unwrap_or(f32::INFINITY),
-            },
-        })
-    }
-
-    fn inputs(&self) -> [(&'static str, Option<&Tensor<'a>>); 8] {
-        [
-            (TOKENS.values, Some(&self.tokens.values)),
-            (TOKENS.scales, self.tokens.scales.as_ref()),
-            ("ids", Some(&self.ids)),
-            ("weights", Some(&self.weights)),
-            (GATE_UP.values, Some(&self.gate_up.values)),
-            (GATE_UP.scales, self.gate_up.scales.as_ref()),
-            (DOWN.values, Some(&self.down.values)),
-            (DOWN.scales, self.down.scales.as_ref()),
-        ]
-    }
-}
-
-/// Checks a stack of weights.
-fn block_fp8(weights: &Operand<'_>, role: Role, device: Device) -> Result<Factor> {
-    let dtype = weights.values.dtype();
-    if check::FLOATS.contains(&dtype) && weights.scales.is_none() {
-        return Err(Error::unsupported(role.values, "block FP8", format!("type {dtype}")));
-    }
-    Factor::new(weights, role, device, Accepted::BlockFp8)
 }
 
 impl Operation<1> for Moe<'_> {
@@ -252,63 +205,11 @@ impl Operation<1> for Moe<'_> {
     }
 }
 
-/// The plans of a first product that activates.
+/// The plans of the first product, which activates if it can.
 impl Planned for Moe<'_> {
     fn job(&self, out: &Tensor<'_>, device: Device) -> Result<GemmJob> {
         let layer = self.layer(out, device)?;
-        Ok(Workspace::at(0, &layer, Chain::Fused).0.gate_up_job(&layer))
-    }
-}
-
-/// A validated [`Moe`].
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Layer {
-    pub tokens: usize,
-    pub top_k: usize,
-    pub hidden: usize,
-    pub intermediate: usize,
-    pub experts: usize,
-    pub first_expert: usize,
-    /// Slots of all local experts together, as a hint.
-    pub expected_rows: usize,
-    pub x: Factor,
-    pub ids: Matrices,
-    pub weights: Matrices,
-    pub gate_up: Factor,
-    pub down: Factor,
-    pub out: Matrices,
-    pub gating: Gating,
-}
-
-impl Layer {
-    pub fn slots(&self) -> usize {
-        self.tokens * self.top_k
-    }
-
-    /// The ids as one row, if they are evenly spaced.
-    fn slot_ids(&self) -> Option<Matrices> {
-        let Matrices { row_stride, col_stride, .. } = self.ids;
-        let step = if self.top_k == 1 { row_stride } else { col_stride };
-        (self.tokens == 1 || row_stride == self.top_k * step).then_some(Matrices {
-            row_stride: 0,
-            col_stride: step,
-            ..self.ids
-        })
-    }
-}
-
-impl Job for Layer {
-    fn is_empty(&self) -> bool {
-        self.tokens == 0 || self.hidden == 0
-    }
-
-    unsafe fn cpu(&self, settings: Settings) -> Result<()> {
-        // SAFETY: passed on from the caller.
-        unsafe { cpu::run(self, settings) }
-    }
-
-    unsafe fn gpu(&self, queue: &Queue, settings: Settings) -> Result<()> {
-        // SAFETY: passed on from the caller.
-        unsafe { gpu::run(queue, settings, self) }
+        let chain = if layer.is_fp8_swiglu() { Chain::Fused } else { Chain::Unfused };
+        Ok(Workspace::at(0, &layer, chain).0.gate_up_job(&layer))
     }
 }

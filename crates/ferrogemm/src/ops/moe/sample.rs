@@ -1,25 +1,71 @@
 //! Sample calls of a mixture-of-experts layer.
 
-use super::Moe;
-use super::kernel::StepKernel;
+use super::kernel::{StepKernel, Variant};
+use super::rows::RowFormat;
 use super::steps::MoeStep;
-use crate::DType::{self, BF16, E4M3, F32, I32, I64};
-use crate::sample::{Rig, Sample};
-use crate::{Format, Result};
+use super::{Activation, Moe};
+use crate::DType::{self, BF16, E4M3, F16, F32, I32, I64};
+use crate::sample::{Array, Rig, Sample};
+use crate::{Format, Operand, Result};
 
 pub(crate) const SAMPLES: &[Sample] = &[
     // The GPU's exponential is approximate, which can move an activation by one step of E4M3.
     Sample::within(0.03, "moe", |rig| in_chain(rig, "fused", 9)),
     Sample::within(0.03, "moe, gathering", |rig| in_chain(rig, "gathering", 9)),
     Sample::within(0.03, "moe, few tokens", |rig| in_chain(rig, "short", 2)),
+    Sample::within(0.01, "moe, MXFP4 with biases", with_biases),
+    Sample::within(0.01, "moe, BF16 with a shared expert", with_a_shared_expert),
+    Sample::within(0.03, "moe, MXFP8 with weights on the input", with_weights_on_the_input),
     Sample::compiled("moe, every step", every_step),
+    Sample::compiled("moe, the largest variants", largest_variants),
 ];
+
+const RAGGED: MoeLayer = MoeLayer { local: 3, total: 3, top_k: 2, hidden: 160, intermediate: 96 };
 
 /// A path that lacks the chain takes the nearest, so between them the paths check all.
 fn in_chain(rig: &mut Rig, chain: &'static str, tokens: usize) -> Result<()> {
     rig.force(chain);
     let layer = MoeLayer { local: 3, total: 3, top_k: 2, hidden: 256, intermediate: 128 };
-    layer.call_with_ids(rig, tokens, I32)
+    let x = rig.reals(BF16, &[tokens, layer.hidden])?;
+    layer.call_in_fp8(rig, x.view().into(), I32)
+}
+
+fn with_biases(rig: &mut Rig) -> Result<()> {
+    let MoeLayer { local, hidden, intermediate, .. } = RAGGED;
+    let (x, [ids, weights]) = (rig.reals(BF16, &[5, hidden])?, RAGGED.routing(rig, 5, I64)?);
+    let gate_up = rig.quantized(Format::MXFP4, &[local], [2 * intermediate, hidden])?;
+    let down = rig.quantized(Format::MXFP4, &[local], [hidden, intermediate])?;
+    let first_bias = rig.reals(BF16, &[local, 2 * intermediate])?;
+    let second_bias = rig.drawn(F32, &[local, hidden], &[-40.0, 10.0, 70.0])?;
+    let layer = Moe::new(x.view(), ids.view(), weights.view(), gate_up.operand(), down.operand())
+        .activation(Activation::SwiGluOai)
+        .clamp(7.0)
+        .interleaved(true)
+        .gate_up_bias(first_bias.view())
+        .down_bias(second_bias.view());
+    rig.run(&layer).map(drop)
+}
+
+fn with_a_shared_expert(rig: &mut Rig) -> Result<()> {
+    let MoeLayer { local, hidden, intermediate, .. } = RAGGED;
+    let (x, [ids, weights]) = (rig.reals(BF16, &[5, hidden])?, RAGGED.routing(rig, 5, I32)?);
+    let up = rig.reals(BF16, &[local, intermediate, hidden])?;
+    let down = rig.reals(BF16, &[local, hidden, intermediate])?;
+    let shared = [rig.reals(BF16, &[40, hidden])?, rig.reals(BF16, &[hidden, 40])?];
+    let layer =
+        Moe::new(x.view(), ids.view(), weights.view(), up.view().into(), down.view().into())
+            .activation(Activation::Relu2)
+            .shared_expert(shared[0].view(), shared[1].view());
+    rig.run(&layer).map(drop)
+}
+
+fn with_weights_on_the_input(rig: &mut Rig) -> Result<()> {
+    let MoeLayer { local, hidden, intermediate, .. } = RAGGED;
+    let (x, [ids, weights]) = (rig.reals(BF16, &[5, hidden])?, RAGGED.routing(rig, 5, I32)?);
+    let gate_up = rig.quantized(Format::MXFP8, &[local], [2 * intermediate, hidden])?;
+    let down = rig.quantized(Format::MXFP8, &[local], [hidden, intermediate])?;
+    let layer = Moe::new(x.view(), ids.view(), weights.view(), gate_up.operand(), down.operand());
+    rig.run(&layer.activation("situ".parse()?).weights_on_input(true)).map(drop)
 }
 
 /// One device's share of a block-FP8 layer.
@@ -38,20 +84,28 @@ pub struct MoeLayer {
 }
 
 impl MoeLayer {
-    /// Calls that need all of the layer's kernels for this many BF16 tokens.
+    /// Calls that need all of the layer's kernels for this many tokens, in BF16 or already in FP8.
     pub fn call(self, rig: &mut Rig, tokens: usize) -> Result<()> {
-        [I32, I64].into_iter().try_for_each(|id| self.call_with_ids(rig, tokens, id))
+        let plain = rig.reals(BF16, &[tokens, self.hidden])?;
+        let quantized = rig.quantized(Format::FP8_TOKEN, &[], [tokens, self.hidden])?;
+        for x in [plain.view().into(), quantized.operand()] {
+            [I32, I64].into_iter().try_for_each(|id| self.call_in_fp8(rig, x, id))?;
+        }
+        Ok(())
     }
 
-    fn call_with_ids(self, rig: &mut Rig, tokens: usize, id: DType) -> Result<()> {
-        let Self { local, total, top_k, hidden, intermediate } = self;
-        let x = rig.reals(BF16, &[tokens, hidden])?;
-        let ids = rig.drawn(id, &[tokens, top_k], &[-1.0, 0.0, 1.0, 2.0])?;
-        let weights = rig.powers_of_two(F32, &[tokens, top_k])?;
+    /// Ids and weights.
+    fn routing(self, rig: &mut Rig, tokens: usize, id: DType) -> Result<[Array; 2]> {
+        let shape = &[tokens, self.top_k];
+        Ok([rig.drawn(id, shape, &[-1.0, 0.0, 1.0, 2.0])?, rig.powers_of_two(F32, shape)?])
+    }
+
+    fn call_in_fp8(self, rig: &mut Rig, x: Operand<'_>, id: DType) -> Result<()> {
+        let Self { local, total, hidden, intermediate, .. } = self;
+        let [ids, weights] = self.routing(rig, x.values.shape()[0], id)?;
         let gate_up = rig.quantized(Format::FP8_BLOCK, &[local], [2 * intermediate, hidden])?;
         let down = rig.quantized(Format::FP8_BLOCK, &[local], [hidden, intermediate])?;
-        let layer =
-            Moe::new(x.view(), ids.view(), weights.view(), gate_up.operand(), down.operand());
+        let layer = Moe::new(x, ids.view(), weights.view(), gate_up.operand(), down.operand());
         rig.run(&layer.total_experts(total)).map(drop)
     }
 }
@@ -71,12 +125,44 @@ fn every_step(rig: &mut Rig) -> Result<()> {
     ];
     rig.load(steps.into_iter().flat_map(|(step, id, input, output)| {
         [true, false].map(|has_vectors| StepKernel {
-            step,
             id,
             input,
             output,
             has_vectors,
             clamps: true,
+            is_sorted: step != MoeStep::Combine || id.is_none(),
+            ..StepKernel::new(step)
+        })
+    }))
+}
+
+/// Each has every part that takes registers.
+fn largest_variants(rig: &mut Rig) -> Result<()> {
+    let activating = |activation: Activation, rows| Variant {
+        rows,
+        activation: Some(activation.type_name()),
+        is_interleaved: true,
+        ..Variant::usual(MoeStep::Activate)
+    };
+    let combining = Variant {
+        rows: RowFormat::Plain(F16),
+        adds_shared: true,
+        ..Variant::usual(MoeStep::Combine)
+    };
+    let steps = [
+        (MoeStep::Activate, None, activating(Activation::GeGlu, RowFormat::Fp8)),
+        (MoeStep::Activate, None, activating("situ".parse()?, RowFormat::Mxfp8)),
+        (MoeStep::Combine, Some(F32), combining),
+    ];
+    rig.load(steps.into_iter().flat_map(|(step, output, variant)| {
+        [true, false].map(|has_vectors| StepKernel {
+            id: Some(I64),
+            input: Some(F32),
+            output,
+            has_vectors,
+            clamps: true,
+            variant: Variant { bias: Some(F32), weight: Some(F32), ..variant },
+            ..StepKernel::new(step)
         })
     }))
 }

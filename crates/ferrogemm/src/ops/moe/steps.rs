@@ -3,8 +3,11 @@
 
 use std::array::from_fn;
 
-use super::workspace::{Chain, Placement, QuantizedRows, ROW_PADDING, Workspace};
-use super::{Layer, Moe, cpu, gpu};
+use super::Moe;
+use super::layer::Layer;
+use super::rows::{RowFormat, Rows};
+use super::sequence::Sequence;
+use super::workspace::{Chain, Placement, ROW_PADDING, Workspace};
 use crate::format::SCALE_BLOCK;
 use crate::kernel::has_vectors;
 use crate::tensor::{Matrices, check};
@@ -15,11 +18,11 @@ use crate::{DType, Device, Error, Result, Stream, Tensor, TensorMut};
 pub enum MoeStep {
     /// Gives each slot its row.
     Sort,
-    /// Writes quantized tokens to the rows that the sort gave.
+    /// Writes the tokens, quantized if need be, to the rows that the sort gave.
     Gather,
     /// Both, in one launch if there are few slots.
     SortAndGather,
-    /// From gates and ups to quantized activations.
+    /// From gates and ups to the rows of the second product.
     Activate,
     /// From the experts' results to the output.
     Combine,
@@ -48,22 +51,21 @@ impl Moe<'_> {
     ) -> Result<()> {
         let out = out.as_tensor();
         let layer = self.layer(&out, stream.device())?;
+        if !layer.is_fp8_swiglu() || layer.shared.is_some() {
+            let taken = "block FP8 with SwiGLU and no shared expert";
+            return Err(Error::unsupported("gate_up", taken, "the steps of this layer"));
+        }
         let tensors: [_; 8] = from_fn(|index| buffers.tensors[index].as_tensor());
         for (index, tensor) in tensors.iter().enumerate() {
-            check::disjoint("buffers", tensor, &self.inputs())?;
+            self.check_disjoint(&tensor.named("buffers"))?;
             for other in tensors[..index].iter().chain([&out]) {
                 check::disjoint("buffers", tensor, &[("another output", Some(other))])?;
             }
         }
-        let workspace = workspace(&layer, &tensors, buffers.alignment, stream.device())?;
+        let workspace = &workspace(&layer, &tensors, buffers.alignment, stream.device())?;
+        let (queue, settings) = (stream.queue(), stream.settings());
         // SAFETY: both describe borrowed views on the stream's device.
-        unsafe {
-            match stream.queue() {
-                Some(queue) => gpu::step(queue, stream.settings(), &layer, &workspace, step)?,
-                None => cpu::step(&layer, &workspace, step),
-            }
-        }
-        Ok(())
+        unsafe { Sequence { queue, settings, layer: &layer, workspace }.step(step) }
     }
 }
 
@@ -110,11 +112,12 @@ fn workspace(
     let quantized = |values, scales, cols: usize| -> Result<_> {
         let shape = [leading, &[cols.div_ceil(SCALE_BLOCK)]].concat();
         let scales = view(scales, DType::F32, &shape, false)?;
-        Ok(QuantizedRows { values: rows(values, DType::E4M3, cols)?, scales })
+        Ok(Rows { format: RowFormat::Fp8, values: rows(values, DType::E4M3, cols)?, scales })
     };
     Ok(Workspace {
         chain: Chain::Unfused,
         row_tokens: 0,
+        shared_buffers: 0,
         placement: Placement {
             rows: matrices * matrix_rows,
             matrix_rows: matrix_rows.max(1),

@@ -1,10 +1,11 @@
 //! The buffers between the steps of a layer, and the two products on them.
 
-use super::Layer;
-use crate::format::{Factor, SCALE_BLOCK, Scales};
+use super::layer::Layer;
+use super::rows::{RowFormat, Rows};
+use crate::DType;
+use crate::format::{Factor, MX_BLOCK, PER_WORD, SCALE_BLOCK};
 use crate::ops::gemm::{Feed, GatedOutput, GemmJob, Grouping, Groups, Product, RowForm, TokenFeed};
 use crate::tensor::Matrices;
-use crate::{DType, Format};
 
 /// Elements that every row is padded to, for vector stores and TMA.
 pub(crate) const ROW_PADDING: usize = 16;
@@ -21,19 +22,24 @@ pub(crate) enum Chain {
     Gathering,
     /// Only the two products, on unsorted slots. They quantize and activate what they read.
     Short,
+    /// That of a shared expert: unfused, with dense products and nothing to sort.
+    Dense,
 }
 
 impl Chain {
     fn is_gated(self) -> bool {
         matches!(self, Self::Fused | Self::Gathering)
     }
-}
 
-/// FP8 rows with a scale for each 128 values.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct QuantizedRows {
-    pub values: Matrices,
-    pub scales: Matrices,
+    /// Otherwise each slot has the row of its own number.
+    pub fn is_sorted(self) -> bool {
+        !matches!(self, Self::Short | Self::Dense)
+    }
+
+    /// Whether the tokens already are the rows of the first product.
+    pub fn reads_tokens_in_place(self, layer: &Layer) -> bool {
+        self == Self::Dense && layer.x.values.dtype == layer.gate_up.rows.element()
+    }
 }
 
 /// Where each expert's rows start. The layer itself packs them with no padding.
@@ -59,10 +65,13 @@ pub(crate) struct Workspace {
     pub row_tokens: u64,
     /// The address of the `u32`s at which the experts' rows start, and of their end.
     pub offsets: u64,
-    pub gathered: QuantizedRows,
+    /// The address of a shared expert's own buffers.
+    pub shared_buffers: u64,
+    pub gathered: Rows,
     /// Gates and ups. Absent from memory when the first product activates them itself.
     pub projected: Matrices,
-    pub activated: QuantizedRows,
+    pub activated: Rows,
+    /// A shared expert has a row for each token after those of the slots.
     pub results: Matrices,
 }
 
@@ -86,20 +95,29 @@ impl Arena {
         Matrices::rows(address, dtype, row_stride)
     }
 
-    /// Scales lie by column, since a GEMM fetches those of a tile's rows together.
-    fn quantized(&mut self, cols: usize) -> QuantizedRows {
-        let (dtype, col_stride) = (DType::F32, self.rows);
-        let address = self.bytes(self.rows * cols.div_ceil(SCALE_BLOCK) * dtype.size());
-        let scales = Matrices { address, dtype, batch_stride: 0, row_stride: 1, col_stride };
-        QuantizedRows { values: self.matrix(DType::E4M3, cols), scales }
+    fn rows(&mut self, format: RowFormat, cols: usize) -> Rows {
+        let (dtype, count, [row_stride, col_stride]) = match format {
+            RowFormat::Plain(_) => (DType::F32, 0, [0, 0]),
+            // A GEMM fetches the scales of a tile's rows together.
+            RowFormat::Fp8 => (DType::F32, cols.div_ceil(SCALE_BLOCK), [1, self.rows]),
+            // It fetches these a word at a time.
+            RowFormat::Mxfp8 => {
+                let count = cols.div_ceil(MX_BLOCK).next_multiple_of(PER_WORD);
+                (DType::E8M0, count, [count, 1])
+            }
+        };
+        let address = self.bytes(self.rows * count * dtype.size());
+        let scales = Matrices { address, dtype, batch_stride: 0, row_stride, col_stride };
+        Rows { format, values: self.matrix(format.element(), cols), scales }
     }
 
     /// One row for each token. Scales lie by row, since a tile's tokens are far apart.
-    fn tokens(&mut self, layer: &Layer) -> QuantizedRows {
+    fn tokens(&mut self, layer: &Layer) -> Rows {
         let mut matrix = |dtype: DType, cols: usize| {
             Matrices::rows(self.bytes(layer.tokens * cols * dtype.size()), dtype, cols)
         };
-        QuantizedRows {
+        Rows {
+            format: RowFormat::Fp8,
             values: matrix(DType::E4M3, layer.hidden),
             scales: matrix(DType::F32, layer.hidden / SCALE_BLOCK),
         }
@@ -114,16 +132,31 @@ impl Workspace {
         let slot_rows = arena.bytes(rows * size_of::<u32>());
         let row_tokens = if gathers { arena.bytes(rows * size_of::<u32>()) } else { 0 };
         let offsets = arena.bytes((layer.experts + 1) * size_of::<u32>());
-        let activated = arena.quantized(layer.intermediate);
+        let activated = arena.rows(layer.down.rows, layer.intermediate);
         let mut reused = arena;
-        let gathered = if gathers { arena.tokens(layer) } else { arena.quantized(layer.hidden) };
+        let gathered_cols = if chain.reads_tokens_in_place(layer) { 0 } else { layer.hidden };
+        let gathered = if gathers {
+            arena.tokens(layer)
+        } else {
+            arena.rows(layer.gate_up.rows, gathered_cols)
+        };
         let projected =
-            arena.matrix(DType::F32, if chain.is_gated() { 0 } else { 2 * layer.intermediate });
+            arena.matrix(DType::F32, if chain.is_gated() { 0 } else { layer.projected_cols() });
         // The results take the place of what the activation has used up, if it comes before them.
         if chain == Chain::Short {
             reused = arena;
         }
-        let results = reused.matrix(DType::BF16, layer.hidden);
+        reused.rows = match (chain, &layer.shared) {
+            (Chain::Dense, _) => 0,
+            (_, Some(_)) => rows + layer.tokens,
+            (_, None) => rows,
+        };
+        let results = reused.matrix(layer.result_type(), layer.hidden);
+        let shared_buffers = arena.next.max(reused.next);
+        let shared_bytes = layer
+            .shared
+            .as_ref()
+            .map_or(0, |shared| Self::at(0, &layer.of_shared(shared), Chain::Dense).1);
         let placement = Placement { rows, matrix_rows: rows.max(1), alignment: 1, least_rows: 0 };
         let workspace = Self {
             chain,
@@ -131,22 +164,30 @@ impl Workspace {
             slot_rows,
             row_tokens,
             offsets,
+            shared_buffers,
             gathered,
             projected,
             activated,
             results,
         };
-        (workspace, (arena.next.max(reused.next) - address) as usize)
+        (workspace, (shared_buffers - address) as usize + shared_bytes)
+    }
+
+    /// The buffers of the shared expert, given as a layer of its own.
+    pub fn of_shared(&self, shared: &Layer) -> Self {
+        let address = self.results.address_of(0, self.placement.rows, 0);
+        let results = Matrices { address, ..self.results };
+        Self { results, ..Self::at(self.shared_buffers, shared, Chain::Dense).0 }
     }
 
     pub fn gate_up_job(&self, layer: &Layer) -> GemmJob {
         let gated = self
             .chain
             .is_gated()
-            .then_some(GatedOutput { gating: layer.gating, scales: self.activated.scales });
+            .then_some(GatedOutput { gating: layer.gating(), scales: self.activated.scales });
         let out = if gated.is_some() { self.activated.values } else { self.projected };
         let tokens = match self.chain {
-            Chain::Unfused | Chain::Fused => None,
+            Chain::Unfused | Chain::Fused | Chain::Dense => None,
             Chain::Gathering => Some(TokenFeed {
                 table: self.row_tokens,
                 ..TokenFeed::new(Feed::Gather, self.gathered.values)
@@ -159,37 +200,44 @@ impl Workspace {
                 })
             }
         };
-        let shape = [2 * layer.intermediate, layer.hidden];
-        GemmJob {
-            gated,
-            tokens,
-            ..self.job(layer, (self.gathered, layer.gate_up), shape, out, false)
-        }
+        let in_place = self.chain.reads_tokens_in_place(layer);
+        let a = if in_place { layer.x } else { self.gathered.factor() };
+        let shape = [layer.projected_cols(), layer.hidden];
+        GemmJob { gated, tokens, ..self.job(layer, (a, layer.gate_up.weights), shape, out, false) }
     }
 
     /// The kernels since the groups were written have all waited for that before they let the next one start.
     pub fn down_job(&self, layer: &Layer) -> GemmJob {
         let activation =
-            TokenFeed { gating: layer.gating, ..TokenFeed::new(Feed::Activate, self.projected) };
+            TokenFeed { gating: layer.gating(), ..TokenFeed::new(Feed::Activate, self.projected) };
         let (tokens, shape) = (
             (self.chain == Chain::Short).then_some(activation),
             [layer.hidden, layer.intermediate],
         );
         GemmJob {
             tokens,
-            ..self.job(layer, (self.activated, layer.down), shape, self.results, true)
+            ..self.job(
+                layer,
+                (self.activated.factor(), layer.down.weights),
+                shape,
+                self.results,
+                true,
+            )
         }
     }
 
     fn job(
         &self,
         layer: &Layer,
-        (a, b): (QuantizedRows, Factor),
+        (a, b): (Factor, Factor),
         [n, k]: [usize; 2],
         out: Matrices,
         is_settled: bool,
     ) -> GemmJob {
-        let a = Factor { values: a.values, scales: Some(Scales::of(a.scales, Format::FP8_TOKEN)) };
+        let product = Product::plain([layer.experts, layer.slots(), n, k], a, b, out);
+        if self.chain == Chain::Dense {
+            return product.job();
+        }
         let (form, entries, first_label) =
             match layer.slot_ids().filter(|_| self.chain == Chain::Short) {
                 Some(ids) => (RowForm::Labels, ids, layer.first_expert),
@@ -205,7 +253,6 @@ impl Workspace {
             is_settled,
             is_shuffled: true,
         };
-        let product = Product::plain([layer.experts, layer.slots(), n, k], a, b, out);
         GemmJob { grouping: Grouping::Rows(groups), ..product.job() }
     }
 }
