@@ -65,6 +65,21 @@ def _route_and_run(x, logits, gate_up, down):
     return fg.moe(x, *routing, gate_up, down, clamp=7.0), *routing
 
 
+def _moe_variants(x, logits, gate_up, down, bias):
+    return fg.moe(
+        x,
+        *fg.route(logits, 2),
+        fg.quantize(gate_up, "mxfp4"),
+        down,
+        activation="situ",
+        situ_betas=(2.0, 9.0),
+        interleaved=True,
+        down_bias=bias,
+        shared_gate_up=gate_up[0],
+        shared_down=down[0],
+    )
+
+
 def _ragged_attention(x, offsets):
     options = {"query_offsets": offsets, "key_offsets": offsets, "return_lse": True}
     out, lse = fg.attention(x, x, x, **options)
@@ -195,6 +210,14 @@ def calls(m, device):
         "route and moe": (
             _route_and_run,
             (a16, floats(m, GROUPS), _stack(256, BLOCK, device), _stack(K, BLOCK, device, 128)),
+        ),
+        "moe variants": (
+            _moe_variants,
+            (
+                a16,
+                floats(m, GROUPS),
+                *(integers(GROUPS, *shape, device=device) for shape in ((64, K), (K, 32), (K,))),
+            ),
         ),
         "indexer_logits": (
             lambda q, weights, *keys: fg.indexer_logits(q, weights, fg.RangedKeys(*keys)),

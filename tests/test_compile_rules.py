@@ -107,11 +107,12 @@ class Draw(random.Random):
         return {"logits": logits, "top_k": self.randint(0, 8), "scores": "softmax"}
 
     def moe(self):
-        t, h = self.size(), self.size()
-        tokens = self.choice([self.floats(t, h), self.quantized(t, h, names=["token"])])
+        t, h, is_fp8 = self.size(), self.even(), self.random() < 0.5
+        tokens = self.floats(t, h, types=FLOATS if is_fp8 else HALVES)
+        tokens = self.choice([tokens, self.quantized(t, h, names=["token"])])
         experts = {
-            name: self.quantized(2, *shape, names=["block"])
-            for name, shape in (("gate_up", (6, h)), ("down", (h, 3)))
+            name: self.quantized(2, *shape, names=["block"] if is_fp8 else ["mxfp4", "nvfp4"])
+            for name, shape in (("gate_up", (8, h)), ("down", (h, 4)))
         }
         routing = {"ids": zeros(t, 2), "weights": self.floats(t, 2)}
         return {"tokens": tokens} | routing | experts | self.out_dtype()

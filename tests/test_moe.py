@@ -62,6 +62,14 @@ def test_fp8_tokens_give_the_same_bits(device):
     assert_same_bits(ferrogemm.moe(**fp8), ferrogemm.moe(**inputs))
 
 
+@pytest.mark.parametrize("shape", [(), (4, 1, 1)])
+def test_one_scale_for_a_tensor_or_an_expert(device, shape):
+    inputs = layer(device)
+    for name in ("gate_up", "down"):
+        inputs[name] = inputs[name][0], ((torch.rand(shape) + 0.5) / 16).to(device)
+    assert relative_error(ferrogemm.moe(**inputs), expected(**inputs)) < TOLERANCE
+
+
 def test_result_types(device):
     inputs = layer(device)
     wide = ferrogemm.moe(**inputs, out_dtype=torch.float32)
@@ -127,6 +135,15 @@ def test_scratch_memory_is_as_documented(tokens):
         ("first_expert", lambda x: {"first_expert": -1}),
         ("total_experts", lambda x: {"total_experts": 3}),
         ("clamp", lambda x: {"clamp": -1.0}),
+        ("activation", lambda x: {"activation": 1}),
+        ("situ_betas", lambda x: {"situ_betas": (4.0, 25.0)}),
+        ("situ_betas", lambda x: {"activation": "situ", "situ_betas": (4.0,)}),
+        ("activation_format", lambda x: {"activation_format": 8}),
+        ("gate_up_bias", lambda x: {"gate_up_bias": torch.zeros(4, 128)}),
+        ("down_bias", lambda x: {"down_bias": torch.zeros(256)}),
+        ("shared_down", lambda x: {"shared_gate_up": x["tokens"]}),
+        ("shared_gate_up", lambda x: {"shared_gate_up": x["gate_up"], "shared_down": x["down"]}),
+        ("out", lambda x: {"down_bias": (out := torch.zeros(40, 256))[:4], "out": out}),
         ("out", lambda x: {"out": x["tokens"]}),
     ],
 )

@@ -23,13 +23,14 @@ def coded(name, *shape):
     return fg.quantize(ones(*shape), name)
 
 
-def moe(name="block", tokens=None, top_k=2, down=None):
+def moe(name="block", tokens=None, top_k=2, down=None, **options):
     def weights(name, *shape):
         return coded(name, *shape) if isinstance(name, str) else ones(*shape, dtype=name)
 
-    ids, tokens = torch.zeros(3, top_k, dtype=torch.int32), tokens or ones(3, 128)
+    ids = torch.zeros(3, top_k, dtype=torch.int32)
+    tokens = ones(3, 128) if tokens is None else tokens
     experts = weights(name, 2, 128, 128), weights(down or name, 2, 128, 64)
-    return fg.moe(tokens, ids, floats(3, top_k), *experts)
+    return fg.moe(tokens, ids, floats(3, top_k), *experts, **options)
 
 
 def indexer(heads=8, size=64, **changes):
@@ -56,9 +57,13 @@ X, X8 = ones(4, 128), coded("token", 4, 128)
 
 # The argument that the message names, and the call.
 CALLS = [
-    *[("gate_up", lambda name=name: moe(name)) for name in ("mxfp4", "nvfp4", "mxfp8")],
-    *[("gate_up", lambda name=name: moe(name)) for name in (torch.bfloat16, torch.float32)],
-    ("down", lambda: moe(down="mxfp4")),
+    ("gate_up", lambda: moe(torch.float32)),
+    ("gate_up", lambda: moe(torch.bfloat16, tokens=coded("token", 3, 128))),
+    ("down", lambda: moe(down=torch.bfloat16, activation_format="token")),
+    ("activation", lambda: moe(activation="reglu")),
+    ("activation_format", lambda: moe("mxfp4", activation_format="nvfp4")),
+    ("activation_format", lambda: moe(tokens=coded("token", 3, 128), activation_format="mxfp8")),
+    ("tokens", lambda: moe("mxfp4", tokens=floats(3, 128))),
     ("tokens", lambda: moe(tokens=coded("mxfp8", 3, 128))),
     ("tokens", lambda: moe(tokens=coded("nvfp4", 3, 128))),
     ("b", lambda: fg.gemm(X8, X.T)),

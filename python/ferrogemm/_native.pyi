@@ -150,18 +150,28 @@ def moe(
     tokens: Operand,
     ids: Tensor,
     weights: Tensor,
-    gate_up: Pair | Stated,
-    down: Pair | Stated,
+    gate_up: Operand,
+    down: Operand,
     *,
     first_expert: int = 0,
     total_experts: int | None = None,
     up_first: bool = False,
     clamp: float | None = None,
+    activation: Literal["swiglu", "swiglu_oai", "geglu", "geglu_tanh", "relu2", "situ"] = "swiglu",
+    situ_betas: tuple[float, float] | None = None,
+    activation_format: Literal["token", "mxfp8"] | Format | None = None,
+    interleaved: bool = False,
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    weights_on_input: bool = False,
+    shared_gate_up: Operand | None = None,
+    shared_down: Operand | None = None,
+    shared_weights: Tensor | None = None,
     out: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
     settings: Settings | None = None,
 ) -> Tensor:
-    """Runs a block-FP8 mixture-of-experts layer with SwiGLU, and returns its result."""
+    """Runs a mixture-of-experts layer, and returns its result."""
 
 def dequantize(
     x: Pair | Triple | Stated,

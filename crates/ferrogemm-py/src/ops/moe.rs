@@ -1,11 +1,13 @@
 //! `ferrogemm.moe`.
 
-use ferrogemm::Moe;
 use ferrogemm::internals::{MoeBuffers, MoeStep};
+use ferrogemm::{Activation, Moe};
 use pyo3::prelude::*;
+use pyo3::pybacked::PyBackedStr;
 
 use crate::call::{Call, Gradients, Names, Object};
-use crate::error::Result;
+use crate::error::{Failure, Result};
+use crate::format::Format;
 use crate::options::{Given, choice, count, flag, scalar};
 
 const STEPS: &[(&str, MoeStep)] = &[
@@ -16,21 +18,39 @@ const STEPS: &[(&str, MoeStep)] = &[
     ("combine", MoeStep::Combine),
 ];
 
-/// Runs a block-FP8 mixture-of-experts layer with SwiGLU, and returns its result, [T, H].
+const SHARED: [Names; 2] = [
+    Names { values: "shared_gate_up", scales: "shared_gate_up's scales" },
+    Names { values: "shared_down", scales: "shared_down's scales" },
+];
+
+/// Runs a mixture-of-experts layer, and returns its result, [T, H].
 ///
 /// `tokens` is [T, H]: floats, or a pair of E4M3 values and scales. `ids` and `weights` are
-/// [T, top_k]. `gate_up` [E, 2 I, H] and `down` [E, H, I] are pairs, and belong to the experts with
-/// ids from `first_expert` on; any other id adds nothing. `total_experts`, on all devices together,
-/// only steers the planner. `up_first` exchanges the halves of `gate_up`, and `clamp` caps the gate
-/// and the up's magnitude. Without `out` or `out_dtype` the result has the type of `tokens`, or BF16
-/// for FP8.
+/// [T, top_k]. `gate_up` [E, 2 I, H] and `down` [E, H, I] are in BF16, FP16 or any quantized format,
+/// and belong to the experts with ids from `first_expert` on; any other id adds nothing.
+/// `total_experts`, on all devices together, only steers the planner.
+///
+/// `activation` is "swiglu", "swiglu_oai", "geglu", "geglu_tanh", "situ", whose `situ_betas` are
+/// (4, 25) unless given, or "relu2", for which `gate_up` holds only ups. `clamp` first caps the gate
+/// and the up's magnitude. `up_first` exchanges gates and ups, and under `interleaved` they take
+/// turns row by row. `activation_format`, "token" or "mxfp8", quantizes what both weights multiply.
+///
+/// `gate_up_bias` is [E, 2 I] and `down_bias` [E, H]. Under `weights_on_input` the routing weights
+/// multiply the experts' inputs. `shared_gate_up` [2 S, H] and `shared_down` [H, S] add an expert
+/// for every token, times any `shared_weights` [T]. Without `out` or `out_dtype` the result has the
+/// type of `tokens`, or BF16 for FP8.
 #[pyfunction]
 #[pyo3(signature = (
     tokens, ids, weights, gate_up, down, *, first_expert=None, total_experts=None, up_first=None,
-    clamp=None, out=None, out_dtype=None, settings=None
+    clamp=None, activation=None, situ_betas=None, activation_format=None, interleaved=None,
+    gate_up_bias=None, down_bias=None, weights_on_input=None, shared_gate_up=None, shared_down=None,
+    shared_weights=None, out=None, out_dtype=None, settings=None
 ))]
 #[pyo3(text_signature = "(tokens, ids, weights, gate_up, down, *, first_expert=0, \
-    total_experts=None, up_first=False, clamp=None, out=None, out_dtype=None, settings=None)")]
+    total_experts=None, up_first=False, clamp=None, activation='swiglu', situ_betas=None, \
+    activation_format=None, interleaved=False, gate_up_bias=None, down_bias=None, \
+    weights_on_input=False, shared_gate_up=None, shared_down=None, shared_weights=None, out=None, \
+    out_dtype=None, settings=None)")]
 pub fn moe<'py>(
     tokens: &Object<'py>,
     ids: &Object<'py>,
@@ -41,18 +61,61 @@ pub fn moe<'py>(
     total_experts: Option<&Object<'py>>,
     up_first: Option<&Object<'py>>,
     clamp: Option<&Object<'py>>,
+    activation: Option<&Object<'py>>,
+    situ_betas: Option<&Object<'py>>,
+    activation_format: Option<&Object<'py>>,
+    interleaved: Option<&Object<'py>>,
+    gate_up_bias: Option<&Object<'py>>,
+    down_bias: Option<&Object<'py>>,
+    weights_on_input: Option<&Object<'py>>,
+    shared_gate_up: Option<&Object<'py>>,
+    shared_down: Option<&Object<'py>>,
+    shared_weights: Option<&Object<'py>>,
     out: Option<&Object<'py>>,
     out_dtype: Option<&Object<'py>>,
     settings: Option<&Object<'py>>,
 ) -> Result<Object<'py>> {
     Call::with(tokens.py(), settings, Gradients::Refuse, |call| {
+        let format = activation_format.map(|format| Format::read("activation_format", format));
         let moe = read_layer(call, [tokens, ids, weights, gate_up, down])?
             .given(count("total_experts", total_experts)?, Moe::total_experts)
             .given(count("first_expert", first_expert)?, Moe::first_expert)
             .given(flag("up_first", up_first)?, Moe::up_first)
-            .given(scalar("clamp", clamp, "a float or None")?, Moe::clamp);
-        call.run(&moe, ["out"], out, out_dtype)
+            .given(scalar("clamp", clamp, "a float or None")?, Moe::clamp)
+            .given(read_activation(activation, situ_betas)?, Moe::activation)
+            .given(format.transpose()?, Moe::activation_format)
+            .given(flag("interleaved", interleaved)?, Moe::interleaved)
+            .given(call.optional("gate_up_bias", gate_up_bias)?, Moe::gate_up_bias)
+            .given(call.optional("down_bias", down_bias)?, Moe::down_bias)
+            .given(flag("weights_on_input", weights_on_input)?, Moe::weights_on_input)
+            .given(call.optional("shared_weights", shared_weights)?, Moe::shared_weights);
+        let half_missing = |names: Names| {
+            Failure::invalid(names.values, "both weights of the shared expert", "None")
+        };
+        let moe = match (shared_gate_up, shared_down) {
+            (None, None) => &moe,
+            (Some(first), Some(second)) => &moe
+                .shared_expert(call.operand(SHARED[0], first)?, call.operand(SHARED[1], second)?),
+            (None, Some(_)) => return Err(half_missing(SHARED[0])),
+            (Some(_), None) => return Err(half_missing(SHARED[1])),
+        };
+        call.run(moe, ["out"], out, out_dtype)
     })
+}
+
+fn read_activation(
+    name: Option<&Object<'_>>,
+    betas: Option<&Object<'_>>,
+) -> Result<Option<Activation>> {
+    let name = scalar::<PyBackedStr>("activation", name, "a str")?;
+    let activation = name.map(|name| name.parse()).transpose()?;
+    match (activation, scalar::<[f32; 2]>("situ_betas", betas, "a pair of floats")?) {
+        (_, None) => Ok(activation),
+        (Some(Activation::Situ { .. }), Some([gate_beta, up_beta])) => {
+            Ok(Some(Activation::Situ { gate_beta, up_beta }))
+        }
+        _ => Err(Failure::invalid("situ_betas", "None unless the activation is 'situ'", "a pair")),
+    }
 }
 
 fn read_layer<'a, 'py>(
