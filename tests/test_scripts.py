@@ -168,6 +168,7 @@ def test_two_ranks_match_one_process():
             r"Ready after(.|\n)*After 8 calls",
         ),
         ("benchmarks/moe.py --dry-run --no-peers --skewed --tokens 9", r"tokens=9 skew=0.9 +\d"),
+        ("benchmarks/moe_models.py --dry-run --tokens 2", r"V4-Flash.*\ntokens=2( +[\d.e-]+){9}"),
         ("benchmarks/accumulation.py", r"fast +[\d.]+ [\d.]+e-0[67]"),
         ("benchmarks/topk.py --dry-run --peer plain_peer", r"Geometric mean [\d.]+"),
         ("benchmarks/attention.py --dry-run --tilings", r"128, causal( +[\d.]+){8}\n +ours 0"),
