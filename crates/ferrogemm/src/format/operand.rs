@@ -28,7 +28,7 @@ impl<'a> Operand<'a> {
     /// all. The last block of an axis may be partial, and a scalar scales the whole tensor.
     ///
     /// Every operation takes E4M3 values with such FP32 scales. [`Dequantize`](crate::Dequantize)
-    /// and the products, but not [`Moe`](crate::Moe), also take:
+    /// and the products, and [`Moe`](crate::Moe) for its weights, also take:
     ///
     /// - E5M2 values, and E2M1x2 values with their pairs along K, which may be typed as U8;
     /// - E8M0 scales, which may be typed as U8, and blocks of 32 along either axis;
