@@ -88,6 +88,8 @@ fn a_model_gives_its_layers_and_their_kernels() {
     for kernel in ["_gemm_e4m3", "_grouped_gemm", "_quantize", "_moe_combine", "logits", "top"] {
         assert!(report.contains(kernel), "{kernel} is not in {report}");
     }
+    // Few BF16 tokens need no gather, but few FP8 ones do, with either type of id.
+    assert!(["i32", "i64"].iter().all(|id| report.contains(&format!("_moe_gather_{id}_e4m3\n"))));
     assert!(with_config(deepseek().to_string(), "--list --tp 8", 0).contains("fp8 256x512x7168\n"));
     assert!(with_config(qwen().to_string(), "", 0).contains("compiled"));
 }
