@@ -8,7 +8,7 @@ use pyo3::pybacked::PyBackedStr;
 use crate::call::{Call, Gradients, Names, Object};
 use crate::error::{Failure, Result};
 use crate::format::Format;
-use crate::options::{Given, choice, count, flag, scalar};
+use crate::options::{choice, count, flag, scalar};
 
 const STEPS: &[(&str, MoeStep)] = &[
     ("sort", MoeStep::Sort),
@@ -76,31 +76,41 @@ pub fn moe<'py>(
     settings: Option<&Object<'py>>,
 ) -> Result<Object<'py>> {
     Call::with(tokens.py(), settings, Gradients::Refuse, |call| {
+        let moe = &mut read_layer(call, [tokens, ids, weights, gate_up, down])?;
         let format = activation_format.map(|format| Format::read("activation_format", format));
-        let moe = read_layer(call, [tokens, ids, weights, gate_up, down])?
-            .given(count("total_experts", total_experts)?, Moe::total_experts)
-            .given(count("first_expert", first_expert)?, Moe::first_expert)
-            .given(flag("up_first", up_first)?, Moe::up_first)
-            .given(scalar("clamp", clamp, "a float or None")?, Moe::clamp)
-            .given(read_activation(activation, situ_betas)?, Moe::activation)
-            .given(format.transpose()?, Moe::activation_format)
-            .given(flag("interleaved", interleaved)?, Moe::interleaved)
-            .given(call.optional("gate_up_bias", gate_up_bias)?, Moe::gate_up_bias)
-            .given(call.optional("down_bias", down_bias)?, Moe::down_bias)
-            .given(flag("weights_on_input", weights_on_input)?, Moe::weights_on_input)
-            .given(call.optional("shared_weights", shared_weights)?, Moe::shared_weights);
-        let half_missing = |names: Names| {
-            Failure::invalid(names.values, "both weights of the shared expert", "None")
-        };
-        let moe = match (shared_gate_up, shared_down) {
-            (None, None) => &moe,
-            (Some(first), Some(second)) => &moe
-                .shared_expert(call.operand(SHARED[0], first)?, call.operand(SHARED[1], second)?),
-            (None, Some(_)) => return Err(half_missing(SHARED[0])),
-            (Some(_), None) => return Err(half_missing(SHARED[1])),
-        };
-        call.run(moe, ["out"], out, out_dtype)
+        set(moe, count("total_experts", total_experts)?, Moe::total_experts);
+        set(moe, count("first_expert", first_expert)?, Moe::first_expert);
+        set(moe, flag("up_first", up_first)?, Moe::up_first);
+        set(moe, scalar("clamp", clamp, "a float or None")?, Moe::clamp);
+        set(moe, read_activation(activation, situ_betas)?, Moe::activation);
+        set(moe, format.transpose()?, Moe::activation_format);
+        set(moe, flag("interleaved", interleaved)?, Moe::interleaved);
+        set(moe, call.optional("gate_up_bias", gate_up_bias)?, Moe::gate_up_bias);
+        set(moe, call.optional("down_bias", down_bias)?, Moe::down_bias);
+        set(moe, flag("weights_on_input", weights_on_input)?, Moe::weights_on_input);
+        set(moe, call.optional("shared_weights", shared_weights)?, Moe::shared_weights);
+        match (shared_gate_up, shared_down) {
+            (None, None) => {}
+            (Some(first), Some(second)) => {
+                *moe = moe.shared_expert(
+                    call.operand(SHARED[0], first)?,
+                    call.operand(SHARED[1], second)?,
+                )
+            }
+            (first, _) => {
+                let missing = SHARED[usize::from(first.is_some())].values;
+                return Err(Failure::invalid(missing, "both weights of the shared expert", "None"));
+            }
+        }
+        call.run(&*moe, ["out"], out, out_dtype)
     })
+}
+
+/// As `Given::given`, but the builder is large, so an absent option does not move it.
+fn set<'a, T>(moe: &mut Moe<'a>, option: Option<T>, setter: fn(Moe<'a>, T) -> Moe<'a>) {
+    if let Some(value) = option {
+        *moe = setter(*moe, value);
+    }
 }
 
 fn read_activation(

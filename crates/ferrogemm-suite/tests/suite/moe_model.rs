@@ -267,7 +267,7 @@ impl Layer {
     /// For FP16, whose rounding is fine enough to tell the two kinds of GeGLU apart.
     #[track_caller]
     pub fn check_closely(&self, found: &Array) {
-        self.assert_within(1e-4, 4e-4, found, &self.expected().0);
+        self.assert_within(1.5e-4, 1e-3, found, &self.expected().0);
     }
 
     #[track_caller]

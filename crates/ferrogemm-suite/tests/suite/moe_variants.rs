@@ -121,7 +121,6 @@ fn odd_sizes_and_strides(target: &Target) {
         layout: Layout::SPACED,
         ..Model::new(Format::BF16, [103, 77])
     };
-    // Only the biases lack vectors.
     let halves = Model { interleaved: false, layout: Layout::ODD_OFFSET, ..gpt_oss() };
     let widest = Model { tokens: 2, top_k: 31, ..all_parts };
     target.each([all_parts, halves, widest], Model::check);

@@ -8,15 +8,16 @@ use std::thread;
 use ferrogemm::DType::{BF16, E4M3, F16, F32};
 use ferrogemm::internals::{Graph, RawStream, Recorder, ScratchAllocator};
 use ferrogemm::{Device, DeviceSpec, Error, Gemm, Result, Tensor, TensorMut};
-use ferrogemm_suite::{Addend, Case, Data, Kind, Layout, Placed, Target, Test, tests};
+use ferrogemm_suite::{Addend, Case, Data, Format, Kind, Layout, Placed, Target, Test, tests};
 
 use crate::FLOATS;
 use crate::faults::copy;
+use crate::moe_model::{BLOCK_FP8, Model};
 
 pub fn tests() -> Vec<Test> {
     let mut tests = tests![
         Kind::ALL => first_call_from_a_new_thread, eight_threads_on_eight_streams;
-        &[Kind::Cpu] => warm_planning_allocates_nothing;
+        &[Kind::Cpu] => warm_planning_allocates_nothing, a_warm_layer_allocates_nothing;
         // The simulator allocates as it runs.
         &[Kind::Gpu] => a_warm_call_allocates_nothing;
     ];
@@ -117,6 +118,23 @@ fn warm_planning_allocates_nothing(_: &Target) {
     let before = ALLOCATIONS.get();
     call();
     assert_eq!(ALLOCATIONS.get(), before);
+}
+
+/// Block FP8 in its short and its long chains, and a layer with every kind of part.
+fn a_warm_layer_allocates_nothing(_: &Target) {
+    let stream = Arc::<Recorder>::default().stream(DeviceSpec::named("h100").unwrap());
+    let (shared, biases) = (Some((128, Format::BF16, Some(F32))), [Some(BF16); 2]);
+    let fp8 = Model::new(BLOCK_FP8, [128, 128]);
+    let variant =
+        Model { shared, biases, interleaved: true, ..Model::new(Format::MXFP4, [128, 128]) };
+    for model in [Model { tokens: 1, ..fp8 }, Model { tokens: 400, ..fp8 }, variant] {
+        let placed = model.generate().place(&stream);
+        let mut out = placed.new_output();
+        placed.moe().run(&stream, out.tensor_mut()).unwrap();
+        let before = ALLOCATIONS.get();
+        placed.moe().run(&stream, out.tensor_mut()).unwrap();
+        assert_eq!(ALLOCATIONS.get(), before, "{model:?}");
+    }
 }
 
 /// K is odd, so the graph also holds a repacking pass and its scratch memory.
