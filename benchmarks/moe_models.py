@@ -64,7 +64,8 @@ class Layer:
         if self.activation_format:
             row = restored(ferrogemm.quantize(row.float()[None], self.activation_format))[0]
         stack, bias = getattr(self, name), self.options.get(f"{name}_bias")
-        product = restored(type(stack)(*(part[expert] for part in stack))) @ row
+        parts = tuple(part[expert] if isinstance(part, Tensor) else part for part in stack)
+        product = restored(parts) @ row
         return product if bias is None else product + bias[expert]
 
     def expected(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:

@@ -25,6 +25,12 @@ impl RowFormat {
         }
     }
 
+    /// Whether some kernel multiplies such rows by these weights.
+    pub fn meets(self, weights: &Factor) -> bool {
+        let values = Matrices::rows(0, self.element(), 0);
+        Rows { format: self, values, scales: values }.factor().check_meets(weights).is_ok()
+    }
+
     pub fn of(format: Format) -> Option<Self> {
         [Self::Fp8, Self::Mxfp8].into_iter().find(|rows| rows.format() == Some(format))
     }

@@ -195,8 +195,8 @@ impl Moe<'_> {
                 return Err(Error::unsupported(role.values, "16 bits or fewer", found()));
             }
             let weights = Factor::new(operand, role, device, Accepted::All)?;
-            if chosen.is_some() && weights.scales.is_none() {
-                let taken = "quantized values, since the activations are";
+            if chosen.is_some_and(|rows| !rows.meets(&weights)) {
+                let taken = "weights that go with FP8 activations";
                 return Err(Error::unsupported(role.values, taken, found()));
             }
             let rows = chosen.unwrap_or_else(|| RowFormat::usual(&weights, float));
