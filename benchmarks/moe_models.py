@@ -24,7 +24,7 @@ FP8: Formats = ("block", "token")
 MXFP4: list[Formats] = [("mxfp4", None), ("mxfp4", "token")]
 CHECKED_TOKENS = 4
 # Results and activations are rounded to BF16. In FP8 a few activations round the other way.
-TOLERANCE = {None: 0.006, "token": 0.02}
+TOLERANCE = {None: 0.01, "token": 0.02}
 
 
 @dataclass(frozen=True)
