@@ -4,8 +4,11 @@
 
 struct Range { i32 start, length; };
 
-template <bool PAGED> DEVICE Range range_of(const Ranges& ranges, u32 sequence, u32 step) {
-    i32 start = 0, end = larger(element<i32>(ranges.ends, 0, sequence, step), 0);
+// As the `Index` of the functions below, for reads while the previous kernel may still be writing.
+using EarlyIndex = volatile i32;
+
+template <bool PAGED, class Index = i32> DEVICE Range range_of(const Ranges& ranges, u32 sequence, u32 step) {
+    i32 start = 0, end = larger<i32>(element<Index>(ranges.ends, 0, sequence, step), 0);
     if constexpr (PAGED) end -= ranges.first_shortfall - i32(step) * ranges.shortfall_step;
     else start = clamp(element<i32>(ranges.starts, 0, sequence, step), 0, ranges.keys);
     return {start, clamp(smaller(end, ranges.keys) - start, 0, ranges.longest)};
@@ -18,9 +21,9 @@ template <bool PAGED> DEVICE Range range_of_row(const Ranges& ranges, u32 row) {
 struct Place { u32 page, offset; };
 
 // The page is as the table has it, so nothing waits for that read yet.
-DEVICE Place listed_place(const Pages& pages, u32 sequence, u32 key) {
+template <class Index = i32> DEVICE Place listed_place(const Pages& pages, u32 sequence, u32 key) {
     u32 entry = __umul64hi(2 * key, pages.size_reciprocal);
-    return {element<u32>(pages.table, 0, sequence, entry), key - entry * pages.size};
+    return {u32(element<Index>(pages.table, 0, sequence, entry)), key - entry * pages.size};
 }
 
 DEVICE Place clamped(const Pages& pages, Place place) {

@@ -1,5 +1,6 @@
 // The indexer's logits (MQA logits): persistent and warp-specialised.
 #pragma once
+#include "indexer/early_prefetch.cuh"
 #include "indexer/plain_loaders.cuh"
 #include "indexer/sm100.cuh"
 
@@ -26,7 +27,7 @@ template <class Config> DEVICE void indexer_logits(const Parameters& parameters)
     // warp is last.
     constexpr bool HAS_MMA_WARP = Config::tmem_columns > 0;
     constexpr u32 LOADER = SharedLayout<Config>::CONSUMER_WARPS,
-                  FILLERS = Schedule<Config>::WARPS - LOADER - 1 - HAS_MMA_WARP;
+                  FILLERS = Config::threads / WARP_SIZE - LOADER - 1 - HAS_MMA_WARP;
     constexpr u32 MMA_WARP = LOADER + 1 + FILLERS;
 
     u32 shared = dynamic_shared_base(), warp = warp_index();
@@ -50,13 +51,15 @@ template <class Config> DEVICE void indexer_logits(const Parameters& parameters)
         u32 mixed = 0;
         UNROLL for (u32 byte = 2 * sizeof(TensorMap); byte < sizeof(Parameters); byte += 64)
             mixed ^= words[byte / 4];
-        costs[warp] = mixed;
+        costs[0] = mixed;
     }
     u32 first_column = 0;
     if constexpr (HAS_MMA_WARP) first_column = TmemScores<Config>::set_up(shared, warp == MMA_WARP);
     else __syncthreads();
+    if constexpr (Config::splits_keys && Config::box_keys > 0 && !Config::is_portable)
+        if (warp == LOADER + 1) prefetch_first_keys<Config>(parameters);
     wait_for_previous_kernel();
-    Schedule<Config>::survey(parameters, costs, warp);
+    if (warp <= LOADER) Schedule<Config>::survey(parameters, costs, warp);
 
     if (HAS_MMA_WARP && warp == MMA_WARP) {
         if constexpr (HAS_MMA_WARP) issue_products(slots, stages, first_column);

@@ -3,6 +3,8 @@
 #pragma once
 #include "common/warp_scan.cuh"
 #include "indexer/keys.cuh"
+#include "ptx/barrier.cuh"
+#include "ptx/wgmma.cuh"
 
 // Neighbouring rows of one sequence, and the stages of keys that they are scored against.
 struct Tile {
@@ -14,7 +16,7 @@ template <class Config> DEVICE u32 stages_of(const Tile& tile) {
     return ceil_div(u32(tile.end_key - tile.first_key), Config::stage_keys);
 }
 
-template <class Config> DEVICE Tile tile_at(const Parameters& parameters, u32 index) {
+template <class Config, class Index = i32> DEVICE Tile tile_at(const Parameters& parameters, u32 index) {
     if (index >= parameters.tiles) return {};
     Tile tile{0, index * Config::tile_rows};
     if constexpr (Config::splits_keys || Config::has_ids) tile = {index, 0};
@@ -30,8 +32,8 @@ template <class Config> DEVICE Tile tile_at(const Parameters& parameters, u32 in
     }
     i32 first = 0x7fffffff;
     UNROLL for (u32 row = 0; row < Config::tile_rows; ++row) {
-        Range range =
-            range_of<Config::is_paged>(parameters.ranges, tile.sequence, tile.step + smaller(row, tile.rows - 1));
+        Range range = range_of<Config::is_paged, Index>(
+            parameters.ranges, tile.sequence, tile.step + smaller(row, tile.rows - 1));
         if (range.length > 0) {
             first = smaller(first, range.start);
             tile.end_key = larger(tile.end_key, range.start + range.length);
@@ -48,7 +50,8 @@ template <class Config> DEVICE u32 cost_of(const Tile& tile) {
 }
 
 template <class Config> struct Schedule {
-    static constexpr u32 WARPS = Config::threads / WARP_SIZE;
+    // The consumers and the loader, which make the survey.
+    static constexpr u32 WARPS = Config::warpgroups * WARPGROUP_WARPS + 1;
     u32 first_tile = 0;
     u64 cost_before = 0, begin = 0, end = 0;
 
@@ -63,7 +66,7 @@ template <class Config> struct Schedule {
         return round_up(ceil_div(parameters.tiles, WARPS), WARP_SIZE);
     }
 
-    // Called by the whole block. Each warp leaves the cost of a run of tiles in `costs`.
+    // Each of those warps leaves the cost of a run of tiles in `costs`.
     static DEVICE void survey(const Parameters& parameters, u64* costs, u32 warp) {
         if (is_short(parameters)) return;
         u32 share = tiles_per_warp(parameters), last = smaller((warp + 1) * share, parameters.tiles);
@@ -71,7 +74,7 @@ template <class Config> struct Schedule {
         NO_UNROLL for (u32 first = warp * share; first < last; first += WARP_SIZE)
             cost += __reduce_add_sync(ALL_LANES, cost_of<Config>(tile_at<Config>(parameters, first + lane_index())));
         if (lane_index() == 0) costs[warp] = cost;
-        __syncthreads();
+        sync_warps<WARPS>();
     }
 
     DEVICE Schedule(const Parameters& parameters, const u64* costs) {
@@ -83,10 +86,19 @@ template <class Config> struct Schedule {
         cost_before = from_lane(through - cost, passed);
     }
 
+    // For one warp by itself, before the previous kernel has finished.
+    DEVICE explicit Schedule(const Parameters& parameters) {
+        if (is_short(parameters)) return;
+        u64 cost = 0;
+        _Pragma("unroll 4") for (u32 first = 0; first < parameters.tiles; first += WARP_SIZE) cost += __reduce_add_sync(
+            ALL_LANES, cost_of<Config>(tile_at<Config, EarlyIndex>(parameters, first + lane_index())));
+        take_share(parameters, cost);
+    }
+
     // Called by one warp, which visits the block's part of each tile.
-    DEVICE void for_each_tile(const Parameters& parameters, auto visit) {
+    template <class Index = i32> DEVICE void for_each_tile(const Parameters& parameters, auto visit) {
         NO_UNROLL do {
-            Tile tile = tile_at<Config>(parameters, first_tile + lane_index());
+            Tile tile = tile_at<Config, Index>(parameters, first_tile + lane_index());
             u32 cost = cost_of<Config>(tile), through = running_sum(cost), total = from_last_lane(through);
             if (is_short(parameters)) take_share(parameters, total);
             auto stages_before = [&](u64 mark) {

@@ -21,6 +21,9 @@ DEVICE void sync_block() {
     __syncwarp();
 }
 
+// The same for the block's first `WARPS` warps alone.
+template <u32 WARPS> DEVICE void sync_warps() { asm volatile("bar.sync 1, %0;" : : "n"(WARPS * WARP_SIZE) : "memory"); }
+
 // These order only what `publish_barriers` or `release_shared_to_cluster` has released before them.
 DEVICE void arrive_at_cluster() { asm volatile("barrier.cluster.arrive.relaxed.aligned;" : : : "memory"); }
 DEVICE void wait_for_cluster() { asm volatile("barrier.cluster.wait.aligned;" : : : "memory"); }

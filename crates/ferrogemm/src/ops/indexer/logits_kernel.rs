@@ -175,7 +175,7 @@ impl KernelSpec for LogitsKernel {
     fn shared_bytes(&self) -> u32 {
         // Each key and each head has a line and a factor, and each place in a ring two barriers.
         let place = |lines: u32| lines * (LINE_BYTES + 4) + 16;
-        let (tile, survey) = (32, self.threads() / 32 * 8);
+        let (tile, survey) = (32, (self.warpgroups * 4 + 1) * 8);
         let tensor_memory = if self.accumulators() > 0 { self.accumulators() * 16 + 8 } else { 0 };
         self.stages * place(self.stage_keys)
             + QUERY_SLOTS * (place(self.tile_rows() * self.heads) + tile)
