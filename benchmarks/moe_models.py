@@ -42,6 +42,7 @@ GPT_OSS = {"activation": "swiglu_oai", "clamp": 7.0, "interleaved": True}
 MODELS = {
     "gpt-oss-120b": Model(128, 4, 2880, 2880, MXFP4, GPT_OSS, has_biases=True),
     "DeepSeek-V4-Flash": Model(256, 6, 4096, 2048, MXFP4, {"clamp": 10.0}),
+    "Kimi-K2.5": Model(384, 8, 7168, 2048, [("int4_g32", None)]),
 }
 
 

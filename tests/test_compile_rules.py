@@ -89,7 +89,11 @@ class Draw(random.Random):
     def linear(self):
         k = self.even()
         weight = self.quantized(self.size(), k, names=["block", "mxfp8"])
-        return {"x": self.floats(self.size(), k), "weight": weight} | self.out_dtype()
+        return {
+            "x": self.floats(self.size(), k),
+            "weight": weight,
+            "activation_format": self.choice([None, "token", "mxfp8"]),
+        } | self.out_dtype()
 
     def quantize(self):
         name = self.choice([*NAMES, *INT4[::5]])

@@ -205,8 +205,8 @@ def _operand(x, name):
     return operand, ferrogemm.dequantize(operand, out_dtype=torch.float32).cpu().double()
 
 
-def assert_near(found, expected):
-    assert (found.cpu() - expected).norm() <= 5e-5 * expected.norm()
+def assert_near(found, expected, bound=5e-5):
+    assert (found.cpu() - expected).norm() <= bound * expected.norm()
 
 
 @pytest.mark.parametrize(
@@ -237,8 +237,10 @@ def test_grouped_products(device, a_format, b_format):
     b, b_exact = _operand(torch.randn(3, 40, 256, device=device) * sizes, b_format)
     offsets = torch.tensor([0, 7, 7, 30], dtype=torch.int32, device=device)
     found = ferrogemm.grouped_gemm(a, b.T, offsets=offsets, out_dtype=torch.float32)
-    assert_near(found[:7], a_exact[:7] @ b_exact[0].T)
-    assert_near(found[7:], a_exact[7:] @ b_exact[2].T)
+    # W4A8 runs on a GPU's FP8 tensor cores, and has their bound.
+    bound = 3e-4 if (a_format, device) == ("token", "cuda") else 5e-5
+    assert_near(found[:7], a_exact[:7] @ b_exact[0].T, bound)
+    assert_near(found[7:], a_exact[7:] @ b_exact[2].T, bound)
 
 
 def test_bad_operands():

@@ -276,3 +276,43 @@ def test_launches(block, most):
     kernels = [event.name for event in profile.events() if event.device_type.name == "CUDA"]
     assert 1 <= len(kernels) <= most, kernels
     assert all(name.startswith("ferrogemm") for name in kernels), kernels
+
+
+@pytest.mark.parametrize("tokens", [3, 40])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_mxfp4_weights_may_take_fp8_activations(device, tokens, dtype):
+    x = torch.randn(tokens, 512, dtype=dtype, device=device)
+    weight = fg.quantize(torch.randn(136, 512, device=device), "mxfp4")
+    exact = [fg.dequantize(q, out_dtype=torch.float32).double() for q in (fg.quantize(x), weight)]
+    expected = exact[0] @ exact[1].T
+
+    def layer(x):
+        return fg.linear(x, weight, activation_format="token")
+
+    for call in (layer, torch.compile(layer, backend="aot_eager", fullgraph=True)):
+        found = call(x)
+        assert found.dtype == dtype
+        assert (found - expected).norm() < (
+            2.5e-3 if dtype == torch.bfloat16 else 5e-4
+        ) * expected.norm()
+
+
+@pytest.mark.parametrize(
+    ("precision", "activation_format", "error"),
+    [
+        ("mxfp4", "mxfp4", fg.UnsupportedError),
+        ("bf16", "token", fg.InvalidArgumentError),
+        ("fp8", "fp7", fg.InvalidArgumentError),
+    ],
+)
+def test_a_wrong_activation_format_is_named(precision, activation_format, error):
+    x, weight = torch.randn(3, 128), torch.randn(8, 128)
+    with pytest.raises(error, match=r"^activation_format:"):
+        fg.linear(x, weight, precision=precision, activation_format=activation_format)
+
+
+def test_int4_weights_take_no_quantized_activations():
+    with pytest.raises(fg.UnsupportedError, match=r"^weight:.*INT4"):
+        fg.linear(
+            torch.randn(3, 128), torch.randn(8, 128), precision="int4", activation_format="token"
+        )

@@ -195,6 +195,7 @@ def linear(
     x: Tensor,
     weight: Tensor | Sequence[Tensor | Format | None],
     bias: Tensor | None,
+    activation_format: str | Format | None,
     out_dtype: torch.dtype,
     settings: Settings | None,
 ) -> Tensor: ...

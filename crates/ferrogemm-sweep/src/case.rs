@@ -97,7 +97,7 @@ impl Case {
         Ok((call, out))
     }
 
-    /// The candidates of one planner, its favourite first: the mixed-input one's if there are any.
+    /// The candidates of one planner, its favourite first: that of the usual route.
     pub fn candidates(&self, device: &DeviceSpec) -> Result<Vec<Plan>> {
         // SAFETY: the product never runs.
         let (call, out) = unsafe { self.call(Pools::IMAGINARY, 0)? };
@@ -106,9 +106,8 @@ impl Case {
             Call::Product(product) => product.candidates(device, settings, out)?,
             Call::Linear(linear) => linear.candidates(device, settings, out)?,
         };
-        if plans.iter().any(|plan| plan.tiled().is_none()) {
-            plans.retain(|plan| plan.tiled().is_none());
-        }
+        let is_tiled = plans.first().is_some_and(|plan| plan.tiled().is_some());
+        plans.retain(|plan| plan.tiled().is_some() == is_tiled);
         plans.sort_by(|first, second| first.microseconds().total_cmp(&second.microseconds()));
         Ok(plans)
     }

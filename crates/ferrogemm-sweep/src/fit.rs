@@ -27,9 +27,25 @@ type Timing = (Pricing, f32, String);
 /// Those of one case.
 type Timings = Vec<Timing>;
 
-/// The coefficients of one model, with their names.
-fn coefficients(models: &mut CostModels, is_mixed: bool) -> Vec<(&'static str, &mut f32)> {
-    if is_mixed { models.mixed_input.coefficients() } else { models.hopper.coefficients() }
+/// Which coefficients are fitted.
+#[derive(Clone, Copy)]
+struct Free<'a> {
+    is_mixed: bool,
+    /// What their names start with.
+    prefix: &'a str,
+}
+
+fn coefficients<'m>(
+    models: &'m mut CostModels,
+    free: Free<'_>,
+) -> Vec<(&'static str, &'m mut f32)> {
+    let mut all = if free.is_mixed {
+        models.mixed_input.coefficients()
+    } else {
+        models.hopper.coefficients()
+    };
+    all.retain(|(name, _)| name.starts_with(free.prefix));
+    all
 }
 
 /// Reads the lines that `time` printed. Tilings that the planner no longer offers are passed over.
@@ -84,18 +100,17 @@ fn loss(model: &CostModels, case: &Case, timings: &Timings) -> f32 {
     regret / odds + 0.5 * error / weights
 }
 
-fn distance(mut model: CostModels, is_mixed: bool) -> f32 {
+fn distance(mut model: CostModels, free: Free<'_>) -> f32 {
     let mut present = CostModels::FITTED;
-    let pairs =
-        coefficients(&mut model, is_mixed).into_iter().zip(coefficients(&mut present, is_mixed));
+    let pairs = coefficients(&mut model, free).into_iter().zip(coefficients(&mut present, free));
     pairs.map(|((_, new), (_, old))| (*new / *old).ln().powi(2)).sum()
 }
 
 /// Anneals from the current coefficients, and returns the best model that it met with its loss.
-fn search(seed: usize, is_mixed: bool, loss: &impl Fn(&CostModels) -> f32) -> (CostModels, f32) {
+fn search(seed: usize, free: Free<'_>, loss: &impl Fn(&CostModels) -> f32) -> (CostModels, f32) {
     let start = (CostModels::FITTED, loss(&CostModels::FITTED));
     let (mut current, mut best) = (start, start);
-    let count = coefficients(&mut current.0, is_mixed).len();
+    let count = coefficients(&mut current.0, free).len();
     // Each coefficient's step grows when it succeeds and shrinks when it fails.
     let mut spreads = vec![0.2_f32; count];
     let mut draws = (seed << 32..).map(noise);
@@ -104,7 +119,7 @@ fn search(seed: usize, is_mixed: bool, loss: &impl Fn(&CostModels) -> f32) -> (C
         let moved = [step % count, (draw().abs() * 1e4) as usize % count];
         let mut trial = current.0;
         for index in moved {
-            *coefficients(&mut trial, is_mixed)[index].1 *= (spreads[index] * draw()).exp();
+            *coefficients(&mut trial, free)[index].1 *= (spreads[index] * draw()).exp();
         }
         let trial_loss = loss(&trial);
         let tolerance = 1e-3 * (1.0 - step as f32 / STEPS as f32).powi(2) * draw().abs();
@@ -127,6 +142,7 @@ fn search(seed: usize, is_mixed: bool, loss: &impl Fn(&CostModels) -> f32) -> (C
 pub fn fit(
     lines: impl Iterator<Item = std::io::Result<String>>,
     device: &DeviceSpec,
+    prefix: &str,
 ) -> Result<(), Box<dyn Error>> {
     let cases = read(lines, device)?;
     let kinds = || cases.iter().map(|(_, timings)| matches!(timings[0].0, Pricing::MixedInput(_)));
@@ -134,14 +150,17 @@ pub fn fit(
     if kinds().any(|kind| kind != is_mixed) {
         return Err("expected the times of one planner, got those of both".into());
     }
+    let free = Free { is_mixed, prefix };
+    if coefficients(&mut { CostModels::FITTED }, free).is_empty() {
+        return Err(format!("expected the start of a coefficient's name, got {prefix:?}").into());
+    }
     let total = |model: &CostModels| {
         let weight = |case: &Case| if case.product.groups.is_some() { GROUPED_WEIGHT } else { 1.0 };
         cases.iter().map(|(case, timings)| weight(case) * loss(model, case, timings)).sum::<f32>()
-            + INERTIA * distance(*model, is_mixed)
+            + INERTIA * distance(*model, free)
     };
-    let searches = (0..rayon::current_num_threads())
-        .into_par_iter()
-        .map(|seed| search(seed, is_mixed, &total));
+    let searches =
+        (0..rayon::current_num_threads()).into_par_iter().map(|seed| search(seed, free, &total));
     let (mut model, _) =
         searches.min_by(|first, second| first.1.total_cmp(&second.1)).expect("there is a thread");
 
@@ -164,7 +183,7 @@ pub fn fit(
         );
     }
     println!("choices take {:.3} of the best time", (regret / cases.len() as f32).exp());
-    coefficients(&mut model, is_mixed)
+    coefficients(&mut model, free)
         .iter()
         .for_each(|(name, value)| println!("{name}: {value:.3e},"));
     Ok(())

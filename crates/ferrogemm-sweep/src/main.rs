@@ -19,7 +19,8 @@ use rayon::prelude::*;
 const USAGE: &str = "usage:
   ferrogemm-sweep time MOST < cases      time each case's MOST likeliest plans on the first GPU
   ferrogemm-sweep compile MOST < cases   compile those plans for an H100, and list any that spill
-  ferrogemm-sweep fit GPU < times        fit the cost model to times taken on the named GPU";
+  ferrogemm-sweep fit GPU < times        fit the cost model to times taken on the named GPU
+  ferrogemm-sweep fit GPU PREFIX < times fit only the coefficients whose names start so";
 
 type Work = Vec<(Case, Vec<Plan>)>;
 
@@ -57,7 +58,8 @@ fn main() -> Result<(), Box<dyn Error>> {
             let device = DeviceSpec::named("h100")?;
             list_spills(&read_cases(&device, most.parse()?)?, &device)?;
         }
-        ["fit", gpu] => fit::fit(stdin().lines(), &DeviceSpec::named(gpu)?)?,
+        ["fit", gpu] => fit::fit(stdin().lines(), &DeviceSpec::named(gpu)?, "")?,
+        ["fit", gpu, prefix] => fit::fit(stdin().lines(), &DeviceSpec::named(gpu)?, prefix)?,
         _ => {
             eprintln!("{USAGE}");
             std::process::exit(2);

@@ -67,7 +67,8 @@ pub fn measure(gpu: &Gpu, work: &[(Case, Vec<Plan>)]) -> Result<()> {
         codes: pool(gpu, most(0), |x| E4M3::from_f32(x * 160.0))?,
         halves: pool(gpu, most(0), bf16::from_f32)?,
         scales: pool(gpu, most(1), |x| 0.006 + 0.0005 * x)?,
-        scale_codes: pool(gpu, most(1), |x| (120.0 + x) as u8)?,
+        // Like those of Gaussian weights, they seldom differ by more than a step.
+        scale_codes: pool(gpu, most(1), |x| (120.0 + 0.4 * x) as u8)?,
         out: pool(gpu, most(2), |x| x)?,
         offsets: pool(gpu, 4 << 20, |_| 0)?,
     };

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, Callable
+from typing import Any, Callable, Literal
 
 import torch
 from torch import Tensor
@@ -35,6 +35,7 @@ def linear(
     bias: Tensor | None = None,
     *,
     precision: Precision | None = None,
+    activation_format: Literal["token", "mxfp8"] | _native.Format | None = None,
     settings: _native.Settings | None = None,
 ) -> Tensor:
     """Computes `x @ weight.T + bias` in low precision, with gradients.
@@ -42,7 +43,8 @@ def linear(
     `x` is [..., K] in BF16, FP16 or FP32, and so is the result. `weight` is [N, K]: either a result
     of `quantize`, perhaps followed by its `Format`, or a master weight, which each call converts to
     `precision` ("fp8" by default). Under "bf16", "fp8" and "mxfp8", the backward products are in
-    that precision too. FP4 and INT4 have no backward pass.
+    that precision too. FP4 and INT4 have no backward pass. `activation_format` says what the
+    forward product quantizes `x` to, as for W4A8. By default four-bit weights leave it in 16 bits.
     """
     _check_activations(x, bias)
     if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
@@ -61,9 +63,9 @@ def linear(
         t is not None and t.requires_grad for t in (x, bias, *tensors)
     ):
         precision = precision or precision_of(parts)
-        y: Tensor = _Linear.apply(rows, bias, precision, settings, *parts)  # type: ignore[no-untyped-call]
+        y: Tensor = _Linear.apply(rows, bias, precision, activation_format, settings, *parts)  # type: ignore[no-untyped-call]
     else:
-        y = _forward(rows, bias, precision, settings, parts)
+        y = _forward(rows, bias, precision, activation_format, settings, parts)
     return y if x.ndim == 2 else y.view(*x.shape[:-1], y.shape[1])
 
 
@@ -120,21 +122,33 @@ def _autocast_type(x: Tensor) -> torch.dtype | None:
 
 
 def _product(
-    x: Tensor, weight: Any, bias: Tensor | None, dtype: torch.dtype, settings: Any
+    x: Tensor,
+    weight: Any,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+    settings: Any,
+    activation_format: Any = None,
 ) -> Tensor:
     """Activations that meet BF16 or four-bit weights stay unquantized, so they need 16 bits."""
     if isinstance(weight, Tensor) or (
-        x.dtype == torch.float32 and (holds_fp4(weight) or holds_int4(weight))
+        x.dtype == torch.float32
+        and activation_format is None
+        and (holds_fp4(weight) or holds_int4(weight))
     ):
         x = x.to(torch.bfloat16)
-    return _native.linear(x, weight, bias, dtype, settings)
+    return _native.linear(x, weight, bias, activation_format, dtype, settings)
 
 
 def _forward(
-    x: Tensor, bias: Tensor | None, precision: Any, settings: Any, parts: Sequence[Any]
+    x: Tensor,
+    bias: Tensor | None,
+    precision: Any,
+    activation_format: Any,
+    settings: Any,
+    parts: Sequence[Any],
 ) -> Tensor:
     weight = in_precision(parts[0], precision, settings) if len(parts) == 1 else parts
-    return _product(x, weight, bias, x.dtype, settings)
+    return _product(x, weight, bias, x.dtype, settings, activation_format)
 
 
 def _transposed(parts: Sequence[Any], precision: Precision, settings: Any) -> Any:
@@ -157,14 +171,20 @@ def _no_backward_pass(what: str) -> str:
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, bias: Tensor | None, precision: str, settings: Any, *parts: Any
+        ctx: Any,
+        x: Tensor,
+        bias: Tensor | None,
+        precision: str,
+        activation_format: Any,
+        settings: Any,
+        *parts: Any,
     ) -> Tensor:
         ctx.precision, ctx.settings = precision, settings
         ctx.bias_type = None if bias is None else bias.dtype
         if precision not in INFERENCE_ONLY:
             ctx.save_for_backward(x if parts[0].requires_grad else None, *parts[:2])
             ctx.stated_format = parts[2:]
-        return _forward(x, bias, precision, settings, parts)
+        return _forward(x, bias, precision, activation_format, settings, parts)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
@@ -179,7 +199,7 @@ class _Linear(torch.autograd.Function):
             x,
             *parts,
         )
-        return dx, dbias, None, None, dweight, *[None for _ in parts[1:]]
+        return dx, dbias, None, None, None, dweight, *[None for _ in parts[1:]]
 
 
 def _gradients(ctx: Any, dy: Tensor, x: Tensor | None, *parts: Any) -> tuple[Tensor | None, ...]:

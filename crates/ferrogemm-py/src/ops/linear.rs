@@ -5,6 +5,7 @@ use pyo3::prelude::*;
 
 use crate::call::{Call, Gradients, Names, Object};
 use crate::error::Result;
+use crate::format::Format;
 use crate::options::Given;
 
 const WEIGHT: Names = Names { values: "weight", scales: "weight's scales" };
@@ -15,12 +16,16 @@ pub fn linear<'py>(
     x: &Object<'py>,
     weight: &Object<'py>,
     bias: Option<&Object<'py>>,
+    activation_format: Option<&Object<'py>>,
     out_dtype: Option<&Object<'py>>,
     settings: Option<&Object<'py>>,
 ) -> Result<Object<'py>> {
     Call::with(x.py(), settings, Gradients::Refuse, |call| {
         let (x, weight) = (call.tensor("x", x)?, call.operand(WEIGHT, weight)?);
-        let linear = Linear::new(x, weight).given(call.optional("bias", bias)?, Linear::bias);
+        let format = activation_format.map(|format| Format::read("activation_format", format));
+        let linear = Linear::new(x, weight)
+            .given(call.optional("bias", bias)?, Linear::bias)
+            .given(format.transpose()?, Linear::activation_format);
         call.run(&linear, ["out"], None, out_dtype)
     })
 }

@@ -32,6 +32,7 @@ suite! {
     split_tail
     microscale
     mixed
+    w4a8
     int4
     dispatch
     formats

@@ -85,6 +85,8 @@ fn weight_formats(target: &Target) {
     let of = |format| Model::new(format, SIZES);
     let models = [
         of(Format::BF16),
+        of(Format::int4(BF16, 32, true)),
+        Model { activation_format: Some(ferrogemm::Format::FP8_TOKEN), ..of(Format::MXFP4) },
         Model { types: [F32, I32, F32], ..of(Format::MXFP8) },
         Model { types: [F16, I32, F32], ..of(Format::NVFP4) },
         Model { activation_format: MXFP8, ..of(Format::MXFP4) },

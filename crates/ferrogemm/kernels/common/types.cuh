@@ -51,4 +51,7 @@ DEVICE u32 lane_index() { return threadIdx.x % WARP_SIZE; }
 // Tells the compiler that all lanes agree, so that it can use uniform registers and branches.
 template <class T> DEVICE T uniform(T value) { return __shfl_sync(ALL_LANES, value, 0); }
 
+// Passed through a shuffle, a lane's value stays in a register. Else the assembler derives it anew for every use.
+DEVICE u32 kept(u32 value) { return __shfl_sync(ALL_LANES, value, lane_index()); }
+
 DEVICE u32 warp_index() { return uniform(threadIdx.x / WARP_SIZE); }

@@ -74,3 +74,10 @@ DEVICE u32 unpack_e4m3_pair(u16 pair) {
     else halves = odd_e4m3_to_f16(__byte_perm(pair, 0, 0x1100));
     return halves;
 }
+
+// As `__byte_perm`, but a selector's highest bit gives eight copies of the byte's own highest bit.
+DEVICE u32 permute_bytes(u32 low, u32 high, u32 selectors) {
+    u32 result;
+    asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(selectors));
+    return result;
+}

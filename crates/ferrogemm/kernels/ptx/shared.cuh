@@ -17,6 +17,12 @@ DEVICE f32 load_shared_f32(u32 address) {
     return value;
 }
 
+DEVICE u32 load_shared_u16(u32 address) {
+    u32 value;
+    asm volatile("ld.shared.u16 %0, [%1];" : "=r"(value) : "r"(address) : "memory");
+    return value;
+}
+
 DEVICE float2 load_shared_f32x2(u32 address) {
     float2 value;
     asm volatile("ld.shared.v2.f32 {%0, %1}, [%2];" : "=f"(value.x), "=f"(value.y) : "r"(address) : "memory");
@@ -66,6 +72,14 @@ DEVICE void load_matrices(u32 (&words)[4], u32 address) {
 
 DEVICE void store_matrices(u32 address, const u32 (&words)[4]) {
     asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+                 :
+                 : "r"(address), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
+                 : "memory");
+}
+
+// The same, but a lane gives two neighbours of a column.
+DEVICE void store_matrices_transposed(u32 address, const u32 (&words)[4]) {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
                  :
                  : "r"(address), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
                  : "memory");

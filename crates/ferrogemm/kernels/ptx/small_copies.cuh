@@ -18,12 +18,6 @@ DEVICE void store_shared(u32 address, float4 value) {
                  : "memory");
 }
 
-DEVICE u16 load_shared_half_word(u32 address) {
-    u16 value;
-    asm volatile("ld.shared.u16 %0, [%1];" : "=h"(value) : "r"(address) : "memory");
-    return value;
-}
-
 DEVICE u8 load_shared_byte(u32 address) {
     u32 value;
     asm volatile("ld.shared.u8 %0, [%1];" : "=r"(value) : "r"(address) : "memory");

@@ -34,6 +34,16 @@ DEVICE void store_group(const Parameters& parameters, const Tile& tile, u32 warp
     }
     const Strided& out = parameters.out;
     u64 corner = byte_address(out, tile.out_batch, tile.row + row, tile.col + col);
+    if constexpr (sizeof(Output) == 2 && !Config::is_swapped) {
+        // Neighbours go as one word where they can.
+        if (out.col_bytes == 2 && (u32(out.address | out.batch_bytes | out.row_bytes) | 2 * tile.cols) % 4 == 0) {
+            UNROLL for (u32 i = 0; i < 4; i += 2)
+                if (is_live(tile, row + value_row(i), col))
+                    *global_pointer<u32>(corner + value_row(i) * out.row_bytes) =
+                        pack_pair<Output>(values[i], values[i + 1]);
+            return;
+        }
+    }
     UNROLL for (u32 i = 0; i < 4; ++i)
         if (is_live(tile, row + value_row(i), col + value_col(i)))
             *global_pointer<Output>(corner + value_row(i) * out.row_bytes + value_col(i) * out.col_bytes) =

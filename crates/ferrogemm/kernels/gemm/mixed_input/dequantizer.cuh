@@ -102,7 +102,7 @@ template <class Config, class S, u32 ROWS = S::rows> struct Dequantizer {
         const u32 address = part + Scales::START + row * Scales::ROW_BYTES + Scales::first_byte(stage)
                             + block * Scales::PER_STAGE / STAGE_BLOCKS * sizeof(Scale);
         if constexpr (is_same<Scale, e8m0>) return to_f32(e8m0{load_shared_byte(address)});
-        else if constexpr (sizeof(Scale) == 2) return to_f32(Scale{load_shared_half_word(address)});
+        else if constexpr (sizeof(Scale) == 2) return to_f32(Scale{u16(load_shared_u16(address))});
         else return load_shared_f32(address);
     }
 

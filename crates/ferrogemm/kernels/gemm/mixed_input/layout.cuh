@@ -12,9 +12,6 @@ constexpr u32 VECTOR_BYTES = 16, WORD_BYTES = 4;
 // Rows that a warp reads at a time: one for each four lanes.
 constexpr u32 OCTET = 8;
 
-// Passed through a shuffle, a lane's offset stays in a register. Else the assembler derives it anew in every stage.
-DEVICE u32 kept(u32 value) { return __shfl_sync(ALL_LANES, value, lane_index()); }
-
 // The scales or the zero points of one side's part of a stage. Each row has whole words, from byte `OFFSET` on.
 template <class S, class T, u32 OFFSET> struct EntryLayout {
     using Entry = T;

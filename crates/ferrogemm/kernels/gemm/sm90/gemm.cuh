@@ -29,10 +29,16 @@ DEVICE void multiply_tiles(const Parameters& parameters, TileQueue tiles, Stages
         UNROLL for (auto& slab : total.values)
             pin(slab);
         Tile tile = tiles.front();
-        // A block that hurried through a short tile would fall out of step with those that read
-        // the same weights, and from then on fetch them from memory a second time. Tickets keep them in step.
-        const bool keeps_pace = !Config::draws_tickets && tile.is_below_another && tile.rows > 0 && tile.cols > 0;
-        mainloop<Config>(total, stages, keeps_pace ? Config::row_steps : total.live_slabs(tile), tile.k_count);
+        if constexpr (Config::has_fp4_rows) {
+            Config::template Sum<Config>::run(total, stages, tile);
+        } else {
+            // A block that hurried through a short tile would fall out of step with those that read
+            // the same weights, and from then on fetch them from memory a second time. Tickets keep them in step.
+            const bool keeps_pace = !Config::draws_tickets && tile.is_below_another && tile.rows > 0 && tile.cols > 0;
+            mainloop<Config>(total, stages, keeps_pace ? Config::row_steps : total.live_slabs(tile), tile.k_count);
+        }
+        // Such a block has exactly one tile.
+        if constexpr (Config::k_splits > 1) meet_for_split_k<Config>();
         if constexpr (Config::splits_tail) {
             if (!join_tail(parameters, tiles.front(), total)) {
                 if constexpr (SharedLayout<Config>::HAS_TILE_SCALES) tile_scales.skip();
@@ -89,8 +95,7 @@ template <class Config> DEVICE void gemm(const Parameters& parameters) {
             init_tile_barriers(tiles, stages);
             publish_barriers();
         }
-        const bool multicasts = warp == OPERAND_LOADER && Stages<Config>::SHARERS > 1;
-        start_together<Config>(multicasts);
+        start_together<Config>();
 
         if (warp == OPERAND_LOADER) {
             load_operands<Config>(parameters, tiles, stages);
@@ -103,10 +108,10 @@ template <class Config> DEVICE void gemm(const Parameters& parameters) {
         } else if constexpr (Config::quantizer_warps > 0) {
             TokenQuantizer<Config>::run(parameters, tiles, stages, warp - HELPER - 1);
         }
-        end_together<Config>(multicasts);
+        meet_for_split_k<Config>();
     } else {
         if constexpr (Config::consumer_registers > 0) raise_register_limit<Config::consumer_registers>();
-        start_together<Config>(true);
+        start_together<Config>();
         multiply_tiles<Config>(parameters, tiles, stages, warp);
     }
 }

@@ -1,7 +1,6 @@
 // The wgmma mainloop: the products of one tile, summed over K, in the registers of one consumer warpgroup.
 #pragma once
-#include "common/fragment.cuh"
-#include "gemm/sm90/stages.cuh"
+#include "gemm/sm90/col_scales.cuh"
 
 // The tensor cores keep the totals, so their work runs back to back. For 16-bit inputs those are FP32.
 template <class Config> struct DirectSum {
@@ -48,39 +47,15 @@ template <class Config> struct PromotedSum {
     using Layout = SharedLayout<Config>;
     static constexpr u32 MMA_COLS = Config::tile_cols / Config::col_steps;
     static constexpr u32 VALUES = MMA_COLS / 2;
-    static constexpr bool SCALE_PER_COLUMN = Config::b_scales_stages && Config::b_scale_span == 1;
-    static constexpr u32 COL_SPAN = Config::b_scales_stages ? Config::b_scale_span : MMA_COLS;
-    // A thread holds two neighbouring columns out of every eight.
-    static constexpr u32 COL_SCALES = SCALE_PER_COLUMN ? MMA_COLS / 4 : ceil_div(MMA_COLS, COL_SPAN);
-    static_assert(Config::col_steps == 1 || MMA_COLS % COL_SPAN == 0);
-
-    static DEVICE void read_col_scales(f32 (&scales)[COL_SCALES], u32 address, u32 first_col) {
-        address += first_col / COL_SPAN * 4;
-        if constexpr (SCALE_PER_COLUMN && Layout::HAS_COL_SCALES_IN_FOURS) {
-            UNROLL for (u32 i = 0; i < COL_SCALES; i += 4) {
-                float4 four = load_shared_f32x4(address + (i * 4 + 2 * lane_col()) * 4);
-                scales[i] = four.x, scales[i + 1] = four.y, scales[i + 2] = four.z, scales[i + 3] = four.w;
-            }
-        } else if constexpr (SCALE_PER_COLUMN) {
-            UNROLL for (u32 i = 0; i < COL_SCALES; i += 2) {
-                float2 pair = load_shared_f32x2(address + (i * 4 + lane_col()) * 4);
-                scales[i] = pair.x;
-                scales[i + 1] = pair.y;
-            }
-        } else if constexpr (Config::b_scales_stages) {
-            UNROLL for (u32 i = 0; i < COL_SCALES; ++i)
-                scales[i] = load_shared_f32(address + i * 4);
-        }
-    }
-
-    static DEVICE constexpr u32 col_scale_of(u32 value) {
-        return SCALE_PER_COLUMN ? value / 4 * 2 + value % 2 : value_col(value) / COL_SPAN;
-    }
+    using Cols = ColScales<Config, MMA_COLS>;
+    static constexpr bool SCALE_PER_COLUMN = Cols::PER_COLUMN;
+    static_assert(Config::col_steps == 1 || MMA_COLS % Cols::SPAN == 0);
 
     // Scales are read ahead of the products. The assembler would put later reads between the first
     // two instructions of a step, where the tensor cores would wait for them.
     template <u32 SLABS> struct Scales {
-        f32 cols[Config::col_steps][COL_SCALES] = {}, rows[SLABS][2] = {};
+        Cols cols[Config::col_steps];
+        f32 rows[SLABS][2] = {};
 
         DEVICE void read_rows(const Fragment<Config>& total, u32 address, u32 slab) {
             if constexpr (Config::a_scales_stages) {
@@ -95,12 +70,12 @@ template <class Config> struct PromotedSum {
             UNROLL for (u32 slab = 0; slab < (SCALE_PER_COLUMN ? 1 : SLABS); ++slab)
                 read_rows(total, address, slab);
             UNROLL for (u32 col_step = 0; col_step < Config::col_steps; ++col_step)
-                read_col_scales(cols[col_step], address + Layout::A_SCALE_BYTES, col_step * MMA_COLS);
+                cols[col_step].read(address + Layout::A_SCALE_BYTES, col_step * MMA_COLS);
         }
 
         DEVICE f32 of(u32 slab, u32 col_step, u32 value) const {
             return scale_product<Config::a_scales_stages, Config::b_scales_stages>(
-                rows[slab][value_row(value) / 8], cols[col_step][col_scale_of(value)]);
+                rows[slab][value_row(value) / 8], cols[col_step].of(value));
         }
     };
 

@@ -2,6 +2,7 @@
 #pragma once
 #include "common/strided.cuh"
 #include "ptx/dependent_launch.cuh"
+#include "gemm/sm90/fp4_scales.cuh"
 #include "gemm/sm90/tile_scales.cuh"
 
 // One lane's share of an operand's scales: one entry for each `SPAN` rows of the tile. `cp.async` takes any
@@ -49,6 +50,8 @@ template <class Config> DEVICE auto col_scales_of(const Parameters& parameters, 
 template <class Config> DEVICE void load_scales(const Parameters& parameters, TileQueue tiles, Stages<Config> stages) {
     using Layout = SharedLayout<Config>;
     TileScales<Config> tile_scales(stages.shared());
+    if constexpr (Config::has_fp4_rows)
+        if (tiles.wait()) Fp4Scales<Config>{parameters, tiles.front()}.prefetch();
     wait_for_previous_kernel();
     for (; tiles.wait(); tiles.pop()) {
         Tile tile = tiles.front();
@@ -57,6 +60,7 @@ template <class Config> DEVICE void load_scales(const Parameters& parameters, Ti
         if constexpr (Layout::COPIES_STAGE_SCALES) {
             NO_UNROLL for (i32 k = 0; k < tile.k_count; ++k, stages.advance()) {
                 stages.wait_until_empty();
+                if constexpr (Config::has_fp4_rows) Fp4Scales<Config>{parameters, tile}.copy(k, stages);
                 if constexpr (Config::a_scales_stages) a.copy_and_advance(stages.a_scales());
                 if constexpr (Layout::COPIES_COL_SCALES)
                     b.copy_and_advance(stages.b_scales(), col_scale_place<Config>(lane_index()));

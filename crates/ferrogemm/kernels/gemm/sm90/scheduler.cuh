@@ -3,19 +3,18 @@
 #include "gemm/sm90/split_tail.cuh"
 #include "gemm/sm90/tickets.cuh"
 
-// Every warp calls this once, before it uses a barrier. Only those that reach into another block wait for it.
-template <class Config> DEVICE void start_together(bool reaches_out) {
+// Every warp calls this once, before it uses a barrier.
+template <class Config> DEVICE void start_together() {
     sync_block();
-    if constexpr (Config::cluster_size > 1) {
-        arrive_at_cluster();
-        if (reaches_out) wait_for_cluster();
-    }
+    if constexpr (Config::cluster_size > 1) arrive_at_cluster();
+    if constexpr (Config::cluster_size > 1 && Config::k_splits == 1) wait_for_cluster();
 }
 
-// The others wait last of all, since every arrival needs its wait.
-template <class Config> DEVICE void end_together(bool reached_out) {
+// Blocks that split K reach into each other only with their sums, so every warp puts its wait off until then.
+// racecheck hangs if some warps wait at the start and others at the end.
+template <class Config> DEVICE void meet_for_split_k() {
     __syncwarp();
-    if (Config::cluster_size > 1 && !reached_out) wait_for_cluster();
+    if constexpr (Config::k_splits > 1) wait_for_cluster();
 }
 
 // Takes the place of `RoundRobin`.
@@ -29,7 +28,7 @@ template <class Config> struct Turns {
 
     // As late as may be, so that the first tile is found while the other warps set up the barriers.
     DEVICE void start() {
-        if (!has_started) start_together<Config>(Config::draws_tickets);
+        if (!has_started) start_together<Config>();
         has_started = true;
     }
 
@@ -86,5 +85,5 @@ template <class Config> DEVICE void schedule_tiles(const Parameters& parameters,
     Config::template Schedule<Config>::for_each_tile(parameters, queue, turns);
     turns.start();
     tiles.close();
-    end_together<Config>(Config::draws_tickets);
+    meet_for_split_k<Config>();
 }

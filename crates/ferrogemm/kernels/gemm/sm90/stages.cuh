@@ -5,7 +5,7 @@
 
 template <class Config> struct SharedLayout {
     static constexpr u32 CONSUMER_WARPS = Config::warpgroups * WARPGROUP_WARPS;
-    static constexpr u32 A_BYTES = Config::tile_rows * LINE_BYTES, B_BYTES = Config::tile_cols * LINE_BYTES;
+    static constexpr u32 A_BYTES = Config::tile_rows * Config::a_line_bytes, B_BYTES = Config::tile_cols * LINE_BYTES;
     static constexpr u32 ROW_SCALE_BYTES = round_up(Config::tile_rows / Config::a_scale_span * 4, 16u),
                          COL_SCALE_BYTES = round_up(Config::tile_cols / Config::b_scale_span * 4, 16u);
     // An operand's scales come with each stage, or once for the tile if they are constant along K.
@@ -17,12 +17,14 @@ template <class Config> struct SharedLayout {
     // Tokens that are quantized on the way lie along the columns, and bring their own scales.
     static constexpr bool QUANTIZES_TOKENS = Config::quantizer_warps > 0;
     static constexpr bool COPIES_COL_SCALES = Config::b_scales_stages && !QUANTIZES_TOKENS,
-                          COPIES_STAGE_SCALES = Config::a_scales_stages || COPIES_COL_SCALES;
+                          COPIES_STAGE_SCALES = Config::a_scales_stages || Config::has_fp4_rows || COPIES_COL_SCALES;
 
     // Swizzled areas come first, since they need 1 KiB alignment.
     static constexpr u32 EPILOGUE = Config::stages * (A_BYTES + B_BYTES);
     static constexpr u32 SCALES = EPILOGUE + CONSUMER_WARPS * Config::epilogue_bytes_per_warp;
-    static constexpr u32 A_TILE_SCALES = SCALES + Config::stages * (A_SCALE_BYTES + B_SCALE_BYTES);
+    // The scales of FP4 rows arrive some stages early, so they have places for two laps of the ring.
+    static constexpr u32 SCALE_WORDS = SCALES + Config::stages * (A_SCALE_BYTES + B_SCALE_BYTES);
+    static constexpr u32 A_TILE_SCALES = SCALE_WORDS + 2 * Config::stages * Config::scale_word_bytes;
     static constexpr u32 B_TILE_SCALES = A_TILE_SCALES + Config::a_scales_tile * ROW_SCALE_BYTES;
     static constexpr u32 TILE_SCALE_BARRIERS = B_TILE_SCALES + Config::b_scales_tile * COL_SCALE_BYTES;
     static constexpr u32 TILE_QUEUE = TILE_SCALE_BARRIERS + HAS_TILE_SCALES * Ring<1>::BYTES;
@@ -66,6 +68,13 @@ template <class Config> struct Stages : Ring<Config::stages> {
     }
 
     DEVICE u32 b_scales() const { return a_scales() + Layout::A_SCALE_BYTES; }
+
+    DEVICE u32 scale_words(u32 stages_ahead = 0) const {
+        const u32 place = this->slot + this->parity * Config::stages + stages_ahead;
+        return shared() + Layout::SCALE_WORDS
+               + (stages_ahead > 0 && place >= 2 * Config::stages ? place - 2 * Config::stages : place)
+                     * Config::scale_word_bytes;
+    }
 
     DEVICE u32 shared() const { return this->barriers - Layout::STAGE_BARRIERS; }
 };

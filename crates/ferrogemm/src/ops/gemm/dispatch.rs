@@ -20,6 +20,8 @@ use crate::{DType, Device, DeviceSpec, Error, Format, Result, Settings, Tensor};
 const DEQUANTIZES_FROM: usize = 512;
 /// From this many tokens on, the FP8 kernel repays a pass over the scales.
 const UNPACKS_FROM: usize = 33;
+/// Up to this many tokens, the mixed-input kernel's smaller tiles share out dense FP4 weights better.
+const THIN_W4A8: usize = 8;
 
 /// An operation that is one product. None of these methods touches memory.
 pub trait Planned {
@@ -98,18 +100,35 @@ fn routes(job: &GemmJob, resources: &Resources, settings: Settings) -> (Route, O
     let conversion = Conversion::exact_for(job);
     let converted = conversion.map(|conversion| Route::Tiled(Some(conversion)));
     // The route sets the order of the sums, so an invariant call takes one route for every M.
+    let unpacking_pays = settings.batch_invariant || m >= UNPACKS_FROM;
     let conversion_pays = match conversion {
-        Some(Conversion::UnpackScales) => settings.batch_invariant || m >= UNPACKS_FROM,
+        Some(Conversion::UnpackScales) => unpacking_pays,
         _ => !settings.batch_invariant && m.min(n) >= DEQUANTIZES_FROM,
     };
-    match (converted, &job.grouping) {
+    let (usual, other) = match (converted, &job.grouping) {
         (Some(route), Grouping::K(_)) => (route, None),
         _ if microscales::describe(product, resources.path).is_some() => {
             (Route::Tiled(None), Some(Route::MixedInput))
         }
+        _ if microscales::of_fp4_weights(product, resources.path).is_some() => {
+            let unpacks = !product.a.is_plain_or_block_fp8();
+            let has_words = product
+                .b
+                .scales
+                .is_some_and(|scales| microscales::has_words(&scales, product.factors()[1].1));
+            let route = Route::Tiled(unpacks.then_some(Conversion::UnpackScales));
+            let is_thin =
+                m <= THIN_W4A8 && job.tokens.is_none() && matches!(job.grouping, Grouping::None);
+            match (has_words && !unpacks && !is_thin) || unpacking_pays {
+                true => (route, Some(Route::MixedInput)),
+                false => (Route::MixedInput, Some(route)),
+            }
+        }
         (Some(route), _) if conversion_pays => (route, Some(Route::MixedInput)),
         _ => (Route::MixedInput, converted),
-    }
+    };
+    // Only a tiled kernel takes a feed.
+    (usual, other.filter(|_| job.tokens.is_none()))
 }
 
 impl GemmJob {
@@ -118,6 +137,7 @@ impl GemmJob {
         // A forced tiling may not be one that can quantize.
         if let Some(fed) = self.with_a_fed(resources)?
             && let Ok(plan) = fed.plan(resources, settings)
+            && plan.main.feed().is_some()
         {
             return Ok(plan);
         }
@@ -149,7 +169,9 @@ impl GemmJob {
     }
 
     fn candidates(&self, resources: &Resources, settings: Settings) -> Result<Vec<Plan>> {
-        if let Some(fed) = self.with_a_fed(resources)? {
+        if let Some(fed) = self.with_a_fed(resources)?
+            && routes(&fed, resources, settings).0 != Route::MixedInput
+        {
             return fed.candidates(resources, settings);
         }
         let job = &self.with_a_quantized()?;
@@ -298,7 +320,7 @@ fn repacks(
         return (!tma::is_addressable(values, len, cols), false);
     };
     let side = if side == 0 { &problem.a } else { &problem.b };
-    let is_addressable = match is_padded(values, problem.input) {
+    let is_addressable = match problem.is_microscaled() && is_padded(values, problem.input) {
         true => tma::is_paddable(values, len, cols),
         false => tma::is_addressable(values, len, cols),
     };

@@ -17,7 +17,7 @@ pub struct GemmJob {
     pub(crate) quantizes_a: Option<Format>,
     /// Only the tuned paths have this epilogue, and only for block FP8 in groups of rows.
     pub(crate) gated: Option<GatedOutput>,
-    /// Only Hopper's tiled kernel takes one, and only with block-FP8 weights.
+    /// Only Hopper's tiled kernel takes one, and only with block-FP8 or MXFP4 weights.
     pub(crate) tokens: Option<TokenFeed>,
 }
 

@@ -35,6 +35,7 @@ pub(crate) const SAMPLES: &[Sample] = &[
     Sample::exact("gemm, MXFP8 by MXFP4", |rig| {
         dense(rig, "mxfp8:mxfp4".parse()?, [13, 136, 384], F32)
     }),
+    Sample::exact("gemm, FP8 by MXFP4", |rig| dense(rig, "fp8_fp4".parse()?, [45, 136, 640], BF16)),
     Sample::exact("gemm, BF16 by INT4", |rig| dense(rig, "int4".parse()?, [13, 136, 1280], F32)),
     Sample::exact("gemm, FP16 by INT4 with zero points", |rig| {
         rig.force_on_hopper("wgmma_128x32_warps4_stages3");
@@ -76,7 +77,7 @@ impl GemmLayer {
                     .iter()
                     .try_for_each(|&form| grouped(rig, kind, groups, [rows, n, k], form))?;
             }
-            return Ok(());
+            return grouped(rig, kind, groups, [m, n, k], Form::Counts);
         }
         if kind.accumulates {
             // A weight gradient sums over the tokens.
@@ -135,11 +136,13 @@ fn operand(arrays: &Arrays) -> Operand<'_> {
     }
 }
 
-/// The other forms take the same kernels as offsets.
+/// Ends take the same kernels as offsets.
 #[derive(Clone, Copy)]
 enum Form<'a> {
     /// Of empty groups.
     Offsets,
+    /// Likewise, with room for the rows in each.
+    Counts,
     /// Each label with its number of rows, and what zeros fill the groups up to.
     Labels(&'a [(i32, usize)], usize),
 }
@@ -151,15 +154,17 @@ fn grouped(
     [m, n, k]: [usize; 3],
     form: Form<'_>,
 ) -> Result<()> {
+    let is_masked = matches!(form, Form::Counts);
     let (a, b) = (
-        arrays(rig, kind.inputs[0], &[], [m, k])?,
+        arrays(rig, kind.inputs[0], &[groups][..is_masked.into()], [m, k])?,
         arrays(rig, kind.inputs[1], &[groups], [n, k])?,
     );
     let gemm = |groups| GroupedGemm::new(operand(&a), operand(&b).t(), groups);
     let Form::Labels(runs, padding) = form else {
-        let offsets =
-            rig.filled(I32, &[groups + 1], |_, _| vec![0; (groups + 1) * size_of::<i32>()])?;
-        return rig.run(&gemm(RowGroups::Offsets(offsets.view()))).map(drop);
+        let len = groups + usize::from(!is_masked);
+        let zeros = rig.filled(I32, &[len], |_, _| vec![0; len * size_of::<i32>()])?;
+        let as_groups = if is_masked { RowGroups::Counts } else { RowGroups::Offsets };
+        return rig.run(&gemm(as_groups(zeros.view()))).map(drop);
     };
     let labels = rig.filled(I32, &[m], |_, _| {
         let labels = runs.iter().flat_map(|&(label, rows)| repeat_n(label, rows)).chain(repeat(-1));

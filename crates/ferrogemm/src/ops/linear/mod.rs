@@ -37,17 +37,24 @@ pub struct Linear<'a> {
     x: Tensor<'a>,
     weight: Operand<'a>,
     bias: Option<Tensor<'a>>,
+    activation_format: Option<Format>,
 }
 
 impl<'a> Linear<'a> {
     /// `x` is `[M, K]` in BF16, FP16 or FP32, and `weight` is `[N, K]`, both in any strides.
     pub fn new(x: Tensor<'a>, weight: impl Into<Operand<'a>>) -> Self {
-        Self { x, weight: weight.into(), bias: None }
+        Self { x, weight: weight.into(), bias: None, activation_format: None }
     }
 
     /// Adds a BF16, FP16 or FP32 vector `[N]` to every row.
     pub fn bias(self, bias: Tensor<'a>) -> Self {
         Self { bias: Some(bias), ..self }
+    }
+
+    /// Quantizes `x` to [`Format::FP8_TOKEN`] or [`Format::MXFP8`] in place of what the table says, as
+    /// for W4A8. The weight must be quantized.
+    pub fn activation_format(self, format: Format) -> Self {
+        Self { activation_format: Some(format), ..self }
     }
 
     /// Computes into `out`, which is `[M, N]` in BF16, FP16 or FP32.
@@ -79,7 +86,24 @@ impl Planned for Linear<'_> {
         if k != features {
             return Err(Error::invalid("x", format!("{features} features, as the weight has"), k));
         }
+        if let Some(format) = self.activation_format {
+            if ![Format::FP8_TOKEN, Format::MXFP8].contains(&format) {
+                return Err(Error::unsupported("activation_format", "token or mxfp8", format));
+            }
+            if weight.values.dtype == DType::I4x2 {
+                return Err(Error::unsupported(
+                    "weight",
+                    "FP8 or FP4 under quantized activations",
+                    "INT4",
+                ));
+            }
+            if weight.scales.is_none() {
+                let expected = "none for a weight that is not quantized";
+                return Err(Error::invalid("activation_format", expected, format));
+            }
+        }
         let (quantizes_a, x_types): (_, &[DType]) = match weight.values.dtype {
+            _ if self.activation_format.is_some() => (self.activation_format, check::FLOATS),
             DType::E2M1x2 | DType::I4x2 => (None, &[DType::BF16, DType::F16]),
             dtype if weight.scales.is_none() => (None, &[dtype]),
             _ if weight.is_plain_or_block_fp8() => (Some(Format::FP8_TOKEN), check::FLOATS),

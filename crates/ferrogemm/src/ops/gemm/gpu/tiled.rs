@@ -13,7 +13,7 @@ use crate::ops::gemm::tiled::parameters::{Extents, OperandHints, Parameters};
 use crate::ops::gemm::tiled::problem::Problem;
 use crate::ops::gemm::{sm80, sm90, sm100};
 use crate::tensor::Matrices;
-use crate::{Result, Settings};
+use crate::{DType, Result, Settings};
 
 pub(super) fn launch(plan: &GemmPlan, settings: Settings) -> Launch {
     Launch {
@@ -41,7 +41,7 @@ pub(super) fn bind(
         ..OperandHints::default()
     };
     let scales = |factor: &Factor| match &factor.scales {
-        Some(scales) if problem.is_microscaled() => as_words(scales.entries).into(),
+        Some(scales) if scales.dtype() == DType::E8M0 => as_words(scales.entries).into(),
         Some(scales) => scales.entries.into(),
         None => Strided::default(),
     };
@@ -60,7 +60,11 @@ pub(super) fn bind(
     parameters.c = product.c.map(Strided::from).unwrap_or_default();
     parameters.bias = product.bias.map(Strided::from).unwrap_or_default();
     match &plan.kernel {
-        PathKernel::Hopper(kernel) => sm90::set_maps(queue, product, problem, kernel, parameters)?,
+        PathKernel::Hopper(kernel) => {
+            parameters.next_kernel_lead =
+                sm90::next_kernel_lead(problem, &plan.tiling, plan.blocks);
+            sm90::set_maps(queue, product, problem, kernel, parameters)?
+        }
         PathKernel::Blackwell(kernel) => {
             sm100::set_maps(queue, product, problem, kernel, parameters)?
         }

@@ -56,10 +56,14 @@ impl Conversion {
         let [a, b] = job.product.factors().map(|(factor, shape @ [_, rows, k])| {
             let like = Matrices { dtype: DType::BF16, ..factor.values };
             Ok(match (self, factor.scales, &job.grouping) {
-                (Self::UnpackScales, Some(scales), _) if scales.dtype() != DType::F32 => Factor {
-                    scales: Some(unpack_scales::target(scales, shape, &mut allocate)?),
-                    ..*factor
-                },
+                (Self::UnpackScales, Some(scales), _)
+                    if scales.has_fp8_blocks() && scales.dtype() != DType::F32 =>
+                {
+                    Factor {
+                        scales: Some(unpack_scales::target(scales, shape, &mut allocate)?),
+                        ..*factor
+                    }
+                }
                 // With contiguous columns, the GEMM reads groups in place wherever they start.
                 (Self::Dequantize(_), _, Grouping::K(_)) => {
                     Factor::plain(repack::target(&like, [1, k, rows], &mut allocate)?.transposed())

@@ -59,7 +59,9 @@ pub(super) fn microseconds(
             * match kernel.epilogue {
                 Epilogue::Staged { .. } => 3.0 * problem.output.size() as f32,
                 Epilogue::Gated => 8.0,
-                Epilogue::Direct => 16.0 * a.len.min(tiling.rows()) as f32 / tiling.rows() as f32,
+                Epilogue::Direct | Epilogue::Transposed => {
+                    16.0 * a.len.min(tiling.rows()) as f32 / tiling.rows() as f32
+                }
                 Epilogue::SplitK => 24.0,
             };
     // While results are stored, the tensor cores run on until they are out of accumulators.

@@ -21,7 +21,9 @@ cost_model! { CostModel {
     /// For each stage, in a pair that shares its rows and in one that shares its columns.
     shared_rows_stage: 23.2,
     shared_cols_stage: 12.6,
-    /// The first of those, where a stage is freed while the next is multiplied.
+    /// Extra for the first of those in a dense product, if the rows are the smaller operand and L2 has them anyway.
+    shared_warm_rows_stage: 5.0,
+    /// The first, where a stage is freed while the next is multiplied.
     unpromoted_shared_rows_stage: 8.0,
     /// For each 128 bytes that pass through shared memory.
     shared_line: 0.759,
@@ -41,6 +43,16 @@ cost_model! { CostModel {
     column_promotion: 3.43,
     /// The latter, where the products of the scales are formed while the tensor cores work.
     prepared_promotion: 3.17,
+    /// With FP4 weights: the instructions of one slab's stage, and those for each of its columns.
+    fp4_slab: 247.0,
+    fp4_column: 1.58,
+    /// A warpgroup's time from one such stage to the next, and that for each column.
+    fp4_step: 312.0,
+    fp4_step_column: 2.19,
+    /// Extra for reads of FP4, whose lines are half as long and whose scales are gathered.
+    fp4_reads: 0.0468,
+    /// For transposing and storing 16 columns of a slab.
+    fp4_store: 162.0,
     /// Between one tile's products and the next's.
     tile_change: 500.0,
     /// For each of a warp's boxes, when it has staging for all of them and when it has not.
@@ -89,6 +101,7 @@ cost_model! { CostModel {
     uneven_pairs: 0.0127,
     swapped_groups: 0.225,
     narrow_groups: 0.00743,
+    overrated_groups: 0.03,
     /// The share of a group's dead slabs that take time all the same.
     short_tiles: 0.872,
     /// Factors for tall tiles of each kind, and for widths that end inside a line of the output.
@@ -181,11 +194,13 @@ impl CostModel {
     }
 
     /// A factor on the time that even groups would take.
-    fn skew(&self, Exposure { split_groups, uneven_pairs, swapped, narrow }: Exposure) -> f32 {
+    fn skew(&self, exposure: Exposure) -> f32 {
+        let Exposure { split_groups, uneven_pairs, swapped, narrow, overrated } = exposure;
         1.0 + self.split_groups * split_groups
             + self.uneven_pairs * uneven_pairs
             + self.swapped_groups * swapped
             + self.narrow_groups * narrow
+            + self.overrated_groups * overrated
     }
 
     /// The time that memory takes, if the multiprocessors keep it as busy as they can.
@@ -205,6 +220,7 @@ impl CostModel {
                         + if tiling.is_compact { 0.0 } else { self.exclusive_reads }
                 }
             }
+            + if work.kernel.has_fp4_rows { self.fp4_reads } else { 0.0 }
             + if is_crowded { self.crowded_reads } else { 0.0 }
             + if work.reads_weights_once { 0.0 } else { self.repeated_reads };
         CLOCKS_PER_MICROSECOND
@@ -215,9 +231,10 @@ impl CostModel {
     fn stage(&self, work: &Workload) -> f32 {
         let (kernel, sharers) = (&work.kernel, work.tiles_per_sm / work.turns);
         let steps = (work.critical_slabs / kernel.tiling.warpgroups as f32).max(1.0);
-        let cols = kernel.tiling.cols as f32;
+        let cols = work.cols;
         let chain = match kernel.is_promoted {
             false => self.unscaled_step,
+            true if kernel.has_fp4_rows => self.fp4_step + self.fp4_step_column * cols,
             true => {
                 let promotion = match kernel.promotes_by_column() {
                     true if kernel.has_registers_for_scale_products() => self.prepared_promotion,
@@ -236,7 +253,12 @@ impl CostModel {
             0 => 0.0,
             warps => (self.quantized_stage + self.quantized_token * cols) / warps as f32,
         };
+        let converting = match kernel.has_fp4_rows {
+            true => work.critical_slabs * (self.fp4_slab + self.fp4_column * cols),
+            false => 0.0,
+        };
         let limits = [
+            sharers * converting,
             sharers * tensor_clocks(work, work.critical_slabs),
             sharers * shared_lines(work, work.critical_slabs) * self.shared_line,
             sharers * (work.fetched_bytes * self.fetched_line + work.cold_bytes * self.cold_line)
@@ -247,6 +269,9 @@ impl CostModel {
         ];
         let waiting = match kernel.tiling.cluster {
             Cluster::SharedRows if !kernel.is_promoted => self.unpromoted_shared_rows_stage,
+            Cluster::SharedRows if work.has_warm_rows => {
+                self.shared_rows_stage + self.shared_warm_rows_stage
+            }
             Cluster::SharedRows => self.shared_rows_stage,
             Cluster::SharedCols => self.shared_cols_stage,
             Cluster::Single | Cluster::SplitK(_) => 0.0,
@@ -256,9 +281,8 @@ impl CostModel {
     }
 
     fn epilogue(&self, work: &Workload) -> f32 {
-        let (tiling, slabs, stores) =
-            (&work.kernel.tiling, work.critical_slabs, work.stores_per_slab());
-        let cols = tiling.cols as f32;
+        let (slabs, stores) = (work.critical_slabs, work.stores_per_slab());
+        let cols = work.cols;
         match work.kernel.epilogue {
             Epilogue::Staged { .. } => {
                 let all_products =
@@ -275,6 +299,7 @@ impl CostModel {
             }
             Epilogue::Gated => self.gated_slab * slabs,
             Epilogue::Direct => slabs * stores * self.direct_store,
+            Epilogue::Transposed => slabs * stores * self.fp4_store,
             Epilogue::SplitK => {
                 self.exchange + slabs * (cols * self.exchanged_column + stores * self.direct_store)
             }
@@ -283,13 +308,12 @@ impl CostModel {
 }
 
 fn tensor_clocks(work: &Workload, slabs: f32) -> f32 {
-    2.0 * slabs * work.kernel.tiling.cols as f32
+    2.0 * slabs * work.cols
 }
 
 fn shared_lines(work: &Workload, slabs: f32) -> f32 {
     let kernel = &work.kernel;
     let scale_reads =
-        if kernel.promotes_by_column() { kernel.tiling.cols / kernel.tiling.row_steps } else { 0 };
-    slabs * (64 * kernel.col_steps() + kernel.tiling.cols + scale_reads) as f32
-        + work.stage_bytes / 128.0
+        if kernel.promotes_by_column() { work.cols / kernel.tiling.row_steps as f32 } else { 0.0 };
+    slabs * (64.0 * kernel.col_steps() as f32 + work.cols + scale_reads) + work.stage_bytes / 128.0
 }

@@ -33,6 +33,8 @@ pub struct HopperKernel {
     pub(crate) a_scales_tile: bool,
     pub(crate) b_scales_tile: bool,
     pub(crate) is_promoted: bool,
+    /// Whether the rows are MXFP4 weights, which the consumers convert in registers.
+    pub(crate) has_fp4_rows: bool,
     pub(crate) feed: Option<Feed>,
     /// The type of the labels, if it reads any itself, and the rows of a window of them.
     pub(crate) label: Option<DType>,
@@ -66,6 +68,7 @@ impl HopperKernel {
             a_scales_tile: a.scales_tile,
             b_scales_tile: b.scales_tile,
             is_promoted: problem.is_promoted,
+            has_fp4_rows: problem.has_fp4_weights(),
             feed: problem.feed,
             label: problem.labels.map(|labels| labels.dtype),
             window_rows: problem.window_rows(&tiling),
@@ -86,8 +89,11 @@ impl HopperKernel {
             || kernel.mma_cols() / 2 + 26 > kernel.even_registers();
         let splits_twice =
             tiling.splits_tail && (tiling.cluster.k_splits() > 1 || kernel.window_rows.is_some());
-        let is_possible =
-            !(whole_tiles_only || uneven_halves || spills || splits_twice) && kernel.can_feed();
+        // Warps read such stages themselves, which a pair's signals would not order before its loads.
+        let can_convert = tiling.is_swapped && !tiling.cluster.shares_an_operand();
+        let is_possible = !(whole_tiles_only || uneven_halves || spills || splits_twice)
+            && kernel.can_feed()
+            && (!kernel.has_fp4_rows || can_convert);
         (is_possible && kernel.stages >= 3 && kernel.registers_needed() <= kernel.register_limit())
             .then_some(kernel)
     }
@@ -120,6 +126,16 @@ impl HopperKernel {
             false => (self.tiling.rows(), self.a_is_k_major, Cluster::SharedRows),
             true => (self.tiling.cols, self.b_is_k_major, Cluster::SharedCols),
         }
+    }
+
+    /// The bytes of one of an operand's lines.
+    pub(super) fn line_bytes(&self, is_b: bool) -> u32 {
+        if self.has_fp4_rows && !is_b { LINE_BYTES / 2 } else { LINE_BYTES }
+    }
+
+    /// Its products' widths are the multiples of this. Only FP4 weights have more than one.
+    pub(super) fn width_step(&self) -> u32 {
+        if self.has_fp4_rows { self.mma_cols().min(16) } else { self.mma_cols() }
     }
 
     /// A tall tile takes a short group's rows in boxes of this many, or none if this is zero.
@@ -186,7 +202,9 @@ impl HopperKernel {
             return totals + 2 * BOOKKEEPING;
         }
         let col_scales = if self.promotes_by_column() { self.mma_cols() / 4 } else { 8 };
-        totals + self.mma_cols() / 2 + col_scales + BOOKKEEPING
+        // The operand, and each row's window and scales.
+        let converting = if self.has_fp4_rows { 20 } else { 0 };
+        totals + self.mma_cols() / 2 + col_scales + converting + BOOKKEEPING
     }
 
     /// Whether there is room for a third set of values beside the totals and the partial sums.
@@ -204,7 +222,12 @@ impl HopperKernel {
     }
 
     pub(crate) fn operand_bytes(&self) -> u32 {
-        (self.tiling.rows() + self.tiling.cols) * LINE_BYTES
+        self.tiling.rows() * self.line_bytes(false) + self.tiling.cols * self.line_bytes(true)
+    }
+
+    /// For the scales of one stage's FP4 rows. The spare bytes put the next stage's in other banks.
+    pub(super) fn scale_word_bytes(&self) -> u32 {
+        if self.has_fp4_rows { self.tiling.rows() * 4 + 32 } else { 0 }
     }
 
     /// The bytes of the scales that come once for a tile, or else of those in each stage.
@@ -213,8 +236,11 @@ impl HopperKernel {
             let counts = self.is_scaled() && scales_tile == of_tile;
             if counts { (extent / span * 4).next_multiple_of(16) } else { 0 }
         };
-        bytes(self.tiling.rows(), self.a_scale_span, self.a_scales_tile)
-            + bytes(self.tiling.cols, self.b_scale_span, self.b_scales_tile)
+        let of_rows = match self.has_fp4_rows {
+            true => u32::from(!of_tile) * 2 * self.scale_word_bytes(),
+            false => bytes(self.tiling.rows(), self.a_scale_span, self.a_scales_tile),
+        };
+        of_rows + bytes(self.tiling.cols, self.b_scale_span, self.b_scales_tile)
     }
 
     fn stage_bytes(&self) -> u32 {

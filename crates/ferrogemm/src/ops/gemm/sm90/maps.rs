@@ -41,6 +41,7 @@ pub(crate) fn set_maps(
         if problem.feed.is_some() && is_b == tiling.is_swapped {
             continue;
         }
+        let (cols, line_bytes) = (k / values.dtype.values_per_element(), kernel.line_bytes(is_b));
         if hints.prefetch_stages > 0
             && is_k_major
             && problem.schedule != Schedule::KGroups
@@ -48,7 +49,7 @@ pub(crate) fn set_maps(
         {
             *early_prefetch = EarlyPrefetch {
                 values: (*values).into(),
-                k_bytes: (k * values.dtype.size()) as u32,
+                k_bytes: (cols * values.dtype.size()) as u32,
                 stages: std::mem::take(&mut hints.prefetch_stages),
                 is_a: (!is_b).into(),
             };
@@ -62,9 +63,9 @@ pub(crate) fn set_maps(
         }
         let boxes = if is_b && problem.is_gated { 2 } else { 1 };
         let box_lines = (extent / boxes / sharers).min(len as u32);
-        let encode = |lines| tma::encode(queue, values, [batch, len, k], lines, LINE_BYTES);
+        let encode = |lines| tma::encode(queue, values, [batch, len, cols], lines, line_bytes);
         *map = encode(box_lines)?;
-        *stage_bytes += boxes * sharers * box_lines * LINE_BYTES;
+        *stage_bytes += boxes * sharers * box_lines * line_bytes;
         // The last tile gets a shorter box: TMA takes five times as long to fill a line past the
         // end with zeros as to fetch one.
         let edge_lines = match problem.schedule {

@@ -11,7 +11,7 @@ mod workload;
 pub use cost::CostModel;
 pub use kernel::HopperKernel;
 pub(super) use maps::set_maps;
-pub(super) use turns::set_turns;
+pub(super) use turns::{next_kernel_lead, set_turns};
 pub use workload::Workload;
 
 use super::feed::{Feed, MOST_QUANTIZED_TOKENS};
@@ -38,6 +38,12 @@ const UNPROMOTED: &[Family] = &[
     (2, 2, &[96, 128, 144, 160, 176, 192]),
 ];
 
+const FP4_WEIGHTS: &[Family] = &[
+    (1, 1, &[8, 16, 32, 64]),
+    (2, 1, &[8, 16, 32, 64, 96, 128]),
+    (3, 1, &[8, 16, 32, 64, 80, 96]),
+];
+
 const CLUSTERS: &[Cluster] = &[
     Cluster::Single,
     Cluster::SharedRows,
@@ -51,7 +57,11 @@ const CLUSTERS: &[Cluster] = &[
 
 /// Every tiling for the problem's input type, whether or not it suits the problem.
 pub(super) fn tilings(problem: &Problem) -> impl Iterator<Item = Tiling> + use<> {
-    let families = if problem.is_promoted { PROMOTED } else { UNPROMOTED };
+    let families = match (problem.has_fp4_weights(), problem.is_promoted) {
+        (true, _) => FP4_WEIGHTS,
+        (false, true) => PROMOTED,
+        (false, false) => UNPROMOTED,
+    };
     let shapes = families.iter().flat_map(|&(warpgroups, row_steps, widths)| {
         widths.iter().map(move |&cols| (warpgroups, row_steps, cols))
     });
@@ -87,7 +97,7 @@ fn suits(problem: &Problem, tiling: &Tiling) -> bool {
     let (a, b) = problem.sides(tiling.is_swapped);
     let is_thin = a.len.min(b.len) <= 128;
     let orientation_helps = match tiling.is_swapped {
-        true if problem.feed.is_some() => true,
+        true if problem.feed.is_some() || problem.has_fp4_weights() => true,
         true => (b.len <= 128 && b.len < a.len) || (b.has_output_lines && !a.has_output_lines),
         false => true,
     };
@@ -107,15 +117,19 @@ fn suits(problem: &Problem, tiling: &Tiling) -> bool {
         || is_widest_quantizing
         || b.len <= tiling.cols
         || (is_thin && !tiling.is_swapped && tiling.cols >= 16);
-    let one_pass =
-        !(tiling.is_swapped && is_thin) || 2 * tiling.cols >= b.len || is_widest_quantizing;
+    // FP4 weights have no unswapped tiles to take many tokens instead.
+    let is_wide_for_fp4 = problem.has_fp4_weights() && tiling.cols >= 64;
+    let one_pass = !(tiling.is_swapped && is_thin)
+        || 2 * tiling.cols >= b.len
+        || is_widest_quantizing
+        || is_wide_for_fp4;
     // With block scales along the columns, a wide tile always beats a tall one.
     let height_helps =
         tiling.row_steps == 1 || !problem.is_promoted || (b.has_row_scales && !b.scales_tile);
     // Narrow tiles read their rows more often, and only serve to occupy every multiprocessor.
     let is_large = !is_thin && u64::from(a.len) * u64::from(b.len) > 1 << 22;
     orientation_helps
-        && (tiling.cols >= 96 || !is_large)
+        && (tiling.cols >= 96 || !is_large || is_wide_for_fp4)
         && height_helps
         && cluster_helps
         && fits_rows

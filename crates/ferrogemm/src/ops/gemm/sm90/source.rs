@@ -15,7 +15,9 @@ impl KernelSpec for HopperKernel {
             self.label.map(|_| if self.window_rows.is_some() { "windows" } else { "labels" });
         let traits =
             [labels, self.draws_tickets.then_some("tickets"), self.feed.map(Feed::in_words)];
-        let name = format!("ferrogemm_{kind}_{}_{}_{}", self.input, self.output, self.tiling);
+        let weights = if self.has_fp4_rows { "_mxfp4" } else { "" };
+        let name =
+            format!("ferrogemm_{kind}_{}{weights}_{}_{}", self.input, self.output, self.tiling);
         traits.into_iter().flatten().fold(name, |name, word| format!("{name}_{word}"))
     }
 
@@ -30,7 +32,11 @@ impl KernelSpec for HopperKernel {
             None => self.schedule.header_and_type(),
         };
         let (epilogue_header, epilogue) = self.epilogue.header_and_type();
-        let sum = if self.is_promoted { "PromotedSum" } else { "DirectSum" };
+        let (sum_header, sum) = match (self.has_fp4_rows, self.is_promoted) {
+            (true, _) => ("fp4_mainloop", "Fp4Sum"),
+            (false, true) => ("mainloop", "PromotedSum"),
+            (false, false) => ("mainloop", "DirectSum"),
+        };
         let (consumer_registers, producer_registers) = self.register_split().unwrap_or_default();
         let types = [
             ("Input", Some(self.input)),
@@ -49,6 +55,10 @@ impl KernelSpec for HopperKernel {
             ("cluster_size", &tiling.cluster.size()),
             ("k_splits", &tiling.cluster.k_splits()),
             ("stages", &self.stages),
+            ("a_line_bytes", &self.line_bytes(false)),
+            ("width_step", &self.width_step()),
+            ("scale_word_bytes", &self.scale_word_bytes()),
+            ("has_fp4_rows", &self.has_fp4_rows),
             ("a_scale_span", &self.a_scale_span),
             ("b_scale_span", &self.b_scale_span),
             ("chunk_row_bytes", &self.epilogue.chunk_row_bytes()),
@@ -56,10 +66,11 @@ impl KernelSpec for HopperKernel {
             ("shared_bytes", &self.total_shared_bytes()),
             ("consumer_registers", &consumer_registers),
             ("producer_registers", &producer_registers),
+            ("is_compact", &tiling.is_compact),
             ("is_swapped", &tiling.is_swapped),
             ("is_gated", &(self.epilogue == Epilogue::Gated)),
             ("is_scaled", &self.is_scaled()),
-            ("a_scales_stages", &(self.is_scaled() && !self.a_scales_tile)),
+            ("a_scales_stages", &(self.is_scaled() && !self.a_scales_tile && !self.has_fp4_rows)),
             ("b_scales_stages", &(self.is_scaled() && !self.b_scales_tile)),
             ("a_scales_tile", &self.a_scales_tile),
             ("b_scales_tile", &self.b_scales_tile),
@@ -79,26 +90,26 @@ impl KernelSpec for HopperKernel {
             ("quantizer_warps", &self.quantizer_warps()),
             ("adds_to_output", &self.epilogue.adds_to_output()),
         ];
-        let mma = Wgmma {
-            input: self.input,
-            cols: self.mma_cols(),
-            a_in_registers: false,
-            a_is_k_major: self.a_is_k_major,
-            b_is_k_major: self.b_is_k_major,
+        let mma = |steps: u32| {
+            let mma = Wgmma {
+                input: self.input,
+                cols: steps * self.width_step(),
+                a_in_registers: self.has_fp4_rows,
+                a_is_k_major: self.a_is_k_major,
+                b_is_k_major: self.b_is_k_major,
+            };
+            mma.member_function("mma")
         };
+        let mmas: String = (1..=self.mma_cols() / self.width_step()).map(mma).collect();
         let parts =
             member_templates(&[("Schedule", schedule), ("Sum", sum), ("Epilogue", epilogue)]);
         self.schedule
             .declare_parameters(Source::new())
             .include(&format!("gemm/epilogue/{epilogue_header}"))
             .include(&format!("gemm/schedule/{schedule_header}"))
+            .include(&format!("gemm/sm90/{sum_header}"))
             .include("gemm/sm90/gemm")
-            .config(
-                "Config",
-                &types,
-                constants,
-                &format!("{parts}\n{}", mma.member_function("mma")),
-            )
+            .config("Config", &types, constants, &format!("{parts}\n{mmas}"))
             .finish(&self.name(), self.threads(), tiling.blocks_per_sm(), "gemm<Config>")
     }
 }

@@ -17,6 +17,8 @@ const TICKET_STAGES: i32 = 5;
 const HANDOVER_STAGES: u32 = 4;
 /// Equal tiles gain from tickets only once blocks have had this many stages to drift apart.
 const DRIFT_STAGES: u64 = 96;
+/// Blocks with equal work end up to one stage in so many apart.
+const DRIFT_SHARE: u32 = 7;
 /// Smaller tiles belong to short products, which would notice the scratch memory.
 const LARGE_TILE: u32 = 128 * 96;
 /// After more, the last one counts for little.
@@ -72,6 +74,15 @@ pub(super) fn tail_may_pay(problem: &Problem, tiling: &Tiling, resources: &Resou
         && !(tiling.is_compact || tiling.stages_whole_output)
         && may_leave_some_idle
         && resources.has_scratch
+}
+
+/// If a quick block ends before the next kernel's are placed, two of those take its multiprocessor and
+/// hold up their kernel in turn. So blocks with one tile each allow for that share of their stages.
+pub(crate) fn next_kernel_lead(problem: &Problem, tiling: &Tiling, blocks: u32) -> i32 {
+    let has_one_turn = problem.schedule == Schedule::Dense
+        && problem.cluster_tiles(tiling) == Some(blocks / tiling.cluster.size());
+    let stages = problem.k_stages() / tiling.cluster.k_splits();
+    if has_one_turn { (stages / DRIFT_SHARE) as i32 } else { 0 }
 }
 
 /// Finds room for what the blocks tell each other. None of it needs to be cleared.

@@ -31,9 +31,12 @@ pub struct Workload {
     /// Live slabs of a tile: over all tiles, and over those of the busiest block.
     pub(super) mean_slabs: f32,
     pub(super) critical_slabs: f32,
+    /// The columns that such a tile multiplies.
+    pub(super) cols: f32,
     /// Whether the tiles are those of typical groups, and the real ones may differ.
     pub(super) is_guess: bool,
     pub(super) reads_weights_once: bool,
+    pub(super) has_warm_rows: bool,
     pub(super) exposure: Exposure,
     /// Bytes that a stage receives, and the part of them that its own block fetches.
     pub(super) stage_bytes: f32,
@@ -57,6 +60,7 @@ impl Workload {
         let sizes = if is_guess { GROUP_SIZES } else { &[1.0] };
         let (cluster_rows, cluster_cols) = tiling.cluster_extent();
         let (mut tiles, mut slabs, mut most_slabs) = (0.0, 0.0, 0.0_f32);
+        let (mut mean_cols, mut most_cols) = (0.0, 0.0_f32);
         for size in sizes {
             let mut sized = *problem;
             sized.a.len = ((problem.a.len as f32 * size).round() as u32).max(1);
@@ -75,6 +79,13 @@ impl Workload {
                 b.len.div_ceil(tiling.cols),
                 tiling.cluster.k_splits(),
             );
+            let multiplied = match kernel.has_fp4_rows {
+                true => b.len.next_multiple_of(kernel.width_step()),
+                false => b.len.next_multiple_of(tiling.cols),
+            };
+            mean_cols +=
+                multiplied as f32 / b.len.div_ceil(tiling.cols) as f32 / sizes.len() as f32;
+            most_cols = most_cols.max(multiplied.min(tiling.cols) as f32);
             most_slabs = most_slabs.max(a.len.min(tiling.rows()).div_ceil(SLAB_ROWS) as f32);
         }
 
@@ -99,18 +110,16 @@ impl Workload {
 
         let (a, b) = problem.sides(tiling.is_swapped);
         let lines = |len: u32, extent: u32| if is_guess { extent } else { len.min(extent) };
-        let stage_bytes = (lines(a.len, tiling.rows()) + lines(b.len, tiling.cols)) * LINE_BYTES;
-        let from_partner = match tiling.cluster {
-            Cluster::SharedRows => lines(a.len, tiling.rows()) * LINE_BYTES / 2,
-            Cluster::SharedCols => lines(b.len, tiling.cols) * LINE_BYTES / 2,
-            Cluster::Single | Cluster::SplitK(_) => 0,
-        };
-        let cold_lines = match (a.len > b.len, tiling.cluster) {
-            (true, Cluster::SharedRows) => lines(a.len, tiling.rows()) / 2,
-            (true, _) => lines(a.len, tiling.rows()),
-            (false, Cluster::SharedCols) => lines(b.len, tiling.cols) / 2,
-            (false, _) => lines(b.len, tiling.cols),
-        };
+        let a_bytes = lines(a.len, tiling.rows()) * kernel.line_bytes(false);
+        let b_bytes = match kernel.has_fp4_rows {
+            true => mean_cols as u32,
+            false => lines(b.len, tiling.cols),
+        } * LINE_BYTES;
+        let fetched =
+            |bytes: u32, sharing| if tiling.cluster == sharing { bytes / 2 } else { bytes };
+        let (a_fetched, b_fetched) =
+            (fetched(a_bytes, Cluster::SharedRows), fetched(b_bytes, Cluster::SharedCols));
+        let a_share = kernel.line_bytes(false) as f32 / LINE_BYTES as f32;
         let at_peak =
             |bytes: f32| problem.batch as f32 * bytes / (1e3 * resources.memory_gb_per_s as f32);
         let output_passes = if problem.addend == Addend::None { 1 } else { 2 };
@@ -125,17 +134,21 @@ impl Workload {
             mean_slabs,
             critical_slabs: mean_slabs
                 + (most_slabs - mean_slabs) / if is_guess { 1.0 } else { turns },
+            cols: if is_guess { mean_cols } else { mean_cols + (most_cols - mean_cols) / turns },
             is_guess,
             reads_weights_once: match is_guess {
                 true => problem.with_longest_group().a.len <= tiling.tokens_of_cluster(),
                 false => locality.a.is_read_once || locality.b.is_read_once,
             },
+            has_warm_rows: problem.schedule == Schedule::Dense && a.len < b.len,
             exposure: Exposure::of(problem, &tiling),
-            stage_bytes: stage_bytes as f32,
-            fetched_bytes: (stage_bytes - from_partner) as f32,
-            cold_bytes: (cold_lines * LINE_BYTES) as f32,
+            stage_bytes: (a_bytes + b_bytes) as f32,
+            fetched_bytes: (a_fetched + b_fetched) as f32,
+            cold_bytes: if a.len > b.len { a_fetched } else { b_fetched } as f32,
             read_microseconds: at_peak(
-                (a.len as f32 + b.len as f32) * problem.k as f32 * problem.input.size() as f32,
+                (a.len as f32 * a_share + b.len as f32)
+                    * problem.k as f32
+                    * problem.input.size() as f32,
             ),
             write_microseconds: at_peak(
                 a.len as f32 * b.len as f32 * (output_passes * problem.output.size()) as f32,
@@ -145,12 +158,13 @@ impl Workload {
 
     /// How many stores of 32 lanes, or boxes, one warp issues for each slab.
     pub(super) fn stores_per_slab(&self) -> f32 {
-        let cols = self.kernel.tiling.cols as f32;
+        let cols = self.cols;
         match self.kernel.epilogue {
             Epilogue::Staged { row_bytes, .. } => {
                 cols * self.kernel.output.size() as f32 / row_bytes as f32
             }
             Epilogue::Gated => cols / 64.0,
+            Epilogue::Transposed => cols / 16.0,
             Epilogue::Direct | Epilogue::SplitK => {
                 cols / 2.0 / self.kernel.tiling.cluster.k_splits() as f32
             }

@@ -6,6 +6,7 @@ use crate::DType;
 
 /// Rows that one warp holds of a slab.
 pub(crate) const WARP_ROWS: u32 = 16;
+const TURNED_COLS: u32 = 16;
 /// Two of the widest chunks: one is filled while the other drains.
 const SMALL_STAGING_BYTES: u32 = 2 * WARP_ROWS * 128;
 
@@ -17,6 +18,8 @@ pub(crate) enum Epilogue {
         adds_to_output: bool,
     },
     Direct,
+    /// Turned in shared memory, 16 columns at a time, for an output whose lines run down the tile.
+    Transposed,
     SplitK,
     Gated,
 }
@@ -24,7 +27,7 @@ pub(crate) enum Epilogue {
 impl Epilogue {
     /// The one for a tiling, unless that does not suit the problem.
     pub fn new(problem: &Problem, tiling: &Tiling) -> Option<Self> {
-        let (_, b) = problem.sides(tiling.is_swapped);
+        let (a, b) = problem.sides(tiling.is_swapped);
         let line_bytes = tiling.cols * problem.output.size() as u32;
         let adds_to_output = problem.addend == Addend::Output && problem.output == DType::F32;
         let epilogue = match tiling.cluster {
@@ -35,6 +38,13 @@ impl Epilogue {
             Cluster::SplitK(_) => Self::SplitK,
             _ if b.has_output_lines && line_bytes.is_multiple_of(32) => {
                 Self::Staged { row_bytes: common_power_of_two(line_bytes, 128), adds_to_output }
+            }
+            _ if problem.has_fp4_weights()
+                && a.has_output_lines
+                && problem.output.size() == 2
+                && tiling.cols.is_multiple_of(TURNED_COLS) =>
+            {
+                Self::Transposed
             }
             _ => Self::Direct,
         };
@@ -64,6 +74,7 @@ impl Epilogue {
     pub fn shared_bytes_per_warp(self, tiling: &Tiling, output: DType) -> u32 {
         match self {
             Self::Direct | Self::Gated => 0,
+            Self::Transposed => TURNED_COLS * WARP_ROWS * output.size() as u32,
             Self::Staged { .. } if tiling.stages_whole_output => {
                 output_bytes_per_warp(tiling, output)
             }
@@ -79,6 +90,7 @@ impl Epilogue {
         match self {
             Self::Staged { .. } => ("staged", "StagedStore"),
             Self::Direct => ("direct", "DirectStore"),
+            Self::Transposed => ("transposed", "TransposedStore"),
             Self::Gated => ("gated", "GatedStore"),
             Self::SplitK => ("split_k", "SplitKStore"),
         }
@@ -89,6 +101,7 @@ impl Epilogue {
             Self::Staged { adds_to_output: true, .. } => "added by TMA",
             Self::Staged { .. } => "stored by TMA",
             Self::Direct => "stored from registers",
+            Self::Transposed => "transposed in shared memory, then stored",
             Self::Gated => "activated and quantized, then stored from registers",
             Self::SplitK => "summed across the cluster, then stored",
         }

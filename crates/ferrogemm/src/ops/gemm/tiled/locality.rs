@@ -3,11 +3,13 @@
 use super::problem::{Addend, Problem, Schedule};
 use super::tiling::Tiling;
 use crate::device::Resources;
-use crate::kernel::LINE_BYTES;
+use crate::ops::gemm::feed::Feed;
 
 /// About what memory delivers to each multiprocessor in the gap between two kernels. More than
 /// this holds up the first real loads, and made small products up to 30% slower.
 const PREFETCH_BYTES_PER_SM: u32 = 28 << 10;
+/// What it delivers besides while the first tokens are quantized.
+const QUANTIZING_BYTES_PER_SM: u32 = 12 << 10;
 /// Tiles in flight then cover a roughly square part of the output, however long K is.
 const LOWEST_BAND: u64 = 2048;
 /// Weights are marked evict-first only while the rest is at most this fraction of L2. More would
@@ -37,10 +39,12 @@ impl Locality {
         let l2_bytes = u64::from(resources.l2_bytes);
 
         // The larger operand is taken to be the weights, which come from memory.
-        let prefetch_bytes = PREFETCH_BYTES_PER_SM * resources.sms / blocks.max(resources.sms);
+        let quantizes = matches!(problem.feed, Some(Feed::Quantize(_)));
+        let for_each_sm = PREFETCH_BYTES_PER_SM + u32::from(quantizes) * QUANTIZING_BYTES_PER_SM;
+        let prefetch_bytes = for_each_sm * resources.sms / blocks.max(resources.sms);
         let weights = |lines: u32, is_read_once| OperandReuse {
             is_read_once,
-            prefetch_stages: (prefetch_bytes / LINE_BYTES + lines / 2) / lines,
+            prefetch_stages: (prefetch_bytes / problem.weight_line_bytes() + lines / 2) / lines,
         };
         let (a_reuse, b_reuse) = if problem.schedule == Schedule::RowGroups {
             // The kernel knows which groups have one tile.
@@ -49,14 +53,15 @@ impl Locality {
                 true => (weights(tiling.rows().min(a.len), is_read_once), OperandReuse::default()),
                 false => (OperandReuse::default(), weights(tiling.cols.min(b.len), is_read_once)),
             }
-        } else if a.len > b.len {
+        } else if a.len > b.len || problem.has_fp4_weights() {
             (weights(tiling.rows().min(a.len), b.len <= cluster_cols), OperandReuse::default())
         } else {
             (OperandReuse::default(), weights(tiling.cols.min(b.len), a.len <= cluster_rows))
         };
 
         // A band's rows stay in L2, in both of its halves, while the columns stream past once.
-        let row_bytes = u64::from(problem.k_stages().max(1)) * u64::from(LINE_BYTES);
+        let row_bytes =
+            u64::from(problem.k_stages().max(1)) * u64::from(problem.weight_line_bytes());
         // An output that is read and written takes that room.
         let room = if problem.addend == Addend::Output { 0 } else { l2_bytes / 6 };
         let band_rows = (room / row_bytes).max(LOWEST_BAND) as u32;

@@ -1,13 +1,14 @@
-//! Operands whose E8M0 scales Blackwell's tensor cores apply themselves.
+//! Operands whose E8M0 scales a tiled kernel takes as they are: both for Blackwell's tensor cores,
+//! or the weights for Hopper's W4A8 mainloop.
 
-use crate::DType;
 use crate::device::KernelPath;
 use crate::format::{MX_BLOCK, PER_WORD, Scales};
 use crate::kernel::LINE_BYTES;
 use crate::ops::gemm::job::Product;
 use crate::tensor::Matrices;
+use crate::{DType, Format};
 
-/// An operand whose E8M0 scales the tensor cores apply. The problem's input is then `E2M1x2` if both
+/// An operand whose E8M0 scales the kernel applies. The problem's input is then `E2M1x2` if both
 /// operands are FP4 that stays packed, and otherwise `E4M3`, for a byte to each value.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Microscales {
@@ -37,6 +38,15 @@ pub(crate) fn describe(product: &Product, path: KernelPath) -> Option<(DType, [M
     // Otherwise TMA pads FP4 to a byte a value, which it does only for whole lines.
     let has_whole_lines = product.k.is_multiple_of(LINE_BYTES as usize);
     (has_whole_lines || !sides.iter().any(is_fp4)).then_some((DType::E4M3, sides))
+}
+
+/// The weights' scales, if they are MXFP4 under block FP8 and the path converts them to E4M3.
+pub(crate) fn of_fp4_weights(product: &Product, path: KernelPath) -> Option<Microscales> {
+    let takes = path == KernelPath::Hopper
+        && product.k > 0
+        && product.a.scales.is_some_and(|scales| scales.has_fp8_blocks())
+        && product.b.scales.is_some_and(|scales| scales.format == Format::MXFP4);
+    takes.then_some(Microscales { element: DType::E2M1x2, rows: 1, depth: MX_BLOCK as u32 })
 }
 
 /// The shape of the scales of a stack of this shape.

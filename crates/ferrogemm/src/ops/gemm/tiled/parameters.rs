@@ -119,6 +119,8 @@ kernel_struct! {
         stage_bytes: u32,
         alpha: f32,
         early_prefetch: EarlyPrefetch,
+        /// A compact block lets the next kernel start when this many stages are left to load.
+        next_kernel_lead: i32,
         a_scales: Strided,
         b_scales: Strided,
         out: Strided,

@@ -116,6 +116,8 @@ pub(crate) struct Problem {
     pub labels: Option<Labels>,
     /// Whether a group's rows change places from run to run, so that all tiles must sum in one order.
     pub is_shuffled: bool,
+    /// Whether groups have a capacity each, so that only the hint says how many rows are live.
+    pub is_masked: bool,
 }
 
 /// Whether the tensor cores can read the operand as it lies, with M or N contiguous. Before
@@ -133,14 +135,14 @@ impl Problem {
         let product @ &Product { m, n, k, out, .. } = &job.product;
         let (input, [of_a, of_b]) = match microscales::describe(product, path) {
             Some((input, sides)) => (input, sides.map(Some)),
-            None => (product.a.values.dtype, [None; 2]),
+            None => (product.a.values.dtype, [None, microscales::of_fp4_weights(product, path)]),
         };
         // Nothing here may depend on M, or batch-invariant mode would not hold.
         let may_scale_tiles = path == KernelPath::Hopper
             && k > SCALE_BLOCK
             && job.gated.is_none()
             && !matches!(job.grouping, Grouping::K(_));
-        let side = |factor: &Factor, len: usize, has_output_lines, microscales| Side {
+        let side = |factor: &Factor, len: usize, has_output_lines, microscales: Option<_>| Side {
             len: len as u32,
             is_k_major: !is_transposable(&factor.values, len, k, path),
             // A single row fits either kind, and this way shares its kernel with two rows.
@@ -148,6 +150,7 @@ impl Problem {
                 .scales
                 .is_some_and(|scales| scales.rows_per_scale() == 1 || len == 1),
             scales_tile: may_scale_tiles
+                && microscales.is_none()
                 && factor.scales.is_some_and(|scales| scales.entries.col_stride == 0),
             has_output_lines,
             microscales,
@@ -192,6 +195,7 @@ impl Problem {
                 && !(resources.may_skip_promotion && a.scales_tile && b.scales_tile),
             feed: job.tokens.map(|tokens| tokens.feed),
             is_shuffled: matches!(job.grouping, Grouping::Rows(Groups { is_shuffled: true, .. })),
+            is_masked: matches!(job.grouping, Grouping::Rows(Groups { form: RowForm::Counts, .. })),
             labels: Labels::of(job).filter(|_| path == KernelPath::Hopper),
         }
     }
@@ -210,6 +214,16 @@ impl Problem {
 
     pub fn is_microscaled(&self) -> bool {
         self.a.microscales.is_some()
+    }
+
+    /// Whether the weights are converted in registers, which takes a swapped tile.
+    pub fn has_fp4_weights(&self) -> bool {
+        self.b.microscales.is_some() && !self.is_microscaled()
+    }
+
+    /// The bytes of one weight's row in a stage.
+    pub fn weight_line_bytes(&self) -> u32 {
+        if self.has_fp4_weights() { LINE_BYTES / 2 } else { LINE_BYTES }
     }
 
     pub fn is_scaled(&self) -> bool {

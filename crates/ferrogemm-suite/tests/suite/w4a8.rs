@@ -1,0 +1,316 @@
+//! MXFP4 weights by block-FP8 tokens, which Hopper multiplies on its FP8 tensor cores.
+
+use std::collections::HashSet;
+
+use ferrogemm::DType::{BF16, E4M3, E8M0, F16, F32, I32, U8};
+use ferrogemm::internals::{KernelPath, KernelSpec, Planned};
+use ferrogemm::{
+    Block, DeviceSpec, Gemm, GroupedGemm, Linear, Operand, Quantize, RowGroups, Settings, Stream,
+};
+use ferrogemm_suite::{
+    Array, Coded, Data, Format, Kind, Layout, Placed, Rng, Target, Test, forcing, tests,
+    tiled_plans,
+};
+
+use crate::faults::{assert_blames, assert_lacks_kernel};
+use crate::kernels::{assert_compiles_cleanly, takes_all_tilings};
+use crate::mixed::Case;
+
+pub fn tests() -> Vec<Test> {
+    tests![Kind::ALL => layouts_and_ragged_edges, scales_far_apart, extreme_scales, groups_of_any_size,
+        rows_do_not_depend_on_m, dead_rows_steer_nothing, zeros_take_any_scale,
+        linear_has_the_bits_of_its_steps, linear_refuses_other_formats;
+        Kind::KERNELS => every_tiling;
+        &[Kind::Cpu] => every_shape_has_a_plan, the_largest_tiles_compile_cleanly]
+}
+
+const FORMATS: [Format; 2] = [Format::TOKEN_FP8, Format::MXFP4];
+const PACKED_FP4: Format = Format::new(U8, I32, [1, 32]);
+
+/// Other paths keep their own plans.
+fn with_tiling(target: &Target, tiling: &str, sm_limit: Option<u32>) -> Stream {
+    let mut settings = target.stream.settings();
+    settings.sm_limit = sm_limit;
+    let is_hopper = target.path() == Some(KernelPath::Hopper);
+    forcing(&target.stream.clone().with_settings(settings), is_hopper.then_some(tiling))
+}
+
+fn check(stream: &Stream, case: &Case, operands: &[Coded; 2]) {
+    let (expected, found) = case.run(stream, operands);
+    expected.check(&found, Data::Exact);
+}
+
+/// By default, a set in which each shape of tile, cluster and flag occurs.
+fn every_tiling(target: &Target) {
+    if target.path() != Some(KernelPath::Hopper) {
+        return;
+    }
+    let shapes = [
+        ([7, 520, 1536], 2),
+        ([45, 520, 1024], 2),
+        ([310, 520, 1024], 4),
+        ([27, 120, 3072], 8),
+        ([100, 120, 2560], 8),
+    ];
+    let (mut seen, mut trials) = (HashSet::new(), Vec::new());
+    for (shape, sms) in shapes {
+        let (case, host) = (Case::new(FORMATS, shape), Stream::cpu());
+        let [a, b] = case.generate().map(|side| side.place(&host, [Layout::ROWS; 2]));
+        let out = Placed::blank(&host, BF16, &shape[..2], Layout::ROWS);
+        let (gemm, mut settings) = (Gemm::new(a.operand(), b.operand().t()), Settings::default());
+        settings.sm_limit = Some(sms);
+        let mut plans =
+            tiled_plans(&gemm, target.gpu.as_ref().unwrap().spec(), settings, &out.tensor());
+        Rng::with_seed(0).shuffle(&mut plans);
+        for tiling in plans.iter().map(|plan| plan.tiling) {
+            let traits = [
+                format!("{:?}", (tiling.rows(), tiling.is_compact, tiling.splits_tail)),
+                format!("{:?}", tiling.cluster),
+                format!("{}", tiling.cols),
+            ];
+            if traits.map(|each| seen.insert(each)).contains(&true) || takes_all_tilings() {
+                let (output, terms) = ([BF16, F32, F16][trials.len() % 3], trials.len() / 3 % 3);
+                trials.push((Case { output, terms, ..case }, tiling.to_string(), sms));
+            }
+        }
+    }
+    assert!(trials.len() >= 12);
+    target.each(trials, |target, (case, tiling, sms)| {
+        check(&with_tiling(target, tiling, Some(*sms)), case, &case.generate());
+    });
+}
+
+fn layouts_and_ragged_edges(target: &Target) {
+    let by_blocks = Format::new(E4M3, F32, [128, 128]);
+    let packed = [Format::new(E4M3, I32, [1, 128]), PACKED_FP4];
+    let in_columns = [[Layout::PADDED_ROWS, Layout::COLUMNS]; 2];
+    let odd = [[Layout::ODD_OFFSET, Layout::COLUMNS], [Layout::ODD_OFFSET, Layout::ROWS]];
+    let cases = [
+        // The rest of the last word of scales is NaN.
+        Case { layouts: in_columns, ..Case::new([FORMATS[0], PACKED_FP4], [5, 70, 704]) },
+        Case { layouts: odd, batch: Some(2), ..Case::new(FORMATS, [40, 133, 166]) },
+        Case { output: BF16, terms: 2, ..Case::new(packed, [50, 136, 416]) },
+        Case::new([by_blocks, FORMATS[1]], [150, 72, 512]),
+        Case::new([Format::new(E4M3, F32, [1, 512]), FORMATS[1]], [21, 72, 512]),
+    ];
+    target.each(cases, Case::check);
+}
+
+/// Each token is zero outside one block of K, so that no sum has to hold numbers of two sizes.
+fn scales_far_apart(target: &Target) {
+    let [m, n, k] = [32, 100, 1024];
+    type OfRowAndBlock = fn(i32, i32) -> i32;
+    let exponents: [(&str, OfRowAndBlock); 6] = [
+        ("by row", |row, _| row % 3 * 20 - 20),
+        ("by stage", |row, block| (row + block / 4) % 3 * 20 - 30),
+        ("by block", |row, block| (row + block) % 2 * 20),
+        ("in one block", |row, block| if (row, block) == (37, 13) { 20 } else { 0 }),
+        ("by one step more than fits", |row, block| block % 2 * (7 + row / 16 % 2) - 9),
+        ("over all of E8M0", |row, block| (row * 7 + block * block * 5) % 220 - 115),
+    ];
+    target.each(exponents, |target, (_, exponent)| {
+        let case = Case::new(FORMATS, [m, n, k]);
+        let [mut a, mut b] = case.generate();
+        for (at, value) in a.values.values.iter_mut().enumerate() {
+            *value *= f64::from(at / k == at % k / 32);
+        }
+        for (at, scale) in b.scales.as_mut().unwrap().values.iter_mut().enumerate() {
+            *scale = 2_f64.powi(exponent((at / (k / 32)) as i32, (at % (k / 32)) as i32));
+        }
+        check(&with_tiling(target, "192x32_swapped", None), &case, &[a, b]);
+    });
+}
+
+/// The ends of E8M0, blocks of zeros with any scale, and NaN in one column only.
+fn extreme_scales(target: &Target) {
+    let case = Case::new(FORMATS, [21, 70, 384]);
+    target.each([(120, -127), (-120, 124), (0, -8)], |target, &(of_tokens, of_weights)| {
+        let [mut a, mut b] = case.generate();
+        a.scales
+            .as_mut()
+            .unwrap()
+            .values
+            .iter_mut()
+            .for_each(|scale| *scale *= 2_f64.powi(of_tokens));
+        let scales = &mut b.scales.as_mut().unwrap().values;
+        scales.fill(2_f64.powi(of_weights));
+        for block in (0..scales.len()).step_by(7).chain(24..40) {
+            b.values.values[block * 32..][..32].fill(0.0);
+            scales[block] = 2_f64.powi(-127);
+        }
+        let mut operands = [a, b];
+        let (expected, clean) = case.run(&target.stream, &operands);
+        expected.check(&clean, Data::Exact);
+
+        operands[1].scales.as_mut().unwrap().values[3 * 12 + 1] = f64::NAN;
+        let spoil = |at| if at % 70 == 3 { f64::NAN } else { clean.values[at] };
+        let spoilt = Array::from_fn(F32, &clean.shape, spoil);
+        case.run(&target.stream, &operands).1.assert_equals(&spoilt);
+    });
+}
+
+/// One kernel multiplies each width of tile, and no group reads another's rows.
+fn groups_of_any_size(target: &Target) {
+    let (offsets, [m, n, k]) = ([0, 3, 3, 20, 53, 110, 189, 390], [400, 264, 512]);
+    let groups = offsets.len() - 1;
+    target.each(["192x96_swapped", "128x32_swapped_compact"], |target, tiling| {
+        let (stream, rng) = (&with_tiling(target, tiling, Some(2)), &mut Rng::with_seed(0));
+        let a = Coded::random(FORMATS[0], &[m, k], rng);
+        let b = Coded::random(FORMATS[1], &[groups, n, k], rng);
+        let entries = Array::from_fn(I32, &[groups + 1], |at| offsets[at] as f64);
+        let entries = Placed::input(stream, &entries, Layout::ROWS);
+        let [placed_a, placed_b] = [&a, &b].map(|side| side.place(stream, [Layout::ROWS; 2]));
+        let mut out = Placed::output(stream, &Array::filled(BF16, &[m, n], 7.0), Layout::ROWS);
+        let row_groups = RowGroups::Offsets(entries.tensor());
+        let gemm = GroupedGemm::new(placed_a.operand(), placed_b.operand().t(), row_groups);
+        gemm.run(stream, out.tensor_mut()).unwrap();
+
+        let (a, b) = (a.numbers().values, b.numbers().values);
+        out.read().assert_equals(&Array::from_fn(BF16, &[m, n], |at| {
+            let Some(group) = offsets[1..].iter().position(|&end| at / n < end) else { return 7.0 };
+            a.row(0, at / n).iter().zip(b.row(group, at % n)).map(|(a, b)| a * b).sum()
+        }));
+    });
+}
+
+fn invariant(target: &Target, sm_limit: Option<u32>) -> Stream {
+    let mut settings = target.stream.settings();
+    (settings.batch_invariant, settings.sm_limit) = (true, sm_limit);
+    target.stream.clone().with_settings(settings)
+}
+
+/// Their first rows are the same for any number of them.
+fn gaussian_tokens([m, k]: [usize; 2], rng: &mut Rng) -> Coded {
+    let values = Array::random(E4M3, &[m, k], Data::Gaussian, rng);
+    let scales = Some(Array::from_fn(F32, &[m, k.div_ceil(128)], |at| 0.3 + at as f64 / 7.0));
+    Coded { values, scales, ..Coded::random(FORMATS[0], &[m, k], rng) }
+}
+
+/// Some slabs fit their windows and some do not.
+fn rows_do_not_depend_on_m(target: &Target) {
+    let first_rows = [(5, None), (40, Some(1)), (130, None)].map(|(m, sm_limit)| {
+        let rng = &mut Rng::with_seed(0);
+        let mut b = Coded::random(FORMATS[1], &[141, 1024], rng);
+        let scales = &mut b.scales.as_mut().unwrap().values;
+        scales.iter_mut().step_by(211).for_each(|scale| *scale /= 4096.0);
+        let operands = [gaussian_tokens([m, 1024], rng), b];
+        let case = Case::new(FORMATS, [m, 141, 1024]);
+        case.run(&invariant(target, sm_limit), &operands).1.row(0, 0).to_vec()
+    });
+    assert!(
+        first_rows.iter().all(|row| *row == first_rows[0] && row.iter().all(|sum| sum.is_finite()))
+    );
+}
+
+/// With one multiprocessor, the last tile's dead rows hold zeros of the tiles before. The last
+/// stage has no scale for its last two blocks.
+fn dead_rows_steer_nothing(target: &Target) {
+    let [m, n, k] = [5, 200, 3264];
+    let [usual, limited] = [None, Some(1)].map(|sm_limit| {
+        let rng = &mut Rng::with_seed(0);
+        let mut b = Coded::random(FORMATS[1], &[n, k], rng);
+        b.values.values[..192 * k].fill(0.0);
+        let operands = [gaussian_tokens([m, k], rng), b];
+        Case::new(FORMATS, [m, n, k]).run(&invariant(target, sm_limit), &operands).1
+    });
+    usual.assert_equals(&limited);
+}
+
+/// The row beside it makes its warp go block by block.
+fn zeros_take_any_scale(target: &Target) {
+    let case = Case::new(FORMATS, [20, 16, 128]);
+    let [mut a, mut b] = case.generate();
+    a.scales.as_mut().unwrap().values.fill(4.0);
+    b.values.values[..32].fill(0.0);
+    let scales = &mut b.scales.as_mut().unwrap().values;
+    (scales[0], scales[4]) = (2_f64.powi(127), 512.0);
+    check(&target.stream, &case, &[a, b]);
+}
+
+/// Up to 16 tokens are quantized inside the GEMM, unless the weights' scales would have to be copied.
+fn linear_has_the_bits_of_its_steps(target: &Target) {
+    let cases =
+        [([13, 136, 1536], Some("128x16_swapped")), ([3, 136, 704], None), ([40, 136, 512], None)];
+    target.each(cases, |target, &([m, n, k], tiling)| {
+        let stream = &tiling.map_or(target.stream.clone(), |name| with_tiling(target, name, None));
+        let rng = &mut Rng::with_seed(0);
+        let x =
+            Placed::input(stream, &Array::random(BF16, &[m, k], Data::Gaussian, rng), Layout::ROWS);
+        let weight = Coded::random(FORMATS[1], &[n, k], rng).place(stream, [Layout::ROWS; 2]);
+        let blank = |dtype, cols| Placed::blank(stream, dtype, &[m, cols], Layout::ROWS);
+        let [mut values, mut scales, mut expected, mut found] =
+            [blank(E4M3, k), blank(F32, k.div_ceil(128)), blank(F32, n), blank(F32, n)];
+        let quantize = Quantize::new(x.tensor(), Block::PerToken);
+        quantize.run(stream, values.tensor_mut(), scales.tensor_mut()).unwrap();
+        let quantized = Operand::scaled(values.tensor(), scales.tensor());
+        Gemm::new(quantized, weight.operand().t()).run(stream, expected.tensor_mut()).unwrap();
+        let linear = Linear::new(x.tensor(), weight.operand());
+        linear
+            .activation_format(ferrogemm::Format::FP8_TOKEN)
+            .run(stream, found.tensor_mut())
+            .unwrap();
+        found.read().assert_equals(&expected.read());
+    });
+}
+
+fn linear_refuses_other_formats(target: &Target) {
+    let stream = &target.stream;
+    let [x, plain, mut out] =
+        [(); 3].map(|()| Placed::blank(stream, BF16, &[64, 64], Layout::ROWS));
+    let weight = Coded::random(FORMATS[1], &[64, 64], &mut Rng::with_seed(0));
+    let weight = weight.place(stream, [Layout::ROWS; 2]);
+    let linear =
+        Linear::new(x.tensor(), weight.operand()).activation_format(ferrogemm::Format::MXFP4);
+    assert_lacks_kernel(linear.run(stream, out.tensor_mut()), "activation_format");
+    let linear =
+        Linear::new(x.tensor(), plain.tensor()).activation_format(ferrogemm::Format::FP8_TOKEN);
+    assert_blames(linear.run(stream, out.tensor_mut()), "activation_format");
+}
+
+fn every_shape_has_a_plan(target: &Target) {
+    let (device, host) = (DeviceSpec::named("h100").unwrap(), &target.stream);
+    let blank = |dtype, shape: &[usize]| Placed::blank(host, dtype, shape, Layout::ROWS);
+    let (sizes, groups) = ([1, 8, 9, 17, 64, 65, 128, 130, 390, 2048], 4);
+    for [m, n] in sizes.into_iter().flat_map(|m| sizes.map(|n| [m, n])) {
+        let [values, scales, out] =
+            [(E4M3, 128), (F32, 1), (BF16, n)].map(|(dtype, cols)| blank(dtype, &[m, cols]));
+        let [one, stack] = [&[][..], &[groups]].map(|batch| {
+            [(U8, 64), (E8M0, 4)].map(|(dtype, cols)| blank(dtype, &[batch, &[n, cols]].concat()))
+        });
+        let a = Operand::scaled(values.tensor(), scales.tensor());
+        let [one, stack] = [&one, &stack]
+            .map(|[values, scales]| Operand::scaled(values.tensor(), scales.tensor()).t());
+        let labels = blank(I32, &[m]);
+        let grouped = GroupedGemm::new(a, stack, RowGroups::Labels(labels.tensor()));
+        for settings in [Settings::default(), invariant(target, Some(1)).settings()] {
+            let dense = Gemm::new(a, one).plan(&device, settings, &out.tensor());
+            let in_groups = [1, 128, 256].map(|padding| {
+                grouped.zero_padding(padding).plan(&device, settings, &out.tensor())
+            });
+            assert!(
+                dense.is_ok() && in_groups.iter().all(Result::is_ok),
+                "{m} by {n}: {settings:?}"
+            );
+        }
+    }
+}
+
+/// For each height, the widest, which is shortest of registers.
+fn the_largest_tiles_compile_cleanly(target: &Target) {
+    let (device, host) = (DeviceSpec::named("h100").unwrap(), Stream::cpu());
+    let [a, b] = Case::new(FORMATS, [500, 512, 128])
+        .generate()
+        .map(|side| side.place(&host, [Layout::ROWS; 2]));
+    let out = Placed::blank(&host, BF16, &[500, 512], Layout::ROWS);
+    let mut plans = tiled_plans(
+        &Gemm::new(a.operand(), b.operand().t()),
+        &device,
+        Settings::default(),
+        &out.tensor(),
+    );
+    plans.sort_by_key(|plan| std::cmp::Reverse(plan.tiling.cols));
+    let mut heights = HashSet::new();
+    plans.retain(|plan| heights.insert(plan.tiling.rows()));
+    assert!(plans.len() >= 3 && plans.iter().all(|plan| plan.kernel.name().contains("mxfp4")));
+    target.each(plans, |_, plan| assert_compiles_cleanly(&plan.kernel));
+}
