@@ -205,7 +205,6 @@ def test_the_remains_of_a_killed_conversion_are_replaced_but_a_live_one_is_not(t
         (lambda t: t.update({SCALES: t[SCALES] / 0}), SCALES, "NaN or an infinity"),
         (lambda t: t.update({UP + "_scale": torch.ones(1)}), UP, "could be its scales"),
         (lambda t: t.update({UP: t[UP].float()}), SCALES, "there is no FP8"),
-        (lambda t: t.update({UP: t[UP].view(torch.float8_e5m2)}), UP, 'type "F8_E5M2"'),
         (lambda t: t.update({UP: t[UP].flatten()}), UP, "expected a matrix"),
     ],
 )
@@ -218,8 +217,8 @@ def test_a_bad_tensor_is_named_with_its_file(tmp_path, change, tensor, message):
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"quant_method": "awq"}, 'unknown scheme, with quant_method "awq"'),
-        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "NVFP4"),
+        ({"quant_method": "hqq"}, 'unknown scheme, with quant_method "hqq"'),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4_AWQ"}, "NVFP4_AWQ"),
         ({"activation_scheme": "smooth"}, "smooth"),
         ({"weight_block_size": [128, 0]}, "expected two sizes"),
         ({"ignore": "lm_head"}, "expected a list"),

@@ -3,7 +3,7 @@
 //! Reading one judges no tensor: a checkpoint needs them all to be sound, and a trace only one.
 
 use std::fmt::{self, Display};
-use std::fs::{self, File};
+use std::fs::{self, File, Metadata};
 use std::io::{self, Read};
 use std::path::Path;
 
@@ -17,7 +17,8 @@ pub(crate) const METADATA: &str = "__metadata__";
 pub struct Header {
     fields: Object,
     pub(crate) data_start: u64,
-    pub(crate) file_bytes: u64,
+    /// Of the very file that was read.
+    pub(crate) metadata: Metadata,
 }
 
 /// What a header says of one tensor. Absent fields are null.
@@ -40,13 +41,13 @@ pub enum HeaderError {
 impl Header {
     /// A header of more than `most_bytes` is refused unread.
     pub fn read(path: &Path, most_bytes: u64) -> Result<Self, HeaderError> {
-        let metadata = fs::metadata(path)?;
         // Opening a pipe would wait for a writer.
-        if !metadata.is_file() {
+        if !fs::metadata(path)?.is_file() {
             return Err(HeaderError::NotRegularFile);
         }
-        let (mut file, file_bytes) = (File::open(path)?, metadata.len());
-        let rest = file_bytes.checked_sub(LENGTH_BYTES).ok_or(HeaderError::Truncated)?;
+        let mut file = File::open(path)?;
+        let metadata = file.metadata()?;
+        let rest = metadata.len().checked_sub(LENGTH_BYTES).ok_or(HeaderError::Truncated)?;
         let mut prefix = [0; LENGTH_BYTES as usize];
         file.read_exact(&mut prefix)?;
         let length = u64::from_le_bytes(prefix);
@@ -61,7 +62,7 @@ impl Header {
             .map_err(|error| error.to_string())
             .and_then(|text| json::parse(&text))
             .map_err(HeaderError::Malformed)?;
-        Ok(Self { fields, data_start: LENGTH_BYTES + length, file_bytes })
+        Ok(Self { fields, data_start: LENGTH_BYTES + length, metadata })
     }
 
     pub fn record(&self, name: &str) -> Option<Record<'_>> {
@@ -76,7 +77,7 @@ impl Header {
     /// Where in the file a tensor starts, if it has this many bytes and the file holds them all.
     pub fn locate(&self, record: &Record, bytes: u64) -> Option<u64> {
         let offset = self.data_start.checked_add(record.start_of(bytes)?)?;
-        (offset.checked_add(bytes)? <= self.file_bytes).then_some(offset)
+        (offset.checked_add(bytes)? <= self.metadata.len()).then_some(offset)
     }
 }
 

@@ -9,20 +9,25 @@ mod checkpoint;
 mod convert;
 #[doc(hidden)]
 pub mod dtype;
+mod entry;
 mod error;
 #[doc(hidden)]
 pub mod header;
 #[doc(hidden)]
 pub mod json;
+mod layout;
 mod pattern;
 mod role;
 mod scales;
 mod scheme;
 mod shards;
+mod source;
 mod stored;
+mod weight;
 
-pub use checkpoint::{Checkpoint, Entry};
+pub use checkpoint::Checkpoint;
 pub use convert::{Conversion, Summary};
+pub use entry::Entry;
 pub use error::{Error, Result};
 pub use pattern::Pattern;
 #[doc(hidden)]
@@ -30,6 +35,7 @@ pub use role::Role;
 pub use scales::Scales;
 #[doc(hidden)]
 pub use scheme::is_known_scheme;
+pub use weight::QuantizedWeight;
 
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]

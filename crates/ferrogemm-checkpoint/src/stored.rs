@@ -1,9 +1,7 @@
 //! The tensors of a checkpoint's file, which must all have known types and fill it exactly.
 
 use std::cmp::Reverse;
-use std::fs::File;
-use std::io;
-use std::os::unix::fs::FileExt;
+use std::fmt::Display;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -12,16 +10,20 @@ use serde_json::{Value, json};
 use crate::dtype::Dtype;
 use crate::error::{At, quoted};
 use crate::header::{Header, LENGTH_BYTES, METADATA, Record};
+use crate::source::Source;
 use crate::{Error, Result};
 
 /// The format's own limit.
 const MOST_HEADER_BYTES: u64 = 100_000_000;
 const MOST_AXES: usize = 16;
+pub(crate) const NOT_FINITE: &str = "it holds a NaN or an infinity";
 
 /// One tensor of one file.
 #[derive(Clone, Debug)]
 pub(crate) struct Stored {
     pub path: Arc<Path>,
+    /// None in a file that is still to be written.
+    pub source: Option<Arc<Source>>,
     pub name: String,
     pub dtype: Dtype,
     /// The product of the axes that are not zero, times the type's size, fits an `isize`.
@@ -39,39 +41,77 @@ impl Stored {
         self.len() * self.dtype.size
     }
 
-    pub fn error(&self, problem: impl std::fmt::Display) -> Error {
+    pub fn error(&self, problem: impl Display) -> Error {
         Error::new(&self.path, problem).about(&self.name)
+    }
+
+    pub fn mistyped(&self, expected: &str) -> Error {
+        self.error(format!("expected {expected}, got {}", self.dtype.name))
+    }
+
+    pub fn misshapen(&self, expected: impl Display) -> Error {
+        self.error(format!("expected {expected}, got shape {:?}", self.shape))
+    }
+
+    pub fn expect_shape(&self, shape: &[usize]) -> Result<()> {
+        if self.shape == shape { Ok(()) } else { Err(self.misshapen(format!("shape {shape:?}"))) }
+    }
+
+    /// Zeros, or an error about this tensor if there is no room for them.
+    pub fn buffer(&self, length: usize) -> Result<Vec<u8>> {
+        let mut bytes = Vec::new();
+        bytes.try_reserve_exact(length).map_err(|error| self.error(error))?;
+        bytes.resize(length, 0);
+        Ok(bytes)
     }
 
     /// Fills `bytes` from `start` bytes into the tensor.
     pub fn read_into(&self, start: usize, bytes: &mut [u8]) -> Result<()> {
-        let position = self.offset + start as u64;
-        let read = File::open(&self.path).and_then(|file| file.read_exact_at(bytes, position));
-        read.map_err(|error| match error.kind() {
-            io::ErrorKind::UnexpectedEof => self.error("the file was truncated while it was open"),
-            _ => self.error(error),
-        })
+        let source = self.source.as_ref().ok_or_else(|| self.error("it is not written yet"))?;
+        source.read_at(bytes, self.offset + start as u64).map_err(|error| self.error(error))
     }
 
     /// The bytes of `count` elements, from `first` on.
     pub fn read(&self, first: usize, count: usize) -> Result<Vec<u8>> {
-        let (mut bytes, length) = (Vec::new(), count * self.dtype.size);
-        bytes.try_reserve_exact(length).map_err(|error| self.error(error))?;
-        bytes.resize(length, 0);
+        let mut bytes = self.buffer(count * self.dtype.size)?;
         self.read_into(first * self.dtype.size, &mut bytes).map(|()| bytes)
+    }
+
+    pub fn read_all(&self) -> Result<Vec<u8>> {
+        self.read(0, self.len())
+    }
+
+    /// The numbers of a type that can scale.
+    pub fn read_finite(&self) -> Result<Vec<f32>> {
+        let numbers = self.dtype.decode(&self.read_all()?);
+        let is_finite = numbers.iter().all(|number| number.is_finite());
+        if is_finite { Ok(numbers) } else { Err(self.error(NOT_FINITE)) }
+    }
+
+    pub fn read_integers(&self) -> Result<Vec<i64>> {
+        let bytes = self.read_all()?;
+        Ok(match self.dtype {
+            Dtype::I32 => {
+                bytes.as_chunks().0.iter().map(|&it| i32::from_le_bytes(it).into()).collect()
+            }
+            Dtype::I64 => bytes.as_chunks().0.iter().map(|&it| i64::from_le_bytes(it)).collect(),
+            _ => return Err(self.mistyped("I32 or I64")),
+        })
     }
 }
 
 /// A file's tensors, in the order of their data, which must fill the rest of the file.
 pub(crate) fn read(path: &Path) -> Result<Vec<Stored>> {
     let header = Header::read(path, MOST_HEADER_BYTES).at(path)?;
-    let Header { data_start, file_bytes, .. } = header;
+    let (data_start, file_bytes) = (header.data_start, header.metadata.len());
+    let source = Arc::new(Source::new(path, &header.metadata).at(path)?);
     let shared: Arc<Path> = path.into();
     let mut tensors = Vec::new();
     for (name, record) in header.records() {
         let (dtype, shape, start) = describe(&record).at(path).map_err(|e| e.about(name))?;
         let offset = data_start.saturating_add(start);
-        tensors.push(Stored { path: shared.clone(), name: name.into(), dtype, shape, offset });
+        let (path, source) = (shared.clone(), Some(source.clone()));
+        tensors.push(Stored { path, source, name: name.into(), dtype, shape, offset });
     }
     tensors.sort_by_key(|tensor| (tensor.offset, tensor.bytes()));
     let mut end = data_start;
@@ -99,8 +139,12 @@ fn describe(record: &Record) -> std::result::Result<(Dtype, Vec<usize>, u64), St
     };
     let name = record.dtype.as_str().ok_or("dtype: expected a string")?;
     let dtype =
-        Dtype::in_checkpoints(name).ok_or_else(|| format!("unsupported type {}", quoted(name)))?;
-    let shape = numbers("shape", record.shape)?;
+        Dtype::from_name(name).ok_or_else(|| format!("unsupported type {}", quoted(name)))?;
+    let mut shape = numbers("shape", record.shape)?;
+    if dtype == Dtype::FP4_PAIR {
+        let last = shape.last_mut().filter(|size| size.is_multiple_of(2));
+        *last.ok_or("shape: expected an even last axis, for F4")? /= 2;
+    }
     let offsets = numbers("data_offsets", record.data_offsets)?;
     let room = (shape.iter())
         .try_fold(dtype.size as u64, |bytes, &size| bytes.checked_mul(size.max(1)))
@@ -123,8 +167,12 @@ pub(crate) fn lay_out(mut tensors: Vec<&mut Stored>) -> Vec<u8> {
     for tensor in &mut tensors {
         tensor.offset = end;
         end += tensor.bytes() as u64;
+        let mut shape = tensor.shape.clone();
+        if let (Dtype::FP4_PAIR, Some(pairs)) = (tensor.dtype, shape.last_mut()) {
+            *pairs *= 2;
+        }
         header[&tensor.name] = json!({
-            "dtype": tensor.dtype.name, "shape": tensor.shape, "data_offsets": [tensor.offset, end]
+            "dtype": tensor.dtype.name, "shape": shape, "data_offsets": [tensor.offset, end]
         });
     }
     let mut text = header.to_string().into_bytes();

@@ -46,8 +46,8 @@ fn every_tensor_must_be_sound_and_together_they_fill_the_file() {
         framed(&json!({"w": tensor}).to_string(), data_bytes)
     };
     for (content, problem) in [
-        (file("F8_E5M2", json!([0, 4]), 4), r#"tensor "w": unsupported type "F8_E5M2""#),
-        (file("F4", json!([0, 2]), 2), r#"tensor "w": unsupported type "F4""#),
+        (file("F6_E2M3", json!([0, 3]), 3), r#"tensor "w": unsupported type "F6_E2M3""#),
+        (file("F4", json!([0, 4]), 4), "takes 2 bytes, but data_offsets is [0, 4]"),
         (file("I8", json!([0, 5]), 5), "I8 [4] takes 4 bytes, but data_offsets is [0, 5]"),
         (file("I8", json!([0, 4, 4]), 4), "data_offsets is [0, 4, 4]"),
         (file("I8", json!(null), 4), "data_offsets: expected a list"),

@@ -1,15 +1,18 @@
 //! A model's files, and the rules about its layers' names.
 
+use std::ffi::OsStr;
 use std::path::PathBuf;
 
-use ferrogemm_checkpoint::{Entry, Pattern, Role, Scales};
+use ferrogemm_checkpoint::{Entry, Pattern, Role};
 use pyo3::prelude::*;
 use pyo3::types::PyByteArray;
 
 use crate::error::{Failure, Result, catch_panic};
+use crate::format::Format;
 
-/// A name, a dtype, a shape, and for an FP8 weight the stored name and new shape of its scales.
-type Description<'a> = (&'a str, &'a str, &'a [usize], Option<(&'a str, &'a [usize])>);
+/// A name, then the fields of `Entry` in `_models/checkpoint.py`.
+type Description<'a> = (&'a str, &'a str, Vec<usize>, Option<Format>, Vec<&'a str>, &'a OsStr);
+type Bytes<'py> = Bound<'py, PyByteArray>;
 
 /// What `ferrogemm.load_checkpoint` reads from.
 #[pyclass(frozen, module = "ferrogemm._native")]
@@ -34,28 +37,42 @@ impl Checkpoint {
         ferrogemm_checkpoint::is_known_scheme(text)
     }
 
-    fn entries(&self) -> Vec<Description<'_>> {
-        let describe = |entry| {
-            let scales = Entry::scales(entry).map(|scales| (scales.stored_name(), scales.shape()));
-            (entry.name(), entry.dtype(), entry.shape(), scales)
+    #[getter]
+    fn has_scheme(&self) -> bool {
+        self.0.has_scheme()
+    }
+
+    fn entries<'a>(&'a self) -> Vec<Description<'a>> {
+        let describe = |entry: &'a Entry| {
+            let (format, path) = (entry.format().map(Format), entry.path().as_os_str());
+            (entry.name(), entry.dtype(), entry.weight_shape(), format, entry.stored_names(), path)
         };
         self.0.entries().map(describe).collect()
     }
 
     #[pyo3(signature = (name, /))]
-    fn read<'py>(&self, py: Python<'py>, name: &str) -> Result<Bound<'py, PyByteArray>> {
-        let entry = self.0.get(name).ok_or_else(|| Failure::invalid("name", "an entry", name))?;
+    fn read<'py>(&self, py: Python<'py>, name: &str) -> Result<Bytes<'py>> {
+        let entry = self.entry(name)?;
         Ok(PyByteArray::new_with(py, entry.bytes(), |bytes| {
-            Ok(py.detach(|| entry.read_into(bytes)).map_err(Failure::from)?)
+            Ok(catch_panic(|| Ok(py.detach(|| entry.read_into(bytes))?))?)
         })?)
     }
 
+    /// The scales of a quantized weight, then any tensor scale or zero points.
     #[pyo3(signature = (name, /))]
-    fn read_scales<'py>(&self, py: Python<'py>, name: &str) -> Result<Bound<'py, PyByteArray>> {
-        let scales = self.0.get(name).and_then(Entry::scales);
-        let scales = scales.ok_or_else(|| Failure::invalid("name", "an FP8 weight", name))?;
-        let numbers = catch_panic(|| Ok(py.detach(|| Scales::read(scales))?))?;
-        Ok(PyByteArray::new(py, &Vec::from_iter(numbers.into_iter().flat_map(f32::to_ne_bytes))))
+    fn read_scaling<'py>(&self, py: Python<'py>, name: &str) -> Result<Vec<Bytes<'py>>> {
+        let entry = self.entry(name)?;
+        let scaling = catch_panic(|| Ok(py.detach(|| entry.read_scaling())?))?;
+        let factors = (scaling.tensor_scale)
+            .map(|factors| factors.into_iter().flat_map(f32::to_ne_bytes).collect());
+        let parts = [Some(scaling.scales), factors, scaling.zero_points].into_iter().flatten();
+        Ok(parts.map(|bytes| PyByteArray::new(py, &bytes)).collect())
+    }
+}
+
+impl Checkpoint {
+    fn entry(&self, name: &str) -> Result<&Entry> {
+        self.0.get(name).ok_or_else(|| Failure::invalid("name", "an entry", name))
     }
 }
 

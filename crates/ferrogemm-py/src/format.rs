@@ -15,7 +15,7 @@ use crate::error::{Failure, Result};
 /// from its tensors, unless its tuple ends with a Format: `(values, scales, format)`.
 #[pyclass(module = "ferrogemm", frozen, eq, hash)]
 #[derive(PartialEq, Hash)]
-pub struct Format(ferrogemm::Format);
+pub struct Format(pub ferrogemm::Format);
 
 #[pymethods]
 impl Format {
