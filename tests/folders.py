@@ -2,10 +2,11 @@
 
 import json
 
+import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from ferrogemm import _native
+from ferrogemm import CheckpointError, _native, load_checkpoint
 
 FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 WHOLE = 4096
@@ -108,6 +109,13 @@ def write(folder, tensors, config, shards=1):
 def read(folder):
     files = sorted(folder.glob("*.safetensors"))
     return {name: tensor for file in files for name, tensor in load_file(file).items()}
+
+
+def failure(folder):
+    """The message of the error that loading it gives."""
+    with pytest.raises(CheckpointError) as caught:
+        dict(load_checkpoint(folder))
+    return str(caught.value)
 
 
 def convert(*arguments):

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import ferrogemm as fg
-from folders import DIALECTS, FP8, convert, in_dialect, read, write
+from folders import DIALECTS, FP8, convert, failure, in_dialect, read, write
 from oracle import BLOCK, assert_same_bits, exact, quantized, relative_error
 
 UP, DOWN = "model.layers.0.mlp.up_proj.weight", "model.layers.0.mlp.down_proj.weight"
@@ -42,12 +42,6 @@ def fp8_folder(path, dialect="standard", shards=1, change=lambda tensors: None, 
     change(stored)
     config = {"quantization_config": {**DIALECTS[dialect][0], **fields}}
     return write(path, stored, config, shards), numbers
-
-
-def failure(folder):
-    with pytest.raises(fg.CheckpointError) as caught:
-        dict(fg.load_checkpoint(folder))
-    return str(caught.value)
 
 
 @pytest.mark.parametrize("dialect", DIALECTS)

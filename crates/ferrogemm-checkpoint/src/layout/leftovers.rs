@@ -59,7 +59,14 @@ fn is_stray(entry: &Entry, entries: &BTreeMap<String, Entry>, scheme: &Scheme) -
     }
     // Models have parameters named `scale` too, but none that is a matrix of single bytes.
     let is_exponents = entry.stored.dtype.is_exponent() && entry.shape().len() >= 2;
+    let is_lone_expert = |module: &str| {
+        module.contains("experts.") && !entries.contains_key(&format!("{module}weight"))
+    };
+    let is_of_expert =
+        entry.shape().len() >= 2 && before(name, "scale").is_some_and(is_lone_expert);
     let is_of_qweight = matches!(scheme.packing, Some(Packing::Awq | Packing::Gptq { .. }))
         && OF_QWEIGHT.iter().any(|last| before(name, last).is_some());
-    is_of_qweight || (is_exponents && (name.ends_with("scale") || name.ends_with("scales")))
+    is_of_qweight
+        || is_of_expert
+        || (is_exponents && (name.ends_with("scale") || name.ends_with("scales")))
 }

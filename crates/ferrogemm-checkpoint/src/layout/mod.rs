@@ -5,6 +5,7 @@ mod int4;
 mod leftovers;
 
 use std::collections::BTreeMap;
+use std::collections::btree_map::Entry::{Occupied, Vacant};
 
 use ferrogemm::{DType, Format};
 
@@ -73,13 +74,16 @@ pub(crate) fn entries(
     is_whole: bool,
 ) -> Result<BTreeMap<String, Entry>> {
     let mut pool = Pool { tensors, scheme, is_strict: scheme.is_declared && is_whole };
-    let mut entries = BTreeMap::new();
-    let mut add = |entry: Entry| match entries.insert(entry.name().to_owned(), entry) {
-        Some(other) => {
-            let name = quoted(other.name());
-            Err(other.stored.error(format!("it stands for {name}, as another tensor does")))
+    let mut entries = BTreeMap::<String, Entry>::new();
+    let mut add = |entry: Entry| match entries.entry(entry.name().to_owned()) {
+        Vacant(place) => {
+            place.insert(entry);
+            Ok(())
         }
-        None => Ok(()),
+        Occupied(other) => {
+            let [name, other] = [entry.name(), &other.get().stored.name].map(quoted);
+            Err(entry.stored.error(format!("both it and {other} stand for {name}")))
+        }
     };
     // NVFP4 goes first, or its E4M3 scales would pass for weights.
     for find in [four_bit as Finder, fp8] {
@@ -131,7 +135,9 @@ impl Pool<'_> {
     fn expects_scales(&self, values: &Stored) -> bool {
         let is_stack = values.shape.len() == 3 && values.name.contains("experts.");
         let is_matrix = values.shape.len() >= 2 && module_of(&values.name).is_some();
-        let is_weight = (is_matrix || is_stack) && leftovers::owner(&values.name).is_none();
+        let is_scales = values.name.rsplit('.').next().is_some_and(|last| last.contains("scale"));
+        let is_weight =
+            (is_matrix || is_stack) && !is_scales && leftovers::owner(&values.name).is_none();
         (self.is_strict && is_weight)
             || scales::names(&values.name).any(|name| self.tensors.contains_key(&name))
     }
