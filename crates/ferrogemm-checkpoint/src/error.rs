@@ -30,11 +30,11 @@ impl Error {
 
 impl Display for Error {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "{}: ", self.path.display())?;
+        write!(formatter, "{}: ", printable(&self.path.to_string_lossy()))?;
         if let Some(tensor) = &self.tensor {
             write!(formatter, "tensor {}: ", quoted(tensor))?;
         }
-        formatter.write_str(&self.problem)
+        formatter.write_str(&printable(&self.problem))
     }
 }
 
@@ -43,6 +43,16 @@ impl std::error::Error for Error {}
 /// Text from a file, shortened and made safe to print.
 pub(crate) fn quoted(text: &str) -> String {
     format!("{:?}", format!("{text:.200}"))
+}
+
+/// The text with escapes for whatever a terminal would obey or hide.
+pub fn printable(text: &str) -> String {
+    let harmless = ['"', '\'', '\\'];
+    let escape = |piece: &str| {
+        let rest = piece.trim_end_matches(harmless);
+        format!("{}{}", rest.escape_debug(), &piece[rest.len()..])
+    };
+    text.split_inclusive(harmless).map(escape).collect()
 }
 
 /// Names the file that a failure concerns.

@@ -2,30 +2,36 @@
 //!
 //! Reading one judges no tensor: a checkpoint needs them all to be sound, and a trace only one.
 
+use std::collections::BTreeMap;
 use std::fmt::{self, Display};
 use std::fs::{self, File, Metadata};
 use std::io::{self, Read};
+use std::ops::Range;
 use std::path::Path;
 
 use serde_json::Value;
 
-use crate::json::{self, Object};
+use crate::json;
 
 pub(crate) const LENGTH_BYTES: u64 = 8;
 pub(crate) const METADATA: &str = "__metadata__";
+const MOST_TENSORS: usize = 250_000;
 
 pub struct Header {
-    fields: Object,
+    text: String,
+    /// Each is parsed when it is asked for, since all at once would take 30 times the memory.
+    records: BTreeMap<String, Range<usize>>,
     pub(crate) data_start: u64,
     /// Of the very file that was read.
     pub(crate) metadata: Metadata,
 }
 
 /// What a header says of one tensor. Absent fields are null.
-pub struct Record<'a> {
-    pub dtype: &'a Value,
-    pub shape: &'a Value,
-    pub(crate) data_offsets: &'a Value,
+#[derive(Default)]
+pub struct Record {
+    pub dtype: Value,
+    pub shape: Value,
+    pub(crate) data_offsets: Value,
 }
 
 #[derive(Debug)]
@@ -58,20 +64,20 @@ impl Header {
         } else if length > rest {
             return Err(HeaderError::Truncated);
         }
-        let fields = io::read_to_string(file.take(length))
-            .map_err(|error| error.to_string())
-            .and_then(|text| json::parse(&text))
-            .map_err(HeaderError::Malformed)?;
-        Ok(Self { fields, data_start: LENGTH_BYTES + length, metadata })
+        let text = io::read_to_string(file.take(length))
+            .map_err(|error| HeaderError::Malformed(error.to_string()))?;
+        let members = json::members(&text, MOST_TENSORS).map_err(HeaderError::Malformed)?;
+        let records = BTreeMap::from_iter(members);
+        Ok(Self { text, records, data_start: LENGTH_BYTES + length, metadata })
     }
 
-    pub fn record(&self, name: &str) -> Option<Record<'_>> {
-        self.fields.get(name).map(Record::new)
+    pub fn record(&self, name: &str) -> Option<Record> {
+        self.records.get(name).map(|span| Record::new(&self.text[span.clone()]).unwrap_or_default())
     }
 
-    pub(crate) fn records(&self) -> impl Iterator<Item = (&str, Record<'_>)> {
-        let tensors = self.fields.iter().filter(|(name, _)| *name != METADATA);
-        tensors.map(|(name, fields)| (name.as_str(), Record::new(fields)))
+    pub(crate) fn records(&self) -> impl Iterator<Item = (&str, Result<Record, String>)> {
+        let tensors = self.records.iter().filter(|(name, _)| *name != METADATA);
+        tensors.map(|(name, span)| (name.as_str(), Record::new(&self.text[span.clone()])))
     }
 
     /// Where in the file a tensor starts, if it has this many bytes and the file holds them all.
@@ -81,13 +87,12 @@ impl Header {
     }
 }
 
-impl<'a> Record<'a> {
-    fn new(fields: &'a Value) -> Self {
-        Self {
-            dtype: &fields["dtype"],
-            shape: &fields["shape"],
-            data_offsets: &fields["data_offsets"],
-        }
+impl Record {
+    fn new(text: &str) -> Result<Self, String> {
+        let mut fields = json::parse(text)?;
+        let [dtype, shape, data_offsets] = ["dtype", "shape", "data_offsets"]
+            .map(|name| fields.swap_remove(name).unwrap_or_default());
+        Ok(Self { dtype, shape, data_offsets })
     }
 
     /// How far past the header the tensor starts, if it has this many bytes.

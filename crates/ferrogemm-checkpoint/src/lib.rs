@@ -1,4 +1,4 @@
-//! Reads FP8 safetensors checkpoints, and converts models to block FP8.
+//! Reads quantized safetensors checkpoints, and converts models to block FP8.
 //!
 //! [`Checkpoint`] reads any dialect into values and scales that `ferrogemm` multiplies, and
 //! [`Conversion`] writes the standard one.
@@ -28,6 +28,8 @@ mod weight;
 pub use checkpoint::Checkpoint;
 pub use convert::{Conversion, Summary};
 pub use entry::Entry;
+#[doc(hidden)]
+pub use error::printable;
 pub use error::{Error, Result};
 pub use pattern::Pattern;
 #[doc(hidden)]

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use regex_lite::Regex;
+use regex::Regex;
 
 use crate::error::quoted;
 
@@ -17,14 +17,26 @@ const MOST_BYTES: usize = 4096;
 #[derive(Clone, Debug)]
 pub struct Pattern {
     text: String,
-    regex: Regex,
+    /// None for a plain name, of which a skip list may have thousands.
+    regex: Option<Regex>,
 }
 
 impl Pattern {
     /// Whether it picks this module.
     pub fn matches(&self, module: &str) -> bool {
-        self.regex.is_match(module)
+        if let Some(regex) = &self.regex {
+            return regex.is_match(module);
+        }
+        let name = undotted(&self.text);
+        let mut starts = [0].into_iter().chain(module.match_indices('.').map(|(dot, _)| dot + 1));
+        let is_whole = |rest: &str| rest.is_empty() || rest.starts_with('.');
+        module.contains(name)
+            && starts.any(|at| module[at..].strip_prefix(name).is_some_and(is_whole))
     }
+}
+
+fn undotted(text: &str) -> &str {
+    text.strip_suffix('.').unwrap_or(text)
 }
 
 impl FromStr for Pattern {
@@ -36,13 +48,21 @@ impl FromStr for Pattern {
         }
         let source = match text.strip_prefix("re:") {
             Some(expression) => format!("^(?:{expression})"),
+            None if !text.contains(['*', '?']) => {
+                return Ok(Self { text: text.into(), regex: None });
+            }
             None => {
-                let escaped = regex_lite::escape(text.strip_suffix('.').unwrap_or(text));
+                let escaped = regex::escape(undotted(text));
                 format!(r"(^|\.){}($|\.)", escaped.replace(r"\*", ".*").replace(r"\?", "."))
             }
         };
-        let regex = Regex::new(&source).map_err(|error| format!("{} ({error})", quoted(text)))?;
-        Ok(Self { text: text.into(), regex })
+        let regex = Regex::new(&source).map_err(|error| {
+            // The lines before the last repeat the expression.
+            let report = error.to_string();
+            let reason = report.lines().last().unwrap_or_default().trim_start_matches("error: ");
+            format!("{} ({reason})", quoted(text))
+        })?;
+        Ok(Self { text: text.into(), regex: Some(regex) })
     }
 }
 

@@ -3,6 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
+
+use regex::Regex;
 
 use crate::error::{At, quoted};
 use crate::stored::{self, Stored};
@@ -27,7 +30,34 @@ pub(crate) fn of_folder(folder: &Path) -> Result<Tensors> {
     if files.is_empty() {
         return Err(Error::new(folder, "this folder has no .safetensors file"));
     }
+    if let Some(shard) = missing_shard(&files) {
+        return Err(Error::new(&folder.join(shard), "this shard is missing"));
+    }
     of_files(&files)
+}
+
+/// A file that names such as `model-00001-of-00003.safetensors` promise, and `files` lacks.
+fn missing_shard(files: &[PathBuf]) -> Option<String> {
+    static NUMBERED: LazyLock<Regex> = LazyLock::new(|| {
+        Regex::new(r"^(.*?)([0-9]+)([-_]of[-_]([0-9]+).*)$").expect("the pattern is sound")
+    });
+    let mut series = BTreeMap::<_, (usize, BTreeSet<u64>)>::new();
+    for name in files.iter().filter_map(|file| file.file_name()?.to_str()) {
+        if let Some((_, [start, digits, end, count])) =
+            NUMBERED.captures(name).map(|it| it.extract())
+            && let (Ok(number), Ok(count)) = (digits.parse(), count.parse::<u64>())
+        {
+            let (_, numbers) =
+                series.entry((start, end, count)).or_insert((digits.len(), [].into()));
+            numbers.insert(number);
+        }
+    }
+    series.into_iter().find_map(|((start, end, count), (width, numbers))| {
+        // Some tools count from zero.
+        let first = u64::from(!numbers.contains(&0));
+        let absent = (first..).take(count as usize).find(|number| !numbers.contains(number))?;
+        Some(format!("{start}{absent:0width$}{end}"))
+    })
 }
 
 pub(crate) fn of_files(files: &[PathBuf]) -> Result<Tensors> {

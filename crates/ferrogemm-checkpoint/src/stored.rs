@@ -15,6 +15,7 @@ use crate::{Error, Result};
 
 /// The format's own limit.
 const MOST_HEADER_BYTES: u64 = 100_000_000;
+const MOST_NAME_BYTES: usize = 1024;
 const MOST_AXES: usize = 16;
 pub(crate) const NOT_FINITE: &str = "it holds a NaN or an infinity";
 
@@ -108,7 +109,13 @@ pub(crate) fn read(path: &Path) -> Result<Vec<Stored>> {
     let shared: Arc<Path> = path.into();
     let mut tensors = Vec::new();
     for (name, record) in header.records() {
-        let (dtype, shape, start) = describe(&record).at(path).map_err(|e| e.about(name))?;
+        if name.len() > MOST_NAME_BYTES {
+            let problem =
+                format!("its name has more than {MOST_NAME_BYTES} bytes, which is the limit");
+            return Err(Error::new(path, problem).about(name));
+        }
+        let described = record.and_then(|record| describe(&record));
+        let (dtype, shape, start) = described.at(path).map_err(|e| e.about(name))?;
         let offset = data_start.saturating_add(start);
         let (path, source) = (shared.clone(), Some(source.clone()));
         tensors.push(Stored { path, source, name: name.into(), dtype, shape, offset });
@@ -140,12 +147,12 @@ fn describe(record: &Record) -> std::result::Result<(Dtype, Vec<usize>, u64), St
     let name = record.dtype.as_str().ok_or("dtype: expected a string")?;
     let dtype =
         Dtype::from_name(name).ok_or_else(|| format!("unsupported type {}", quoted(name)))?;
-    let mut shape = numbers("shape", record.shape)?;
+    let mut shape = numbers("shape", &record.shape)?;
     if dtype == Dtype::FP4_PAIR {
         let last = shape.last_mut().filter(|size| size.is_multiple_of(2));
         *last.ok_or("shape: expected an even last axis, for F4")? /= 2;
     }
-    let offsets = numbers("data_offsets", record.data_offsets)?;
+    let offsets = numbers("data_offsets", &record.data_offsets)?;
     let room = (shape.iter())
         .try_fold(dtype.size as u64, |bytes, &size| bytes.checked_mul(size.max(1)))
         .filter(|&bytes| isize::try_from(bytes).is_ok())

@@ -40,6 +40,19 @@ fn a_file_without_a_header_is_explained() {
 }
 
 #[test]
+fn a_header_past_a_limit_is_refused() {
+    let empty = json!({"dtype": "U8", "shape": [0], "data_offsets": [0, 0]});
+    let named = |length| framed(&json!({"w".repeat(length): empty}).to_string(), 0);
+    assert_eq!(open(&named(1024)).unwrap().entries().count(), 1);
+    let error = open(&named(500_000)).unwrap_err().to_string();
+    assert!(error.contains("more than 1024 bytes") && error.len() < 500, "{error}");
+
+    let crowded = format!(r#"{{{}"w":0}}"#, r#""w":0,"#.repeat(250_000));
+    let error = open(&framed(&crowded, 0)).unwrap_err();
+    assert!(error.problem.contains("more than 250000 entries"), "{error}");
+}
+
+#[test]
 fn every_tensor_must_be_sound_and_together_they_fill_the_file() {
     let file = |dtype: &str, offsets: Value, data_bytes| {
         let tensor = json!({"dtype": dtype, "shape": [4], "data_offsets": offsets});

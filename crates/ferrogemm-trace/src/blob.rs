@@ -56,7 +56,7 @@ pub fn locate(path: &Path, key: &str, dtype: DType, shape: &[u64]) -> Result<u64
         *pairs = pairs.saturating_mul(2);
     }
     let expected = [json!(dtype.stored.name), json!(stored_shape)];
-    let found = [record.dtype, record.shape];
+    let found = [&record.dtype, &record.shape];
     if found != expected.each_ref() {
         return Err(BlobError::Unsound(format!(
             "holds `{key}` as {} {}, where the definition has {} {}",
