@@ -200,6 +200,7 @@ def test_a_tensor_that_would_give_other_numbers_is_named(tmp_path, layout, last,
     ("layout", "fields", "message"),
     [
         ("gptq", {"bits": 8}, "bits 8"),
+        ("gptq", {"bits": float("nan")}, "bits NaN"),
         ("gptq", {"dynamic": {"+:.*up_proj": {"bits": 3}}}, "bits 3"),
         ("gptq", {"desc_act": True}, "desc_act true"),
         ("gptq", {"group_size": 16}, "group_size 16"),

@@ -67,6 +67,12 @@ pub(crate) fn write(path: &Path, value: &Value) -> io::Result<()> {
     fs::write(path, text)
 }
 
+/// As the file had it, for a message.
+pub(crate) fn text_of(value: &Value) -> String {
+    let verbatim = value.as_str().and_then(|text| text.strip_prefix(VERBATIM));
+    verbatim.map_or_else(|| value.to_string(), String::from)
+}
+
 /// A field that is not null, from the language model's section or else the top level.
 pub fn model_field<'a>(config: &'a Object, name: &str) -> Option<&'a Value> {
     let sections = TEXT_SECTIONS.iter().filter_map(|section| config.get(*section)?.as_object());

@@ -93,6 +93,7 @@ fn a_scheme_is_known_by_its_text() {
         (mixed("W4A16_NVFP4"), true),
         (mixed("NVFP4_AWQ"), false),
         (json!({"quant_method": "gptq", "desc_act": true, "static_groups": true}), true),
+        (json!({"quant_method": "awq", "bits": 4.0}), true),
         (json!({"quant_method": "bitsandbytes"}), false),
         (json!({}), false),
     ] {

@@ -2,6 +2,8 @@
 
 use serde_json::Value;
 
+use crate::json;
+
 const LARGEST_BLOCK: f64 = (1 << 20) as f64;
 
 pub(super) type Checked<T = ()> = Result<T, String>;
@@ -16,7 +18,7 @@ pub(super) fn expect(
     if is_known(&fields[name]) {
         return Ok(());
     }
-    let found = fields[name].to_string();
+    let found = json::text_of(&fields[name]);
     Err(format!("unknown scheme, with {name} {found:.40}. Only {known} can be read"))
 }
 

@@ -131,9 +131,11 @@ impl Scheme {
                 self.has_zero_points = !is_symmetric;
                 continue;
             }
-            expect(weights, "num_bits", "floats of 4 or 8 bits", |bits| bits == 4 || bits == 8)?;
+            expect(weights, "num_bits", "floats of 4 or 8 bits", |bits| {
+                matches!(size(bits), Some(4 | 8))
+            })?;
             expect(weights, "symmetric", "symmetric floats", |symmetric| symmetric != false)?;
-            if weights["num_bits"] == 8 {
+            if size(&weights["num_bits"]) == Some(8) {
                 self.blocks.extend(block(weights, "block_structure")?);
                 self.blocks.extend(size(&weights["group_size"]).map(|size| [1, size]));
             }
@@ -168,7 +170,9 @@ impl Scheme {
         expect(fields, "rotation", "weights that are not rotated", Value::is_null)?;
         // GPTQModel lists the layers that differ from the rest under `dynamic`.
         for layers in [fields].into_iter().chain(members(&fields["dynamic"])) {
-            expect(layers, bits, "integers of 4 bits", |bits| bits.is_null() || bits == 4)?;
+            expect(layers, bits, "integers of 4 bits", |bits| {
+                bits.is_null() || size(bits) == Some(4)
+            })?;
             expect(layers, "group_size", "groups of a multiple of 32", |group| {
                 size(group).is_none_or(|size| size.is_multiple_of(32))
             })?;
