@@ -91,6 +91,9 @@ class LayerPattern:
     def role(module: str, rows: int, cols: int, /) -> str | None: ...
     def matches(self, module: str, /) -> bool: ...
 
+def stored_layout(
+    weights: Sequence[tuple[str, Format, Sequence[int]]], kept: Sequence[str], /
+) -> tuple[list[tuple[int, list[tuple[str, str, str, list[int]]]]], str]: ...
 def gemm(
     a: Operand,
     b: Operand,

@@ -24,6 +24,8 @@ mod shards;
 mod source;
 mod stored;
 mod weight;
+#[doc(hidden)]
+pub mod written;
 
 pub use checkpoint::Checkpoint;
 pub use convert::{Conversion, Summary};

@@ -12,6 +12,7 @@ mod dlpack;
 mod dtypes;
 mod error;
 mod format;
+mod layout;
 mod ops;
 mod options;
 mod settings;
@@ -28,6 +29,8 @@ mod _native {
     use crate::command::{compile_count, run_command};
     #[pymodule_export]
     use crate::format::Format;
+    #[pymodule_export]
+    use crate::layout::stored_layout;
     #[pymodule_export]
     use crate::settings::Settings;
 
