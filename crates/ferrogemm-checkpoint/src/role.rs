@@ -16,6 +16,10 @@ const ROUTERS: [&str; 5] = ["coefficient", "gating", "router", "shared_expert_ga
 const TABLES: [&str; 4] = ["relative_attention_bias", "shared", "wpe", "wte"];
 /// Mamba reads these small weights itself, past their modules.
 const STATE_SPACE: [&str; 2] = ["dt_proj", "x_proj"];
+/// The gated delta net's decay and rate of update, whose errors build up over a sequence.
+const RECURRENCE_GATES: [&str; 3] = ["in_proj_a", "in_proj_b", "in_proj_ba"];
+/// Other models' names for the same, within their attention.
+const SHORT_GATES: [&str; 2] = ["a_proj", "b_proj"];
 const MOST_EXPERTS: usize = 1024;
 
 /// What a protected matrix is for.
@@ -25,6 +29,7 @@ pub enum Role {
     Embedding,
     Head,
     Norm,
+    RecurrenceGate,
     Router,
     StateSpace,
 }
@@ -39,12 +44,17 @@ impl Role {
         // The gate of a feed-forward layer goes by this name too, but is wider or inside an expert.
         let is_gate = last == "gate" && rows < cols && rows <= MOST_EXPERTS;
         let is_in_expert = parts.iter().any(|part| part.contains("expert"));
+        let is_in_attention = parts.iter().any(|part| part.ends_with("attn"));
         if (is_gate && !is_in_expert) || parts.iter().any(|part| ROUTERS.contains(part)) {
             Some(Self::Router)
         } else if parts.contains(&"lm_head") || (HEADS.contains(&last) && !is_in_block) {
             Some(Self::Head)
         } else if parts.iter().any(|part| part.contains("emb")) || TABLES.contains(&last) {
             Some(Self::Embedding)
+        } else if RECURRENCE_GATES.contains(&last)
+            || (SHORT_GATES.contains(&last) && is_in_attention)
+        {
+            Some(Self::RecurrenceGate)
         } else if STATE_SPACE.contains(&last) {
             Some(Self::StateSpace)
         } else {
@@ -58,6 +68,7 @@ impl Role {
             Self::Embedding => "embedding",
             Self::Head => "output head",
             Self::Norm => "norm",
+            Self::RecurrenceGate => "gate of a recurrence",
             Self::Router => "router",
             Self::StateSpace => "state-space projection",
         }
