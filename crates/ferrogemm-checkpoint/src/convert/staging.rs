@@ -6,6 +6,7 @@ use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+use crate::checkpoint::CONFIG_FILE;
 use crate::error::At;
 use crate::{Error, Result};
 
@@ -51,8 +52,30 @@ impl Staging {
 
     pub fn publish(mut self) -> Result<()> {
         synchronize(&self.path).at(&self.path)?;
+        if self.target.is_dir() {
+            return self.fill_target().at(&self.target);
+        }
         fs::rename(&self.path, &self.target).at(&self.target)?;
         self.lock = None;
+        Ok(())
+    }
+
+    /// A folder that exists keeps its identity, since a shell may be in it.
+    fn fill_target(&self) -> io::Result<()> {
+        if fs::read_dir(&self.target)?.next().is_some() {
+            return Err(io::ErrorKind::DirectoryNotEmpty.into());
+        }
+        let names = fs::read_dir(&self.path)?.map(|entry| Ok(entry?.file_name()));
+        let mut names = names.collect::<io::Result<Vec<_>>>()?;
+        // No loader takes a folder for a model before it has a config.
+        names.sort_by_key(|name| name == CONFIG_FILE);
+        let shift = |name, from: &Path, to: &Path| fs::rename(from.join(name), to.join(name));
+        for (count, name) in names.iter().enumerate() {
+            if let Err(error) = shift(name, &self.path, &self.target) {
+                names[..count].iter().for_each(|name| _ = shift(name, &self.target, &self.path));
+                return Err(error);
+            }
+        }
         Ok(())
     }
 }
