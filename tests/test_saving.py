@@ -2,11 +2,11 @@
 
 import pytest
 import torch
-from compressed_tensors.compressors import ModelCompressor
-from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
 
 import ferrogemm as fg
 from ferrogemm._models.saving import stored_form
+from folders import write
+from peers import numbers, read_by_compressed_tensors
 
 UP, DOWN = "mlp.up_proj.weight", "mlp.down_proj.weight"
 EXPERT, STACK = "mlp.experts.0.up_proj.weight", "mlp.experts.down_proj"
@@ -17,30 +17,16 @@ def weight(format, *shape):
     return fg.quantize(torch.randn(shape), format)
 
 
-def numbers(weight):
-    return fg.dequantize(weight, out_dtype=torch.float32)
+def assert_loads(folder, weights, tensors, config):
+    loaded = fg.load_checkpoint(write(folder, tensors, {"quantization_config": config}))
+    assert sorted(loaded) == sorted(weights)
+    for name, original in weights.items():
+        if isinstance(original, fg.TensorScaled):
+            original = (*original[:2], 1 / (1 / original.tensor_scale))
+        assert torch.equal(numbers(loaded[name]), numbers(original))
 
 
-def read_by_compressed_tensors(tensors, config, shapes):
-    """The weights of a model whose names start otherwise than those in its files."""
-    model = torch.nn.Module()
-    for name, (rows, cols) in shapes.items():
-        parent, *parts, last, _ = model, "renamed", *name.split(".")
-        for part in parts:
-            if not hasattr(parent, part):
-                parent.add_module(part, torch.nn.Module())
-            parent = getattr(parent, part)
-        parent.add_module(last, torch.nn.Linear(cols, rows, bias=False))
-    scheme = QuantizationConfig.model_validate(config)
-    apply_quantization_config(model, scheme)
-    compressor = ModelCompressor(quantization_config=scheme)
-    compressor.compress_model(model)
-    model.renamed.requires_grad_(False).load_state_dict(tensors, assign=True)
-    compressor.decompress_model(model)
-    return {name: model.renamed.get_parameter(name).float() for name in shapes}
-
-
-def test_compressed_tensors_reads_every_format_in_one_model():
+def test_every_format_in_one_model(tmp_path):
     weights = {
         f"layers.{index}.mlp.{layer}.weight": weight(format, *shape)
         for index, format in enumerate(FORMATS)
@@ -49,10 +35,10 @@ def test_compressed_tensors_reads_every_format_in_one_model():
     tensors, config = stored_form(weights, ["layers.0.mlp.gate"])
     wide = {"layers.0.mlp.gate.weight": torch.randn(4, 32), "lm_head.weight": torch.randn(4, 32)}
     expected = {**wide, **{name: numbers(each) for name, each in weights.items()}}
-    shapes = {name: each.shape for name, each in expected.items()}
-    found = read_by_compressed_tensors({**tensors, **wide}, config, shapes)
+    found = read_by_compressed_tensors({**tensors, **wide}, config, expected)
     # It multiplies in 16 bits.
     torch.testing.assert_close(found, expected, rtol=2**-7, atol=0)
+    assert_loads(tmp_path, weights, tensors, config)
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -82,12 +68,13 @@ def test_values_are_views_and_meta_weights_give_the_same_form(format):
         ({UP: "block", STACK: "mxfp4"}, "fp8", {STACK + "_scale_inv": "float8_e8m0fnu"}),
     ],
 )
-def test_the_mix_of_formats_chooses_the_layout(formats, method, stored):
+def test_the_mix_of_formats_chooses_the_layout(tmp_path, formats, method, stored):
     shapes = {name: (2, 136, 256) if name == STACK else (136, 256) for name in formats}
     weights = {name: weight(format, *shapes[name]) for name, format in formats.items()}
     tensors, config = stored_form(weights, ["mlp.gate"])
     assert config["quant_method"] == method
     assert {name: str(tensors[name].dtype).removeprefix("torch.") for name in stored} == stored
+    assert_loads(tmp_path, weights, tensors, config)
 
 
 def test_what_no_layout_holds_is_refused_by_name():

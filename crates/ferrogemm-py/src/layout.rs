@@ -34,13 +34,14 @@ pub fn stored_layout(
     })
 }
 
-fn describe(Slot { part, name, dtype, shape }: Slot) -> Description {
-    let part = match part {
+fn describe(slot: Slot) -> Description {
+    let dtype = slot.dtype();
+    let part = match slot.part {
         Part::Values => "values",
         Part::Scales => "scales",
         Part::ZeroPoints => "zero_points",
         Part::GlobalScale => "global_scale",
         Part::Shape => "shape",
     };
-    (part, name, dtype, shape)
+    (part, slot.name, dtype, slot.shape)
 }

@@ -1,132 +1,252 @@
-//! Which weights a conversion quantizes, and how its config says so.
+//! Which weights a conversion quantizes, and why it leaves the others.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use serde_json::{Value, json};
+use ferrogemm::Format;
 
+use super::layer::{Bias, Layer};
+use super::stacks::{Experts, Family};
 use crate::checkpoint::CONFIG_FILE;
-use crate::dtype::Dtype;
 use crate::error::{At, quoted};
-use crate::scales::BLOCK;
+use crate::written::{self, experts_of};
 use crate::{Checkpoint, Entry, Error, Pattern, Result, Role, json};
 
-/// A head that shares the embedding's table is not in the files, yet loaders must skip it.
-const TIED_HEADS: [&str; 3] = ["lm_head", "predictions.decoder", "proj_out"];
 /// transformers makes no FP8 layers of these, and on a GPU would take the values without scales.
 const ALWAYS_WIDE: [&str; 4] =
     [".DenseReluDense.wo", ".compressor.wgate", ".compressor.wkv", ".indexer.weights_proj"];
+/// GPT-2's layers, whose weights are `[K, N]`.
+const CONV1D: [&str; 4] = [".c_attn", ".c_fc", ".c_proj", ".q_attn"];
 /// A vocabulary is this many times longer than it is wide, and no other layer is.
 const TABLE_ASPECT: usize = 8;
 
+pub(super) const UNFIT: &str = "K does not divide into the format's groups";
+pub(super) const UNKNOWN_STACK: &str = "stack of experts in an unknown layout";
+const SKIPPED: &str = "skipped";
+const WIDE_IN_SOURCE: &str = "left unquantized by the source";
+const WITH_ANOTHER: &str = "skipped with another layer";
+
 pub(super) struct Choice<'a> {
-    /// The modules whose weights end up in FP8.
-    pub quantized: BTreeSet<&'a str>,
+    /// The weights of the result, by the name of the entry that they come from.
+    pub layers: BTreeMap<&'a str, Vec<Layer>>,
+    /// Likewise for stacks of biases that are split.
+    pub biases: BTreeMap<&'a str, Vec<Bias>>,
     /// The other modules that have matrices, and why.
-    pub kept: BTreeMap<&'a str, &'static str>,
+    pub kept: BTreeMap<String, &'static str>,
+    pub has_conv1d: bool,
+}
+
+/// What decides for each weight.
+struct Rules<'a> {
+    checkpoint: &'a Checkpoint,
+    format: Format,
+    skip: &'a [Pattern],
+    /// The skip list of a source that has no quantized weights yet.
+    listed: Vec<Pattern>,
+    is_source_quantized: bool,
+    vocabulary: Option<u64>,
+    has_conv1d: bool,
 }
 
 /// The module of a weight matrix, and its shape.
-pub(super) fn matrix(entry: &Entry) -> Option<(&str, [usize; 2])> {
-    Some((entry.name().strip_suffix(".weight")?, entry.shape().try_into().ok()?))
-}
-
-fn is_always_wide(checkpoint: &Checkpoint, module: &str) -> bool {
-    // torch's MultiheadAttention reads the weight of its output layer itself.
-    let attention = module.strip_suffix("out_proj");
-    attention.is_some_and(|parent| checkpoint.get(&format!("{parent}in_proj_weight")).is_some())
-        || ALWAYS_WIDE.iter().any(|end| module.ends_with(end))
-}
-
-fn experts_of(name: &str) -> Option<&str> {
-    name.find(".experts.").map(|start| &name[..start + ".experts".len()])
-}
-
-/// transformers skips every module whose name starts or ends with an entry of the list.
-fn ends_of(module: &str) -> impl Iterator<Item = &str> {
-    (1..module.len()).filter_map(|at| module.split_at_checked(at)).flat_map(<[_; 2]>::from)
+fn matrix(entry: &Entry) -> Option<(&str, [usize; 2])> {
+    Some((entry.name().strip_suffix(".weight")?, entry.weight_shape().try_into().ok()?))
 }
 
 impl<'a> Choice<'a> {
-    pub fn new(checkpoint: &'a Checkpoint, skip: &[Pattern]) -> Result<Self> {
-        let is_fp8 = checkpoint.entries().any(|entry| entry.scales().is_some());
-        let config_path = checkpoint.folder.join(CONFIG_FILE);
-        let listed = checkpoint.scheme.skipped.iter().filter(|_| !is_fp8).map(|text| text.parse());
-        let listed: Vec<Pattern> =
-            listed.collect::<std::result::Result<_, String>>().at(&config_path)?;
-        let vocabulary = (checkpoint.config.as_ref())
-            .and_then(|config| json::model_field(config, "vocab_size")?.as_u64());
-
-        let mut choice = Self { quantized: BTreeSet::new(), kept: BTreeMap::new() };
-        for entry in checkpoint.entries() {
-            let Some((module, shape @ [rows, cols])) = matrix(entry) else {
-                let is_stack = entry.shape().len() == 3 && entry.scales().is_none();
-                // Granite's files have other names for what transformers loads as `experts`.
-                let renamed = entry.name().contains("_moe.").then_some("experts");
-                let experts = experts_of(entry.name()).or(renamed).filter(|_| is_stack);
-                choice.kept.extend(experts.map(|experts| (experts, "stack of experts")));
-                continue;
-            };
-            let is_picked_by = |patterns: &[Pattern]| patterns.iter().any(|p| p.matches(module));
-            let reason = if entry.scales().is_some() && is_picked_by(skip) {
-                return Err(entry.stored.error("it is FP8 already, so it cannot be skipped"));
-            } else if entry.scales().is_some() {
-                None
-            } else if entry.stored.dtype.size == 1 && entry.stored.dtype != Dtype::E4M3 {
-                let found = entry.stored.dtype.name;
-                return Err(entry.stored.error(format!("{found} weights cannot be converted")));
-            } else if is_picked_by(skip) {
-                Some("skipped")
-            } else if let Some(role) = Role::of(module, shape) {
-                Some(role.name())
-            } else if vocabulary == Some(rows as u64) && rows / TABLE_ASPECT > cols {
-                Some(Role::Embedding.name())
-            } else if is_always_wide(checkpoint, module) {
-                Some("no FP8 form in transformers")
-            } else if is_fp8 || is_picked_by(&listed) {
-                Some("left unquantized by the source")
-            } else {
-                (!entry.stored.dtype.is_wide_float() || entry.bytes() == 0).then_some("not floats")
+    pub fn new(
+        checkpoint: &'a Checkpoint,
+        format: Format,
+        skip: &[Pattern],
+        family: Family,
+    ) -> Result<Self> {
+        let rules = Rules::new(checkpoint, format, skip)?;
+        let (layers, biases, kept) = Default::default();
+        let mut choice = Self { layers, biases, kept, has_conv1d: rules.has_conv1d };
+        let (mut stacked, mut aliases) = (BTreeSet::new(), Vec::new());
+        for experts in checkpoint.entries().filter_map(|it| Experts::find(checkpoint, it, family)) {
+            stacked.extend(experts.stacks.map(Entry::name));
+            aliases.extend(experts.aliases());
+            choice.add_experts(&experts, &rules, family)?;
+        }
+        let has_only_experts =
+            format == Format::MXFP4 && family == Family::GptOss && !choice.layers.is_empty();
+        for entry in checkpoint.entries().filter(|entry| !stacked.contains(entry.name())) {
+            let (module, reason) = match matrix(entry) {
+                Some((module, shape)) => {
+                    let reason = rules.reason_to_keep(entry, module, shape)?;
+                    (
+                        module,
+                        reason.or(has_only_experts.then_some("gpt-oss has only experts in MXFP4")),
+                    )
+                }
+                None if entry.scales().is_some() && format == Format::FP8_BLOCK => {
+                    (entry.name(), None)
+                }
+                None if entry.format().is_some() => {
+                    (entry.name(), Some("neither a linear layer nor known experts"))
+                }
+                None => match unknown_experts(entry) {
+                    Some(module) => (module, Some(UNKNOWN_STACK)),
+                    None => continue,
+                },
             };
             match reason {
-                Some(reason) => _ = choice.kept.insert(module, reason),
-                None => _ = choice.quantized.insert(module),
+                Some(reason) => choice.keep(entry, module, reason)?,
+                None => _ = choice.layers.insert(entry.name(), vec![Layer::whole(entry, format)]),
             }
         }
-        if !is_fp8 {
-            choice.keep_what_loaders_would_skip();
+        if !rules.is_source_quantized {
+            choice.keep_what_loaders_would_skip(format);
         }
-        let is_idle = |skip: &&Pattern| !choice.kept.keys().any(|module| skip.matches(module));
-        if let Some(idle) = skip.iter().find(is_idle) {
+        let names = || choice.kept.keys().chain(&aliases);
+        if let Some(idle) = skip.iter().find(|skip| !names().any(|name| skip.matches(name))) {
             let pattern = quoted(&idle.to_string());
             return Err(Error::new(&checkpoint.folder, format!("{pattern} matches no layer")));
         }
         Ok(choice)
     }
 
-    /// Besides matching loosely, transformers fuses a layer's experts, so they go one way together.
-    fn keep_what_loaders_would_skip(&mut self) {
-        let experts = Vec::from_iter(self.kept.keys().copied().filter_map(experts_of));
-        self.kept.extend(experts.into_iter().map(|experts| (experts, "stack of experts")));
-        let is_listed = |module: &&str| ends_of(module).any(|end| self.kept.contains_key(end));
-        for module in Vec::from_iter(self.quantized.iter().copied().filter(is_listed)) {
-            self.quantized.remove(module);
-            self.kept.insert(module, "skipped with another layer");
+    fn add_experts(&mut self, experts: &Experts<'a>, rules: &Rules, family: Family) -> Result<()> {
+        let (format, stacks, aliases) = (rules.format, experts.stacks, experts.aliases());
+        let is_picked_by = |patterns: &[Pattern]| aliases.iter().any(|name| picks(patterns, name));
+        let is_fp8 = stacks.iter().all(|stack| stack.scales().is_some());
+        let reason = if is_picked_by(rules.skip) {
+            SKIPPED
+        } else if is_fp8 && format == Format::FP8_BLOCK {
+            self.layers
+                .extend(stacks.map(|stack| (stack.name(), vec![Layer::whole(stack, format)])));
+            return Ok(());
+        } else if stacks.iter().all(|stack| stack.format().is_none())
+            && (rules.is_source_quantized || is_picked_by(&rules.listed))
+        {
+            WIDE_IN_SOURCE
+        } else if family == Family::GptOss && format == Format::FP8_BLOCK {
+            "gpt-oss's experts, which no tool reads in block FP8. Try mxfp4"
+        } else if experts.depths().iter().any(|&depth| written::fitted(format, depth).is_none()) {
+            UNFIT
+        } else {
+            self.layers.extend(stacks.map(Entry::name).into_iter().zip(experts.layers(format)));
+            if !experts.stay_stacked(format) {
+                self.biases.extend(experts.split_biases().map(|(entry, all)| (entry.name(), all)));
+            }
+            return Ok(());
+        };
+        stacks.into_iter().try_for_each(|stack| self.keep(stack, &experts.module, reason))
+    }
+
+    /// A quantized weight cannot stay as it is, since the new config would not describe it.
+    fn keep(&mut self, entry: &Entry, module: &str, reason: &'static str) -> Result<()> {
+        let own = entry
+            .format()
+            .map(|own| if entry.scales().is_some() { "FP8".into() } else { own.to_string() });
+        let problem = match (own, reason) {
+            (Some(own), SKIPPED) => format!("it is {own} already, so it cannot be skipped"),
+            (Some(own), _) => format!("it is {own} already, and cannot be converted: {reason}"),
+            (None, _) => {
+                self.kept.insert(module.into(), reason);
+                return Ok(());
+            }
+        };
+        Err(entry.stored.error(problem))
+    }
+
+    /// Loaders fuse a layer's experts, so they go one way together. In the FP8 layouts,
+    /// transformers also skips every module whose name starts or ends with an entry of the list.
+    fn keep_what_loaders_would_skip(&mut self, format: Format) {
+        let experts = BTreeSet::from_iter(
+            self.kept.keys().filter_map(|name| experts_of(name).map(String::from)),
+        );
+        for module in experts {
+            self.kept.entry(module).or_insert("experts of a layer");
+        }
+        let is_loose = [Format::FP8_BLOCK, Format::MXFP8].contains(&format);
+        let lengths = BTreeSet::from_iter(self.kept.keys().map(String::len).filter(|_| is_loose));
+        let is_listed = |module: &str| {
+            let ends = (lengths.range(..module.len()))
+                .flat_map(|&length| [module.get(..length), module.get(module.len() - length..)]);
+            ends.chain([experts_of(module)]).flatten().any(|end| self.kept.contains_key(end))
+        };
+        let is_linear =
+            |layers: &[Layer]| matches!(layers, [layer] if layer.weight.shape.len() == 2);
+        let linear = self.layers.iter().filter(|(_, layers)| is_linear(layers));
+        let modules = linear.filter_map(|(&name, _)| Some((name, name.strip_suffix(".weight")?)));
+        for (name, module) in Vec::from_iter(modules.filter(|(_, module)| is_listed(module))) {
+            self.layers.remove(name);
+            self.kept.insert(module.into(), WITH_ANOTHER);
+        }
+    }
+}
+
+fn picks(patterns: &[Pattern], module: &str) -> bool {
+    patterns.iter().any(|pattern| pattern.matches(module))
+}
+
+/// What loaders call the module of a stack that `Experts` does not know.
+fn unknown_experts(entry: &Entry) -> Option<&str> {
+    let is_renamed = ["_moe.", ".moe."].iter().any(|part| entry.name().contains(part));
+    let module = experts_of(entry.name()).or(is_renamed.then_some("experts"));
+    module.filter(|_| entry.shape().len() == 3)
+}
+
+impl<'a> Rules<'a> {
+    fn new(checkpoint: &'a Checkpoint, format: Format, skip: &'a [Pattern]) -> Result<Self> {
+        let is_source_quantized = checkpoint.entries().any(|entry| entry.format().is_some());
+        let listed = checkpoint.scheme.skipped.iter().filter(|_| !is_source_quantized);
+        let listed = listed.map(|text| text.parse()).collect::<std::result::Result<_, String>>();
+        let listed = listed.at(&checkpoint.folder.join(CONFIG_FILE))?;
+        let vocabulary = (checkpoint.config.as_ref())
+            .and_then(|config| json::model_field(config, "vocab_size")?.as_u64());
+        let has_conv1d = (checkpoint.entries().filter_map(matrix))
+            .any(|(module, [rows, cols])| module.ends_with(CONV1D[0]) && cols == 3 * rows);
+        Ok(Self { checkpoint, format, skip, listed, is_source_quantized, vocabulary, has_conv1d })
+    }
+
+    fn reason_to_keep(
+        &self,
+        entry: &Entry,
+        module: &str,
+        shape @ [rows, cols]: [usize; 2],
+    ) -> Result<Option<&'static str>> {
+        let (dtype, is_fp8) = (entry.stored.dtype, self.format == Format::FP8_BLOCK);
+        let is_table = self.checkpoint.scheme.is_table(entry.name());
+        Ok(if entry.format().is_none() && dtype.size == 1 && !(is_table && is_fp8) {
+            return Err(entry.stored.error(format!("{} weights cannot be converted", dtype.name)));
+        } else if picks(self.skip, module) {
+            Some(SKIPPED)
+        } else if entry.format().is_some() {
+            self.obstacle(module, cols)
+        } else if let Some(role) = Role::of(module, shape) {
+            Some(role.name())
+        } else if self.vocabulary == Some(rows as u64) && rows / TABLE_ASPECT > cols {
+            Some(Role::Embedding.name())
+        } else if self.is_always_wide(module) {
+            Some(if is_fp8 {
+                "no FP8 form in transformers"
+            } else {
+                "no quantized form in transformers"
+            })
+        } else if self.is_source_quantized || picks(&self.listed, module) {
+            Some(WIDE_IN_SOURCE)
+        } else if !dtype.is_wide_float() || entry.bytes() == 0 {
+            Some("not floats")
+        } else {
+            self.obstacle(module, cols)
+        })
+    }
+
+    fn obstacle(&self, module: &str, cols: usize) -> Option<&'static str> {
+        let is_conv1d = self.has_conv1d && CONV1D.iter().any(|end| module.ends_with(end));
+        if is_conv1d && self.format != Format::FP8_BLOCK {
+            Some("Conv1D, which only has a layout in block FP8")
+        } else {
+            written::fitted(self.format, cols).is_none().then_some(UNFIT)
         }
     }
 
-    pub fn quantization_config(&self, tables: &[String]) -> Value {
-        let is_free = |head: &&str| !self.quantized.iter().any(|module| module.ends_with(head));
-        let skipped = self.kept.keys().copied().chain(TIED_HEADS.into_iter().filter(is_free));
-        let mut config = json!({
-            "quant_method": "fp8",
-            "fmt": "e4m3",
-            "activation_scheme": "dynamic",
-            "weight_block_size": [BLOCK, BLOCK],
-            "modules_to_not_convert": BTreeSet::from_iter(skipped),
-        });
-        if !tables.is_empty() {
-            config["modules_to_convert"] = tables.into();
-        }
-        config
+    fn is_always_wide(&self, module: &str) -> bool {
+        // torch's MultiheadAttention reads the weight of its output layer itself.
+        let has_input = |parent| self.checkpoint.get(&format!("{parent}in_proj_weight")).is_some();
+        module.strip_suffix("out_proj").is_some_and(has_input)
+            || ALWAYS_WIDE.iter().any(|end| module.ends_with(end))
     }
 }

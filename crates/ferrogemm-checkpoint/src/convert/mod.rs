@@ -1,71 +1,100 @@
-//! Writes a model in the standard block-FP8 layout.
+//! Writes a model with its weights in one quantized format.
 
 mod choice;
 mod extras;
+mod layer;
+mod pieces;
+mod rounding;
+mod stacks;
 mod staging;
+mod summary;
+mod tensor_scales;
 mod transfer;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io::Write;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
 use choice::Choice;
+use ferrogemm::{DType, Format};
+use layer::Layer;
 use serde_json::{Value, json};
+use stacks::Family;
 use staging::Staging;
+pub use summary::Summary;
+use tensor_scales::TensorScales;
 use transfer::Transfer;
 
 use crate::checkpoint::CONFIG_FILE;
 use crate::error::At;
 use crate::json::{self, Object};
-use crate::scales::BLOCK;
+use crate::written::{Layout, Method};
 use crate::{Checkpoint, Entry, Error, Pattern, Result, scheme, shards, stored};
 
-/// The result has dynamic activations, so an FP8 layer's scales for static ones go.
-const ACTIVATION_SCALES: [&str; 3] = [".activation_scale", ".input_scale", ".input_scale_ub"];
+/// What calibration leaves beside a weight. The result has dynamic activations, and new scales.
+const CALIBRATION: [&str; 7] = [
+    "activation_scale",
+    "input_global_scale",
+    "input_scale",
+    "input_scale_ub",
+    "weight_global_scale",
+    "weight_scale",
+    "weight_zero_point",
+];
 
-/// A plan to rewrite a checkpoint with E4M3 weights and FP32 scales for blocks of 128x128.
+/// A plan to rewrite a checkpoint with quantized weights, in a layout that other tools read.
 ///
-/// Embeddings, norms, routers and the output head stay as they are. If the source has FP8 weights
-/// already, only their layout changes.
+/// Embeddings, norms, routers and the output head stay as they are. Weights that have the format
+/// already only change their layout.
 pub struct Conversion<'a> {
     checkpoint: &'a Checkpoint,
     config: &'a Object,
+    family: Family,
     choice: Choice<'a>,
-}
-
-/// What a conversion did.
-#[derive(Clone, Debug, Default)]
-#[non_exhaustive]
-pub struct Summary {
-    /// FP8 weights in the result.
-    pub quantized: usize,
-    /// Those that had other FP8 blocks, and so were rounded a second time.
-    pub rounded_again: usize,
-    /// Those with an axis that is no multiple of 128.
-    pub with_partial_blocks: usize,
-    /// Whether the model has GPT-2's Conv1D layers, whose weights stay `[K, N]`.
-    pub has_conv1d: bool,
-    /// How many matrices were left as they were, for each reason.
-    pub kept: BTreeMap<&'static str, usize>,
-    /// What the source's folder has and the result lacks, such as weights in other files.
-    pub not_copied: Vec<PathBuf>,
-    /// The size of the new tensors.
-    pub bytes: u64,
+    layout: Layout,
 }
 
 impl<'a> Conversion<'a> {
+    /// To E4M3 weights with FP32 scales for blocks of 128x128.
+    ///
     /// Leaves the layers that `skip` picks alone too. Each pattern must pick one.
     pub fn new(checkpoint: &'a Checkpoint, skip: &[Pattern]) -> Result<Self> {
+        Self::to(checkpoint, Format::FP8_BLOCK, skip)
+    }
+
+    /// As [`Conversion::new`], to [`Format::FP8_BLOCK`], [`Format::MXFP8`], [`Format::MXFP4`],
+    /// [`Format::NVFP4`] or any INT4, whose scales are FP16 where the weights are.
+    pub fn to(checkpoint: &'a Checkpoint, format: Format, skip: &[Pattern]) -> Result<Self> {
         let folder = &checkpoint.folder;
+        if !Self::writes(format) {
+            return Err(Error::new(folder, format!("it cannot be converted to {format}")));
+        }
         let config =
             checkpoint.config.as_ref().ok_or("this folder has no config.json").at(folder)?;
-        let conversion = Self { checkpoint, config, choice: Choice::new(checkpoint, skip)? };
-        if !conversion.entries().any(|entry| conversion.becomes_fp8(entry)) {
-            return Err(Error::new(folder, "no weight is left to quantize"));
+        let family = Family::of(config);
+        let choice = Choice::new(checkpoint, format, skip, family)?;
+        let weights = Vec::from_iter(choice.layers.values().flatten().map(|it| it.weight.clone()));
+        if weights.is_empty() {
+            let reasons = Vec::from_iter(BTreeSet::from_iter(choice.kept.values().copied()));
+            let why = if reasons.is_empty() { "" } else { ". Left out: " };
+            let problem = format!("no weight is left to quantize{why}{}", reasons.join("; "));
+            return Err(Error::new(folder, problem));
         }
-        Ok(conversion)
+        let is_split = choice.layers.values().any(|layers| layers.len() > 1);
+        let method = match family {
+            Family::Llama4 if is_split => Method::CompressedTensors,
+            _ => Method::for_weights(&weights),
+        };
+        let layout = Layout::under(method, weights).at(folder)?;
+        Ok(Self { checkpoint, config, family, choice, layout })
+    }
+
+    /// Whether [`Conversion::to`] takes this format.
+    #[doc(hidden)]
+    pub fn writes(format: Format) -> bool {
+        [Format::FP8_BLOCK, Format::MXFP8, Format::MXFP4, Format::NVFP4].contains(&format)
+            || (format.element() == DType::I4x2 && format.block()[0] == 1)
     }
 
     /// The sum of what [`Conversion::write`] reports as it goes.
@@ -85,21 +114,29 @@ impl<'a> Conversion<'a> {
             |file: &PathBuf| sources.keys().any(|path| path.file_name() == Some(file.as_os_str()));
         not_copied.retain(|file| !is_source(file) && file != Path::new(shards::INDEX_FILE));
         let (mut summary, mut weight_map) =
-            (Summary { not_copied, ..Summary::default() }, Object::new());
+            (Summary { not_copied, ..self.summary() }, Object::new());
+        let mut tensor_scales = TensorScales::new(self.checkpoint, &self.choice);
         for (index, entries) in sources.values().enumerate() {
             let name = match sources.len() {
                 1 => shards::SINGLE_FILE.into(),
                 count => format!("model-{:05}-of-{count:05}.safetensors", index + 1),
             };
-            for transfer in
-                self.write_shard(entries, staging.path.join(&name).into(), &mut advance)?
-            {
-                summary.count(&transfer);
-                for tensor in [transfer.values].into_iter().chain(transfer.scales) {
+            let (path, mut transfers) = (staging.path.join(&name).into(), Vec::new());
+            for entry in entries {
+                let transfer = Transfer::new(entry, &self.choice, &self.layout, &path);
+                for tensor in &transfer.tensors {
                     summary.bytes += tensor.bytes() as u64;
-                    weight_map.insert(tensor.name, name.clone().into());
+                    if weight_map.insert(tensor.name.clone(), name.clone().into()).is_some() {
+                        let problem = "the result would have two tensors of this name";
+                        return Err(Error::new(entry.path(), problem).about(&tensor.name));
+                    }
                 }
+                transfers.push(transfer);
             }
+            let tensors = transfers.iter_mut().flat_map(|transfer| &mut transfer.tensors);
+            let mut file = File::create(&path).at(&path)?;
+            file.write_all(&stored::lay_out(tensors.collect())).at(&path)?;
+            transfers.iter().try_for_each(|it| it.run(&file, &mut tensor_scales, &mut advance))?;
         }
         let write_json = |name, value: Value| {
             let path = staging.path.join(name);
@@ -114,63 +151,49 @@ impl<'a> Conversion<'a> {
         for file in extras {
             extras::copy(&folder.join(&file), &staging.path.join(&file))?;
         }
-        self.choice.kept.values().for_each(|reason| *summary.kept.entry(reason).or_default() += 1);
         staging.publish().map(|()| summary)
     }
 
     fn entries(&self) -> impl Iterator<Item = &'a Entry> {
-        let checkpoint = self.checkpoint;
-        checkpoint.entries().filter(|entry| {
-            let module = ACTIVATION_SCALES.iter().find_map(|end| entry.name().strip_suffix(end));
-            let weight = module.and_then(|module| checkpoint.get(&format!("{module}.weight")));
-            weight.and_then(Entry::scales).is_none()
+        self.checkpoint.entries().filter(|entry| !self.is_calibration(entry))
+    }
+
+    fn is_calibration(&self, entry: &Entry) -> bool {
+        let weight = CALIBRATION.iter().find_map(|end| {
+            let stem = entry.name().strip_suffix(end)?;
+            let of_stack = || self.checkpoint.get(stem.strip_suffix('_')?);
+            self.checkpoint.get(&format!("{stem}weight")).or_else(of_stack)
+        });
+        weight.is_some_and(|weight| {
+            let is_chosen = self.choice.layers.contains_key(weight.name());
+            weight.format().is_some() || (is_chosen && self.checkpoint.has_scheme())
         })
     }
 
-    fn becomes_fp8(&self, entry: &Entry) -> bool {
-        let is_chosen = |(module, _)| self.choice.quantized.contains(module);
-        entry.scales().is_some() || choice::matrix(entry).is_some_and(is_chosen)
-    }
-
-    fn write_shard(
-        &self,
-        entries: &[&'a Entry],
-        path: Arc<Path>,
-        advance: &mut dyn FnMut(u64),
-    ) -> Result<Vec<Transfer<'a>>> {
-        let describe = |entry: &&'a Entry| Transfer::new(entry, self.becomes_fp8(entry), &path);
-        let mut transfers = Vec::from_iter(entries.iter().map(describe));
-        let tensors = (transfers.iter_mut())
-            .flat_map(|transfer| [&mut transfer.values].into_iter().chain(&mut transfer.scales));
-        let mut file = File::create(&path).at(&path)?;
-        file.write_all(&stored::lay_out(tensors.collect())).at(&path)?;
-        transfers.iter().try_for_each(|transfer| transfer.run(&file, advance))?;
-        Ok(transfers)
+    /// The weights of the result, each with its source.
+    fn layers(&self) -> impl Iterator<Item = (&'a Entry, &Layer)> {
+        self.checkpoint.entries().flat_map(|entry| {
+            self.choice.layers.get(entry.name()).into_iter().flatten().map(move |it| (entry, it))
+        })
     }
 
     fn new_config(&self) -> Value {
-        let forget =
-            |fields: &mut Object| fields.retain(|name, _| !scheme::FIELDS.contains(&&**name));
+        // DeepSeek V4 says apart from its scheme that experts are FP4 under FP8's names.
+        let is_stale = |name: &str, value: &Value| {
+            scheme::FIELDS.contains(&name) || (name == "expert_dtype" && value == "fp4")
+        };
+        let forget = |fields: &mut Object| fields.retain(|name, value| !is_stale(name, value));
         let mut config = self.config.clone();
         forget(&mut config);
         for section in json::TEXT_SECTIONS {
             config.get_mut(section).and_then(Value::as_object_mut).map(forget);
         }
-        let scheme = self.choice.quantization_config(&self.checkpoint.scheme.tables);
+        let mut scheme =
+            self.layout.quantization_config(self.choice.kept.keys().map(String::as_str));
+        if let tables @ [_, ..] = &self.checkpoint.scheme.tables[..] {
+            scheme["modules_to_convert"] = tables.into();
+        }
         config.insert(scheme::FIELDS[0].into(), scheme);
         config.into()
-    }
-}
-
-impl Summary {
-    fn count(&mut self, transfer: &Transfer<'_>) {
-        if transfer.scales.is_some() {
-            let mut matrix = transfer.values.shape.iter().rev().take(2);
-            self.quantized += 1;
-            self.has_conv1d |= choice::matrix(transfer.source)
-                .is_some_and(|(module, [rows, cols])| module.ends_with(".c_attn") && rows < cols);
-            self.rounded_again += usize::from(transfer.rounds_again());
-            self.with_partial_blocks += usize::from(matrix.any(|size| !size.is_multiple_of(BLOCK)));
-        }
     }
 }

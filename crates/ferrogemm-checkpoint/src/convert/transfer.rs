@@ -1,123 +1,185 @@
-//! Moves one tensor into its new file, a few megabytes at a time.
+//! Moves one tensor of the source into its new file.
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Arc;
 
-use ferrogemm::{Block, E4M3, Quantize, Stream, Tensor, TensorMut};
-
-use crate::dtype::Dtype;
-use crate::scales::{self, BLOCK};
+use super::choice::Choice;
+use super::layer::{Bias, Layer};
+use super::pieces::{Opened, PIECE_ELEMENTS, pieces};
+use super::rounding;
+use super::tensor_scales::TensorScales;
 use crate::stored::Stored;
-use crate::{Entry, Result};
-
-const PIECE_ELEMENTS: usize = 1 << 22;
+use crate::written::{Layout, PER_WORD, Part};
+use crate::{Entry, QuantizedWeight, Result};
 
 pub(super) struct Transfer<'a> {
-    pub source: &'a Entry,
-    pub values: Stored,
-    pub scales: Option<Stored>,
+    source: &'a Entry,
+    fate: Fate<'a>,
+    /// What it becomes, layer by layer.
+    pub tensors: Vec<Stored>,
+}
+
+enum Fate<'a> {
+    Copied,
+    Quantized(&'a [Layer], &'a Layout),
+    Split(&'a [Bias]),
 }
 
 impl<'a> Transfer<'a> {
     /// Describes the tensors that `source` becomes in the file at `path`, but for their offsets.
-    pub fn new(source: &'a Entry, to_fp8: bool, path: &Arc<Path>) -> Self {
-        let copy = Stored { path: path.clone(), ..source.stored.clone() };
-        let Some((batch, &[rows, cols])) = source.shape().split_last_chunk().filter(|_| to_fp8)
-        else {
-            return Self { source, values: copy, scales: None };
+    pub fn new(
+        source: &'a Entry,
+        choice: &'a Choice,
+        layout: &'a Layout,
+        path: &Arc<Path>,
+    ) -> Self {
+        let tensor = |name: &str, dtype, shape: &[usize]| Stored {
+            path: path.clone(),
+            source: None,
+            name: name.into(),
+            dtype,
+            shape: shape.into(),
+            offset: 0,
         };
-        let scales = Stored {
-            name: scales::standard_name(source.name()),
-            dtype: Dtype::F32,
-            shape: [batch, &Block::PerBlock.scale_shape(rows, cols)].concat(),
-            ..copy.clone()
+        let (name, dtype) = (source.name(), source.stored.dtype);
+        let (fate, tensors) = if let Some(layers) = choice.layers.get(name) {
+            let slots = layers.iter().flat_map(|layer| layout.slots(&layer.weight.name));
+            let tensors = slots.map(|slot| tensor(&slot.name, slot.dtype, &slot.shape));
+            (Fate::Quantized(layers, layout), tensors.collect())
+        } else if let Some(biases) = choice.biases.get(name) {
+            let tensors =
+                biases.iter().map(|bias| tensor(&bias.name, dtype, &[bias.elements.len()]));
+            (Fate::Split(biases), tensors.collect())
+        } else {
+            (Fate::Copied, vec![tensor(name, dtype, source.shape())])
         };
-        Self { source, values: Stored { dtype: Dtype::E4M3, ..copy }, scales: Some(scales) }
-    }
-
-    /// Whether FP8 values have to be rounded a second time, as their blocks are not 128x128.
-    pub fn rounds_again(&self) -> bool {
-        self.source.scales().is_some_and(|scales| scales.block != [BLOCK; 2])
+        Self { source, fate, tensors }
     }
 
     /// `advance` hears of the source's bytes as they are done.
-    pub fn run(&self, file: &File, advance: &mut dyn FnMut(u64)) -> Result<()> {
-        let Some(target) = &self.scales else { return self.copy(file, advance) };
-        let scales = match self.source.scales() {
-            Some(scales) if !self.rounds_again() => self.copy(file, advance).and(scales.read())?,
-            _ => self.quantize(file, advance)?,
-        };
-        write(file, target, 0, &Vec::from_iter(scales.into_iter().flat_map(f32::to_le_bytes)))
-    }
-
-    fn copy(&self, file: &File, advance: &mut dyn FnMut(u64)) -> Result<()> {
-        let source = &self.source.stored;
-        for first in (0..source.len()).step_by(PIECE_ELEMENTS) {
-            let bytes = source.read(first, PIECE_ELEMENTS.min(source.len() - first))?;
-            write(file, &self.values, first, &bytes)?;
-            advance(bytes.len() as u64);
+    pub fn run(
+        &self,
+        file: &File,
+        scales: &mut TensorScales<'a>,
+        advance: &mut dyn FnMut(u64),
+    ) -> Result<()> {
+        let (stored, mut outputs) = (
+            &self.source.stored,
+            self.tensors.iter().map(|tensor| Output { file, tensor, written: 0 }),
+        );
+        match self.fate {
+            Fate::Copied => {
+                let mut output = outputs.next().expect("a copy has one tensor");
+                for first in (0..stored.len()).step_by(PIECE_ELEMENTS) {
+                    let bytes = stored.read(first, PIECE_ELEMENTS.min(stored.len() - first))?;
+                    output.append(&bytes)?;
+                    advance(bytes.len() as u64);
+                }
+            }
+            Fate::Split(biases) => {
+                let (all, size) = (stored.read_all()?, stored.dtype.size);
+                for (bias, mut output) in biases.iter().zip(outputs) {
+                    let bytes = bias.elements.clone().flat_map(|at| &all[at * size..][..size]);
+                    output.append(&Vec::from_iter(bytes.copied()))?;
+                }
+                advance(all.len() as u64);
+            }
+            Fate::Quantized(layers, layout) => {
+                let source = Opened::new(self.source)?;
+                let bits = if self.source.is_four_bit() { 4 } else { 8 * stored.dtype.size as u64 };
+                let mut bits_done = 0;
+                for layer in layers {
+                    let parts = layout.slots(&layer.weight.name).into_iter().map(|slot| slot.part);
+                    let mut outputs = Vec::from_iter(parts.zip(&mut outputs));
+                    let repeats = layout.repeats(&layer.weight.name, layer.weight.format);
+                    for piece in pieces(layer) {
+                        let shape = piece.shape(layer);
+                        let weight = if layer.is_exact {
+                            source.unchanged(layer, &piece)?
+                        } else {
+                            let (numbers, factor) =
+                                (source.numbers(layer, &piece)?, scales.of(layer)?);
+                            rounding::quantize(numbers, shape, layer.weight.format, factor)
+                                .map_err(|error| stored.error(error))?
+                        };
+                        if weight.zero_points.iter().flatten().any(|&code| code > 0xf) {
+                            return Err(
+                                stored.error("no layout that we write holds zero points above 15")
+                            );
+                        }
+                        for (part, output) in &mut outputs {
+                            output.append_part(*part, &weight, layer, repeats)?;
+                        }
+                        let before = bits_done / 8;
+                        bits_done += bits * (shape[0] * shape[1]) as u64;
+                        advance(bits_done / 8 - before);
+                    }
+                }
+            }
         }
         Ok(())
     }
+}
 
-    /// Writes the values, and returns their scales.
-    fn quantize(&self, file: &File, advance: &mut dyn FnMut(u64)) -> Result<Vec<f32>> {
-        let source = &self.source.stored;
-        let &[rows, cols] = source.shape.last_chunk().expect("only matrices get scales");
-        let old_scales =
-            self.source.scales().map(|old| Ok((old.read()?, old.block[1]))).transpose()?;
-        let band = (PIECE_ELEMENTS / cols).max(1).next_multiple_of(BLOCK);
-        let mut scales = Vec::new();
-        for matrix_row in (0..source.len() / cols).step_by(rows) {
-            for row in (0..rows).step_by(band) {
-                let (first_row, shape) = (matrix_row + row, [band.min(rows - row), cols]);
-                let bytes = source.read(first_row * cols, shape[0] * cols)?;
-                let numbers = match &old_scales {
-                    None => source.dtype.decode(&bytes),
-                    Some((old, across)) => {
-                        let old = &old[first_row * cols.div_ceil(*across)..];
-                        dequantize(&bytes, cols, old, *across)
-                    }
-                };
-                let (values, new) =
-                    quantize(&numbers, shape).map_err(|error| source.error(error))?;
-                if new.iter().any(|scale| scale.is_nan()) {
-                    return Err(source.error("it holds a NaN or an infinity"));
-                }
-                write(file, &self.values, first_row * cols, &values)?;
-                scales.extend(new);
-                advance(bytes.len() as u64);
+/// A tensor that is written from its start to its end.
+struct Output<'a> {
+    file: &'a File,
+    tensor: &'a Stored,
+    written: usize,
+}
+
+impl Output<'_> {
+    fn append_part(
+        &mut self,
+        part: Part,
+        piece: &QuantizedWeight,
+        layer: &Layer,
+        repeats: usize,
+    ) -> Result<()> {
+        let groups = *self.tensor.shape.last().expect("each part has an axis");
+        let own_groups = piece.format.scale_shape(1, piece.shape[1])[1];
+        let repeated = |entries: &[u8], size: usize| {
+            let stored = |row: &[u8]| {
+                Vec::from_iter(
+                    (0..groups).flat_map(|at| &row[at / repeats * size..][..size]).copied(),
+                )
+            };
+            Vec::from_iter(entries.chunks(own_groups * size).flat_map(stored))
+        };
+        match part {
+            Part::Values => self.append(&piece.values),
+            Part::Scales if repeats == 1 => self.append(&piece.scales),
+            Part::Scales => self.append(&repeated(&piece.scales, piece.format.scale().size())),
+            Part::ZeroPoints => {
+                let codes = repeated(piece.zero_points.as_deref().unwrap_or_default(), 1);
+                self.append(&packed_down(&codes, groups))
             }
+            Part::GlobalScale | Part::Shape if self.written > 0 => Ok(()),
+            Part::GlobalScale => {
+                let factor = piece.tensor_scale.as_ref().map_or(1.0, |factors| factors[0]);
+                self.append(&factor.recip().to_le_bytes())
+            }
+            Part::Shape => self.append(
+                layer.weight.matrix().map(|size| (size as i64).to_le_bytes()).as_flattened(),
+            ),
         }
-        Ok(scales)
+    }
+
+    fn append(&mut self, bytes: &[u8]) -> Result<()> {
+        let position = self.tensor.offset + self.written as u64;
+        self.written += bytes.len();
+        self.file.write_all_at(bytes, position).map_err(|error| self.tensor.error(error))
     }
 }
 
-/// Each row has a scale for each `across` values.
-fn dequantize(values: &[u8], cols: usize, scales: &[f32], across: usize) -> Vec<f32> {
-    let blocks = values.chunks(cols).flat_map(|row| row.chunks(across));
-    (blocks.zip(scales))
-        .flat_map(|(block, scale)| {
-            block.iter().map(move |&bits| E4M3::from_bits(bits).to_f32() * scale)
-        })
-        .collect()
-}
-
-fn quantize(numbers: &[f32], shape: [usize; 2]) -> ferrogemm::Result<(Vec<u8>, Vec<f32>)> {
-    let grid = Block::PerBlock.scale_shape(shape[0], shape[1]);
-    let (mut values, mut scales) =
-        (vec![E4M3::default(); numbers.len()], vec![0.0; grid[0] * grid[1]]);
-    Quantize::new(Tensor::from_slice(numbers, &shape)?, Block::PerBlock).run(
-        &Stream::cpu(),
-        TensorMut::from_slice(&mut values, &shape)?,
-        TensorMut::from_slice(&mut scales, &grid)?,
-    )?;
-    Ok((values.into_iter().map(E4M3::to_bits).collect(), scales))
-}
-
-fn write(file: &File, tensor: &Stored, first: usize, bytes: &[u8]) -> Result<()> {
-    let position = tensor.offset + (first * tensor.dtype.size) as u64;
-    file.write_all_at(bytes, position).map_err(|error| tensor.error(error))
+/// Words of eight codes from each column.
+fn packed_down(codes: &[u8], cols: usize) -> Vec<u8> {
+    let word = |band: &[u8], col: usize| {
+        band[col..].iter().step_by(cols).rfold(0, |word, &code| word << 4 | u32::from(code))
+    };
+    let words =
+        codes.chunks(PER_WORD * cols).flat_map(|band| (0..cols).map(move |col| word(band, col)));
+    words.flat_map(u32::to_le_bytes).collect()
 }

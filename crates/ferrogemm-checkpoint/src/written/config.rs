@@ -35,7 +35,8 @@ impl Layout {
             "modules_to_not_convert": kept,
         });
         // transformers rounds every scale to a power of two where it finds this.
-        if !self.weights.is_empty() && self.weights.values().all(Weight::has_e8m0) {
+        let has_only_e8m0 = !self.weights.is_empty() && self.weights.values().all(Weight::has_e8m0);
+        if self.method == Method::Fp8 && has_only_e8m0 {
             config["scale_fmt"] = "ue8m0".into();
         }
         config

@@ -2,28 +2,21 @@
 
 mod config;
 mod targets;
+mod weight;
 
 use std::collections::BTreeMap;
 
 use ferrogemm::{DType, Format};
+pub use weight::Weight;
+pub(crate) use weight::experts_of;
 
 use crate::dtype::Dtype;
-use crate::error::quoted;
 use crate::scales;
 
 /// Sizes of groups along K, each of which divides the one before.
 const INT4_GROUPS: [usize; 3] = [128, 64, 32];
 /// Four-bit codes in an int32.
 pub(crate) const PER_WORD: usize = 8;
-
-/// A quantized matrix, `[N, K]`, or a stack of them.
-#[derive(Clone, Debug)]
-pub struct Weight {
-    pub name: String,
-    pub format: Format,
-    /// In numbers, however they are packed.
-    pub shape: Vec<usize>,
-}
 
 /// What one of a weight's tensors holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -45,9 +38,15 @@ pub enum Part {
 pub struct Slot {
     pub part: Part,
     pub name: String,
-    /// As torch calls it.
-    pub dtype: &'static str,
+    pub(crate) dtype: Dtype,
     pub shape: Vec<usize>,
+}
+
+impl Slot {
+    /// The type of its elements, as torch calls it.
+    pub fn dtype(&self) -> &'static str {
+        self.dtype.torch_name
+    }
 }
 
 /// The `quant_method` of a checkpoint.
@@ -88,10 +87,17 @@ impl Layout {
         let is_int4_expert = |weight: &&mut Weight| weight.is_expert() && weight.is_int4();
         let experts = Vec::from_iter(weights.iter_mut().filter(is_int4_expert));
         if let Some(group) = experts.iter().map(|weight| weight.format.block()[1]).min() {
-            experts.into_iter().for_each(|weight| weight.format = regrouped(weight.format, group));
+            experts.into_iter().for_each(|weight| {
+                weight.format = int4_like(weight.format, weight.format.scale(), group)
+            });
         }
-        let by_name = weights.into_iter().map(|weight| (weight.name.clone(), weight));
-        Ok(Self { method, weights: by_name.collect() })
+        let mut by_name = BTreeMap::new();
+        for weight in weights {
+            if let Some(other) = by_name.insert(weight.name.clone(), weight) {
+                return Err(other.problem("two weights of this name"));
+            }
+        }
+        Ok(Self { method, weights: by_name })
     }
 
     /// How often each scale and zero point of one of the weights, in its `own` format, is stored.
@@ -119,32 +125,36 @@ impl Layout {
             DType::F16 => Dtype::F16,
             _ => Dtype::F32,
         };
-        let scales = |suffix| slot(Part::Scales, suffix, scale_type.torch_name, &grid);
-        let fp8 = Dtype::E4M3.torch_name;
+        let scales = |suffix| slot(Part::Scales, suffix, scale_type, &grid);
         match (self.method, format.element()) {
             (Method::Fp8 | Method::Mxfp8, element) => vec![
-                slot(Part::Values, "", if element == DType::E4M3 { fp8 } else { "int8" }, &values),
+                slot(
+                    Part::Values,
+                    "",
+                    if element == DType::E4M3 { Dtype::E4M3 } else { Dtype::I8 },
+                    &values,
+                ),
                 Slot { name: scales::standard_name(name), ..scales("") },
             ],
             (Method::Mxfp4, _) => vec![
-                slot(Part::Values, "_blocks", "uint8", &[rows, grid[1], values[1] / grid[1]]),
+                slot(Part::Values, "_blocks", Dtype::U8, &[rows, grid[1], values[1] / grid[1]]),
                 scales("_scales"),
             ],
             (Method::CompressedTensors, DType::E4M3) => {
-                vec![slot(Part::Values, "", fp8, &values), scales("_scale")]
+                vec![slot(Part::Values, "", Dtype::E4M3, &values), scales("_scale")]
             }
             (Method::CompressedTensors, DType::E2M1x2) => {
-                let global = slot(Part::GlobalScale, "_global_scale", "float32", &[1]);
-                let always = [slot(Part::Values, "_packed", "uint8", &values), scales("_scale")];
+                let global = slot(Part::GlobalScale, "_global_scale", Dtype::F32, &[1]);
+                let always = [slot(Part::Values, "_packed", Dtype::U8, &values), scales("_scale")];
                 always.into_iter().chain(format.takes_tensor_scale().then_some(global)).collect()
             }
             (Method::CompressedTensors, _) => {
                 let words = [rows.div_ceil(PER_WORD), grid[1]];
-                let zero_points = slot(Part::ZeroPoints, "_zero_point", "int32", &words);
+                let zero_points = slot(Part::ZeroPoints, "_zero_point", Dtype::I32, &words);
                 let always = [
-                    slot(Part::Values, "_packed", "int32", &[rows, cols / PER_WORD]),
+                    slot(Part::Values, "_packed", Dtype::I32, &[rows, cols / PER_WORD]),
                     scales("_scale"),
-                    slot(Part::Shape, "_shape", "int64", &[2]),
+                    slot(Part::Shape, "_shape", Dtype::I64, &[2]),
                 ];
                 always.into_iter().chain(format.has_zero_points().then_some(zero_points)).collect()
             }
@@ -153,7 +163,7 @@ impl Layout {
 }
 
 impl Method {
-    fn for_weights(weights: &[Weight]) -> Self {
+    pub(crate) fn for_weights(weights: &[Weight]) -> Self {
         let all = |holds: fn(&Weight) -> bool| weights.iter().all(holds);
         let is_block_fp8 = |weight: &Weight| weight.is_fp8() && weight.format.block()[0] > 1;
         if all(|weight| weight.format == Format::MXFP8) && !all(|weight| !weight.is_expert()) {
@@ -199,89 +209,18 @@ pub(crate) fn fitted(format: Format, cols: usize) -> Option<Format> {
         DType::E4M3 if format != Format::MXFP8 => Some(format),
         DType::I4x2 => (INT4_GROUPS.into_iter())
             .find(|&size| size <= group && cols.is_multiple_of(size))
-            .map(|size| regrouped(format, size)),
+            .map(|size| int4_like(format, format.scale(), size)),
         _ => cols.is_multiple_of(group).then_some(format),
     }
 }
 
-fn regrouped(int4: Format, group: usize) -> Format {
-    let symmetric = Format::new(int4.element(), int4.scale(), [1, group]);
+/// The same INT4 with other scales.
+pub(crate) fn int4_like(int4: Format, scale: DType, group: usize) -> Format {
+    let symmetric = Format::new(int4.element(), scale, [1, group]);
     let format = if int4.has_zero_points() {
         symmetric.and_then(Format::with_zero_points)
     } else {
         symmetric
     };
     format.expect("INT4 has groups of each size")
-}
-
-impl Weight {
-    /// Small matrices fit several kinds of block, which then mean the same.
-    fn in_usual_blocks(self) -> Result<Self, String> {
-        let ranks = if self.name.ends_with(".weight") { 2..=3 } else { 3..=3 };
-        if !ranks.contains(&self.shape.len()) || self.shape.contains(&0) {
-            return Err(self.problem(&format!("the shape {:?} under this name", self.shape)));
-        }
-        let (format, [rows, cols]) = (self.format, self.matrix());
-        let usual: &[Format] = match (format.element(), format.scale()) {
-            (DType::E4M3, DType::E8M0) => &[Format::MXFP8, Format::FP8_BLOCK, Format::FP8_TOKEN],
-            (DType::E4M3, _) => {
-                &[Format::FP8_BLOCK, Format::FP8_ROW, Format::FP8_TOKEN, Format::MXFP8]
-            }
-            (DType::E2M1x2, DType::E8M0) => &[Format::MXFP4],
-            (DType::E2M1x2, DType::E4M3) => &[Format::NVFP4],
-            (DType::I4x2, _) if format.block()[0] == 1 => &[format],
-            _ => &[],
-        };
-        let sizes = |format: Format| {
-            [Format::value_shape, Format::scale_shape].map(|size| size(format, rows, cols))
-        };
-        match usual.iter().find(|&&usual| sizes(usual) == sizes(format)) {
-            Some(_) if self.is_int4() => Ok(self),
-            Some(usual) => Format::new(format.element(), format.scale(), usual.block())
-                .map(|format| Self { format, ..self })
-                .map_err(|error| error.to_string()),
-            None => Err(self.problem(&format.to_string())),
-        }
-    }
-
-    fn problem(&self, what: &str) -> String {
-        format!("{}: no checkpoint layout holds {what}", quoted(&self.name))
-    }
-
-    pub(crate) fn matrix(&self) -> [usize; 2] {
-        *self.shape.last_chunk().expect("a weight has two or three axes")
-    }
-
-    fn module(&self) -> &str {
-        self.name.strip_suffix(".weight").unwrap_or(&self.name)
-    }
-
-    fn is_linear(&self) -> bool {
-        self.shape.len() == 2
-    }
-
-    fn is_expert(&self) -> bool {
-        !self.is_linear() || experts_of(&self.name).is_some()
-    }
-
-    fn is_mxfp4_expert(&self) -> bool {
-        self.format == Format::MXFP4 && self.is_expert()
-    }
-
-    fn is_fp8(&self) -> bool {
-        self.format.element() == DType::E4M3
-    }
-
-    fn is_int4(&self) -> bool {
-        self.format.element() == DType::I4x2
-    }
-
-    fn has_e8m0(&self) -> bool {
-        self.format.scale() == DType::E8M0
-    }
-}
-
-/// The module that holds all the experts of a layer, if this is the name of something inside it.
-pub(crate) fn experts_of(name: &str) -> Option<&str> {
-    name.find(".experts.").map(|start| &name[..start + ".experts".len()])
 }
