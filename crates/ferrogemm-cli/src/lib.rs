@@ -5,6 +5,7 @@ mod cache;
 mod case;
 mod doctor;
 mod explain;
+mod hub;
 mod parallel;
 mod precompile;
 mod quantize;
@@ -33,7 +34,7 @@ enum Command {
     Explain(explain::Arguments),
     /// Compile every kernel that some weights or a model can need, with or without a GPU
     Precompile(precompile::Arguments),
-    /// Convert a safetensors model to block FP8
+    /// Convert a safetensors model to FP8, FP4 or INT4
     Quantize(quantize::Arguments),
     /// Run a command whose Python processes get ferrogemm when they import deep_gemm
     Run(run::Arguments),
@@ -71,7 +72,7 @@ pub fn main(
         Command::Doctor => doctor::run(out),
         Command::Explain(arguments) => explain::run(arguments, out),
         Command::Precompile(arguments) => precompile::run(&arguments, out),
-        Command::Quantize(arguments) => quantize::run(&arguments, out),
+        Command::Quantize(arguments) => quantize::run(&arguments, python, out),
         Command::Run(arguments) => run::run(&arguments, site_folder),
         Command::Selftest(arguments) => selftest::run(&arguments, out),
         Command::Tune(arguments) => tune::run(&arguments, out),
