@@ -1,7 +1,7 @@
-//! Reads quantized safetensors checkpoints, and converts models to block FP8.
+//! Reads quantized safetensors checkpoints, and converts models to FP8, FP4 or INT4.
 //!
 //! [`Checkpoint`] reads any dialect into values and scales that `ferrogemm` multiplies, and
-//! [`Conversion`] writes the standard one.
+//! [`Conversion`] writes those that other tools read.
 
 #![warn(missing_docs)]
 
