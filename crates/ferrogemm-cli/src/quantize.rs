@@ -21,9 +21,10 @@ pub struct Arguments {
     /// A new or empty folder
     #[arg(value_name = "OUT")]
     target: PathBuf,
-    /// fp8, mxfp8, mxfp4, nvfp4, int4, or a variant such as int4_g32_zp
-    #[arg(long, default_value = "fp8", value_parser = format)]
-    format: Format,
+    /// fp8, mxfp8, mxfp4, nvfp4, int4, or a variant such as int4_g32_zp. Without it: fp8, and some
+    /// models' stacked experts stay as they are
+    #[arg(long, value_parser = format)]
+    format: Option<Format>,
     /// Layers to leave alone, such as layers.0, '*.down_proj' or 're:model\.visual'
     #[arg(long, value_name = "PATTERN")]
     skip: Vec<Pattern>,
@@ -37,7 +38,10 @@ fn format(name: &str) -> std::result::Result<Format, &'static str> {
 
 pub fn run(arguments: &Arguments, python: Option<&Path>, out: &mut impl Write) -> Result<()> {
     let checkpoint = Checkpoint::open(hub::folder(&arguments.source, python)?)?;
-    let conversion = Conversion::to(&checkpoint, arguments.format, &arguments.skip)?;
+    let conversion = match arguments.format {
+        Some(format) => Conversion::to(&checkpoint, format, &arguments.skip)?,
+        None => Conversion::new(&checkpoint, &arguments.skip)?,
+    };
     let template = "quantizing {bar:30} {decimal_bytes}/{decimal_total_bytes}, {eta} left";
     let progress = ProgressBar::new(conversion.source_bytes())
         .with_style(ProgressStyle::with_template(template)?)
@@ -47,7 +51,7 @@ pub fn run(arguments: &Arguments, python: Option<&Path>, out: &mut impl Write) -
     let [before, after] = [conversion.source_bytes(), summary.bytes].map(DecimalBytes);
     let target = printable(&arguments.target.to_string_lossy());
     writeln!(out, "Wrote {target}: {after}, from {before}")?;
-    match arguments.format {
+    match arguments.format.unwrap_or(Format::FP8_BLOCK) {
         Format::FP8_BLOCK => writeln!(out, "{:>6} in block FP8", summary.quantized)?,
         format => writeln!(out, "{:>6} in {format}", summary.quantized)?,
     }

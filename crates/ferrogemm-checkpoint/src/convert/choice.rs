@@ -43,6 +43,7 @@ struct Rules<'a> {
     /// The skip list of a source that has no quantized weights yet.
     listed: Vec<Pattern>,
     is_source_quantized: bool,
+    spares_stacks: bool,
     vocabulary: Option<u64>,
     has_conv1d: bool,
 }
@@ -58,8 +59,9 @@ impl<'a> Choice<'a> {
         format: Format,
         skip: &[Pattern],
         family: Family,
+        spares_stacks: bool,
     ) -> Result<Self> {
-        let rules = Rules::new(checkpoint, format, skip)?;
+        let rules = Rules { spares_stacks, ..Rules::new(checkpoint, format, skip)? };
         let (layers, biases, kept) = Default::default();
         let mut choice = Self { layers, biases, kept, has_conv1d: rules.has_conv1d };
         let (mut stacked, mut aliases) = (BTreeSet::new(), Vec::new());
@@ -120,6 +122,8 @@ impl<'a> Choice<'a> {
             && (rules.is_source_quantized || is_picked_by(&rules.listed))
         {
             WIDE_IN_SOURCE
+        } else if rules.spares_stacks && family != Family::GptOss {
+            "stack of experts, which takes --format"
         } else if family == Family::GptOss && format == Format::FP8_BLOCK {
             "gpt-oss's experts, which no tool reads in block FP8. Try mxfp4"
         } else if experts.depths().iter().any(|&depth| written::fitted(format, depth).is_none()) {
@@ -198,7 +202,16 @@ impl<'a> Rules<'a> {
             .and_then(|config| json::model_field(config, "vocab_size")?.as_u64());
         let has_conv1d = (checkpoint.entries().filter_map(matrix))
             .any(|(module, [rows, cols])| module.ends_with(CONV1D[0]) && cols == 3 * rows);
-        Ok(Self { checkpoint, format, skip, listed, is_source_quantized, vocabulary, has_conv1d })
+        Ok(Self {
+            checkpoint,
+            format,
+            skip,
+            listed,
+            is_source_quantized,
+            spares_stacks: false,
+            vocabulary,
+            has_conv1d,
+        })
     }
 
     fn reason_to_keep(

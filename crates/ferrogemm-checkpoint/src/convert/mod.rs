@@ -56,24 +56,36 @@ pub struct Conversion<'a> {
 }
 
 impl<'a> Conversion<'a> {
-    /// To E4M3 weights with FP32 scales for blocks of 128x128.
+    /// To E4M3 weights with FP32 scales for blocks of 128x128. Stacked experts are among them only
+    /// where unmodified transformers reads the result on any device.
     ///
     /// Leaves the layers that `skip` picks alone too. Each pattern must pick one.
     pub fn new(checkpoint: &'a Checkpoint, skip: &[Pattern]) -> Result<Self> {
-        Self::to(checkpoint, Format::FP8_BLOCK, skip)
+        Self::plan(checkpoint, None, skip)
     }
 
     /// As [`Conversion::new`], to [`Format::FP8_BLOCK`], [`Format::MXFP8`], [`Format::MXFP4`],
-    /// [`Format::NVFP4`] or any INT4, whose scales are FP16 where the weights are.
+    /// [`Format::NVFP4`] or any INT4, whose scales are FP16 where the weights are. It takes the
+    /// stacked experts of every model that it knows.
     pub fn to(checkpoint: &'a Checkpoint, format: Format, skip: &[Pattern]) -> Result<Self> {
-        let folder = &checkpoint.folder;
+        Self::plan(checkpoint, Some(format), skip)
+    }
+
+    fn plan(checkpoint: &'a Checkpoint, asked: Option<Format>, skip: &[Pattern]) -> Result<Self> {
+        let (folder, format) = (&checkpoint.folder, asked.unwrap_or(Format::FP8_BLOCK));
         if !Self::writes(format) {
             return Err(Error::new(folder, format!("it cannot be converted to {format}")));
         }
         let config =
             checkpoint.config.as_ref().ok_or("this folder has no config.json").at(folder)?;
         let family = Family::of(config);
-        let choice = Choice::new(checkpoint, format, skip, family)?;
+        let choice = Choice::new(
+            checkpoint,
+            format,
+            skip,
+            family,
+            asked.is_none() && family != Family::Joined,
+        )?;
         let weights = Vec::from_iter(choice.layers.values().flatten().map(|it| it.weight.clone()));
         if weights.is_empty() {
             let reasons = Vec::from_iter(BTreeSet::from_iter(choice.kept.values().copied()));
