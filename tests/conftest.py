@@ -1,5 +1,10 @@
+from collections import Counter
+
 import pytest
 import torch
+
+import ferrogemm
+from ferrogemm import _native
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -23,3 +28,20 @@ def _seeded():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("no CUDA device")
+
+
+@pytest.fixture
+def native_calls(monkeypatch):
+    """Patches transformers for one test, and counts our operations."""
+    from ferrogemm._models.transformers import hooks
+
+    counts = Counter()
+
+    def counted(name, call):
+        return lambda *args, **kwargs: counts.update([name]) or call(*args, **kwargs)
+
+    for name in ("linear", "moe", "grouped_gemm"):
+        monkeypatch.setattr(_native, name, counted(name, getattr(_native, name)))
+    ferrogemm.patch_transformers()
+    yield counts
+    hooks.uninstall()

@@ -35,6 +35,7 @@ def gpt2():
     return GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=0, eos_token_id=0)).eval()
 
 
+@pytest.mark.filterwarnings("ignore:optimize_model converted no layer")
 def test_defaults_and_the_report():
     model = skeleton()
     weight = model.layers[0].q_proj.weight.detach()
@@ -209,6 +210,7 @@ def test_nothing_that_was_added_to_a_layer_is_lost():
 
 
 @pytest.mark.filterwarnings("ignore:Sparse CSR")
+@pytest.mark.filterwarnings("ignore:optimize_model converted no layer")
 def test_a_sparse_weight_is_skipped():
     model = Sequential(Linear(8, 8))
     model[0].weight = torch.nn.Parameter(model[0].weight.data.to_sparse_csr())

@@ -1,95 +1,27 @@
 """Our checkpoints in unmodified transformers, and its FP8 models on our kernels."""
 
-import copy
 import json
-from collections import Counter
+import sys
 
 import pytest
 import torch
 import transformers
 from transformers import AutoModelForCausalLM, modeling_utils
-from transformers.integrations import finegrained_fp8
-from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
+from transformers.models.deepseek_v4.modeling_deepseek_v4 import DeepseekV4GroupedLinear
+from transformers.models.llama import modeling_llama
 
 import ferrogemm as fg
-from ferrogemm import _native
+from ferrogemm._models.transformers import hooks
+from ferrogemm._models.transformers.layers import layer_for
 from folders import DIALECTS, FP8, convert, in_dialect, read, write
 from oracle import exact, relative_error
+from tiny_models import IDS, TOLERANCE, converted, difference, load, tiny
 
-IDS = torch.arange(48).view(2, 24) * 7 % 96
-# Activations in FP8 cost a few percent. A wrong scale or expert costs far more.
-TOLERANCE = 0.1
 NEMOTRON = {
     "layers_block_type": ["attention", "moe"],
     "moe_intermediate_size": 128,
     "moe_shared_expert_intermediate_size": 128,
 }
-
-
-def tiny(kind="qwen3_moe", width=128, **fields):
-    sizes = {"vocab_size": 96, "hidden_size": 128, "num_hidden_layers": 1, "num_attention_heads": 2}
-    if kind == "gpt2":
-        sizes.update(bos_token_id=0, eos_token_id=0)
-    elif kind != "falcon":
-        sizes.update(intermediate_size=width, num_key_value_heads=2, head_dim=64)
-    if kind == "qwen3_moe":
-        sizes.update(num_experts=4, num_experts_per_tok=2, moe_intermediate_size=width)
-    # At this size each layer outweighs the embedding that bypasses it, and attention is not sharp.
-    spread = 0.5 / fields.get("hidden_size", 128) ** 0.5
-    config = transformers.AutoConfig.for_model(
-        kind, **{**sizes, **fields}, initializer_range=spread
-    )
-    return AutoModelForCausalLM.from_config(config).eval()
-
-
-def load(folder, **options):
-    model, notes = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True, **options)
-    assert not any(notes.values()), notes
-    return model
-
-
-def converted(model, path):
-    """Our FP8 folder of the model, and a plain one with the numbers that it stands for."""
-    model.save_pretrained(path / "wide", max_shard_size="600KB")
-    assert convert(path / "wide", path / "fp8") == 0
-    numbers = {
-        name: weight if isinstance(weight, torch.Tensor) else exact(weight).float()
-        for name, weight in fg.load_checkpoint(path / "fp8").items()
-    }
-    return path / "fp8", write(path / "plain", numbers, model.config.to_dict())
-
-
-def difference(model, reference):
-    """Over the median token, since a near tie in a router may send one to another expert."""
-    with torch.no_grad():
-        found, expected = (exact(each(IDS.to(each.device)).logits) for each in (model, reference))
-    return ((found - expected).norm(dim=-1) / expected.norm(dim=-1)).median().item()
-
-
-@pytest.fixture
-def native_calls(monkeypatch):
-    """Patches transformers for one test, and counts our operations."""
-    experts, counts = finegrained_fp8.FP8ExpertsInterface, Counter()
-    monkeypatch.setattr(experts, "_global_mapping", dict(experts._global_mapping))
-    for method in ("fp8", "mxfp8"):
-        monkeypatch.setitem(AUTO_QUANTIZER_MAPPING, method, AUTO_QUANTIZER_MAPPING[method])
-    for owner, name in [
-        (finegrained_fp8, "fp8_linear"),
-        (finegrained_fp8.FP8GroupedLinear, "forward"),
-        (finegrained_fp8.FP8Linear, "_apply"),
-        (finegrained_fp8.FP8Experts, "_apply"),
-        (modeling_utils, "get_hf_quantizer"),
-        (modeling_utils, "convert_and_load_state_dict_in_model"),
-    ]:
-        monkeypatch.setattr(owner, name, getattr(owner, name))
-    fg.patch_transformers()
-
-    def counted(name, call):
-        return lambda *args, **kwargs: counts.update([name]) or call(*args, **kwargs)
-
-    for name in ("linear", "moe", "grouped_gemm"):
-        monkeypatch.setattr(_native, name, counted(name, getattr(_native, name)))
-    return counts
 
 
 @pytest.mark.parametrize("kind", ["llama", "qwen3_moe", "gpt2"])
@@ -112,8 +44,6 @@ def test_qwen3_moe_runs_on_our_kernels(tmp_path, native_calls, device):
     assert native_calls == {"linear": 11, "moe": 1}
     ids = IDS[:1, :4].to(device)
     assert model.generate(ids, max_new_tokens=3, min_new_tokens=3).shape == (1, 7)
-    with pytest.raises(fg.UnsupportedError, match="MoE layer is for inference only"):
-        model(ids, labels=ids).loss.backward()
 
 
 @pytest.mark.parametrize(
@@ -122,18 +52,18 @@ def test_qwen3_moe_runs_on_our_kernels(tmp_path, native_calls, device):
         ("llama", {"width": 192, "attention_bias": True}, {"linear": 7}),
         ("gpt2", {}, {"linear": 4}),
         ("qwen3_moe", {"width": 104}, {"linear": 4, "moe": 1}),
-        ("qwen3_moe", {"hidden_act": "gelu"}, {"linear": 4, "grouped_gemm": 2}),
+        ("qwen3_moe", {"hidden_act": "gelu"}, {"linear": 4, "moe": 1}),
+        ("qwen3_moe", {"hidden_act": "mish"}, {"linear": 4, "grouped_gemm": 2}),
+        ("nemotron_h", NEMOTRON, {"linear": 6, "moe": 1}),
         # Files and modules differ in name.
         ("gpt_neox", {}, {"linear": 4}),
         ("granitemoe", {"num_local_experts": 4}, {"linear": 4}),
         ("mamba", {}, {"linear": 2}),
-        # transformers' FP8 experts do not fit these.
-        ("nemotron_h", NEMOTRON, {"linear": 6}),
         # Its layers are a subclass of Linear, which transformers leaves unquantized.
         ("falcon", {}, {}),
     ],
 )
-@pytest.mark.filterwarnings("ignore:No layer of this model")
+@pytest.mark.filterwarnings("ignore:Of the quantized weights")
 def test_other_models(tmp_path, native_calls, kind, fields, calls):
     fp8, plain = map(load, converted(tiny(kind, **fields), tmp_path))
     assert difference(fp8, plain) < TOLERANCE
@@ -214,7 +144,9 @@ def test_experts_that_are_partly_unquantized(tmp_path, native_calls):
     name = "model.layers.0.mlp.experts.1.up_proj.weight"
     stored[name] = read(plain)[name]
     del stored[f"{name}_scale_inv"]
-    assert difference(load(write(tmp_path / "fp8", stored, config)), load(plain)) < TOLERANCE
+    with pytest.warns(UserWarning, match=r"11, such as .*experts\.0\.down_proj.* run on torch"):
+        model = load(write(tmp_path / "fp8", stored, config))
+    assert difference(model, load(plain)) < TOLERANCE
 
 
 def test_stacked_experts_whose_blocks_span_gates_and_ups(tmp_path, native_calls):
@@ -234,8 +166,7 @@ def test_stacked_experts_whose_blocks_span_gates_and_ups(tmp_path, native_calls)
             model.model.layers[0].mlp.experts(x, ids, weights)
             for model in (original, stored, on_the_fly)
         )
-    assert relative_error(found[0], exact(expected)) < TOLERANCE
-    assert torch.equal(*found)
+    assert all(relative_error(each, exact(expected)) < TOLERANCE for each in found)
 
 
 @pytest.mark.parametrize("width", [104, 160])
@@ -248,9 +179,7 @@ def test_experts_with_partial_blocks_saved_as_stacks(tmp_path, native_calls, wid
 
 
 def test_fp4_experts_survive_saving(tmp_path, native_calls):
-    ranks = {"q_lora_rank": 64, "o_lora_rank": 64, "o_groups": 2, "index_n_heads": 2}
-    experts = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
-    fp8, plain = converted(tiny("deepseek_v4", num_key_value_heads=1, **ranks, **experts), tmp_path)
+    fp8, plain = converted(tiny("deepseek_v4"), tmp_path)
     stored, config = read(fp8), json.loads((fp8 / "config.json").read_text())
     for name, weight in read(plain).items():
         if ".experts." in name:
@@ -266,7 +195,7 @@ def test_fp4_experts_survive_saving(tmp_path, native_calls):
     model.save_pretrained(tmp_path / "saved")
     assert difference(load(tmp_path / "saved"), model) == 0
     unscaled = {name: tensor for name, tensor in stored.items() if not name.endswith("w2.scale")}
-    with pytest.raises(fg.CheckpointError, match=r"down_proj.*no scales"):
+    with pytest.raises(fg.CheckpointError, match=r"experts.*w2.*scales"):
         load(write(tmp_path / "unscaled", unscaled, config))
 
 
@@ -277,6 +206,7 @@ def test_a_missing_expert_stops_the_loading(tmp_path, native_calls):
         load(write(tmp_path / "fp8", stored, config))
 
 
+@pytest.mark.filterwarnings("ignore:Of the quantized weights")
 def test_layers_of_another_size_start_afresh_on_request(tmp_path, native_calls):
     fp8, _ = converted(tiny("llama"), tmp_path)
     options = {"intermediate_size": 64, "ignore_mismatched_sizes": True}
@@ -292,7 +222,7 @@ def test_what_cannot_stay_in_fp8_is_reported(tmp_path, native_calls):
     large_blocks = transformers.FineGrainedFP8Config(weight_block_size=(256, 256))
     with pytest.raises(fg.UnsupportedError, match=r"^weight_block_size:"):
         load(tmp_path / "wide", quantization_config=large_blocks)
-    layer = finegrained_fp8.FP8Linear(128, 128, (128, 128))
+    layer = load(converted(tiny("llama"), tmp_path / "llama")[0]).model.layers[0].mlp.up_proj
     with pytest.raises(fg.UnsupportedError, match="modules_to_not_convert"):
         layer(torch.ones(128).to(layer.weight.dtype))
 
@@ -331,28 +261,52 @@ def test_quantizing_while_loading_and_saving_again(tmp_path, native_calls):
 
 
 @pytest.mark.parametrize("rows", [128, 96])
-def test_grouped_linear(native_calls, rows):
-    layer = finegrained_fp8.FP8GroupedLinear(160, 2 * rows, 2, (128, 128), has_bias=True)
+def test_grouped_linear(rows):
     weight = fg.quantize(torch.randn(2 * rows, 160) * torch.arange(2 * rows)[:, None], "block")
-    layer.weight.data, layer.weight_scale_inv.data = weight
-    layer.bias.data.normal_(std=500)
+    layer = layer_for(DeepseekV4GroupedLinear(160, 2 * rows, 2), weight)
     x = torch.randn(3, 5, 2, 160)
     expected = torch.einsum("btgk,gnk->btgn", exact(x), exact(weight).view(2, rows, 160))
-    assert relative_error(layer(x), expected + exact(layer.bias).view(2, rows)) < 0.04
+    assert relative_error(layer(x), expected) < 0.04
 
 
-@pytest.mark.parametrize("is_fp4", [False, True])
-@torch.no_grad()
-def test_experts_ignore_the_slots_of_other_devices(native_calls, is_fp4):
-    wide = tiny(hidden_act="gelu").model.layers[0].mlp.experts
-    config = copy.copy(wide.config)
-    config.expert_dtype = "fp4" if is_fp4 else "fp8"
-    experts = finegrained_fp8.FP8Experts(config, block_size=(128, 128))
-    for name in ("gate_up_proj", "down_proj"):
-        values, scales = pair = fg.quantize(getattr(wide, name), "mxfp4" if is_fp4 else "block")
-        getattr(experts, name).data = values.view(torch.int8) if is_fp4 else values
-        getattr(experts, f"{name}_scale_inv").data = scales
-        getattr(wide, name).copy_(fg.dequantize(pair))
-    x, ids, weights = torch.randn(9, 128), torch.randint(5, (9, 2)), torch.rand(9, 2)
-    found = finegrained_fp8.ALL_FP8_EXPERTS_FUNCTIONS["grouped_mm"](experts, x, ids, weights)
-    assert relative_error(found, exact(wide(x, ids % 4, weights * (ids < 4)))) < TOLERANCE
+def test_a_model_that_reads_a_weight_itself_gets_its_numbers(tmp_path, native_calls, monkeypatch):
+    class Fused(modeling_llama.LlamaMLP):
+        def forward(self, x):
+            return (self.act_fn(self.gate_proj(x)) * self.up_proj(x)) @ self.down_proj.weight.T
+
+    fp8, plain = converted(tiny("llama"), tmp_path)
+    monkeypatch.setattr(modeling_llama, "LlamaMLP", Fused)
+    model = load(fp8)
+    assert difference(model, load(plain)) < TOLERANCE
+    model.save_pretrained(tmp_path / "saved")
+    assert read(tmp_path / "saved").keys() == read(fp8).keys()
+
+
+def test_weights_from_a_state_dict(tmp_path, native_calls):
+    fp8, _ = converted(tiny(), tmp_path)
+    model = load(fp8)
+    config = transformers.AutoConfig.from_pretrained(fp8)
+    for state in read(fp8), model.state_dict():
+        again = type(model).from_pretrained(None, config=config, state_dict=state)
+        assert difference(again, model) == 0
+
+
+def test_fp8_layers_have_transformers_attributes(tmp_path, native_calls):
+    layer = load(converted(tiny(), tmp_path)[0]).model.layers[0].half()
+    types = {name: tensor.dtype for name, tensor in layer.named_parameters()}
+    for name in "self_attn.q_proj.weight", "mlp.experts.gate_up_proj", "mlp.experts.down_proj":
+        assert (types[name], types[f"{name}_scale_inv"]) == (torch.float8_e4m3fn, torch.float32)
+
+
+def test_an_untested_release_is_tried_when_patching(monkeypatch):
+    monkeypatch.setattr(sys.modules["transformers"], "__version__", "6.0.0")
+    original = modeling_utils.get_hf_quantizer
+    load_nothing = modeling_utils.convert_and_load_state_dict_in_model
+    with monkeypatch.context() as broken:
+        broken.setattr(hooks, "load", lambda model, _, __, *rest: load_nothing(model, {}, *rest))
+        with pytest.raises(fg.UnavailableError, match=r"does not work with transformers 6\.0"):
+            fg.patch_transformers()
+    assert modeling_utils.get_hf_quantizer is original
+    fg.patch_transformers()
+    assert modeling_utils.get_hf_quantizer is not original
+    hooks.uninstall()

@@ -16,18 +16,18 @@ from ._models.precision import (
     FP4_TYPES,
     Precision,
     check_precision,
+    frozen_weight,
     holds_int4,
-    in_precision,
     obstacle,
     precision_of,
 )
+from ._models.weights import keeping_bits
 from ._ops.quantize import QuantizedInt4, quantize
 
 __all__ = ["FrozenLinear", "Linear"]
 
 _PARTS = ("weight_values", "weight_scales", "weight_tensor_scale")
 _ZERO_POINTS = "weight_zero_points"
-_INTEGERS_BY_SIZE = {2: torch.int16, 4: torch.int32}
 # Before torch 2.3, nothing of ours is compiled.
 _is_compiling = getattr(torch.compiler, "is_compiling", lambda: False)
 
@@ -66,7 +66,7 @@ class Linear(torch.nn.Linear):
     def frozen(self) -> Linear:
         """A layer with the same results and bias, which holds the weight only in `precision`."""
         master = self.weight.detach()
-        weight = in_precision(master.T if self._is_transposed else master, self.precision)
+        weight = frozen_weight(master.T if self._is_transposed else master, self.precision)
         layer: Linear
         if self.precision == "bf16":
             layer = Linear(self.in_features, self.out_features, device="meta", precision="bf16")
@@ -184,20 +184,9 @@ class FrozenLinear(Linear):
         return self
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        """Casts touch only floating-point tensors, so the parts pass through as bytes."""
         parts = self._tensors()
-
-        def keeping_bits(tensor: Tensor) -> Tensor:
-            if not any(tensor is part for part in parts):
-                return fn(tensor)
-            moved = fn(tensor.view(_INTEGERS_BY_SIZE.get(tensor.element_size(), torch.uint8)))
-            # `type()` casts integers too.
-            if moved.is_floating_point():
-                return tensor.to(moved.device)
-            return moved.view(tensor.dtype)
-
         self._dtype = fn(parts[0].new_empty(0, dtype=self._dtype)).dtype
-        return super()._apply(keeping_bits, recurse)  # type: ignore[no-untyped-call]
+        return super()._apply(keeping_bits(fn, parts), recurse)  # type: ignore[no-untyped-call]
 
     def _load_from_state_dict(
         self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any
@@ -214,7 +203,7 @@ class FrozenLinear(Linear):
             parts = (
                 quantize(master, self._format)
                 if self._format
-                else in_precision(master, self.precision)
+                else frozen_weight(master, self.precision)
             )
             state.update({prefix + name: part for name, part in zip(self._names, parts)})
         # Codes mean other numbers under other zero points, which a lenient load would let pass.

@@ -14,6 +14,7 @@ from .._ops.quantize import quantize
 from .precision import (
     BLOCK,
     FLOAT_TYPES,
+    GAIN,
     INFERENCE_ONLY,
     Precision,
     check_precision,
@@ -23,10 +24,6 @@ from .precision import (
     obstacle,
     precision_of,
 )
-
-# Block FP8 floors a block's maximum at 1e-4, which would round gradients below 2e-10 to zero.
-# They are raised by this power of two, and the other operand's scales are lowered by it.
-_GRADIENT_GAIN = 2.0**32
 
 
 def linear(
@@ -192,7 +189,7 @@ class _Linear(torch.autograd.Function):
             raise UnsupportedError(_no_backward_pass(f"A linear layer in {ctx.precision}"))
         x, *parts = ctx.saved_tensors + tuple(ctx.stated_format)
         # torch's `once_differentiable` cuts the graph, which makes most second derivatives zero.
-        dx, dbias, dweight = _without_derivative(
+        dx, dbias, dweight = without_derivative(
             "A linear layer has no second derivatives",
             lambda *inputs: _gradients(ctx, *inputs),
             dy,
@@ -210,10 +207,10 @@ def _gradients(ctx: Any, dy: Tensor, x: Tensor | None, *parts: Any) -> tuple[Ten
         dbias = dy.sum(0, dtype=torch.float32).to(ctx.bias_type)
     # FP16 holds neither such small numbers nor the raised ones.
     is_raised = precision == "fp8" and dy.dtype != torch.float16
-    dy = dy * _GRADIENT_GAIN if is_raised else dy
+    dy = dy * GAIN if is_raised else dy
 
     def product(left: Tensor, right: Any, dtype: torch.dtype) -> Tensor:
-        right = (right[0], right[1] / _GRADIENT_GAIN) if is_raised else right
+        right = (right[0], right[1] / GAIN) if is_raised else right
         return _product(left, right, None, dtype, settings)
 
     if ctx.needs_input_grad[0]:
@@ -239,7 +236,7 @@ class _Refusal(torch.autograd.Function):
         raise UnsupportedError(ctx.message)
 
 
-def _without_derivative(message: str, function: Callable[..., Any], *inputs: Any) -> Any:
+def without_derivative(message: str, function: Callable[..., Any], *inputs: Any) -> Any:
     if not torch.is_grad_enabled():
         return function(*inputs)
     return _Refusal.apply(message, function, *inputs)  # type: ignore[no-untyped-call]
@@ -247,5 +244,5 @@ def _without_derivative(message: str, function: Callable[..., Any], *inputs: Any
 
 def inference_only(what: str, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
     """Calls `function`, so that a backward pass through it fails instead of losing gradients."""
-    result: Tensor = _without_derivative(_no_backward_pass(what), function, *inputs)
+    result: Tensor = without_derivative(_no_backward_pass(what), function, *inputs)
     return result

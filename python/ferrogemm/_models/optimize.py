@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import math
-from collections import defaultdict
+import sys
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,27 +13,26 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from .. import _native
 from .._errors import ArgumentTypeError, InvalidArgumentError
 from ..nn import FrozenLinear, Linear
-from .policy import Policy, as_policy, overridden
-from .precision import FLOAT_TYPES, Precision, obstacle
-from .report import LayerReport, ModelReport
-
-_HOOKS = (
-    "_forward_hooks",
-    "_forward_pre_hooks",
-    "_backward_hooks",
-    "_backward_pre_hooks",
-    "_state_dict_hooks",
-    "_state_dict_pre_hooks",
-    "_load_state_dict_pre_hooks",
-    "_load_state_dict_post_hooks",
+from .choice import choose
+from .experts import FrozenExperts, frozen_stack
+from .modules import (
+    identity,
+    is_linear,
+    is_transposed,
+    master_matrix,
+    own_tensors,
 )
+from .policy import Policy, as_policy
+from .precision import Precision, frozen_weight
+from .report import LayerReport, ModelReport
+from .stacks import stacks_of
+from .weights import Weight, matrix_of, numbers_of
 
 
 def optimize_model(model: Module, config: Policy | Mapping[str, Any] | str = "fp8") -> ModelReport:
-    """Swaps the model's Linear and Conv1D layers for `ferrogemm.nn` ones, in place.
+    """Swaps the model's Linear and Conv1D layers, and its stacked experts, for ours, in place.
 
     `config` is a `Policy`, a mapping of its fields, or just a precision. Embeddings and norms are
     left alone, and so are routers, the output head and tied weights unless an override picks them.
@@ -41,162 +40,42 @@ def optimize_model(model: Module, config: Policy | Mapping[str, Any] | str = "fp
     """
     if not isinstance(model, Module):
         raise ArgumentTypeError(f"model: expected a torch.nn.Module, got {type(model).__name__}")
-    if _is_linear(model):
+    if is_linear(model):
         expected = "a module that contains layers, such as torch.nn.Sequential(layer)"
         raise InvalidArgumentError(f"model: expected {expected}, got one layer")
     policy = as_policy(config)
     before, rows = _sizes(model), {}
     # Old layers are reached by name only, so each one's memory is freed before the next is made.
-    for names, precision, skipped in _choose(model, policy):
+    for names, precision, skipped in choose(model, policy):
         error = None if precision is None else _swap(model, names, precision, policy.training)
         if precision is not None and error is None:
             precision, skipped = None, "its weight holds a NaN or an infinity"
         for name in names:
             rows[name] = LayerReport(name, precision, error, before[name], 0, skipped)
     _leave_fused_paths(model)
+    _prepare_saving(model)
+    if not any(row.precision for row in rows.values()):
+        warnings.warn("optimize_model converted no layer. Its report says why", stacklevel=2)
     after = [(rows[name], size) for name, size in _sizes(model).items() if name in rows]
     return ModelReport(tuple(dataclasses.replace(row, bytes_after=size) for row, size in after))
-
-
-def is_conv1d(module: Module) -> bool:
-    """GPT-2's linear layer, which is known by name so that transformers need not be imported."""
-    return type(module).__name__ == "Conv1D" and hasattr(module, "nf")
-
-
-def _is_linear(module: Module) -> bool:
-    return isinstance(module, torch.nn.Linear) or is_conv1d(module)
-
-
-def _tensors(module: Module) -> list[Tensor]:
-    parts = module._tensors() if isinstance(module, FrozenLinear) else ()
-    return [*parts, *module.parameters(recurse=False)]
-
-
-def _identity(tensor: Tensor) -> object:
-    """Two parameters may be tied through their memory alone."""
-    has_memory = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
-    address = tensor.data_ptr() if has_memory else 0
-    return (tensor.device, address) if address else id(tensor)
 
 
 def _sizes(model: Module) -> dict[str, int]:
     sizes = {}
     seen: set[object] = set()
     for name, module in model.named_modules(remove_duplicate=False):
-        new = {_identity(t): t for t in _tensors(module) if not torch.nn.parameter.is_lazy(t)}
+        new = {identity(t): t for t in own_tensors(module) if not torch.nn.parameter.is_lazy(t)}
         sizes[name] = sum(t.numel() * t.element_size() for key, t in new.items() if key not in seen)
         seen.update(new)
     return sizes
 
 
-def _choose(model: Module, policy: Policy) -> list[tuple[list[str], Precision | None, str | None]]:
-    """For each module with weights: its names, and a precision or the reason for having none."""
-    # A module that is used in several places is one layer.
-    places = defaultdict(list)
-    for name, module in model.named_modules(remove_duplicate=False):
-        places[module].append(name)
-    asked = overridden(policy, [names for module, names in places.items() if _is_linear(module)])
-    owners = defaultdict(list)
-    for module, names in places.items():
-        for tensor in _tensors(module):
-            owners[_identity(tensor)].append(names[0])
-    heads, kept = _declared(model)
-
-    def protection(names: list[str], module: Any) -> str | None:
-        if module in heads:
-            return "output head"
-        for name in names:
-            if role := _native.LayerPattern.role(name, *_matrix(module).shape):
-                return role
-        if others := [owner for owner in owners[_identity(module.weight)] if owner != names[0]]:
-            return f"tied to {others[0]}"
-        if module in kept:
-            return "the model keeps it in high precision"
-        return None
-
-    choices = []
-    for module, names in places.items():
-        if not (_is_linear(module) or _tensors(module)):
-            continue
-        precision = asked.get(names[0], policy.precision)
-        reason = _hindrance(names, module)
-        if reason is None and names[0] not in asked:
-            reason = protection(names, module)
-        if reason is None:
-            reason = obstacle(precision, _matrix(module).shape[1]) if precision else "the policy"
-        choices.append((names, None if reason else precision, reason))
-    return choices
-
-
-def _declared(model: Module) -> tuple[set[Module], set[Module]]:
-    """The output heads of any transformers models inside, and what those keep in FP32."""
-    heads: set[Module] = set()
-    kept: set[Module] = set()
-    for owner in model.modules():
-        with contextlib.suppress(AttributeError, NotImplementedError):
-            heads.add(owner.get_output_embeddings())  # type: ignore[operator]
-        for listing in ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict"):
-            for entry in getattr(owner, listing, None) or ():
-                inside = owner.named_modules(remove_duplicate=False)
-                kept.update(module for name, module in inside if f".{entry}." in f".{name}.weight.")
-    return heads, kept
-
-
-def _hindrance(names: list[str], module: Any) -> str | None:
-    """Why no policy could swap this module."""
-    kind = type(module).__name__
-    if isinstance(module, FrozenLinear):
-        return f"frozen in {module.precision} already"
-    if isinstance(module, (torch.nn.Embedding, torch.nn.EmbeddingBag)):
-        return "embedding"
-    if "Router" in kind:
-        return "router"
-    if not _is_linear(module):
-        return "norm" if "Norm" in kind else f"{kind} is not a linear layer"
-    if type(module) not in (torch.nn.Linear, Linear) and not is_conv1d(module):
-        return f"{kind} has behaviour of its own"
-    if any(getattr(module, hooks) for hooks in _HOOKS) or (
-        "forward" in vars(module) and not hasattr(module, "_hf_hook")
-    ):
-        return "it has hooks"
-    if any(name.rpartition(".")[2] == "_orig_mod" for name in names):
-        return "torch.compile has wrapped it"
-    weight, bias = module.weight, module.bias
-    if type(weight) is not torch.nn.Parameter or weight.layout != torch.strided or weight.ndim != 2:
-        return "its weight is not a plain parameter"
-    if weight.device.type not in ("cpu", "cuda"):
-        return f"its weight is on {weight.device.type}"
-    if weight.dtype not in FLOAT_TYPES:
-        return f"its weight is {weight.dtype}"
-    if bias is not None and (
-        type(bias) is not torch.nn.Parameter or bias.shape != _matrix(module).shape[:1]
-    ):
-        return "its bias is not a plain parameter with a number for each output"
-    held = [*module._parameters, *module._buffers, *module._modules]
-    return next((f"it also holds {name}" for name in held if name not in ("weight", "bias")), None)
-
-
-def _matrix(module: Any) -> Tensor:
-    """The weight as [N, K]."""
-    weight: Tensor = module.weight.detach()
-    return weight.T if _is_transposed(module) else weight
-
-
-def _is_transposed(module: Module) -> bool:
-    return is_conv1d(module) or getattr(module, "_is_transposed", False)
-
-
 def _swap(model: Module, names: list[str], precision: Precision, training: bool) -> float | None:
     """Returns the weight's error, or None if that is not finite, and then swaps nothing."""
     old: Any = model.get_submodule(names[0])
-    master = _matrix(old)
-    layer = Linear(master.shape[1], master.shape[0], device="meta", precision=precision)
-    layer.weight, layer.bias, layer._is_transposed = old.weight, old.bias, _is_transposed(old)
-    frozen = layer.train(old.training).frozen()
-    error = _error(frozen, master)
+    new, error = _linear(old, precision, training) if is_linear(old) else _experts(old, precision)
     if not math.isfinite(error):
         return None
-    new = layer if training else frozen
     if hook := getattr(old, "_hf_hook", None):
         # A model that is spread over devices moves each layer's input there with this.
         from accelerate.hooks import add_hook_to_module
@@ -210,13 +89,71 @@ def _swap(model: Module, names: list[str], precision: Precision, training: bool)
     return error
 
 
-def _error(frozen: Linear, master: Tensor) -> float:
-    if isinstance(frozen, FrozenLinear):
-        rounded = _native.dequantize(frozen.quantized_weight, out_dtype=torch.float32)
-    else:
-        rounded = _matrix(frozen).to(torch.float32, copy=True)
-    size = torch.linalg.vector_norm(master, dtype=torch.float32).item()
-    return float(torch.linalg.vector_norm(rounded.sub_(master)).item() / (size or 1.0))
+def _linear(old: Any, precision: Precision, training: bool) -> tuple[Module, float]:
+    master = master_matrix(old)
+    layer = Linear(master.shape[1], master.shape[0], device="meta", precision=precision)
+    layer.weight, layer.bias, layer._is_transposed = old.weight, old.bias, is_transposed(old)
+    frozen = layer.train(old.training).frozen()
+    weight = frozen.quantized_weight if isinstance(frozen, FrozenLinear) else master_matrix(frozen)
+    return layer if training else frozen, _error([(_storable(weight, precision), master)])
+
+
+# Tensors made in inference mode could neither be loaded into nor used outside `no_grad`.
+@torch.inference_mode(False)
+def _experts(old: Any, precision: Precision) -> tuple[Module, float]:
+    stacks, weights, pairs = stacks_of(old), {}, []
+    assert stacks
+    for name in stacks.names:
+        master = getattr(old, name).detach()
+        if precision == "bf16":
+            weights[name] = master.to(torch.bfloat16)
+        else:
+            weight = frozen_stack(master, name, stacks, lambda w: frozen_weight(w, precision))
+            weights[name] = _storable(weight, precision)
+    new = FrozenExperts(old, stacks, weights, offloads=False)
+    for name in stacks.names:
+        masters = getattr(old, name).detach()
+        for expert, master in enumerate(masters.mT if stacks.is_transposed else masters):
+            pairs.append((matrix_of(new.stack(name), expert), master))
+    return new, _error(pairs)
+
+
+@torch.inference_mode(False)
+def _storable(weight: Weight, precision: Precision) -> Weight:
+    """Files hold the reciprocal of NVFP4's tensor scale. Only a reciprocal comes back from that."""
+    if precision == "nvfp4":
+        scale = weight[2].reciprocal().reciprocal()
+        weight[2].copy_(scale.where(scale > 0, weight[2]))
+    return weight
+
+
+def _error(pairs: list[tuple[Weight, Tensor]]) -> float:
+    """Of rounded matrices against their masters, all together."""
+
+    def norms(weight: Weight, master: Tensor) -> Tensor:
+        error = numbers_of(weight, torch.float32) - master
+        return torch.stack(
+            [torch.linalg.vector_norm(t, dtype=torch.float32) for t in (error, master)]
+        )
+
+    error, size = torch.stack([norms(*pair) for pair in pairs]).double().norm(dim=0).tolist()
+    return float(error / (size or 1.0))
+
+
+def _prepare_saving(model: Module) -> None:
+    """`save_pretrained` asks a model's quantizer what to write."""
+    base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
+    for owner in model.modules():
+        if not isinstance(owner, base) or getattr(owner, "hf_quantizer", None) is not None:
+            continue
+        if any(isinstance(module, (FrozenLinear, FrozenExperts)) for module in owner.modules()):
+            try:
+                from .transformers.quantizer import quantizer_for
+            except ImportError:
+                problem = "This transformers' save_pretrained cannot store frozen layers"
+                warnings.warn(f"{problem}. Use 5.17 or later, or the state dict", stacklevel=3)
+                return
+            owner.hf_quantizer = quantizer_for({})
 
 
 def _leave_fused_paths(model: Module) -> None:

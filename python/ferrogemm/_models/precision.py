@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._errors import InvalidArgumentError
 from .._native import Format
-from .._ops.quantize import quantize
+from .._ops.quantize import Quantized, quantize
 from .._rules import fp4_types
 
 Precision = Literal["bf16", "fp8", "mxfp8", "mxfp4", "nvfp4", "int4"]
@@ -19,7 +19,11 @@ INFERENCE_ONLY = ("mxfp4", "nvfp4", "int4")
 FLOAT_TYPES = (torch.bfloat16, torch.float16, torch.float32)
 FP4_TYPES = fp4_types()
 BLOCK = cast(int, Format("block").block[1])
+# Block FP8 floors a block's maximum at 1e-4, which would round numbers below 2e-10 to zero.
+# Small ones are raised by this power of two, and scales are lowered by it.
+GAIN = 2.0**32
 
+_FLOORED_SCALE, _MOST_RAISED_SCALE = 1.01e-4 / 448, 2.0**80
 _FP4_ELEMENT, _INT4_ELEMENT = Format("mxfp4").element, Format("int4").element
 
 
@@ -48,6 +52,17 @@ def in_precision(weight: Tensor, precision: Precision, settings: Any = None) -> 
         is_f16 = weight.dtype == torch.float16
         return quantize(weight, "int4_f16" if is_f16 else "int4", settings=settings)
     return quantize(weight, "block" if precision == "fp8" else precision, settings=settings)
+
+
+def frozen_weight(master: Tensor, precision: Precision) -> Any:
+    """As `in_precision`, but it waits for the scales, and so can tell that a weight is tiny."""
+    weight = in_precision(master, precision)
+    if precision == "fp8" and master.numel():
+        least, most = weight.scales.aminmax()
+        if least < _FLOORED_SCALE and most < _MOST_RAISED_SCALE:
+            values, scales = quantize(master.float() * GAIN, "block")
+            return Quantized(values, scales / GAIN)
+    return weight
 
 
 def holds_fp4(weight: Sequence[Any]) -> bool:

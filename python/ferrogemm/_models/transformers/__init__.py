@@ -4,16 +4,29 @@ from __future__ import annotations
 
 from ..._errors import UnavailableError
 
+_OLDEST, _NEWEST = (5, 17), (5, 27)
+
 
 def patch_transformers() -> None:
-    """Makes transformers run its FP8 models, dense and MoE, on ferrogemm's kernels.
+    """Makes transformers run FP8 and four-bit models, dense and MoE, on ferrogemm's kernels.
 
     Call it before `from_pretrained`. It holds for the rest of the process, on a GPU or the CPU.
+    A release of transformers that it cannot work with raises `UnavailableError`.
     """
+    known = "{}.{} to {}.{}".format(*_OLDEST, *_NEWEST)
     try:
-        from . import layers, loading
+        import transformers
+        from packaging.version import Version
+
+        from . import hooks, trial
     except ImportError as error:
-        message = f"patch_transformers is written for transformers 5.17; install that ({error})"
+        message = f"patch_transformers needs transformers, tested from {known} ({error})"
         raise UnavailableError(message) from error
-    layers.install()
-    loading.install()
+    if not hooks.install() or _OLDEST <= Version(transformers.__version__).release[:2] <= _NEWEST:
+        return
+    try:
+        trial.run()
+    except Exception as error:
+        hooks.uninstall()
+        problem = f"patch_transformers does not work with transformers {transformers.__version__}"
+        raise UnavailableError(f"{problem}. Install one from {known} ({error!r})") from error

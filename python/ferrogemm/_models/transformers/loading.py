@@ -1,215 +1,149 @@
-"""`from_pretrained` on FP8 checkpoints, with our reader's checks and scales."""
+"""Fills a placed model. transformers loads the plain tensors, and we the quantized ones."""
 
 from __future__ import annotations
 
-import functools
-import json
-import re
+import dataclasses
+import tempfile
 import warnings
 from typing import Any
 
 import torch
-from safetensors import safe_open
-from torch.nn import Module
-from transformers import modeling_utils
-from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import convert_and_load_state_dict_in_model
-from transformers.integrations.finegrained_fp8 import Fp8Quantize
-from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING, get_hf_quantizer
-from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
+from transformers.integrations.accelerate import get_device, offload_weight
 
-from ... import _native
 from ..._errors import CheckpointError, UnsupportedError
-from ..._ops.quantize import quantize
-from ..checkpoint import Checkpoint
-from ..optimize import is_conv1d
-from ..precision import BLOCK
-from .layers import FP8_MODULES, FP8Conv1D
-from .placement import fp8_modules, is_replaceable, layers_read_directly, odd_experts
-from .state import joinable, shape_error, spread_partial_halves, standardized, tensor_error
+from ..experts import FrozenExperts
+from ..stacks import stacks_of
+from ..weights import Weight, from_parts, parts_of, stated_format, with_shared_tensor_scale
+from .layers import FP8Linear
+from .placement import Placement, tensor_error
+from .sources import Dequantized, Source
 
-_OWN_METHODS = ("fp8", "mxfp8")
-_SCALES = ("_scale_inv", "_scale", ".scale")
-_SCHEME_FIELDS = ("quantization_config", "compression_config")
+# Activations are always scaled as they come, and the cache stays in 16 bits.
+_STATIC_SCALES = (
+    "activation_scale",
+    "input_scale",
+    ".input_scale_ub",
+    ".input_global_scale",
+    ".k_scale",
+    ".v_scale",
+)
 
 
-def install() -> None:
-    AUTO_QUANTIZER_MAPPING.update(dict.fromkeys(_OWN_METHODS, Quantizer))
-    vars(modeling_utils).update(
-        get_hf_quantizer=_get_quantizer, convert_and_load_state_dict_in_model=_load
+def load(
+    model: Any, stored: dict[str, Any], placement: Placement, options: Any, offloaded: Any
+) -> tuple[Any, Any]:
+    """Takes and returns what transformers' own loader does."""
+    if placement.quantized and options.device_mesh is not None:
+        raise UnsupportedError("Quantized layers cannot be divided over a device mesh")
+    if placement.misfits and not options.ignore_mismatched_sizes:
+        raise next(iter(placement.misfits.values()))
+    state = _plain_state(model, stored, placement, options.dtype)
+    # What is left on disk would be read from the files as it is stored.
+    for name, place in placement.places.items():
+        if state.get(name) is not stored.get(name) and place.target not in placement.quantized:
+            (offloaded or {}).pop(place.target, None)
+    # With a quantizer, transformers skips casts and checks of shapes.
+    plain_options = dataclasses.replace(
+        options, hf_quantizer=None, dtype_plan=_types(model, options)
     )
+    info, offloaded = convert_and_load_state_dict_in_model(model, state, plain_options, offloaded)
+    _check(info, placement, options)
+    # Saving undoes the conversions that were used, and the quantized names passed only ours.
+    pairs = zip(options.weight_mapping or (), placement.places.conversions)
+    model._weight_conversions = [step for step, ours in pairs if step.was_used() or ours.was_used()]
 
-
-class Quantizer(FineGrainedFP8HfQuantizer):
-    # Present while weights that are quantized already come from files.
-    checkpoint: Checkpoint | None = None
-
-    def validate_environment(self, *args: Any, **kwargs: Any) -> None:
-        """The original turns to dequantizing wherever its own kernels cannot run."""
-
-    def get_quantize_ops(self) -> Any:
-        return _Quantize(self)
-
-    def _normalize_modules_to_not_convert(self, model: Any) -> None:
-        """A list that we made has the model's own names already."""
-        if self.checkpoint is None:
-            super()._normalize_modules_to_not_convert(model)
-
-    def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
-        files = [str(file) for file in kwargs.get("checkpoint_files") or []]
-        config = self.quantization_config
-        if self.pre_quantized and files:
-            self.checkpoint = Checkpoint(files, torch.device("cpu"))
-            self._follow_checkpoint(self.checkpoint, model, **kwargs)
-            return
-        if not self.pre_quantized:
-            rows, cols = config.weight_block_size or (BLOCK, BLOCK)
-            if rows not in (1, 32, BLOCK) or cols not in (32, BLOCK):
-                raise UnsupportedError(f"weight_block_size: no kernel takes {rows}x{cols} blocks")
-            config.activation_scheme = "dynamic"
-            if odd := odd_experts(model) | layers_read_directly(model):
-                listed = self.get_modules_to_not_convert(model, config.modules_to_not_convert)
-                config.modules_to_not_convert = [*listed, *sorted(odd)]
-        super()._process_model_before_weight_loading(model, **kwargs)
-        if not self.pre_quantized:
-            # A weight is first cast to its placeholder's type, and FP8 would round it unscaled.
-            for module in model.modules():
-                for name, tensor in list(module.named_parameters(recurse=False)):
-                    if tensor.dtype == torch.float8_e4m3fn:
-                        setattr(module, name, torch.nn.Parameter(tensor.float()))
-
-    def _follow_checkpoint(self, checkpoint: Checkpoint, model: Any, **kwargs: Any) -> None:
-        """The tensors say what is FP8 more surely than a list in any dialect."""
-        config = self.quantization_config
-        chosen = fp8_modules(checkpoint, model, get_model_conversion_mapping(model))
-        unquantized = []
-        for name, module in list(model.named_modules()):
-            if name not in chosen and is_replaceable(name, module):
-                unquantized.append(name)
-            elif name in chosen and is_conv1d(module) and not config.dequantize:
-                with torch.device("meta"):
-                    model.set_submodule(name, FP8Conv1D(module.nf, module.nx))
-        config.activation_scheme = "dynamic"
-        # A saved model has the scales as we read them, whatever blocks the files had.
-        has_small_blocks = any(
-            entry.scales and entry.scales[1][-1] > -(-entry.shape[-1] // BLOCK)
-            for entry in checkpoint.entries.values()
-        )
-        config.weight_block_size = [1, 32] if has_small_blocks else [BLOCK, BLOCK]
-        # transformers would match bare names as prefixes.
-        config.modules_to_not_convert = [f"{re.escape(name)}$" for name in unquantized]
-        super()._process_model_before_weight_loading(model, **kwargs)
-        config.modules_to_not_convert = unquantized
-
-    def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
-        self.checkpoint = None
-        for module in filter(lambda module: isinstance(module, FP8_MODULES), model.modules()):
-            module.requires_grad_(False)
-            has_fp4 = any(tensor.dtype == torch.int8 for tensor in module.parameters())
-            for name, tensor in module.named_parameters():
-                if name.endswith("_scale_inv") and not has_fp4:
-                    tensor.data = tensor.data.float()
-            if isinstance(module, FP8Conv1D):
-                module.weight.data = module.weight.data.T.contiguous().T
-        return model
-
-
-class _Quantize(Fp8Quantize):
-    """Quantizes while loading. The original leaves partial blocks without any scales."""
-
-    def convert(self, input_dict: Any, **kwargs: Any) -> Any:
-        self.has_two_sources = len(kwargs.get("source_patterns") or ()) > 1
-        return super().convert(input_dict, **kwargs)
-
-    def _quantize_one(self, key: str, value: torch.Tensor) -> Any:
-        if value.ndim not in (2, 3) or self._resolve_block_size(value) != (BLOCK, BLOCK):
-            return super()._quantize_one(key, value)
-        # Gates and ups have blocks of their own where files keep them apart.
-        is_split = value.ndim == 3 and key.endswith("gate_up_proj") and self.has_two_sources
-        matrices = value.reshape(2 * len(value), -1, value.shape[2]) if is_split else value
-        rounds_up = self.hf_quantizer.quantization_config.scale_fmt == "ue8m0"
-        values, scales = quantize(matrices.detach(), "block", power_of_two=rounds_up)
-        scales = joinable(scales, matrices.shape[1]) if is_split else scales
-        scales = scales.view(*value.shape[:-2], -1, scales.shape[-1])
-        return {key: values.view(value.shape), f"{key}_scale_inv": scales}
-
-
-@functools.wraps(get_hf_quantizer)
-def _get_quantizer(config: Any, *args: Any, **kwargs: Any) -> Any:
-    """Other tools' FP8 checkpoints differ only in what our reader smooths over."""
-    parts = config, config.get_text_config(decoder=True)
-    schemes = (getattr(part, field, None) for field in _SCHEME_FIELDS for part in parts)
-    scheme = next(filter(None, schemes), None)
-    if isinstance(scheme, dict) and _native.Checkpoint.is_known_scheme(
-        json.dumps(scheme, default=str)
-    ):
-        stated = {name: value for name, value in scheme.items() if value is not None}
-        is_own = scheme["quant_method"] in _OWN_METHODS
-        config.quantization_config = stated if is_own else {"quant_method": "fp8"}
-    return get_hf_quantizer(config, *args, **kwargs)
-
-
-def _load(*, model: Module, state_dict: dict[str, Any], load_config: Any, **rest: Any) -> Any:
-    quantizer = load_config.hf_quantizer
-    if isinstance(quantizer, Quantizer) and quantizer.pre_quantized:
-        return _load_quantized(model, state_dict, load_config, rest)
-    result = convert_and_load_state_dict_in_model(model, state_dict, load_config, **rest)
-    is_plain = quantizer is None or isinstance(quantizer, Quantizer)
-    has_unused_scales = any(key.endswith(_SCALES) for key in result[0].unexpected_keys)
-    if is_plain and has_unused_scales and (name := _first_fp8(state_dict)):
-        config = f"{load_config.pretrained_model_name_or_path}/config.json"
-        problem = "it is FP8 with scales, but quantization_config names no known scheme"
-        raise CheckpointError(f"{config}: tensor {name!r}: {problem}")
-    return result
-
-
-def _load_quantized(
-    model: Module, stored: dict[str, Any], load_config: Any, rest: dict[str, Any]
-) -> Any:
-    quantizer, state = load_config.hf_quantizer, dict(stored)
-    if quantizer.checkpoint is not None:
-        state, changed = standardized(stored, quantizer.checkpoint, model, load_config)
-        # What is left on disk would be read from the files as it is stored.
-        for target in changed:
-            (rest.get("disk_offload_index") or {}).pop(target, None)
-    spread_partial_halves(state, model, load_config)
-    shapes = {name: tensor.shape for name, tensor in model.named_parameters()}
-    info, offloaded = convert_and_load_state_dict_in_model(model, state, load_config, **rest)
-    for target, fields in (offloaded or {}).items():
-        if target.endswith("_scale_inv"):
-            # They must fit their placeholder each time that they are fetched.
-            with safe_open(fields["safetensors_file"], "pt") as file:
-                shape = file.get_slice(fields["weight_name"]).get_shape()
-            holder = model.get_parameter(target)
-            holder.data = holder.new_empty(shape)
-    _check_loaded(model, shapes, info, load_config)
-    has_fp8_modules = any(isinstance(module, FP8_MODULES) for module in model.modules())
-    if not (has_fp8_modules or quantizer.quantization_config.dequantize) and _first_fp8(stored):
-        warnings.warn("No layer of this model can stay in FP8, so all run on torch", stacklevel=2)
+    for target, source in placement.quantized.items():
+        weight = with_shared_tensor_scale(source.assembled(placement.checkpoint.__getitem__))
+        _put(model, target, weight, info, options, offloaded)
     return info, offloaded
 
 
-def _check_loaded(
-    model: Module, shapes: dict[str, torch.Size], info: Any, load_config: Any
-) -> None:
-    """transformers would go on with any of these faults, and at most print a note."""
-    for name, tensor in model.named_parameters():
-        scales = f"{name}_scale_inv"
-        if scales in info.unexpected_keys:
-            problem = "it is quantized, but its layer cannot take scales"
-            raise tensor_error(load_config, name, problem)
-        if scales in info.missing_keys and name not in info.missing_keys:
-            raise tensor_error(load_config, name, "it has no scales")
-        # A stack that lacks an expert shows only here. Ranks of a mesh hold parts by design.
-        is_whole = load_config.device_mesh is None and not name.endswith("_scale_inv")
-        if is_whole and tensor.shape != shapes.get(name, tensor.shape):
-            raise shape_error(load_config, name, shapes[name], tensor.shape)
+def _types(model: Any, options: Any) -> dict[str, torch.dtype]:
+    """Some releases hold DeepSeek V4's norms in FP32, whose results no 16-bit layer then takes."""
+    plan = dict(options.dtype_plan or {})
+    if model.config.model_type == "deepseek_v4":
+        with torch.device("cpu"):
+            norm = type(model.base_model.norm)(1).float()
+            if norm(torch.ones(1, dtype=options.dtype)).dtype != options.dtype:
+                return {name: dtype for name, dtype in plan.items() if "norm" not in name}
+    return plan
 
 
-def _first_fp8(state: dict[str, Any]) -> str | None:
-    """The values are tensors, or safetensors' slices."""
-    for name, value in state.items():
-        dtype = value.get_dtype() if hasattr(value, "get_dtype") else getattr(value, "dtype", "")
-        if str(dtype).startswith(("F8_", "torch.float8")):
-            return name
-    return None
+def _plain_state(
+    model: Any, stored: dict[str, Any], placement: Placement, dtype: torch.dtype
+) -> dict[str, Any]:
+    checkpoint, expected = placement.checkpoint, model.state_dict()
+    ours = {*placement.quantized, *placement.gathered, *placement.misfits}
+    state, widened = dict(stored), []
+    for name, entry in checkpoint.entries.items():
+        place = placement.places.get(name)
+        is_ours = place is not None and place.target in ours
+        if entry.format or is_ours or (place is None and name.endswith(_STATIC_SCALES)):
+            for part in entry.stored_names:
+                state.pop(part, None)
+        if entry.format and place is not None and place.target not in placement.quantized:
+            widened.append(name)
+        if entry.format and place is not None and not is_ours:
+            wanted = torch.promote_types(expected[place.target].dtype, dtype)
+            turns = _lies_across(model, place.target, entry)
+            shape = [entry.shape[0], entry.shape[2], entry.shape[1]] if turns else entry.shape
+            state[name] = Dequantized(checkpoint, Source([name], turns=turns), shape, wanted)
+    for target, source in placement.gathered.items():
+        holder = expected[target]
+        state[target] = Dequantized(checkpoint, source, list(holder.shape), holder.dtype)
+    if widened and placement.keeps:
+        count = "all" if not placement.quantized else f"{len(widened)}, such as {widened[0]!r},"
+        warnings.warn(f"Of the quantized weights, {count} run on torch, dequantized", stacklevel=2)
+    return state
+
+
+def _lies_across(model: Any, target: str, entry: Any) -> bool:
+    """Four-bit stacks are [E, N, K] even where the model's own are transposed."""
+    module = model.get_submodule(target.rpartition(".")[0])
+    stacks = stacks_of(module)
+    return bool(
+        stacks and stacks.is_transposed and entry.dtype == "uint8" and len(entry.shape) == 3
+    )
+
+
+def _check(info: Any, placement: Placement, options: Any) -> None:
+    names = {place.target: name for name, place in placement.places.items()}
+    for target, found, expected in sorted(info.mismatched_keys):
+        if not options.ignore_mismatched_sizes:
+            problem = f"by config.json, expected shape {list(expected)}, got {list(found)}"
+            folder = options.pretrained_model_name_or_path
+            if target in names:
+                raise tensor_error(placement.checkpoint, names[target], problem)
+            raise CheckpointError(f"{folder}: tensor {target!r}: {problem}")
+
+
+def _put(model: Any, target: str, weight: Weight, info: Any, options: Any, offloaded: Any) -> None:
+    path, _, name = target.rpartition(".")
+    module = model.get_submodule(path)
+    stack = [name] if isinstance(module, FrozenExperts) else []
+    parts, device = parts_of(weight), get_device(options.device_map, target)
+    keys = {part: f"{path}.{key}" for part, key in module.part_names(*stack).items()}
+    if device == "disk":
+        for part, tensor in parts.items():
+            is_in_files = isinstance(module, FP8Linear) and part == "values" and target in offloaded
+            if not is_in_files:
+                offload_weight(tensor, keys[part], _offload_folder(model, options), offloaded)
+    moved = {part: t.to("meta" if device == "disk" else device) for part, t in parts.items()}
+    module.hold(*stack, from_parts(moved, stated_format(weight)))
+    info.missing_keys.difference_update(keys.values())
+    for key in keys.values():
+        model.get_parameter(key)._is_hf_initialized = True
+    bias = f"{target}_bias" if stack else f"{path}.bias"
+    if stack and bias in info.missing_keys:
+        raise CheckpointError(f"{options.pretrained_model_name_or_path}: {bias!r} is missing")
+    module._is_hf_initialized = bias not in info.missing_keys
+
+
+def _offload_folder(model: Any, options: Any) -> str:
+    """transformers asks for no folder where it could read from the checkpoint itself."""
+    if options.disk_offload_folder is not None:
+        return str(options.disk_offload_folder)
+    if not hasattr(model, "_ferrogemm_offload"):
+        model._ferrogemm_offload = tempfile.TemporaryDirectory()
+    return str(model._ferrogemm_offload.name)

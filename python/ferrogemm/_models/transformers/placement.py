@@ -1,116 +1,165 @@
-"""Where transformers puts a checkpoint's tensors, and which modules can keep theirs in FP8."""
+"""Gives a model the layers that keep a checkpoint's weights as they are stored."""
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+import dataclasses
+from collections import defaultdict
+from typing import Any
 
 import torch
-from transformers.core_model_loading import (
-    WeightConverter,
-    WeightRenaming,
-    dot_natural_key,
-    rename_source_key,
-)
-from transformers.integrations.finegrained_fp8 import FP8Experts
+from torch.nn import Module
+from transformers.core_model_loading import Concatenate, Transpose
 
-from ... import _native
+from ..._errors import CheckpointError
 from ..checkpoint import Checkpoint
-from ..precision import BLOCK
-
-_READ_DIRECTLY = ("router", "state-space projection")
-
-
-class Place(NamedTuple):
-    target: str
-    # The pattern of the conversion that stacks, splits or reorders the tensor on its way.
-    conversion: str | None
-
-
-def places(names: Iterable[str], model: Any, mapping: list[Any]) -> dict[str, Place]:
-    """For each stored tensor that the model has a use for."""
-    # Some renamings remember the names that they have seen.
-    mapping = copy.deepcopy(mapping)
-    renamings = [step for step in mapping if isinstance(step, WeightRenaming)]
-    converters = [step for step in mapping if isinstance(step, WeightConverter)]
-    expected, prefix, found = model.state_dict(), model.base_model_prefix, {}
-    for name in sorted(names, key=dot_natural_key):
-        target, pattern = rename_source_key(name, renamings, converters, prefix, expected)
-        if target not in expected and name in expected:
-            target, pattern = name, None
-        if target in expected:
-            found[name] = Place(target, pattern)
-    return found
+from ..choice import declared_roles
+from ..experts import FrozenExperts
+from ..stacks import Stacks, stacks_of
+from ..weights import has_square_blocks, shape_of
+from .layers import layer_for
+from .names import Place, Places
+from .readers import layers_read_directly
+from .sources import Source
+from .strays import check_strays
 
 
-def is_replaceable(name: str, module: Any) -> bool:
-    """Whether transformers may make an FP8 module of this one."""
-    return isinstance(module, torch.nn.Linear) or name.endswith(".experts")
+def tensor_error(checkpoint: Checkpoint, name: str, problem: str) -> CheckpointError:
+    return CheckpointError(f"{checkpoint.entries[name].path}: tensor {name!r}: {problem}")
 
 
-def fp8_modules(checkpoint: Checkpoint, model: Any, mapping: list[Any]) -> set[str]:
-    """The modules whose every matrix arrives quantized, and with its blocks intact."""
+@dataclasses.dataclass
+class Placement:
+    """Each mapping goes from the name of a tensor in the unquantized model."""
+
+    checkpoint: Checkpoint
+    places: Places
+    # False where the caller asks for a dequantized model.
+    keeps: bool
+    quantized: dict[str, Source] = dataclasses.field(default_factory=dict)
+    # Experts that are stored one by one, and end up in a plain stack.
+    gathered: dict[str, Source] = dataclasses.field(default_factory=dict)
+    # What config.json gives another size. It is an error, unless the caller wants it made afresh.
+    misfits: dict[str, CheckpointError] = dataclasses.field(default_factory=dict)
+
+
+def place(checkpoint: Checkpoint, model: Any, conversions: list[Any], keeps: bool) -> Placement:
+    placement = Placement(checkpoint, Places(checkpoint, model, conversions), keeps)
+    check_strays(checkpoint, model, placement.places)
+    arriving: dict[str, dict[str, Place]] = defaultdict(dict)
+    for name, found in placement.places.items():
+        arriving[found.target][name] = found
     tied = model.all_tied_weights_keys
-    shared = {*tied, *tied.values()}
-    quantized, unquantized, expected = set(), odd_experts(model), model.state_dict()
-    for name, place in places(checkpoint, model, mapping).items():
-        entry, module = checkpoint.entries[name], place.target.rpartition(".")[0]
-        if place.conversion:
-            is_intact = module.endswith(".experts")
-        else:
-            is_intact = entry.dtype == "int8" or entry.shape == list(expected[place.target].shape)
-        if (entry.scales or entry.dtype == "int8") and is_intact and place.target not in shared:
-            quantized.add(module)
-        elif len(entry.shape) > 1:
-            unquantized.add(module)
-    return quantized - unquantized
+    shared, wide = {*tied, *tied.values()}, declared_roles(model)[1]
+    read = layers_read_directly(model)
+    for path, module in list(model.named_modules()):
+        may_swap = keeps and module not in wide
+        layer = None
+        if stacks := stacks_of(module):
+            layer = _experts(placement, path, module, stacks, arriving, may_swap)
+        elif may_swap and f"{path}.weight" in arriving and f"{path}.weight" not in shared:
+            layer = _linear(placement, f"{path}.weight", module, arriving, module in read)
+        if layer is not None:
+            model.set_submodule(path, layer)
+    return placement
 
 
-def layers_read_directly(model: Any) -> set[str]:
-    """Models may use these layers' weights past their modules, and so without any scales."""
-    return {
-        name
-        for name, module in model.named_modules()
-        if isinstance(module, torch.nn.Linear)
-        and _native.LayerPattern.role(name, module.out_features, module.in_features)
-        in _READ_DIRECTLY
-    }
+def _linear(
+    placement: Placement,
+    target: str,
+    module: Any,
+    arriving: dict[str, dict[str, Place]],
+    is_read: bool,
+) -> Module | None:
+    (name, found), *others = arriving[target].items()
+    entry = placement.checkpoint.entries[name]
+    if others or found.operations or not entry.format or entry.shape != list(module.weight.shape):
+        return None
+    layer = layer_for(module, placement.checkpoint.outline(name), is_read)
+    if layer is not None:
+        placement.quantized[target] = Source([name])
+    return layer
 
 
-def odd_experts(model: Any) -> set[str]:
-    """transformers would put its one kind of FP8 experts in place of these too."""
-    default = model.config.get_text_config()
-    return {
-        name
-        for name, module in model.named_modules()
-        if name.endswith(".experts") and not _is_usual(module, getattr(module, "config", default))
-    }
+def _experts(
+    placement: Placement,
+    path: str,
+    module: Any,
+    stacks: Stacks,
+    arriving: dict[str, dict[str, Place]],
+    may_swap: bool,
+) -> Module | None:
+    checkpoint, sources = placement.checkpoint, {}
+    for stack in stacks.names:
+        for target in f"{path}.{stack}", f"{path}.{stack}_bias":
+            found, is_bias = arriving.get(target, {}), target.endswith("_bias")
+            if any(each.expert is not None for each in found.values()):
+                shape = stacks.shape(stack)[: 2 if is_bias else 3]
+                source = _one_by_one(placement, target, found, stacks, stack, shape)
+                if source is not None:
+                    turns = stacks.is_transposed and not is_bias
+                    placement.gathered[target] = source._replace(turns=turns)
+            else:
+                source = _whole(checkpoint, found, stacks, stack) if found else None
+            if source is not None and not is_bias:
+                sources[stack] = source
+    is_uniform = len(sources) == 2 and all(s.is_uniform(checkpoint) for s in sources.values())
+    if not (may_swap and is_uniform):
+        return None
+    for stack, source in sources.items():
+        placement.gathered.pop(f"{path}.{stack}", None)
+        placement.quantized[f"{path}.{stack}"] = source
+    outlines = {stack: source.assembled(checkpoint.outline) for stack, source in sources.items()}
+    return FrozenExperts(module, stacks, outlines, offloads=True)
 
 
-def _is_usual(experts: Any, config: Any) -> bool:
-    has_gate = getattr(experts, "has_gate", True)
-    if getattr(experts, "is_transposed", False) or not getattr(experts, "is_concatenated", True):
-        return False
-    try:
-        with torch.device("meta"):
-            twin = FP8Experts(config, (BLOCK, BLOCK), has_gate=has_gate)
-    except (AttributeError, KeyError, TypeError):
-        # The config has other names for the sizes or the activation.
-        return False
+def _one_by_one(
+    placement: Placement,
+    target: str,
+    found: dict[str, Place],
+    stacks: Stacks,
+    stack: str,
+    shape: list[int],
+) -> Source | None:
+    checkpoint, count = placement.checkpoint, stacks.pieces(stack)
+    table: dict[tuple[int, int | None], str] = {}
+    for name, each in found.items():
+        expected, got = [shape[1] // count, *shape[2:]], checkpoint.entries[name].shape
+        if each.expert is None or got != expected:
+            problem = f"by config.json, expected {shape[0]} experts of shape {expected}"
+            placement.misfits[target] = tensor_error(checkpoint, name, f"{problem}, got {got}")
+            return None
+        if (other := table.setdefault((each.piece, each.expert), name)) != name:
+            raise tensor_error(checkpoint, name, f"{other!r} has the same place in the model")
+    slots = [[(piece, expert) for expert in range(shape[0])] for piece in range(count)]
+    if absent := [slot for piece in slots for slot in piece if slot not in table]:
+        problem = f"by config.json, expected shape {shape}, but expert {absent[0][1]} lacks a part"
+        folder = checkpoint.entries[next(iter(found))].path
+        placement.misfits[target] = CheckpointError(f"{folder}: tensor {target!r}: {problem}")
+        return None
+    pieces: list[str | list[str]] = [[table[slot] for slot in piece] for piece in slots]
+    return Source(pieces, stacks.is_interleaved)
 
-    def outline(module: Any) -> dict[str, torch.Size]:
-        """FP4 halves the last axis."""
-        tensors = module.named_parameters()
-        return {name: t.shape[:-1] for name, t in tensors if not name.endswith("_scale_inv")}
 
-    if outline(experts) != outline(twin):
-        return False
-    activation = "_apply_gate" if has_gate else "act_fn"
-    if not hasattr(experts, activation):
-        return True
-    # Large enough to meet any clamp.
-    sample = torch.linspace(-40, 40, 2 * twin.intermediate_dim, dtype=torch.float32, device="cpu")
-    sample = torch.stack([sample, -sample])
-    ours, theirs = (getattr(module, activation)(sample) for module in (twin, experts))
-    return torch.allclose(ours, theirs, rtol=1e-3, atol=1e-3)
+def _whole(
+    checkpoint: Checkpoint, found: dict[str, Place], stacks: Stacks, stack: str
+) -> Source | None:
+    """A stored stack, or one of gates and one of ups. None if a product cannot take it so."""
+    names = sorted(found, key=lambda name: found[name].piece)
+    source = Source([*names])
+    if not source.is_uniform(checkpoint):
+        return None
+    outline, shape = checkpoint.outline(next(iter(found))), stacks.shape(stack)
+    is_turned = stacks.is_transposed
+    for step in next(iter(found.values())).operations:
+        if isinstance(step, Transpose) and {step.dim0, step.dim1} == {1, 2}:
+            own = [shape[0], shape[2], shape[1]] if stacks.is_transposed else shape
+            is_turned ^= not (step.check_dims and shape_of(outline) == own)
+        elif not (isinstance(step, Concatenate) and step.dim == 1 and not is_turned):
+            return None
+    # Four-bit values run along K in every layout, as gpt-oss's do under transposed stacks.
+    if is_turned and outline[0].dtype != torch.uint8:
+        if not has_square_blocks(outline):
+            return None
+        source = source._replace(turns=True)
+    is_stack = len(shape_of(outline)) == 3
+    return source if is_stack and shape_of(source.assembled(checkpoint.outline)) == shape else None
