@@ -65,6 +65,10 @@ impl Layer {
         }
     }
 
+    pub fn depends_on_tokens(&self) -> bool {
+        !matches!(self, Self::Indexer(_))
+    }
+
     /// Makes the operation's own sample calls for `m` tokens.
     pub fn call(&self, stream: &Stream, m: usize) -> Result<()> {
         let rig = &mut Rig::new(stream);
@@ -74,8 +78,7 @@ impl Layer {
             ) => layer.call(rig, m).and_then(|()| call_with_few_tokens(rig, [m, n, k])),
             Self::Product(layer) => layer.call(rig, m),
             Self::Moe(layer) => layer.call(rig, m),
-            Self::Indexer(layer) if m == 1 => layer.call(rig),
-            Self::Indexer(_) => Ok(()),
+            Self::Indexer(layer) => layer.call(rig),
         }
     }
 }

@@ -1,18 +1,18 @@
 //! `ferrogemm precompile`.
 
 mod config;
+mod kernels;
 mod layer;
 mod model;
 
 use std::io::Write;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::time::Instant;
 
 use clap::value_parser;
 use ferrogemm::internals::{
-    BuildOptions, DiskCache, KernelSpec, ProductKind, RecordedKernel, Recorder, compile, is_cached,
+    BuildOptions, DiskCache, KernelSpec, ProductKind, RecordedKernel, compile, is_cached,
     set_cache_folder,
 };
 use ferrogemm::{DeviceSpec, Settings};
@@ -24,8 +24,6 @@ use crate::case::KindParser;
 use crate::{Result, explain, parallel};
 
 const MOST_ROWS: i64 = 1 << 20;
-/// Values of M that a thread plans for in one turn.
-const ROWS_PER_TURN: usize = 512;
 
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("what").required(true).multiple(true))]
@@ -78,7 +76,10 @@ pub fn run(arguments: &Arguments, out: &mut impl Write) -> Result<()> {
     layers.iter().try_for_each(|layer| writeln!(out, "{layer}"))?;
     // Plans follow the tuning file of the folder that will serve them.
     set_cache_folder(arguments.output.clone());
-    let needed = arguments.record(&layers, &device)?;
+    let (settings, most_tokens) = (arguments.settings(), arguments.max_m as usize);
+    let needed = kernels::needed(&layers, &device, &settings, most_tokens, |count, turn| {
+        parallel::run("planning", count, arguments.jobs, turn)
+    })?;
     let summary = format!("{} for {}", kernels(needed.len()), device.name);
     if arguments.list {
         needed.iter().try_for_each(|kernel| writeln!(out, "  {}", kernel.name()))?;
@@ -132,24 +133,13 @@ impl Arguments {
         Ok(layers)
     }
 
-    fn record(&self, layers: &[Layer], device: &DeviceSpec) -> Result<Vec<RecordedKernel>> {
-        let recorder = Arc::new(Recorder::default());
-        let (stream, max_m) = (recorder.stream(device.clone()), self.max_m as usize);
-        let mut turns = Vec::new();
-        for sm_limit in self.sm_limit.iter().copied().map(Some).chain([None]) {
+    fn settings(&self) -> Vec<Settings> {
+        let with_limit = |sm_limit| {
             let mut settings = Settings::default();
             (settings.sm_limit, settings.batch_invariant) = (sm_limit, self.batch_invariant);
             settings.fast_accumulation = self.fast_accumulation;
-            for layer in layers {
-                let firsts = (1..=max_m).step_by(ROWS_PER_TURN);
-                turns.extend(firsts.map(|first| (settings, layer, first)));
-            }
-        }
-        parallel::run("planning", turns.len(), self.jobs, |index| {
-            let (settings, layer, first) = turns[index];
-            let stream = stream.clone().with_settings(settings);
-            (first..=max_m).take(ROWS_PER_TURN).try_for_each(|m| layer.call(&stream, m))
-        })?;
-        Ok(recorder.kernels())
+            settings
+        };
+        self.sm_limit.iter().copied().map(Some).chain([None]).map(with_limit).collect()
     }
 }
