@@ -47,11 +47,12 @@ pub mod internals {
     pub use crate::ops::attention::internals::*;
     pub use crate::ops::gemm::internals::*;
     pub use crate::ops::indexer::internals::*;
-    pub use crate::ops::linear::sample::call_with_few_tokens;
+    pub use crate::ops::linear::sample::{BlockDiagonalLayer, LinearLayer};
     pub use crate::ops::moe::internals::*;
     pub use crate::ops::pack_scales::{Grouping, PackScales};
     pub use crate::ops::prenorm::DualPrenormGemm;
     pub use crate::ops::quantize::{QuantizePacked, WordOrder};
+    pub use crate::ops::route::sample::{RouteLayer, RouteScores};
     pub use crate::ops::samples;
     pub use crate::sample::{Array, Rig, Sample, decode, encode};
 }

@@ -4,9 +4,10 @@ use std::fmt;
 use std::str::FromStr;
 
 use ferrogemm::internals::{
-    GemmLayer, IndexerLayer, MoeLayer, ProductKind, Rig, call_with_few_tokens,
+    BlockDiagonalLayer, GemmLayer, IndexerLayer, LinearLayer, MoeLayer, MoeVariant, ProductKind,
+    Rig, RouteLayer, RouteScores,
 };
-use ferrogemm::{Result, Stream};
+use ferrogemm::{DType, Result, Stream};
 
 pub const LARGEST_SIZE: usize = 1 << 20;
 pub const MOST_EXPERTS: usize = 4096;
@@ -36,9 +37,14 @@ impl FromStr for Weights {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(clippy::large_enum_variant)]
 pub enum Layer {
+    /// Without experts, it is also called as a linear layer with no options.
     Product(GemmLayer),
-    Moe(MoeLayer),
+    Linear(LinearLayer),
+    BlockDiagonal(BlockDiagonalLayer),
+    Moe(MoeLayer, MoeVariant),
+    Route(RouteLayer),
     Indexer(IndexerLayer),
 }
 
@@ -55,48 +61,106 @@ impl Layer {
 
     /// Where it stands in a listing. Only equal layers have equal places.
     pub fn place(&self) -> impl Ord + use<> {
-        match *self {
-            Self::Product(GemmLayer { kind, experts, shape }) => {
-                let named = ProductKind::NAMED.iter().take_while(|named| named.1 != kind).count();
-                (None, None, Some((named, kind.to_string(), experts, shape)))
-            }
-            Self::Moe(layer) => (None, Some(layer), None),
-            Self::Indexer(layer) => (Some(layer), None, None),
-        }
+        let of_product = |kind: ProductKind, experts, shape| {
+            let named = ProductKind::NAMED.iter().take_while(|named| named.1 != kind).count();
+            Some((named, kind.to_string(), experts, shape))
+        };
+        let place = match *self {
+            Self::Product(layer) => (0, of_product(layer.kind, layer.experts, layer.shape)),
+            Self::Linear(layer) => (1, of_product(layer.kind, None, layer.shape)),
+            Self::BlockDiagonal(_) => (2, None),
+            Self::Moe(..) => (3, None),
+            Self::Route(_) => (4, None),
+            Self::Indexer(_) => (5, None),
+        };
+        (place, self.to_string(), format!("{self:?}"))
     }
 
     pub fn depends_on_tokens(&self) -> bool {
-        !matches!(self, Self::Indexer(_))
+        !matches!(self, Self::Route(_) | Self::Indexer(_))
     }
 
     /// Makes the operation's own sample calls for `m` tokens.
     pub fn call(&self, stream: &Stream, m: usize) -> Result<()> {
         let rig = &mut Rig::new(stream);
         match *self {
-            Self::Product(
-                layer @ GemmLayer { kind: ProductKind::FP8, experts: None, shape: [n, k] },
-            ) => layer.call(rig, m).and_then(|()| call_with_few_tokens(rig, [m, n, k])),
+            Self::Product(layer @ GemmLayer { kind, experts: None, shape })
+                if LinearLayer::takes(kind) =>
+            {
+                layer.call(rig, m).and_then(|()| plain_linear(kind, shape).call(rig, m))
+            }
             Self::Product(layer) => layer.call(rig, m),
-            Self::Moe(layer) => layer.call(rig, m),
+            Self::Linear(layer) => layer.call(rig, m),
+            Self::BlockDiagonal(layer) => layer.call(rig, m),
+            Self::Moe(layer, variant) => layer.call(rig, variant, m),
+            Self::Route(layer) => layer.call(rig),
             Self::Indexer(layer) => layer.call(rig),
         }
     }
 }
 
+/// The linear layer that a [`Layer::Product`] includes.
+pub fn plain_linear(kind: ProductKind, shape: [usize; 2]) -> LinearLayer {
+    LinearLayer { kind, shape, float: kind.output(), bias: None, is_transposed: false }
+}
+
 impl fmt::Display for Layer {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match *self {
+        let when = |holds: bool, text: &str| holds.then(|| text.to_owned());
+        let of_float = |float| (float != DType::BF16).then(|| format!("for {float}"));
+        let of_bias = |bias: Option<DType>| bias.map(|dtype| format!("{dtype} bias"));
+        let of_kinds = |[first, second]: [ProductKind; 2]| match first == second {
+            true => first.to_string(),
+            false => format!("{first} and {second}"),
+        };
+        let options = match *self {
             Self::Product(GemmLayer { kind, experts, shape: [n, k] }) => {
                 let experts = experts.map(|count| format!("{count}x")).unwrap_or_default();
-                write!(formatter, "{kind} {experts}{n}x{k}")
+                return write!(formatter, "{kind} {experts}{n}x{k}");
             }
-            Self::Moe(MoeLayer { local, total, top_k, hidden, intermediate }) => write!(
-                formatter,
-                "moe with {local} of {total} experts, top {top_k}, {hidden} by {intermediate}"
-            ),
+            Self::Linear(LinearLayer { kind, shape: [n, k], float, bias, is_transposed }) => {
+                write!(formatter, "linear {kind} {n}x{k}")?;
+                vec![of_float(float), of_bias(bias), when(is_transposed, "transposed")]
+            }
+            Self::BlockDiagonal(BlockDiagonalLayer { kind, blocks, shape: [n, k] }) => {
+                return write!(formatter, "batched {kind} {blocks}x{n}x{k}");
+            }
+            Self::Moe(MoeLayer { local, total, top_k, hidden, intermediate }, variant) => {
+                write!(formatter, "moe with {local} of {total} experts, top {top_k}, ")?;
+                write!(formatter, "{hidden} by {intermediate}")?;
+                vec![
+                    when(variant.kinds != [ProductKind::FP8; 2], &of_kinds(variant.kinds)),
+                    of_float(variant.float),
+                    when(variant.activation != "swiglu", variant.activation),
+                    when(variant.clamps, "clamped"),
+                    when(variant.is_interleaved, "interleaved"),
+                    when(variant.weighs_input, "weights on the input"),
+                    when(variant.is_transposed, "transposed"),
+                    of_bias(variant.biases[0].or(variant.biases[1])),
+                    variant.shared.map(|shared| {
+                        format!("{} shared in {}", shared.intermediate, of_kinds(shared.kinds))
+                    }),
+                ]
+            }
+            Self::Route(layer @ RouteLayer { experts, groups: [groups, kept], .. }) => {
+                let scores = match layer.scores {
+                    RouteScores::Softmax => "softmax",
+                    RouteScores::Sigmoid => "sigmoid",
+                    RouteScores::SigmoidAfterTopK => "sigmoid_after_top_k",
+                    RouteScores::SqrtSoftplus => "sqrtsoftplus",
+                };
+                write!(formatter, "route among {experts} experts by {scores}")?;
+                vec![
+                    of_float(layer.float),
+                    when(layer.has_bias, "biased"),
+                    when(kept < groups, &format!("{kept} of {groups} groups")),
+                    when(layer.is_chosen, "already chosen"),
+                ]
+            }
             Self::Indexer(IndexerLayer { heads, head_size }) => {
-                write!(formatter, "indexer with {heads} heads of {head_size}")
+                return write!(formatter, "indexer with {heads} heads of {head_size}");
             }
-        }
+        };
+        options.iter().flatten().try_for_each(|option| write!(formatter, ", {option}"))
     }
 }

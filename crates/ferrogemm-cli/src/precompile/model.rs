@@ -1,7 +1,7 @@
 //! The layers that one device holds of a decoder like Llama, Qwen, Mixtral or DeepSeek, with
 //! projections joined and split as serving engines do it.
 
-use ferrogemm::internals::{IndexerLayer, MoeLayer, ProductKind};
+use ferrogemm::internals::{IndexerLayer, MoeLayer, MoeVariant, ProductKind};
 use serde_json::{Value, json};
 
 use super::config::Config;
@@ -37,7 +37,18 @@ pub fn layers(
     if let Some(share @ MoeLayer { local, intermediate, .. }) = experts {
         let shapes = gated_pair(hidden, intermediate);
         weights.extend(shapes.map(|[n, k]| Weights { experts: Some(local), n, k }));
-        layers.extend(ops.contains(&ProductKind::FP8).then_some(Layer::Moe(share)));
+        let variant = MoeVariant {
+            kinds: [ProductKind::FP8; 2],
+            float: ferrogemm::DType::BF16,
+            activation: "swiglu",
+            clamps: false,
+            is_interleaved: false,
+            weighs_input: false,
+            is_transposed: false,
+            biases: [None; 2],
+            shared: None,
+        };
+        layers.extend(ops.contains(&ProductKind::FP8).then_some(Layer::Moe(share, variant)));
     }
     for weights @ Weights { n, k, .. } in weights {
         if n.max(k) > LARGEST_SIZE {

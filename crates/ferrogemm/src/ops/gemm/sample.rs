@@ -117,19 +117,19 @@ fn transposed_f16(rig: &mut Rig) -> Result<()> {
 
 /// The memory of an operand.
 #[allow(clippy::large_enum_variant)]
-enum Arrays {
+pub(crate) enum Arrays {
     Plain(Array),
     Scaled(Quantized),
 }
 
-fn arrays(rig: &mut Rig, input: Input, batch: &[usize], shape: [usize; 2]) -> Result<Arrays> {
+pub(crate) fn arrays(rig: &mut Rig, input: Input, batch: &[usize], shape: [usize; 2]) -> Result<Arrays> {
     match input {
         Input::Plain(dtype) => rig.integers(dtype, &[batch, &shape].concat()).map(Arrays::Plain),
         Input::Scaled(format) => rig.quantized(format, batch, shape).map(Arrays::Scaled),
     }
 }
 
-fn operand(arrays: &Arrays) -> Operand<'_> {
+pub(crate) fn operand(arrays: &Arrays) -> Operand<'_> {
     match arrays {
         Arrays::Plain(values) => values.view().into(),
         Arrays::Scaled(quantized) => quantized.operand(),

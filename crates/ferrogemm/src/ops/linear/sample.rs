@@ -2,24 +2,122 @@
 
 use super::Linear;
 use crate::DType::{self, BF16, F32};
-use crate::ops::gemm::MOST_QUANTIZED_TOKENS;
-use crate::sample::{Rig, Sample};
-use crate::{Format, Result};
+use crate::ops::gemm::internals::{Input, ProductKind};
+use crate::ops::gemm::sample::{Arrays, arrays, operand};
+use crate::sample::{Array, Rig, Sample};
+use crate::{Format, Gemm, Operand, Result};
 
 pub(crate) const SAMPLES: &[Sample] = &[
     Sample::exact("linear, MXFP8", microscaled),
     // Scales that are no powers of two round, and tensor cores then sum in their own way.
-    Sample::within(1e-3, "linear, FP8, few tokens", |rig| block_fp8(rig, [5, 136, 1296], F32)),
+    Sample::within(1e-3, "linear, FP8, few tokens", few_tokens),
 ];
 
-/// The calls whose kernels a layer of block-FP8 weights needs beyond those of a product and a quantizer.
-pub fn call_with_few_tokens(rig: &mut Rig, shape @ [m, ..]: [usize; 3]) -> Result<()> {
-    if m <= MOST_QUANTIZED_TOKENS { block_fp8(rig, shape, BF16) } else { Ok(()) }
+/// A model's `[N, K]` weights, as [`Linear`] multiplies by them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct LinearLayer {
+    /// What becomes of the input, and the weights' format.
+    pub kind: ProductKind,
+    /// N and K.
+    pub shape: [usize; 2],
+    /// The type of the result, and of an input that is to be quantized.
+    pub float: DType,
+    /// The type of the bias, if there is one.
+    pub bias: Option<DType>,
+    /// Whether the weights lie in memory as `[K, N]`.
+    pub is_transposed: bool,
 }
 
-fn block_fp8(rig: &mut Rig, [m, n, k]: [usize; 3], output: DType) -> Result<()> {
+impl LinearLayer {
+    /// Whether [`Linear`] and [`Moe`](crate::Moe) make products of this kind.
+    pub fn takes(kind: ProductKind) -> bool {
+        !kind.accumulates
+            && match kind.inputs {
+                [Input::Plain(x), Input::Plain(weights)] => x == weights,
+                [Input::Plain(_), Input::Scaled(weights)] => {
+                    weights.element().values_per_element() > 1
+                }
+                [Input::Scaled(Format::FP8_TOKEN | Format::MXFP8), Input::Scaled(weights)] => {
+                    weights.element() != DType::I4x2
+                }
+                [Input::Scaled(_), _] => false,
+            }
+    }
+
+    /// The call for `m` tokens.
+    pub fn call(self, rig: &mut Rig, m: usize) -> Result<()> {
+        let Self { kind, shape, float, bias, is_transposed } = self;
+        let (x_type, activation_format) = input_of(kind, float);
+        let x = rig.reals(x_type, &[m, shape[1]])?;
+        let weights = LayerWeights::new(rig, kind, &[], shape, is_transposed)?;
+        let bias = bias.map(|dtype| rig.reals(dtype, &shape[..1])).transpose()?;
+        let bias = bias.as_ref().map(Array::view);
+        let layer = Linear { bias, activation_format, ..Linear::new(x.view(), weights.operand()) };
+        rig.run_as(&layer, float)
+    }
+}
+
+/// A linear layer whose weights are `[N, K]` blocks on the diagonal, which makes a batched product.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct BlockDiagonalLayer {
+    /// The formats.
+    pub kind: ProductKind,
+    /// How many blocks there are.
+    pub blocks: usize,
+    /// N and K.
+    pub shape: [usize; 2],
+}
+
+impl BlockDiagonalLayer {
+    /// The call for `m` tokens.
+    pub fn call(self, rig: &mut Rig, m: usize) -> Result<()> {
+        let Self { kind, blocks, shape } = self;
+        let a = arrays(rig, kind.inputs[0], &[blocks], [m, shape[1]])?;
+        let b = arrays(rig, kind.inputs[1], &[blocks], shape)?;
+        rig.run_as(&Gemm::new(operand(&a), operand(&b).t()), kind.output())
+    }
+}
+
+/// The type that a layer's input comes in, and the format that it is then quantized to.
+pub(crate) fn input_of(kind: ProductKind, float: DType) -> (DType, Option<Format>) {
+    match kind.inputs[0] {
+        Input::Plain(dtype) => (dtype, None),
+        Input::Scaled(format) => (float, Some(format)),
+    }
+}
+
+/// `[N, K]` matrices, which may lie in memory as `[K, N]`.
+pub(crate) struct LayerWeights {
+    stored: Arrays,
+    is_transposed: bool,
+}
+
+impl LayerWeights {
+    pub fn new(
+        rig: &mut Rig,
+        kind: ProductKind,
+        batch: &[usize],
+        [n, k]: [usize; 2],
+        is_transposed: bool,
+    ) -> Result<Self> {
+        let (input, shape) = match (kind.inputs[1], is_transposed) {
+            (input, false) => (input, [n, k]),
+            (Input::Scaled(format), true) => (Input::Scaled(format.t()), [k, n]),
+            (input, true) => (input, [k, n]),
+        };
+        Ok(Self { stored: arrays(rig, input, batch, shape)?, is_transposed })
+    }
+
+    pub fn operand(&self) -> Operand<'_> {
+        let stored = operand(&self.stored);
+        if self.is_transposed { stored.t() } else { stored }
+    }
+}
+
+fn few_tokens(rig: &mut Rig) -> Result<()> {
+    let (m, n, k) = (5, 136, 1296);
     let (x, weight) = (rig.reals(BF16, &[m, k])?, rig.quantized(Format::FP8_BLOCK, &[], [n, k])?);
-    rig.run_as(&Linear::new(x.view(), weight.operand()), output)
+    rig.run_as(&Linear::new(x.view(), weight.operand()), F32)
 }
 
 /// Large enough for Hopper to dequantize both operands first.

@@ -22,7 +22,7 @@ use crate::tensor::check;
 use crate::{DType, Device, Format, Operand, Result, Stream, Tensor, TensorMut};
 
 pub(crate) mod internals {
-    pub use super::sample::MoeLayer;
+    pub use super::sample::{MoeLayer, MoeVariant, SharedExpertLayer};
     pub use super::steps::{MoeBuffers, MoeStep};
 }
 

@@ -3,10 +3,13 @@
 use super::kernel::{StepKernel, Variant};
 use super::rows::RowFormat;
 use super::steps::MoeStep;
+use super::validate::MAX_TOP_K;
 use super::{Activation, Moe};
 use crate::DType::{self, BF16, E4M3, F16, F32, I32, I64};
+use crate::ops::gemm::internals::ProductKind;
+use crate::ops::linear::sample::{LayerWeights, input_of};
 use crate::sample::{Array, Rig, Sample};
-use crate::{Format, Operand, Result};
+use crate::{Format, Result};
 
 pub(crate) const SAMPLES: &[Sample] = &[
     // The GPU's exponential is approximate, which can move an activation by one step of E4M3.
@@ -27,7 +30,12 @@ fn in_chain(rig: &mut Rig, chain: &'static str, tokens: usize) -> Result<()> {
     rig.force(chain);
     let layer = MoeLayer { local: 3, total: 3, top_k: 2, hidden: 256, intermediate: 128 };
     let x = rig.reals(BF16, &[tokens, layer.hidden])?;
-    layer.call_in_fp8(rig, x.view().into(), I32)
+    let MoeLayer { local, hidden, intermediate, .. } = layer;
+    let [ids, weights] = layer.routing(rig, tokens, I32)?;
+    let gate_up = rig.quantized(Format::FP8_BLOCK, &[local], [2 * intermediate, hidden])?;
+    let down = rig.quantized(Format::FP8_BLOCK, &[local], [hidden, intermediate])?;
+    let layer = Moe::new(x.view(), ids.view(), weights.view(), gate_up.operand(), down.operand());
+    rig.run(&layer).map(drop)
 }
 
 fn with_biases(rig: &mut Rig) -> Result<()> {
@@ -68,7 +76,7 @@ fn with_weights_on_the_input(rig: &mut Rig) -> Result<()> {
     rig.run(&layer.activation("situ".parse()?).weights_on_input(true)).map(drop)
 }
 
-/// One device's share of a block-FP8 layer.
+/// One device's share of a layer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct MoeLayer {
     /// Experts on this device.
@@ -83,13 +91,90 @@ pub struct MoeLayer {
     pub intermediate: usize,
 }
 
+/// The formats and options of a [`MoeLayer`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct MoeVariant {
+    /// Those of the two products.
+    pub kinds: [ProductKind; 2],
+    /// The model's 16-bit type.
+    pub float: DType,
+    /// The name of an [`Activation`].
+    pub activation: &'static str,
+    /// As for [`Moe::clamp`]. No kernel depends on the limit.
+    pub clamps: bool,
+    /// As for [`Moe::interleaved`].
+    pub is_interleaved: bool,
+    /// As for [`Moe::weights_on_input`].
+    pub weighs_input: bool,
+    /// Whether the stacks lie in memory as `[E, K, N]`.
+    pub is_transposed: bool,
+    /// The type of each product's bias, if it has one.
+    pub biases: [Option<DType>; 2],
+    /// As for [`Moe::shared_expert`].
+    pub shared: Option<SharedExpertLayer>,
+}
+
+/// An expert that every token takes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct SharedExpertLayer {
+    /// Those of its two products.
+    pub kinds: [ProductKind; 2],
+    /// The width inside it.
+    pub intermediate: usize,
+    /// As for [`Moe::shared_weights`].
+    pub is_weighted: bool,
+}
+
 impl MoeLayer {
-    /// Calls that need all of the layer's kernels for this many tokens, in BF16 or already in FP8.
-    pub fn call(self, rig: &mut Rig, tokens: usize) -> Result<()> {
-        let plain = rig.reals(BF16, &[tokens, self.hidden])?;
+    /// Whether [`Moe`] takes this many experts for each token.
+    pub fn takes_top_k(top_k: usize, has_shared_expert: bool) -> bool {
+        top_k + usize::from(has_shared_expert) <= MAX_TOP_K
+    }
+
+    /// Calls that need all of the layer's kernels for this many tokens: with either type of id,
+    /// with routing weights in FP32 or the model's type, and for block FP8 with FP8 tokens too.
+    pub fn call(self, rig: &mut Rig, variant: MoeVariant, tokens: usize) -> Result<()> {
+        let MoeVariant { kinds, float, is_transposed, biases, shared, .. } = variant;
+        let activation: Activation = variant.activation.parse()?;
+        let shapes = |width| [[activation.projections() * width, self.hidden], [self.hidden, width]];
+        let (mut routed, mut bias, mut of_shared) = (Vec::new(), Vec::new(), Vec::new());
+        for (index, shape) in shapes(self.intermediate).into_iter().enumerate() {
+            routed.push(LayerWeights::new(rig, kinds[index], &[self.local], shape, is_transposed)?);
+            let of_type = |dtype| rig.reals(dtype, &[self.local, shape[0]]);
+            bias.push(biases[index].map(of_type).transpose()?);
+            if let Some(SharedExpertLayer { kinds, intermediate, .. }) = shared {
+                let shape = shapes(intermediate)[index];
+                of_shared.push(LayerWeights::new(rig, kinds[index], &[], shape, false)?);
+            }
+        }
+        let [(x_type, format), (_, second_format)] = kinds.map(|kind| input_of(kind, float));
+        let plain = rig.reals(x_type, &[tokens, self.hidden])?;
+        let takes_fp8 = kinds[0] == ProductKind::FP8 && shared.is_none();
         let quantized = rig.quantized(Format::FP8_TOKEN, &[], [tokens, self.hidden])?;
-        for x in [plain.view().into(), quantized.operand()] {
-            [I32, I64].into_iter().try_for_each(|id| self.call_in_fp8(rig, x, id))?;
+        let inputs = [Some(plain.view().into()), takes_fp8.then(|| quantized.operand())];
+
+        let is_weighted = shared.is_some_and(|shared| shared.is_weighted);
+        let weight_types = &[[F32, F32], [float, float], [F32, float]][..2 + usize::from(is_weighted)];
+        for (id, [weight, shared_weight]) in weight_types.iter().flat_map(|&types| [(I32, types), (I64, types)]) {
+            let slots = [tokens, self.top_k];
+            let (ids, weights) = (rig.integers(id, &slots)?, rig.reals(weight, &slots)?);
+            let shared_weights = rig.reals(shared_weight, &[tokens])?;
+            for x in inputs.into_iter().flatten() {
+                let [gate_up, down] = [0, 1].map(|index| routed[index].operand());
+                rig.run(&Moe {
+                    total_experts: Some(self.total),
+                    limit: variant.clamps.then_some(1.0),
+                    activation,
+                    activation_format: format.filter(|_| format == second_format),
+                    is_interleaved: variant.is_interleaved,
+                    weighs_input: variant.weighs_input,
+                    gate_up_bias: bias[0].as_ref().map(Array::view),
+                    down_bias: bias[1].as_ref().map(Array::view),
+                    shared: shared.map(|_| [0, 1].map(|index| of_shared[index].operand())),
+                    shared_weights: is_weighted.then(|| shared_weights.view()),
+                    ..Moe::new(x, ids.view(), weights.view(), gate_up, down)
+                })?;
+            }
         }
         Ok(())
     }
@@ -98,15 +183,6 @@ impl MoeLayer {
     fn routing(self, rig: &mut Rig, tokens: usize, id: DType) -> Result<[Array; 2]> {
         let shape = &[tokens, self.top_k];
         Ok([rig.drawn(id, shape, &[-1.0, 0.0, 1.0, 2.0])?, rig.powers_of_two(F32, shape)?])
-    }
-
-    fn call_in_fp8(self, rig: &mut Rig, x: Operand<'_>, id: DType) -> Result<()> {
-        let Self { local, total, hidden, intermediate, .. } = self;
-        let [ids, weights] = self.routing(rig, x.values.shape()[0], id)?;
-        let gate_up = rig.quantized(Format::FP8_BLOCK, &[local], [2 * intermediate, hidden])?;
-        let down = rig.quantized(Format::FP8_BLOCK, &[local], [hidden, intermediate])?;
-        let layer = Moe::new(x, ids.view(), weights.view(), gate_up.operand(), down.operand());
-        rig.run(&layer.total_experts(total)).map(drop)
     }
 }
 

@@ -8,7 +8,7 @@ use crate::tensor::{Matrices, check};
 use crate::{DType, Device, Error, Operand, Result, Tensor};
 
 /// A token's slots, and its shared expert, fit the lanes of one warp.
-const MAX_TOP_K: usize = 32;
+pub(super) const MAX_TOP_K: usize = 32;
 /// The sort keeps two counters for each in shared memory.
 pub(super) const MAX_LOCAL_EXPERTS: usize = 4096;
 /// Columns that kernels may step past the end of a row still count in 32 bits.
