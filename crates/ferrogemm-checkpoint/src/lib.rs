@@ -38,7 +38,7 @@ pub use pattern::Pattern;
 pub use role::Role;
 pub use scales::Scales;
 #[doc(hidden)]
-pub use scheme::is_known_scheme;
+pub use scheme::{declared_formats, is_known_scheme};
 pub use weight::QuantizedWeight;
 
 #[cfg(doctest)]

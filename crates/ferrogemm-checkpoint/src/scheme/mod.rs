@@ -1,9 +1,11 @@
 //! What `quantization_config` says, in the dialects of several tools.
 
+mod declared;
 mod fields;
 
 use std::path::Path;
 
+pub use declared::declared_formats;
 use fields::{Checked, block, expect, expect_word, is_among, members, size, strings};
 use serde_json::Value;
 

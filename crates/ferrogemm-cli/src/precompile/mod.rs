@@ -1,9 +1,16 @@
 //! `ferrogemm precompile`.
 
+mod architecture;
 mod config;
+mod experts;
 mod kernels;
 mod layer;
+mod matrix;
 mod model;
+mod projections;
+mod tensors;
+#[cfg(test)]
+mod tests;
 
 use std::io::Write;
 use std::num::NonZeroUsize;
@@ -17,7 +24,7 @@ use ferrogemm::internals::{
 };
 use ferrogemm::{DeviceSpec, Settings};
 use layer::{Layer, Weights};
-use model::Parallelism;
+use projections::Parallelism;
 
 use crate::cache::{NO_FOLDER, kernels};
 use crate::case::KindParser;
@@ -31,7 +38,7 @@ pub struct Arguments {
     /// Weights as NxK, or as GxNxK for G experts
     #[arg(value_name = "SHAPE", group = "what")]
     shapes: Vec<Weights>,
-    /// A Hugging Face config.json, or the folder that holds it
+    /// A Hugging Face model's folder, or only its config.json
     #[arg(long, value_name = "PATH", group = "what")]
     config: Option<PathBuf>,
     /// The model's degree of tensor parallelism
@@ -123,10 +130,7 @@ impl Arguments {
         }
         if let Some(path) = &self.config {
             let parallelism = Parallelism { tensor: self.tp.get(), expert: self.ep.get() };
-            let of_model = config::read(path)
-                .and_then(|config| model::layers(&config, &self.op, parallelism))
-                .map_err(|error| format!("{}: {error}", path.display()))?;
-            layers.extend(of_model);
+            layers.extend(model::layers(path, &self.op, parallelism)?);
         }
         layers.sort_by_cached_key(Layer::place);
         layers.dedup();

@@ -1,158 +1,105 @@
-//! The layers that one device holds of a decoder like Llama, Qwen, Mixtral or DeepSeek, with
-//! projections joined and split as serving engines do it.
+//! The layers that one device holds of the model in a folder, or of that in a `config.json`.
 
-use ferrogemm::internals::{IndexerLayer, MoeLayer, MoeVariant, ProductKind};
-use serde_json::{Value, json};
+use std::path::Path;
+
+use ferrogemm::Format;
+use ferrogemm::internals::{IndexerLayer, ProductKind};
+use ferrogemm_checkpoint::{Checkpoint, declared_formats};
 
 use super::config::Config;
-use super::layer::{LARGEST_SIZE, Layer, MOST_EXPERTS, Weights};
-use crate::Result;
+use super::layer::Layer;
+use super::matrix::{Model, has_four_bits, in_16_bits, usual_kind};
+use super::projections::{Parallelism, Projections, share};
+use super::{architecture, experts, tensors};
+use crate::{Failure, Result};
 
-#[derive(Clone, Copy)]
-pub struct Parallelism {
-    pub tensor: usize,
-    pub expert: usize,
-}
-
-/// Without `ops`, the checkpoint's type chooses.
-pub fn layers(
-    config: &Config,
-    ops: &[ProductKind],
-    parallelism: Parallelism,
-) -> Result<Vec<Layer>> {
-    let hidden = config.size(&["hidden_size"])?;
-    let ops = if ops.is_empty() { vec![checkpoint_op(config)?] } else { ops.to_vec() };
-    let experts = experts(config, hidden, parallelism)?;
-    let mut dense = attention(config, hidden, parallelism.tensor)?;
-    dense.extend(feed_forward(config, hidden, experts.is_some(), parallelism)?);
-
+/// Without `ops`, the checkpoint's formats choose. Layers may repeat.
+pub fn layers(path: &Path, ops: &[ProductKind], parallelism: Parallelism) -> Result<Vec<Layer>> {
+    let at_path = |error| Failure::from(format!("{}: {error}", path.display()));
+    let is_folder = path.is_dir();
+    let file = if is_folder { &path.join("config.json") } else { path };
+    let has_tensors = is_folder && has_tensors(path).map_err(at_path)?;
+    let config = match has_tensors && !file.exists() {
+        true => &Config::default(),
+        false => &Config::read(file).map_err(at_path)?,
+    };
+    let model = if has_tensors {
+        let advice = "To go by the config alone, name config.json itself";
+        let checkpoint = Checkpoint::open(path).map_err(|error| format!("{error}. {advice}"))?;
+        tensors::model(&checkpoint, config)
+    } else {
+        architecture::model(config)
+    };
+    let model = model.map_err(at_path)?;
+    let models = match ops {
+        [] if has_tensors => vec![model],
+        [] => in_declared_formats(&model, config, file.parent().unwrap_or(file))?,
+        ops => ops.iter().map(|&op| model.with_kinds(|_| op)).collect(),
+    };
     let mut layers = Vec::new();
-    if let Some(heads) = config.optional(&["index_n_heads"])? {
-        let head_size = config.size(&["index_head_dim"])?;
-        layers.push(Layer::Indexer(IndexerLayer { heads, head_size }));
-        let queries = config.optional(&["q_lora_rank"])?.unwrap_or(hidden);
-        dense.extend([[heads * head_size, queries], [head_size, hidden]]);
-    }
-    let mut weights: Vec<_> = dense.iter().map(|&[n, k]| Weights { experts: None, n, k }).collect();
-    if let Some(share @ MoeLayer { local, intermediate, .. }) = experts {
-        let shapes = gated_pair(hidden, intermediate);
-        weights.extend(shapes.map(|[n, k]| Weights { experts: Some(local), n, k }));
-        let variant = MoeVariant {
-            kinds: [ProductKind::FP8; 2],
-            float: ferrogemm::DType::BF16,
-            activation: "swiglu",
-            clamps: false,
-            is_interleaved: false,
-            weighs_input: false,
-            is_transposed: false,
-            biases: [None; 2],
-            shared: None,
-        };
-        layers.extend(ops.contains(&ProductKind::FP8).then_some(Layer::Moe(share, variant)));
-    }
-    for weights @ Weights { n, k, .. } in weights {
-        if n.max(k) > LARGEST_SIZE {
-            return Err(format!("{n}x{k} weights exceed {LARGEST_SIZE} on a side").into());
-        }
-        for &op in &ops {
-            layers.push(Layer::product(op, weights)?);
-        }
+    for model in &models {
+        layers.extend(of_device(config, model, parallelism).map_err(at_path)?);
     }
     Ok(layers)
 }
 
-fn checkpoint_op(config: &Config) -> Result<ProductKind> {
-    let Some(quantization) = config.get("quantization_config") else {
-        return Ok(ProductKind::BF16);
-    };
-    let method = quantization.get("quant_method").and_then(Value::as_str).unwrap_or_default();
-    let block = quantization.get("weight_block_size");
-    if method.eq_ignore_ascii_case("fp8") && block == Some(&json!([128, 128])) {
-        return Ok(ProductKind::FP8);
-    }
-    Err("quantization_config: expected \"fp8\" with a weight_block_size of [128, 128]. \
-         To go on regardless, give --op"
-        .into())
+fn has_tensors(folder: &Path) -> Result<bool> {
+    let mut files = folder.read_dir()?.flatten().map(|file| file.path());
+    Ok(files.any(|file| file.extension().is_some_and(|extension| extension == "safetensors")))
 }
 
-fn share(size: usize, what: &str, degree: usize, option: &str) -> Result<usize> {
-    if !size.is_multiple_of(degree) {
-        return Err(format!("{option} {degree} does not divide {what}, {size}").into());
+/// Only tensors tell for sure which layer has which format, so each gets all that it may have.
+fn in_declared_formats(model: &Model, config: &Config, folder: &Path) -> Result<Vec<Model>> {
+    let declared = declared_formats(folder, &config.0, in_16_bits(model.float))
+        .map_err(|error| format!("{error}. To go on regardless, give --op"))?;
+    let mut of_experts =
+        Vec::from_iter(declared.iter().copied().filter(|&format| has_four_bits(format)).map(Some));
+    let mut of_others = Vec::from_iter(declared.iter().copied().map(Some));
+    // Those who quantize to four bits start with the experts, and leave many other layers alone.
+    if config.is("gpt_oss") && declared == [Format::MXFP4] {
+        of_others.clear();
     }
-    Ok(size / degree)
+    if !of_experts.is_empty() || of_others.is_empty() {
+        of_others.push(None);
+    }
+    if of_experts.is_empty() {
+        of_experts = match config.text(&["expert_dtype"]) {
+            Some("fp4") if !declared.is_empty() => vec![Some(Format::MXFP4)],
+            _ if declared.is_empty() => vec![None],
+            _ => declared.into_iter().map(Some).collect(),
+        };
+    }
+    let pairs =
+        of_experts.iter().flat_map(|&routed| of_others.iter().map(move |&other| [routed, other]));
+    let in_formats = |[routed, other]: [Option<Format>; 2]| {
+        model.with_kinds(|matrix| usual_kind(matrix.experts.map_or(other, |_| routed), model.float))
+    };
+    Ok(pairs.map(in_formats).collect())
 }
 
-fn attention(config: &Config, hidden: usize, tp: usize) -> Result<Vec<[usize; 2]>> {
-    let all_heads = config.size(&["num_attention_heads"])?;
-    let heads = share(all_heads, "the number of attention heads", tp, "--tp")?;
-    let Some(kv_rank) = config.optional(&["kv_lora_rank"])? else {
-        let size = config.optional(&["head_dim"])?.unwrap_or(hidden.div_ceil(all_heads));
-        // Devices repeat key heads when there are too few to share out.
-        let key_heads = config.optional(&["num_key_value_heads"])?.unwrap_or(all_heads).max(tp);
-        let key_heads = share(key_heads, "the number of key heads", tp, "--tp")?;
-        return Ok(vec![[(heads + 2 * key_heads) * size, hidden], [hidden, heads * size]]);
-    };
-    let (plain, rotary) =
-        (config.size(&["qk_nope_head_dim"])?, config.size(&["qk_rope_head_dim"])?);
-    let (value, queries) = (config.size(&["v_head_dim"])?, heads * (plain + rotary));
-    let mut shapes = vec![
-        [kv_rank + rotary, hidden],
-        [heads * (plain + value), kv_rank],
-        [hidden, heads * value],
-    ];
-    match config.optional(&["q_lora_rank"])? {
-        // Engines differ on whether the two down projections are one product.
-        Some(rank) => {
-            shapes.extend([[rank, hidden], [rank + kv_rank + rotary, hidden], [queries, rank]])
+fn of_device(config: &Config, model: &Model, parallelism: Parallelism) -> Result<Vec<Layer>> {
+    if let Some(heads) = config.optional(&["num_attention_heads"])? {
+        share(heads, "the number of attention heads", parallelism.tensor, "--tp")?;
+    }
+    let heads = &architecture::heads_of_all_layers(config);
+    let (mut layers, mut has_experts) = (Vec::new(), false);
+    for (name, module) in &model.modules {
+        layers.extend(
+            Projections { config, heads, name, module, float: model.float }.layers(parallelism)?,
+        );
+        if module.values().any(|matrix| matrix.experts.is_some()) {
+            layers.extend(experts::layers(config, model, name, parallelism)?);
+            has_experts = true;
         }
-        None => shapes.push([queries, hidden]),
     }
-    Ok(shapes)
-}
-
-fn gated_pair(hidden: usize, intermediate: usize) -> [[usize; 2]; 2] {
-    [[2 * intermediate, hidden], [hidden, intermediate]]
-}
-
-/// The dense layers and the shared experts.
-fn feed_forward(
-    config: &Config,
-    hidden: usize,
-    has_experts: bool,
-    parallelism: Parallelism,
-) -> Result<Vec<[usize; 2]>> {
-    let expert_size = config.optional(&["moe_intermediate_size"])?;
-    let dense = match (has_experts, expert_size) {
-        (false, _) => Some(config.size(&["intermediate_size"])?),
-        (true, Some(_)) => config.optional(&["intermediate_size"])?,
-        // That field is then the experts' size.
-        (true, None) => None,
-    };
-    let counted = config.optional(&["n_shared_experts"])?.zip(expert_size);
-    let shared = config.optional(&["shared_expert_intermediate_size"])?;
-    let shared = shared.or(counted.map(|(count, size)| count * size));
-    let mut sizes = Vec::new();
-    for size in dense.into_iter().chain(shared) {
-        sizes.push(share(size, "an intermediate size", parallelism.tensor, "--tp")?);
+    if parallelism.expert > 1 && !has_experts {
+        return Err("--ep needs a model with experts".into());
     }
-    // Under expert parallelism, engines may give each device the whole of the shared experts.
-    sizes.extend(shared.filter(|_| parallelism.expert > 1));
-    Ok(sizes.into_iter().flat_map(|size| gated_pair(hidden, size)).collect())
-}
-
-fn experts(config: &Config, hidden: usize, parallelism: Parallelism) -> Result<Option<MoeLayer>> {
-    let Parallelism { tensor, expert } = parallelism;
-    let Some(total) = config.optional(&["n_routed_experts", "num_experts", "num_local_experts"])?
-    else {
-        return if expert > 1 { Err("--ep needs a model with experts".into()) } else { Ok(None) };
-    };
-    let local = share(total, "the number of experts", expert, "--ep")?;
-    if local > MOST_EXPERTS {
-        return Err(format!("a device may have {MOST_EXPERTS} experts, not {local}").into());
+    if let Some(heads) = config.optional(&["index_n_heads"])?
+        && !config.is(architecture::MINIMAX_M3)
+    {
+        let head_size = config.size(&["index_head_dim"])?;
+        layers.push(Layer::Indexer(IndexerLayer { heads, head_size }));
     }
-    let whole = config.size(&["moe_intermediate_size", "intermediate_size"])?;
-    let intermediate =
-        share(whole, "the experts' size", if expert > 1 { 1 } else { tensor }, "--tp")?;
-    let top_k = config.size(&["num_experts_per_tok"])?;
-    Ok(Some(MoeLayer { local, total, top_k, hidden, intermediate }))
+    Ok(layers)
 }

@@ -1,0 +1,208 @@
+//! Calls that a user writes out by hand must need no kernel beyond a layer's list.
+
+use std::cell::Cell;
+use std::sync::Arc;
+
+use fastrand::Rng;
+use ferrogemm::internals::{
+    KernelSpec, LinearLayer, MoeLayer, MoeVariant, RecordedKernel, Recorder, RouteLayer,
+    RouteScores, SharedExpertLayer,
+};
+use ferrogemm::{
+    DType, Device, DeviceSpec, Format, Linear, Moe, Operand, Result, Route, Settings, Stream,
+    Tensor, TensorMut,
+};
+
+use super::kernels;
+use super::layer::{Layer, plain_linear};
+use super::matrix::usual_kind;
+
+/// Those that checkpoints and `optimize_model` give, and none.
+const FORMATS: [&str; 11] = [
+    "",
+    "block",
+    "token",
+    "row",
+    "e4m3_f32_1x32",
+    "mxfp8",
+    "mxfp4",
+    "nvfp4",
+    "int4",
+    "int4_g32",
+    "int4_g64_f16_zp",
+];
+const GPUS: [&str; 4] = ["h100", "b200", "h20", "a100"];
+
+/// Hands out tensors with no memory behind them.
+#[derive(Default)]
+struct Addresses(Cell<u64>);
+
+impl Addresses {
+    fn tensor(&self, dtype: DType, shape: &[usize]) -> Tensor<'static> {
+        let strides = Vec::from_iter((1..=shape.len()).map(|axis| shape[axis..].iter().product()));
+        self.0.set(self.0.get() + (1 << 44));
+        // SAFETY: they go only to a recorder, and lie far apart.
+        unsafe { Tensor::from_raw_parts(self.0.get(), dtype, Device::Cuda(0), shape, &strides) }
+            .unwrap()
+    }
+
+    fn output(&self, dtype: DType, shape: &[usize]) -> TensorMut<'static> {
+        // SAFETY: nothing else has this address.
+        unsafe { TensorMut::assume_writable(self.tensor(dtype, shape)) }
+    }
+
+    fn weights(
+        &self,
+        format: Option<Format>,
+        float: DType,
+        batch: &[usize],
+        [n, k]: [usize; 2],
+    ) -> Operand<'static> {
+        let stack = |dtype, shape: [usize; 2]| self.tensor(dtype, &[batch, &shape].concat());
+        let Some(format) = format else { return stack(float, [n, k]).into() };
+        let (values, blocks) = (format.value_shape(n, k), format.scale_shape(n, k));
+        let weights =
+            Operand::scaled(stack(format.element(), values), stack(format.scale(), blocks));
+        match format {
+            Format::NVFP4 => weights.tensor_scale(self.tensor(DType::F32, batch)),
+            _ if format.has_zero_points() => weights.zero_points(stack(DType::U8, blocks)),
+            _ => weights,
+        }
+    }
+}
+
+fn assert_covered(
+    layer: Layer,
+    gpu: &str,
+    most: usize,
+    counts: impl IntoIterator<Item = usize>,
+    call: impl Fn(&Stream, usize) -> Result<()>,
+) {
+    let device = DeviceSpec::named(gpu).unwrap();
+    let in_order = |count, turn: kernels::Turn<'_>| (0..count).try_for_each(turn);
+    let listed =
+        kernels::needed(&[layer], &device, &[Settings::default()], most, in_order).unwrap();
+    let recorder = Arc::new(Recorder::default());
+    let stream = recorder.stream(device);
+    counts.into_iter().try_for_each(|m| call(&stream, m)).unwrap();
+    let used = recorder.kernels();
+    let missing = used.iter().filter(|kernel| !listed.contains(kernel)).map(RecordedKernel::name);
+    assert!(!used.is_empty());
+    assert_eq!(Vec::from_iter(missing), [""; 0], "{layer} on {gpu}");
+}
+
+fn assert_linear_covered(random: &mut Rng, name: &str, gpu: &str, most: usize) {
+    let (memory, format) = (Addresses::default(), name.parse().ok());
+    let float = *random.choice(&[DType::BF16, DType::F16]).unwrap();
+    let bias = *random.choice(&[None, Some(float), Some(DType::F32)]).unwrap();
+    let shape @ [n, k] = [64 * random.usize(8..100), 64 * random.usize(4..100)];
+    let weights = memory.weights(format, float, &[], shape);
+    let plain = plain_linear(usual_kind(format, float), shape);
+    let layer = Layer::Linear(LinearLayer { float, bias, ..plain });
+    assert_covered(layer, gpu, most, 1..=most, |stream, m| {
+        let call = Linear::new(memory.tensor(float, &[m, k]), weights);
+        let call = bias.map_or(call, |dtype| call.bias(memory.tensor(dtype, &[n])));
+        call.run(stream, memory.output(float, &[m, n]))
+    });
+}
+
+#[test]
+fn linear_layers_in_every_format() {
+    let random = &mut Rng::with_seed(1);
+    for (name, gpu) in FORMATS.into_iter().zip(GPUS.into_iter().cycle()) {
+        assert_linear_covered(random, name, gpu, 40);
+    }
+}
+
+#[test]
+fn linear_layers_at_counts_inside_windows() {
+    let random = &mut Rng::with_seed(2);
+    for (name, gpu, most) in
+        [("block", "h100", 700), ("nvfp4", "h100", 1500), ("mxfp8", "b200", 2100)]
+    {
+        assert_linear_covered(random, name, gpu, most);
+    }
+}
+
+#[test]
+fn experts_in_every_format_and_variant() {
+    let (random, memory) = (&mut Rng::with_seed(3), Addresses::default());
+    let activations = ["swiglu_oai", "swiglu", "geglu", "geglu_tanh", "situ", "relu2"];
+    for (index, name) in FORMATS.into_iter().enumerate() {
+        let (format, activation) = (name.parse().ok(), activations[index % activations.len()]);
+        let float = *random.choice(&[DType::BF16, DType::F16]).unwrap();
+        let (local, top_k) = (random.usize(4..40), random.usize(1..5));
+        let [hidden, intermediate] = [(); 2].map(|()| 128 * random.usize(2..20));
+        let (is_gated, kind) = (activation != "relu2", usual_kind(format, float));
+        let shared =
+            SharedExpertLayer { kinds: [kind; 2], intermediate, is_weighted: random.bool() };
+        // The one variant that has fused kernels gets no options.
+        let mut maybe = || activation != "swiglu" && random.bool();
+        let variant = MoeVariant {
+            kinds: [kind; 2],
+            float,
+            activation,
+            clamps: maybe(),
+            is_interleaved: is_gated && maybe(),
+            weighs_input: maybe(),
+            is_transposed: format.is_none(),
+            biases: [maybe().then_some(float); 2],
+            shared: maybe().then_some(shared),
+        };
+        let (id, weight) =
+            ([DType::I32, DType::I64][index % 2], [float, DType::F32][index / 2 % 2]);
+        let shapes = [[(1 + usize::from(is_gated)) * intermediate, hidden], [hidden, intermediate]];
+        let [gate_up, down] = shapes.map(|[n, k]| match variant.is_transposed {
+            true => memory.weights(format, float, &[local], [k, n]).t(),
+            false => memory.weights(format, float, &[local], [n, k]),
+        });
+        let sizes = MoeLayer { local, total: 2 * local, top_k, hidden, intermediate };
+        let gpu = GPUS[(index + 3) % GPUS.len()];
+        assert_covered(Layer::Moe(sizes, variant), gpu, 36, 1..=36, |stream, m| {
+            let [ids, weights] = [id, weight].map(|dtype| memory.tensor(dtype, &[m, top_k]));
+            let mut call =
+                Moe::new(memory.tensor(float, &[m, hidden]), ids, weights, gate_up, down)
+                    .first_expert(local)
+                    .total_experts(2 * local)
+                    .activation(activation.parse()?)
+                    .interleaved(variant.is_interleaved)
+                    .weights_on_input(variant.weighs_input);
+            if variant.clamps {
+                call = call.clamp(7.0);
+            }
+            if variant.biases[0].is_some() {
+                let [first, second] = shapes.map(|[n, _]| memory.tensor(float, &[local, n]));
+                call = call.gate_up_bias(first).down_bias(second);
+            }
+            if let Some(shared) = variant.shared {
+                let [first, second] = shapes.map(|shape| memory.weights(format, float, &[], shape));
+                call = call.shared_expert(first, second);
+                if shared.is_weighted {
+                    call = call.shared_weights(memory.tensor(float, &[m]));
+                }
+            }
+            call.run(stream, memory.output(float, &[m, hidden]))
+        });
+    }
+}
+
+#[test]
+fn routing_with_any_top_k() {
+    let memory = Addresses::default();
+    let layer = Layer::Route(RouteLayer {
+        experts: 256,
+        scores: RouteScores::Sigmoid,
+        float: DType::BF16,
+        has_bias: true,
+        groups: [8, 4],
+        group_top_k: None,
+        is_chosen: false,
+    });
+    assert_covered(layer, "h100", 9000, [1, 2, 7, 9000], |stream, m| {
+        let logits = memory.tensor([DType::BF16, DType::F32][m % 2], &[m, 256]);
+        let [ids, weights] =
+            [DType::I32, DType::F32].map(|dtype| memory.output(dtype, &[m, m.min(8)]));
+        let call = Route::sigmoid(logits).bias(memory.tensor(DType::F32, &[256])).groups(8, 4);
+        call.scale(2.5).run(stream, ids, weights)
+    });
+}
