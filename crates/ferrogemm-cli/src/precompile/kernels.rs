@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::ops::RangeInclusive;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use ferrogemm::internals::{RecordedKernel, Recorder, Tuning};
+use ferrogemm::internals::{GemmLayer, RecordedKernel, Recorder, Tuning};
 use ferrogemm::{DeviceSpec, Result, Settings};
 
 use super::layer::Layer;
@@ -15,6 +15,8 @@ const TOKENS_PER_TURN: usize = 512;
 const WINDOWS_PER_OCTAVE: usize = 128;
 /// The rows of a slab, which tiles of many tokens are made of.
 const WIDEST_WINDOW: usize = 64;
+/// In larger groups, one more row of tiles hardly changes a cost.
+const LARGEST_UNEVEN_GROUP: usize = 16384;
 
 /// Plans for one of the turns. Any thread may call it.
 pub type Turn<'a> = &'a (dyn Fn(usize) -> Result<()> + Sync);
@@ -30,7 +32,7 @@ pub fn needed<E>(
 ) -> std::result::Result<Vec<RecordedKernel>, E> {
     // A tuned plan serves a single token count, so it can lie inside a window.
     let tuning = Tuning::path().and_then(|path| Tuning::read(&path).ok());
-    let widest = if tuning.unwrap_or_default() == Tuning::default() { WIDEST_WINDOW } else { 1 };
+    let is_tuned = tuning.unwrap_or_default() != Tuning::default();
     let mut turns = Vec::new();
     for layer in layers {
         let most = if layer.depends_on_tokens() { most_tokens } else { 1 };
@@ -42,6 +44,7 @@ pub fn needed<E>(
     let found = Mutex::new(BTreeSet::new());
     run_turns(turns.len(), &|index| {
         let (layer, settings, tokens) = turns[index].clone();
+        let widest = if is_tuned { 1 } else { widest_window(layer, *tokens.start()) };
         search(tokens, widest, &mut |m| {
             let recorder = Arc::new(Recorder::default());
             layer.call(&recorder.stream(device.clone()).with_settings(settings), m)?;
@@ -51,6 +54,19 @@ pub fn needed<E>(
         })
     })?;
     Ok(found.into_inner().unwrap_or_else(PoisonError::into_inner).into_iter().collect())
+}
+
+/// Groups are priced at several sizes around their mean, so their costs jump at any mean.
+fn widest_window(layer: &Layer, first: usize) -> usize {
+    let tokens_per_row = match layer {
+        Layer::Product(GemmLayer { experts: Some(_), .. }) => 1,
+        Layer::Moe(sizes, _) => (sizes.total / sizes.top_k).max(1),
+        _ => return WIDEST_WINDOW,
+    };
+    match first / tokens_per_row <= LARGEST_UNEVEN_GROUP {
+        true => WIDEST_WINDOW.min(1 << tokens_per_row.ilog2()),
+        false => WIDEST_WINDOW,
+    }
 }
 
 /// Plans for both ends of each window of token counts, and inside it wherever the plans differ.

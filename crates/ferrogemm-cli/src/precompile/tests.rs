@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use fastrand::Rng;
 use ferrogemm::internals::{
-    KernelSpec, LinearLayer, MoeLayer, MoeVariant, RecordedKernel, Recorder, RouteLayer,
+    GemmLayer, KernelSpec, LinearLayer, MoeLayer, MoeVariant, RecordedKernel, Recorder, RouteLayer,
     RouteScores, SharedExpertLayer,
 };
 use ferrogemm::{
@@ -184,6 +184,19 @@ fn experts_in_every_format_and_variant() {
             call.run(stream, memory.output(float, &[m, hidden]))
         });
     }
+}
+
+#[test]
+fn groups_of_a_size_that_only_one_plan_suits() {
+    let (kind, device) = ("row:row".parse().unwrap(), DeviceSpec::named("h100").unwrap());
+    let layer = Layer::Product(GemmLayer { kind, experts: Some(256), shape: [7168, 256] });
+    let (rows, settings) = (2709_usize, [Settings::default()]);
+    let only_last = |count: usize, turn: kernels::Turn<'_>| turn(count - 1);
+    let most = rows.next_multiple_of(64);
+    let listed = kernels::needed(&[layer], &device, &settings, most, only_last).unwrap();
+    let recorder = Arc::new(Recorder::default());
+    layer.call(&recorder.stream(device), rows).unwrap();
+    assert!(recorder.kernels().iter().all(|kernel| listed.contains(kernel)));
 }
 
 #[test]
