@@ -37,6 +37,21 @@ def test_a_file_that_changes_after_opening_is_an_error(tmp_path, way):
         opened[UP]
 
 
+@pytest.mark.parametrize("way", ["linked", "protected"])
+def test_a_file_may_be_linked_or_protected_after_opening(tmp_path, way):
+    path = write(tmp_path, {UP: torch.ones(4)}, {}) / "model.safetensors"
+    content, opened = path.read_bytes(), fg.load_checkpoint(tmp_path)
+    with path.open("r+b") as file:
+        if way == "linked":
+            os.link(path, tmp_path / "backup")
+        else:
+            path.chmod(0o400)
+        assert opened[UP].sum() == 4
+        file.write(content[:-4] + bytes(4))
+    with pytest.raises(fg.CheckpointError, match="changed or replaced"):
+        opened[UP]
+
+
 def test_the_working_folder_may_change(tmp_path, monkeypatch):
     monkeypatch.chdir(write(tmp_path / "old", {UP: torch.ones(4)}, {}))
     opened = [fg.load_checkpoint(path) for path in (".", "model.safetensors")]

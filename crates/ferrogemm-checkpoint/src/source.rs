@@ -19,23 +19,33 @@ pub(crate) struct Source {
     stamp: Stamp,
 }
 
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Debug)]
 struct Stamp {
-    inode: [u64; 2],
+    /// Without its device, whose number changes when a network file system is mounted again.
+    inode: u64,
     bytes: u64,
     modified: [i64; 2],
     /// Unlike `modified`, no copying tool can set this back.
     changed: [i64; 2],
+    /// Links, permissions and owners, which move `changed` too.
+    attributes: [u64; 4],
 }
 
 impl Stamp {
     fn of(file: &Metadata) -> Self {
         Self {
-            inode: [file.dev(), file.ino()],
+            inode: file.ino(),
             bytes: file.len(),
             modified: [file.mtime(), file.mtime_nsec()],
             changed: [file.ctime(), file.ctime_nsec()],
+            attributes: [file.nlink(), file.mode().into(), file.uid().into(), file.gid().into()],
         }
+    }
+
+    fn has_content_of(&self, earlier: &Self) -> bool {
+        let content = |stamp: &Self| (stamp.inode, stamp.bytes, stamp.modified);
+        content(self) == content(earlier)
+            && (self.changed == earlier.changed || self.attributes != earlier.attributes)
     }
 }
 
@@ -66,7 +76,7 @@ impl Source {
         let now = Stamp::of(metadata);
         if now.inode == self.stamp.inode && now.bytes < self.stamp.bytes {
             Err(io::Error::other("the file was truncated while it was open"))
-        } else if now != self.stamp {
+        } else if !now.has_content_of(&self.stamp) {
             Err(io::Error::other("the file was changed or replaced while it was open"))
         } else {
             Ok(())
