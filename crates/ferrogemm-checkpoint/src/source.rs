@@ -64,11 +64,12 @@ impl Source {
         }
     }
 
-    pub fn read_at(&self, bytes: &mut [u8], position: u64) -> io::Result<()> {
+    /// Fills each run from its position, with one opening for them all.
+    pub fn read<'a>(&self, runs: impl IntoIterator<Item = (u64, &'a mut [u8])>) -> io::Result<()> {
         // Looking first keeps us from waiting on a pipe that has taken the name.
         self.check(&fs::metadata(&self.path)?)?;
         let file = File::open(&self.path)?;
-        let outcome = file.read_exact_at(bytes, position);
+        let outcome = runs.into_iter().try_for_each(|(at, bytes)| file.read_exact_at(bytes, at));
         self.check(&file.metadata()?).and(outcome)
     }
 

@@ -68,8 +68,17 @@ impl Stored {
 
     /// Fills `bytes` from `start` bytes into the tensor.
     pub fn read_into(&self, start: usize, bytes: &mut [u8]) -> Result<()> {
+        self.read_runs([(start, bytes)])
+    }
+
+    /// The same for several starts.
+    pub fn read_runs<'a>(
+        &self,
+        runs: impl IntoIterator<Item = (usize, &'a mut [u8])>,
+    ) -> Result<()> {
         let source = self.source.as_ref().ok_or_else(|| self.error("it is not written yet"))?;
-        source.read_at(bytes, self.offset + start as u64).map_err(|error| self.error(error))
+        let runs = runs.into_iter().map(|(start, bytes)| (self.offset + start as u64, bytes));
+        source.read(runs).map_err(|error| self.error(error))
     }
 
     /// The bytes of `count` elements, from `first` on.

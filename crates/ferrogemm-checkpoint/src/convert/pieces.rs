@@ -104,10 +104,8 @@ impl<'a> Opened<'a> {
             let first = (matrix * height + rows.start) * width + cols.start;
             let run = if cols.len() == width { rows.len() * width } else { cols.len() };
             let mut bytes = stored.buffer(rows.len() * cols.len() * stored.dtype.size)?;
-            let starts = (first..).step_by(width);
-            for (start, line) in starts.zip(bytes.chunks_mut(run * stored.dtype.size)) {
-                stored.read_into(start * stored.dtype.size, line)?;
-            }
+            let starts = (first..).step_by(width).map(|start| start * stored.dtype.size);
+            stored.read_runs(starts.zip(bytes.chunks_mut(run * stored.dtype.size)))?;
             return Ok(stored.dtype.decode(&bytes));
         };
         let above = rows.start % format.block()[0];
