@@ -158,6 +158,25 @@ def test_fp8_stacks_stay_stacks_until_another_format_splits_them(tmp_path, is_tr
     assert torch.equal(numbers(found), numbers(expected))
 
 
+@pytest.mark.parametrize("width", [128, 96])
+def test_by_default_stacks_are_split_only_into_whole_blocks(tmp_path, capfd, width):
+    tensors = {UP: torch.randn(8, 32), **stacks(width=width)}
+    converted(tmp_path, tensors, "fp8", model_type="qwen3_moe")
+    assert ("can misread these experts" in capfd.readouterr().out) == (width == 96)
+    assert convert(tmp_path / "in", tmp_path / "default") == 0
+    assert (f"{EXPERTS}.down_proj" in read(tmp_path / "default")) == (width == 96)
+
+
+def test_by_default_granite_lists_its_experts_by_one_word(tmp_path):
+    names = [f"layers.0.block_sparse_moe.{side}_linear.weight" for side in ("input", "output")]
+    source = write(
+        tmp_path / "in", {UP: torch.randn(8, 32), **dict(zip(names, stacks().values()))}, {}
+    )
+    assert convert(source, tmp_path / "out") == 0
+    listed = scheme(tmp_path / "out")["modules_to_not_convert"]
+    assert [name for name in listed if "experts" in name] == ["experts"]
+
+
 def test_a_layer_of_several_pieces_has_one_tensor_scale(tmp_path):
     weight = torch.randn(130, 32768).bfloat16()
     weight[-1, -1] = 100

@@ -43,6 +43,7 @@ struct Rules<'a> {
     /// The skip list of a source that has no quantized weights yet.
     listed: Vec<Pattern>,
     is_source_quantized: bool,
+    /// Whether stacks stay wide where the result would need the patch.
     spares_stacks: bool,
     vocabulary: Option<u64>,
     has_conv1d: bool,
@@ -87,7 +88,7 @@ impl<'a> Choice<'a> {
                 None if entry.format().is_some() => {
                     (entry.name(), Some("neither a linear layer nor known experts"))
                 }
-                None => match unknown_experts(entry) {
+                None => match experts_module(entry) {
                     Some(module) => (module, Some(UNKNOWN_STACK)),
                     None => continue,
                 },
@@ -122,7 +123,7 @@ impl<'a> Choice<'a> {
             && (rules.is_source_quantized || is_picked_by(&rules.listed))
         {
             WIDE_IN_SOURCE
-        } else if rules.spares_stacks && family != Family::GptOss {
+        } else if rules.spares_stacks && family != Family::GptOss && !experts.split_plainly() {
             "stack of experts, which takes --format"
         } else if family == Family::GptOss && format == Format::FP8_BLOCK {
             "gpt-oss's experts, which no tool reads in block FP8. Try mxfp4"
@@ -135,7 +136,10 @@ impl<'a> Choice<'a> {
             }
             return Ok(());
         };
-        stacks.into_iter().try_for_each(|stack| self.keep(stack, &experts.module, reason))
+        // A default conversion lists all of Granite's as `experts`.
+        let general = experts_module(stacks[0]).filter(|_| rules.spares_stacks);
+        let module = general.unwrap_or(&experts.module);
+        stacks.into_iter().try_for_each(|stack| self.keep(stack, module, reason))
     }
 
     /// A quantized weight cannot stay as it is, since the new config would not describe it.
@@ -185,8 +189,8 @@ fn picks(patterns: &[Pattern], module: &str) -> bool {
     patterns.iter().any(|pattern| pattern.matches(module))
 }
 
-/// What loaders call the module of a stack that `Experts` does not know.
-fn unknown_experts(entry: &Entry) -> Option<&str> {
+/// What loaders call the module of a stack, as far as its name alone tells.
+fn experts_module(entry: &Entry) -> Option<&str> {
     let is_renamed = ["_moe.", ".moe."].iter().any(|part| entry.name().contains(part));
     let module = experts_of(entry.name()).or(is_renamed.then_some("experts"));
     module.filter(|_| entry.shape().len() == 3)

@@ -79,13 +79,7 @@ impl<'a> Conversion<'a> {
         let config =
             checkpoint.config.as_ref().ok_or("this folder has no config.json").at(folder)?;
         let family = Family::of(config);
-        let choice = Choice::new(
-            checkpoint,
-            format,
-            skip,
-            family,
-            asked.is_none() && family != Family::Joined,
-        )?;
+        let choice = Choice::new(checkpoint, format, skip, family, asked.is_none())?;
         let weights = Vec::from_iter(choice.layers.values().flatten().map(|it| it.weight.clone()));
         if weights.is_empty() {
             let reasons = Vec::from_iter(BTreeSet::from_iter(choice.kept.values().copied()));

@@ -3,6 +3,7 @@
 use ferrogemm::Format;
 
 use super::layer::{Bias, Cut, Layer};
+use crate::scales::BLOCK;
 use crate::{Checkpoint, Entry, json};
 
 /// The ends of the names of the gates and ups, and of the downs, after that of their parent.
@@ -150,6 +151,11 @@ impl<'a> Experts<'a> {
             Family::Stacked => format == Format::FP8_BLOCK,
             Family::Llama4 | Family::Joined => false,
         }
+    }
+
+    /// Whether transformers joins them again from block FP8, on any device.
+    pub fn split_plainly(&self) -> bool {
+        self.family == Family::Joined && self.depths().iter().all(|size| size.is_multiple_of(BLOCK))
     }
 
     /// What each of the two stacks becomes.

@@ -68,10 +68,12 @@ impl Conversion<'_> {
         let is_misread = experts.any(|(source, layer)| {
             let (format, is_linear) = (layer.weight.format, layer.weight.is_linear());
             let is_split = is_linear && source.shape().len() > 2;
+            let is_ragged =
+                format == Format::FP8_BLOCK && !layer.weight.matrix()[0].is_multiple_of(BLOCK);
             // In joining experts it drops tensor scales and zero points.
             format.takes_tensor_scale()
                 || format.has_zero_points()
-                || (is_split && self.family != Family::Joined)
+                || (is_split && (self.family != Family::Joined || is_ragged))
                 || (!is_linear && method == Method::Fp8)
         });
         // It also takes all experts to be packed.
