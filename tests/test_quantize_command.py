@@ -242,6 +242,31 @@ def test_tiny_weights_keep_the_precision_of_fp8(tmp_path):
     assert torch.equal(scales[:, ::3], fg.quantize(weight, "block").scales[:, ::3])
 
 
+@pytest.mark.parametrize(
+    ("format", "number", "message"),
+    [
+        ("int4_f16", 1e6, "too large for int4_f16"),
+        ("int4", -3.39e38, "too large for int4"),
+        ("mxfp8", 3.39e38, "too large for mxfp8"),
+        ("nvfp4", torch.inf, "a NaN or an infinity"),
+        ("mxfp4", torch.nan, "a NaN or an infinity"),
+    ],
+)
+def test_a_number_that_the_format_would_lose_is_refused(tmp_path, capfd, format, number, message):
+    weight = torch.randn(8, 32)
+    weight[3, 5] = number
+    source = write(tmp_path / "in", {UP: weight}, {})
+    assert convert(source, tmp_path / "out", "--format", format) == 1
+    assert message in capfd.readouterr().err
+
+
+def test_a_tensor_scale_of_zero_is_not_stored_as_infinity(tmp_path, capfd):
+    values, scales, _ = fg.quantize(torch.randn(8, 32), "nvfp4")
+    tensors = {UP: values, UP + "_scale": scales, UP + "_scale_2": torch.tensor(0.0)}
+    assert convert(write(tmp_path / "in", tensors, {}), tmp_path / "out", "--format", "nvfp4") == 1
+    assert f'"{UP}": its tensor scale has no reciprocal' in capfd.readouterr().err
+
+
 def test_the_working_folder_stays_and_names_are_escaped(tmp_path, monkeypatch, capfd):
     source = write(tmp_path / "in", {UP: torch.randn(8, 32)}, {})
     (source / "\x1b[2J.bin").touch()

@@ -85,6 +85,7 @@ def test_what_no_layout_holds_is_refused_by_name():
         {UP: weight("mxfp8_e5m2", 8, 64)},
         {UP: weight("channel", 8, 64)},
         {UP: too_high},
+        {UP: (*weight("nvfp4", 8, 64)[:2], torch.tensor(0.0))},
         {UP: weight("mxfp4", 8, 64), STACK: weight("mxfp4", 2, 8, 64)},
         {UP: weight("nvfp4", 8, 64), STACK: weight("block", 2, 8, 64)},
     ]:

@@ -39,7 +39,9 @@ def stored_form(
                 tensor = _zero_points(name, _repeated(weight[2], repeats, stored_shape[-1]))
             elif part == "global_scale":
                 is_given = len(weight) > 2 and isinstance(weight[2], Tensor)
-                tensor = weight[2].reciprocal() if is_given else weight[0].new_ones(1, dtype=dtype)
+                tensor = (
+                    _reciprocal(name, weight[2]) if is_given else weight[0].new_ones(1, dtype=dtype)
+                )
             else:
                 tensor = torch.tensor(shape, device=weight[0].device)
             tensors[stored_name] = _retyped(tensor, dtype).view(stored_shape)
@@ -73,6 +75,13 @@ def _scales(scales: Tensor, dtype: torch.dtype, repeats: int, count: int) -> Ten
 
 def _repeated(entries: Tensor, repeats: int, count: int) -> Tensor:
     return entries if repeats == 1 else entries.repeat_interleave(repeats, -1)[..., :count]
+
+
+def _reciprocal(name: str, tensor_scale: Tensor) -> Tensor:
+    divisor = tensor_scale.reciprocal()
+    if not divisor.is_meta and not divisor.isfinite().all():
+        raise UnsupportedError(f"{name!r}: no checkpoint layout holds its tensor scale")
+    return divisor
 
 
 def _zero_points(name: str, codes: Tensor) -> Tensor:

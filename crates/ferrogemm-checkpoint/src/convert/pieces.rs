@@ -5,6 +5,7 @@ use std::ops::Range;
 use ferrogemm::{DType, Dequantize, Format, Stream, TensorMut};
 
 use super::layer::{Cut, Layer};
+use super::rounding;
 use crate::scales::BLOCK;
 use crate::stored::NOT_FINITE;
 use crate::weight::Scaling;
@@ -57,7 +58,7 @@ impl<'a> Opened<'a> {
         Ok(Self { entry, shape, scaling, codes })
     }
 
-    /// Row by row, and all finite.
+    /// Row by row, and all within the range of the layer's format.
     pub fn numbers(&self, layer: &Layer, piece: &Piece) -> Result<Vec<f32>> {
         let (cut @ Cut { step, .. }, [rows, cols]) = (&layer.cut, self.shape);
         let span = cut.span(&piece.rows);
@@ -74,8 +75,16 @@ impl<'a> Opened<'a> {
         } else {
             every(*step, cols, self.window(piece.matrix, span, 0..cols)?)
         };
-        let is_finite = numbers.iter().fold(true, |all, number| all & number.is_finite());
-        if is_finite { Ok(numbers) } else { Err(self.entry.stored.error(NOT_FINITE)) }
+        let (stored, format) = (&self.entry.stored, layer.weight.format);
+        let largest = rounding::largest(format);
+        if numbers.iter().fold(true, |all, number| all & (number.abs() <= largest)) {
+            Ok(numbers)
+        } else if numbers.iter().all(|number| number.is_finite()) {
+            Err(stored
+                .error(format!("it holds magnitudes over {largest:e}, too large for {format}")))
+        } else {
+            Err(stored.error(NOT_FINITE))
+        }
     }
 
     /// The source's own values and scales, for a layer that [is exact](Layer::is_exact).

@@ -12,6 +12,15 @@ const FLOOR: f32 = 1e-4;
 /// 2^100, which lifts smaller blocks over the floor, and leaves their scales normal numbers.
 const LIFT: f32 = (1_u128 << 100) as f32;
 
+/// Larger magnitudes could be clipped by a scale's range, or be rounded up to infinity.
+pub(super) fn largest(format: Format) -> f32 {
+    match format.scale() {
+        DType::F32 => f32::MAX,
+        DType::F16 => 7.5 * f16::MAX.to_f32(),
+        _ => f32::MAX / 2.0,
+    }
+}
+
 /// NVFP4 needs a `tensor_scale`.
 pub(super) fn quantize(
     mut numbers: Vec<f32>,

@@ -104,10 +104,8 @@ impl<'a> Transfer<'a> {
                             rounding::quantize(numbers, shape, layer.weight.format, factor)
                                 .map_err(|error| stored.error(error))?
                         };
-                        if weight.zero_points.iter().flatten().any(|&code| code > 0xf) {
-                            return Err(
-                                stored.error("no layout that we write holds zero points above 15")
-                            );
+                        if weight.tensor_scale.iter().flatten().any(|it| it.recip().is_infinite()) {
+                            return Err(stored.error("its tensor scale has no reciprocal to store"));
                         }
                         for (part, output) in &mut outputs {
                             output.append_part(*part, &weight, layer, repeats)?;
