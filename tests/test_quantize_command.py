@@ -11,6 +11,7 @@ import ferrogemm as fg
 from ferrogemm._models.precision import in_precision
 from ferrogemm._models.saving import stored_form
 from folders import convert, read, write
+from four_bit import LAYOUTS, in_layout
 from oracle import assert_same_bits
 from peers import numbers, read_by_compressed_tensors
 
@@ -231,6 +232,18 @@ def test_a_quantized_source_is_rounded_again_or_refused(tmp_path, capfd):
         assert convert(tmp_path / "in", tmp_path / "refused", *arguments) == 1
         assert message in capfd.readouterr().err
     assert convert(tmp_path / "in", tmp_path / "refused", "--format", "token") == 2
+
+
+def test_files_with_the_old_scheme_are_not_copied(tmp_path, capfd):
+    own = LAYOUTS["gptq"][0]
+    source = write(
+        tmp_path / "in", in_layout("gptq", "up", (8, 128))[0], {"quantization_config": own}
+    )
+    for name in ("quantize", "quant", "quantization", "hf_quant"):
+        (source / f"{name}_config.json").write_text(json.dumps(own))
+    assert convert(source, tmp_path / "out", "--format", "int4") == 0
+    assert sorted(os.listdir(tmp_path / "out")) == ["config.json", "model.safetensors"]
+    assert capfd.readouterr().out.count("_config.json was not copied") == 4
 
 
 def test_tiny_weights_keep_the_precision_of_fp8(tmp_path):

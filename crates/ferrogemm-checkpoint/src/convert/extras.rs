@@ -10,7 +10,7 @@ use crate::{Result, shards};
 
 const MOST_DEPTH: usize = 3;
 /// Weights in any format, and what describes them.
-const STALE_ENDINGS: [&str; 15] = [
+const STALE_ENDINGS: [&str; 17] = [
     ".bin",
     ".ckpt",
     ".gguf",
@@ -25,7 +25,9 @@ const STALE_ENDINGS: [&str; 15] = [
     ".pth",
     ".safetensors",
     ".tflite",
-    "hf_quant_config.json",
+    "quant_config.json",
+    "quantization_config.json",
+    "quantize_config.json",
 ];
 
 /// What to copy and what not to, relative to `root`. Hidden files are in neither list, and links
