@@ -148,3 +148,12 @@ def test_a_fused_projection_may_have_partial_blocks_for_each_kv_head(tmp_path):
     # Eight parts of 96 rows have as many scales.
     for heads in ({"num_key_value_heads": 2}, {"swa_num_key_value_heads": 8}):
         assert "expected shape [6, 2]" in failure(write(tmp_path, tensors, {**config, **heads}))
+
+
+def test_an_index_may_be_as_long_as_its_limit(tmp_path):
+    index = write(tmp_path, {"a": torch.ones(1), "b": torch.ones(1)}, {}, 2)
+    index /= "model.safetensors.index.json"
+    os.truncate(index, 128 << 20)
+    assert "not valid JSON" in failure(tmp_path)
+    os.truncate(index, (128 << 20) + 1)
+    assert "larger than 128 MiB" in failure(tmp_path)

@@ -280,6 +280,18 @@ def test_a_tensor_scale_of_zero_is_not_stored_as_infinity(tmp_path, capfd):
     assert f'"{UP}": its tensor scale has no reciprocal' in capfd.readouterr().err
 
 
+def test_no_file_is_written_that_could_not_be_opened(tmp_path, capfd):
+    shapes = {"gate_up_proj": (42_000, 2, 1), "down_proj": (42_000, 1, 1)}
+    for tensors, message in [
+        ({f"{EXPERTS}.{name}": torch.ones(shapes[name]) for name in shapes}, "smaller shards"),
+        ({"w" * 1010 + ".weight": torch.ones(1, 1)}, "more than 1024 bytes"),
+    ]:
+        source = write(tmp_path / "in", tensors, {"model_type": "qwen3_moe"})
+        assert convert(source, tmp_path / "out", "--format", "fp8") == 1
+        assert message in capfd.readouterr().err
+    assert os.listdir(tmp_path) == ["in"]
+
+
 def test_the_working_folder_stays_and_names_are_escaped(tmp_path, monkeypatch, capfd):
     source = write(tmp_path / "in", {UP: torch.randn(8, 32)}, {})
     (source / "\x1b[2J.bin").touch()

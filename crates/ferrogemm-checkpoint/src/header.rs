@@ -15,7 +15,7 @@ use crate::json;
 
 pub(crate) const LENGTH_BYTES: u64 = 8;
 pub(crate) const METADATA: &str = "__metadata__";
-const MOST_TENSORS: usize = 250_000;
+pub(crate) const MOST_TENSORS: usize = 250_000;
 
 pub struct Header {
     text: String,

@@ -13,7 +13,8 @@ use crate::{Error, Result, json};
 
 pub(crate) const SINGLE_FILE: &str = "model.safetensors";
 pub(crate) const INDEX_FILE: &str = "model.safetensors.index.json";
-const INDEX_MEBIBYTES: u64 = 64;
+/// 250,000 experts' matrices in NVFP4 take about 90.
+const INDEX_MEBIBYTES: u64 = 128;
 
 pub(crate) type Tensors = BTreeMap<String, Stored>;
 

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use crate::dtype::Dtype;
 use crate::error::{At, quoted};
-use crate::header::{Header, LENGTH_BYTES, METADATA, Record};
+use crate::header::{Header, LENGTH_BYTES, METADATA, MOST_TENSORS, Record};
 use crate::source::Source;
 use crate::{Error, Result};
 
@@ -118,11 +118,7 @@ pub(crate) fn read(path: &Path) -> Result<Vec<Stored>> {
     let shared: Arc<Path> = path.into();
     let mut tensors = Vec::new();
     for (name, record) in header.records() {
-        if name.len() > MOST_NAME_BYTES {
-            let problem =
-                format!("its name has more than {MOST_NAME_BYTES} bytes, which is the limit");
-            return Err(Error::new(path, problem).about(name));
-        }
+        check_name(path, name)?;
         let described = record.and_then(|record| describe(&record));
         let (dtype, shape, start) = described.at(path).map_err(|e| e.about(name))?;
         let offset = data_start.saturating_add(start);
@@ -145,6 +141,27 @@ pub(crate) fn read(path: &Path) -> Result<Vec<Stored>> {
         return Err(Error::new(path, format!("{} bytes follow the last tensor", file_bytes - end)));
     }
     Ok(tensors)
+}
+
+fn check_name(path: &Path, name: &str) -> Result<()> {
+    if name.len() <= MOST_NAME_BYTES {
+        return Ok(());
+    }
+    let problem = format!("its name has more than {MOST_NAME_BYTES} bytes, which is the limit");
+    Err(Error::new(path, problem).about(name))
+}
+
+/// Whether a file could list so many tensors that come from the one at `source`.
+pub(crate) fn check_count(source: &Path, tensors: usize) -> Result<()> {
+    // The metadata is an entry too.
+    if tensors < MOST_TENSORS { Ok(()) } else { Err(too_many(source)) }
+}
+
+fn too_many(source: &Path) -> Error {
+    Error::new(
+        source,
+        "it would become more tensors than one file may list. Save it in smaller shards",
+    )
 }
 
 fn describe(record: &Record) -> std::result::Result<(Dtype, Vec<usize>, u64), String> {
@@ -176,11 +193,14 @@ fn describe(record: &Record) -> std::result::Result<(Dtype, Vec<usize>, u64), St
 }
 
 /// Gives the tensors of a new file their offsets, and returns the bytes that come before them.
-pub(crate) fn lay_out(mut tensors: Vec<&mut Stored>) -> Vec<u8> {
+/// What [`read`] would refuse is an error about the `source` of the tensors.
+pub(crate) fn lay_out(source: &Path, mut tensors: Vec<&mut Stored>) -> Result<Vec<u8>> {
+    check_count(source, tensors.len())?;
     // With the widest types first, every tensor is aligned.
     tensors.sort_by_key(|tensor| Reverse(tensor.dtype.size));
     let (mut header, mut end) = (json!({METADATA: {"format": "pt"}}), 0);
     for tensor in &mut tensors {
+        check_name(source, &tensor.name)?;
         tensor.offset = end;
         end += tensor.bytes() as u64;
         let mut shape = tensor.shape.clone();
@@ -194,6 +214,9 @@ pub(crate) fn lay_out(mut tensors: Vec<&mut Stored>) -> Vec<u8> {
     let mut text = header.to_string().into_bytes();
     text.resize(text.len().next_multiple_of(LENGTH_BYTES as usize), b' ');
     let length = text.len() as u64;
+    if length > MOST_HEADER_BYTES {
+        return Err(too_many(source));
+    }
     tensors.into_iter().for_each(|tensor| tensor.offset += LENGTH_BYTES + length);
-    [&length.to_le_bytes()[..], &text].concat()
+    Ok([&length.to_le_bytes()[..], &text].concat())
 }

@@ -1,6 +1,7 @@
 //! Which weights a conversion quantizes, and why it leaves the others.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
 
 use ferrogemm::Format;
 
@@ -9,7 +10,7 @@ use super::stacks::{Experts, Family};
 use crate::checkpoint::CONFIG_FILE;
 use crate::error::{At, quoted};
 use crate::written::{self, experts_of};
-use crate::{Checkpoint, Entry, Error, Pattern, Result, Role, json};
+use crate::{Checkpoint, Entry, Error, Pattern, Result, Role, json, stored};
 
 /// transformers makes no FP8 layers of these, and on a GPU would take the values without scales.
 const ALWAYS_WIDE: [&str; 4] =
@@ -33,6 +34,8 @@ pub(super) struct Choice<'a> {
     /// The other modules that have matrices, and why.
     pub kept: BTreeMap<String, &'static str>,
     pub has_conv1d: bool,
+    /// At least so many tensors come from splitting the stacks of each file.
+    split: BTreeMap<&'a Path, usize>,
 }
 
 /// What decides for each weight.
@@ -63,8 +66,8 @@ impl<'a> Choice<'a> {
         spares_stacks: bool,
     ) -> Result<Self> {
         let rules = Rules { spares_stacks, ..Rules::new(checkpoint, format, skip)? };
-        let (layers, biases, kept) = Default::default();
-        let mut choice = Self { layers, biases, kept, has_conv1d: rules.has_conv1d };
+        let (layers, biases, kept, split) = Default::default();
+        let mut choice = Self { layers, biases, kept, has_conv1d: rules.has_conv1d, split };
         let (mut stacked, mut aliases) = (BTreeSet::new(), Vec::new());
         for experts in checkpoint.entries().filter_map(|it| Experts::find(checkpoint, it, family)) {
             stacked.extend(experts.stacks.map(Entry::name));
@@ -130,16 +133,28 @@ impl<'a> Choice<'a> {
         } else if experts.depths().iter().any(|&depth| written::fitted(format, depth).is_none()) {
             UNFIT
         } else {
-            self.layers.extend(stacks.map(Entry::name).into_iter().zip(experts.layers(format)));
             if !experts.stay_stacked(format) {
+                self.count_split(experts)?;
                 self.biases.extend(experts.split_biases().map(|(entry, all)| (entry.name(), all)));
             }
+            self.layers.extend(stacks.map(Entry::name).into_iter().zip(experts.layers(format)));
             return Ok(());
         };
         // A default conversion lists all of Granite's as `experts`.
         let general = experts_module(stacks[0]).filter(|_| rules.spares_stacks);
         let module = general.unwrap_or(&experts.module);
         stacks.into_iter().try_for_each(|stack| self.keep(stack, module, reason))
+    }
+
+    /// A small file could otherwise have millions of layers planned before any is refused.
+    fn count_split(&mut self, experts: &Experts<'a>) -> Result<()> {
+        // A gate and an up, or a down, each with its scales.
+        for (stack, each) in experts.stacks.into_iter().zip([4, 2]) {
+            let tensors = self.split.entry(stack.path()).or_default();
+            *tensors += each * experts.count;
+            stored::check_count(stack.path(), *tensors)?;
+        }
+        Ok(())
     }
 
     /// A quantized weight cannot stay as it is, since the new config would not describe it.

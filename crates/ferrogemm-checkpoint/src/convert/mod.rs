@@ -122,7 +122,7 @@ impl<'a> Conversion<'a> {
         let (mut summary, mut weight_map) =
             (Summary { not_copied, ..self.summary() }, Object::new());
         let mut tensor_scales = TensorScales::new(self.checkpoint, &self.choice);
-        for (index, entries) in sources.values().enumerate() {
+        for (index, (source, entries)) in sources.iter().enumerate() {
             let name = match sources.len() {
                 1 => shards::SINGLE_FILE.into(),
                 count => format!("model-{:05}-of-{count:05}.safetensors", index + 1),
@@ -141,7 +141,7 @@ impl<'a> Conversion<'a> {
             }
             let tensors = transfers.iter_mut().flat_map(|transfer| &mut transfer.tensors);
             let mut file = File::create(&path).at(&path)?;
-            file.write_all(&stored::lay_out(tensors.collect())).at(&path)?;
+            file.write_all(&stored::lay_out(source, tensors.collect())?).at(&path)?;
             transfers.iter().try_for_each(|it| it.run(&file, &mut tensor_scales, &mut advance))?;
         }
         let write_json = |name, value: Value| {

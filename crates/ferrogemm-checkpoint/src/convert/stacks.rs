@@ -85,7 +85,7 @@ pub(super) struct Experts<'a> {
     family: Family,
     /// Whether the stacks are `[E, K, N]`.
     is_transposed: bool,
-    count: usize,
+    pub count: usize,
     hidden: usize,
     width: usize,
 }
