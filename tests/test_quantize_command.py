@@ -216,6 +216,23 @@ def test_what_stays_wide_is_reported(tmp_path, capfd, others, arguments, line):
         assert_same_bits(found[name], tensor)
 
 
+def test_the_skip_list_of_a_source_is_matched_or_refused(tmp_path, capfd):
+    modules = ["a.b.c", "a.bb.c", "d.e", "d.ee", "f.g", "x.f.g", "h.0.i", "h.0.j"]
+    tensors = {f"{module}.weight": torch.ones(1, 32) for module in modules}
+
+    def config(*listed):
+        return {"quantization_config": {"quant_method": "fp8", "ignore": listed}}
+
+    out = converted(tmp_path, tensors, "mxfp4", **config("b.c", "d.e.", "re:f", "h.*.i"))
+    assert [m for m in modules if f"{m}.weight" in read(out)] == ["a.b.c", "d.e", "f.g", "h.0.i"]
+    for listed, message in [
+        (["b*", "re:(c"], '"re:(c" (unclosed group)'),
+        (["b*"] * 20_001, "more than 20000 patterns"),
+    ]:
+        assert convert(write(tmp_path / "in", tensors, config(*listed)), tmp_path / "no") == 1
+        assert message in capfd.readouterr().err
+
+
 def test_a_quantized_source_is_rounded_again_or_refused(tmp_path, capfd):
     expert = f"{EXPERTS}.0.w1.weight"
     weights = {UP: rounded(torch.randn(8, 40), "fp8"), expert: rounded(torch.randn(8, 64), "mxfp4")}

@@ -1,13 +1,17 @@
 //! Patterns that pick a model's layers by name.
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::str::FromStr;
 
-use regex::Regex;
+use regex::{Regex, RegexSet, RegexSetBuilder};
 
 use crate::error::quoted;
 
 const MOST_BYTES: usize = 4096;
+/// Of a skip list, besides its plain names.
+const MOST_EXPRESSIONS: usize = 20_000;
+const MOST_SET_BYTES: usize = 128 << 20;
 
 /// Picks modules by their dotted names.
 ///
@@ -17,7 +21,7 @@ const MOST_BYTES: usize = 4096;
 #[derive(Clone, Debug)]
 pub struct Pattern {
     text: String,
-    /// None for a plain name, of which a skip list may have thousands.
+    /// None for a plain name.
     regex: Option<Regex>,
 }
 
@@ -28,10 +32,7 @@ impl Pattern {
             return regex.is_match(module);
         }
         let name = undotted(&self.text);
-        let mut starts = [0].into_iter().chain(module.match_indices('.').map(|(dot, _)| dot + 1));
-        let is_whole = |rest: &str| rest.is_empty() || rest.starts_with('.');
-        module.contains(name)
-            && starts.any(|at| module[at..].strip_prefix(name).is_some_and(is_whole))
+        module.contains(name) && runs_of_parts(module).any(|run| run == name)
     }
 }
 
@@ -43,26 +44,9 @@ impl FromStr for Pattern {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        if text.is_empty() || text.len() > MOST_BYTES {
-            return Err(format!("a pattern of {} bytes, not 1 to {MOST_BYTES}", text.len()));
-        }
-        let source = match text.strip_prefix("re:") {
-            Some(expression) => format!("^(?:{expression})"),
-            None if !text.contains(['*', '?']) => {
-                return Ok(Self { text: text.into(), regex: None });
-            }
-            None => {
-                let escaped = regex::escape(undotted(text));
-                format!(r"(^|\.){}($|\.)", escaped.replace(r"\*", ".*").replace(r"\?", "."))
-            }
-        };
-        let regex = Regex::new(&source).map_err(|error| {
-            // The lines before the last repeat the expression.
-            let report = error.to_string();
-            let reason = report.lines().last().unwrap_or_default().trim_start_matches("error: ");
-            format!("{} ({reason})", quoted(text))
-        })?;
-        Ok(Self { text: text.into(), regex: Some(regex) })
+        let regex = expression(text)?.map(|source| Regex::new(&source)).transpose();
+        let regex = regex.map_err(|error| explain(text, &error))?;
+        Ok(Self { text: text.into(), regex })
     }
 }
 
@@ -70,4 +54,67 @@ impl fmt::Display for Pattern {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         formatter.write_str(&self.text)
     }
+}
+
+/// A config's patterns, matched all at once, since there may be thousands.
+pub(crate) struct SkipList<'a> {
+    names: BTreeSet<&'a str>,
+    expressions: RegexSet,
+}
+
+impl<'a> SkipList<'a> {
+    pub fn new(texts: &'a [String]) -> Result<Self, String> {
+        let (mut names, mut sources) = (BTreeSet::new(), Vec::new());
+        for text in texts {
+            match expression(text)? {
+                None => _ = names.insert(undotted(text)),
+                Some(source) => sources.push(source),
+            }
+        }
+        if sources.len() > MOST_EXPRESSIONS {
+            return Err(format!("more than {MOST_EXPRESSIONS} patterns, which is the limit"));
+        }
+        let mut builder = RegexSetBuilder::new(sources);
+        let built = builder.size_limit(MOST_SET_BYTES).dfa_size_limit(MOST_SET_BYTES).build();
+        let expressions = built.map_err(|error| match error {
+            regex::Error::CompiledTooBig(_) => format!("its skip list is too intricate. {error}"),
+            // The set does not say which of them is wrong.
+            _ => texts.iter().find_map(|text| text.parse::<Pattern>().err()).unwrap_or_default(),
+        })?;
+        Ok(Self { names, expressions })
+    }
+
+    pub fn matches(&self, module: &str) -> bool {
+        (!self.names.is_empty() && runs_of_parts(module).any(|run| self.names.contains(run)))
+            || self.expressions.is_match(module)
+    }
+}
+
+/// Every stretch of whole parts of a dotted name.
+fn runs_of_parts(name: &str) -> impl Iterator<Item = &str> {
+    let tails = name.match_indices('.').map(|(dot, _)| &name[dot + 1..]);
+    ([name].into_iter().chain(tails))
+        .flat_map(|tail| tail.match_indices('.').map(|(dot, _)| &tail[..dot]).chain([tail]))
+}
+
+/// None for a plain name.
+fn expression(text: &str) -> Result<Option<String>, String> {
+    if text.is_empty() || text.len() > MOST_BYTES {
+        return Err(format!("a pattern of {} bytes, not 1 to {MOST_BYTES}", text.len()));
+    }
+    Ok(match text.strip_prefix("re:") {
+        Some(expression) => Some(format!("^(?:{expression})")),
+        None if !text.contains(['*', '?']) => None,
+        None => {
+            let escaped = regex::escape(undotted(text));
+            Some(format!(r"(^|\.){}($|\.)", escaped.replace(r"\*", ".*").replace(r"\?", ".")))
+        }
+    })
+}
+
+fn explain(text: &str, error: &regex::Error) -> String {
+    // The lines before the last repeat the expression.
+    let report = error.to_string();
+    let reason = report.lines().last().unwrap_or_default().trim_start_matches("error: ");
+    format!("{} ({reason})", quoted(text))
 }

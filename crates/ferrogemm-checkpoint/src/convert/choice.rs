@@ -9,6 +9,7 @@ use super::layer::{Bias, Layer};
 use super::stacks::{Experts, Family};
 use crate::checkpoint::CONFIG_FILE;
 use crate::error::{At, quoted};
+use crate::pattern::SkipList;
 use crate::written::{self, experts_of};
 use crate::{Checkpoint, Entry, Error, Pattern, Result, Role, json, stored};
 
@@ -44,7 +45,7 @@ struct Rules<'a> {
     format: Format,
     skip: &'a [Pattern],
     /// The skip list of a source that has no quantized weights yet.
-    listed: Vec<Pattern>,
+    listed: SkipList<'a>,
     is_source_quantized: bool,
     /// Whether stacks stay wide where the result would need the patch.
     spares_stacks: bool,
@@ -114,16 +115,15 @@ impl<'a> Choice<'a> {
 
     fn add_experts(&mut self, experts: &Experts<'a>, rules: &Rules, family: Family) -> Result<()> {
         let (format, stacks, aliases) = (rules.format, experts.stacks, experts.aliases());
-        let is_picked_by = |patterns: &[Pattern]| aliases.iter().any(|name| picks(patterns, name));
         let is_fp8 = stacks.iter().all(|stack| stack.scales().is_some());
-        let reason = if is_picked_by(rules.skip) {
+        let reason = if aliases.iter().any(|name| picks(rules.skip, name)) {
             SKIPPED
         } else if is_fp8 && format == Format::FP8_BLOCK {
             self.layers
                 .extend(stacks.map(|stack| (stack.name(), vec![Layer::whole(stack, format)])));
             return Ok(());
         } else if stacks.iter().all(|stack| stack.format().is_none())
-            && (rules.is_source_quantized || is_picked_by(&rules.listed))
+            && (rules.is_source_quantized || aliases.iter().any(|name| rules.listed.matches(name)))
         {
             WIDE_IN_SOURCE
         } else if rules.spares_stacks && family != Family::GptOss && !experts.split_plainly() {
@@ -214,9 +214,8 @@ fn experts_module(entry: &Entry) -> Option<&str> {
 impl<'a> Rules<'a> {
     fn new(checkpoint: &'a Checkpoint, format: Format, skip: &'a [Pattern]) -> Result<Self> {
         let is_source_quantized = checkpoint.entries().any(|entry| entry.format().is_some());
-        let listed = checkpoint.scheme.skipped.iter().filter(|_| !is_source_quantized);
-        let listed = listed.map(|text| text.parse()).collect::<std::result::Result<_, String>>();
-        let listed = listed.at(&checkpoint.folder.join(CONFIG_FILE))?;
+        let listed = if is_source_quantized { &[][..] } else { &checkpoint.scheme.skipped };
+        let listed = SkipList::new(listed).at(&checkpoint.folder.join(CONFIG_FILE))?;
         let vocabulary = (checkpoint.config.as_ref())
             .and_then(|config| json::model_field(config, "vocab_size")?.as_u64());
         let has_conv1d = (checkpoint.entries().filter_map(matrix))
@@ -257,7 +256,7 @@ impl<'a> Rules<'a> {
             } else {
                 "no quantized form in transformers"
             })
-        } else if self.is_source_quantized || picks(&self.listed, module) {
+        } else if self.is_source_quantized || self.listed.matches(module) {
             Some(WIDE_IN_SOURCE)
         } else if !dtype.is_wide_float() || entry.bytes() == 0 {
             Some("not floats")
