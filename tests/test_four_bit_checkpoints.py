@@ -178,6 +178,7 @@ def ones(_):
         ("gptq", "qweight", torch.Tensor.long, "expected I32, got I64"),
         ("gptq", "weight", ones, "stand for"),
         ("awq", "scales", lambda old: old / 0, "NaN or an infinity"),
+        ("awq", "scales", lambda old: old[:1, :1], "a scale for each group"),
         ("awq", "act.scales", ones, "belongs to no quantized weight"),
         ("channel", "weight_scale", lambda old: old.float() * 1.0001, "would round these"),
         ("channel", "weight_scale", lambda old: old.repeat(1, 16), "groups of 16"),

@@ -141,7 +141,7 @@ fn stored_group(
     let groups = match scales.shape.strip_prefix(batch) {
         Some(&[groups, rows]) if is_transposed && rows == n => groups,
         Some(&[rows, groups]) if !is_transposed && rows == n => groups,
-        _ if scales.len() == 1 => 1,
+        _ if !is_transposed && scales.len() == 1 => 1,
         _ => 0,
     };
     // Where the last group is partial, only the scheme can tell the size.
