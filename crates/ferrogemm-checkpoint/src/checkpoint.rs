@@ -12,7 +12,8 @@ use crate::{Entry, Error, Result, layout};
 
 pub(crate) const CONFIG_FILE: &str = "config.json";
 
-/// The safetensors files of a model. Opening reads their headers and the config, but no values.
+/// The safetensors files of a model. Opening reads their headers, the config, and what settles the
+/// shape and format of INT4 weights.
 ///
 /// Reading from a file that has changed since then is an error.
 #[derive(Clone, Debug)]
@@ -59,6 +60,7 @@ impl Checkpoint {
     }
 
     /// Whether `config.json` or `hf_quant_config.json` says that weights are quantized.
+    #[doc(hidden)]
     pub fn has_scheme(&self) -> bool {
         self.scheme.is_declared
     }

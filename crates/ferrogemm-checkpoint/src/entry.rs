@@ -29,6 +29,7 @@ impl Entry {
     }
 
     /// Every tensor of the files that it uses up, starting with its values.
+    #[doc(hidden)]
     pub fn stored_names(&self) -> Vec<&str> {
         let companions = self.quantization.iter().flat_map(|weight| weight.layout.companions());
         [&self.stored].into_iter().chain(companions).map(|tensor| &*tensor.name).collect()

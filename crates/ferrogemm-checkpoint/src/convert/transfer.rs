@@ -10,8 +10,9 @@ use super::layer::{Bias, Layer};
 use super::pieces::{Opened, PIECE_ELEMENTS, pieces};
 use super::rounding;
 use super::tensor_scales::TensorScales;
+use crate::layout::int4::PER_WORD;
 use crate::stored::Stored;
-use crate::written::{Layout, PER_WORD, Part};
+use crate::written::{Layout, Part};
 use crate::{Entry, QuantizedWeight, Result};
 
 pub(super) struct Transfer<'a> {

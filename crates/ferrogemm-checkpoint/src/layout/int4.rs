@@ -9,9 +9,10 @@ use crate::scheme::Packing;
 use crate::stored::Stored;
 use crate::weight::Scaling;
 
-const PER_WORD: usize = 8;
-/// The groups that kernels take, best first. Larger ones repeat their scales.
-const GROUPS: [usize; 3] = [128, 64, 32];
+/// Four-bit codes in an int32.
+pub(crate) const PER_WORD: usize = 8;
+/// The groups that kernels take, best first. Each divides the one before.
+pub(crate) const GROUPS: [usize; 3] = [128, 64, 32];
 /// Where in its word AWQ puts each of eight neighbours.
 const AWQ_PLACES: [usize; PER_WORD] = [0, 4, 1, 5, 2, 6, 3, 7];
 /// So many stored rows are transposed together, to fill whole cache lines of the result.

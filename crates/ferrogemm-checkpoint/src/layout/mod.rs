@@ -1,7 +1,7 @@
 //! Which stored tensors make up each quantized weight. Within a scheme, the tensors decide.
 
 mod fp4;
-mod int4;
+pub(crate) mod int4;
 mod leftovers;
 
 use std::collections::BTreeMap;

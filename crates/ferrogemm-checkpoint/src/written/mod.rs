@@ -11,12 +11,8 @@ pub use weight::Weight;
 pub(crate) use weight::experts_of;
 
 use crate::dtype::Dtype;
+use crate::layout::int4::{self, PER_WORD};
 use crate::scales;
-
-/// Sizes of groups along K, each of which divides the one before.
-const INT4_GROUPS: [usize; 3] = [128, 64, 32];
-/// Four-bit codes in an int32.
-pub(crate) const PER_WORD: usize = 8;
 
 /// What one of a weight's tensors holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -207,7 +203,7 @@ pub(crate) fn fitted(format: Format, cols: usize) -> Option<Format> {
     let group = format.block()[1];
     match format.element() {
         DType::E4M3 if format != Format::MXFP8 => Some(format),
-        DType::I4x2 => (INT4_GROUPS.into_iter())
+        DType::I4x2 => (int4::GROUPS.into_iter())
             .find(|&size| size <= group && cols.is_multiple_of(size))
             .map(|size| int4_like(format, format.scale(), size)),
         _ => cols.is_multiple_of(group).then_some(format),
