@@ -30,7 +30,6 @@ def test_every_layout_stands_for_the_stored_numbers(tmp_path, layout, shape):
     tensors = {**stored, UP + ".bias": torch.ones(3)}
     loaded = fg.load_checkpoint(write(tmp_path, tensors, {"quantization_config": scheme}, 2))
     assert list(loaded) == [UP + ".bias", WEIGHT]
-    assert loaded.has_scheme
     assert torch.equal(numbers_of(loaded[WEIGHT]), numbers)
 
     entry = loaded.entries[WEIGHT]
@@ -98,7 +97,6 @@ def test_gpt_oss_stacks_lose_their_suffix(tmp_path):
     stored = {"experts." + name.replace("weight", "down_proj"): parts[name] for name in parts}
     loaded = fg.load_checkpoint(write(tmp_path, stored, {}))
     assert list(loaded) == ["experts.down_proj"]
-    assert not loaded.has_scheme
     assert torch.equal(numbers_of(loaded["experts.down_proj"]), numbers)
 
 
@@ -134,7 +132,6 @@ def test_modelopt_may_have_its_scheme_in_its_own_file(tmp_path, algorithm):
         assert failure(tmp_path).startswith(f'{note}: tensor "{WEIGHT}": unknown scheme')
     else:
         loaded = fg.load_checkpoint(tmp_path)
-        assert loaded.has_scheme == (algorithm is not None)
         assert torch.equal(numbers_of(loaded[WEIGHT]), numbers)
 
 

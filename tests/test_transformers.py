@@ -1,6 +1,7 @@
 """Our checkpoints in unmodified transformers, and its FP8 models on our kernels."""
 
 import json
+import pickle
 import sys
 
 import pytest
@@ -16,6 +17,8 @@ from ferrogemm._models.transformers.layers import layer_for
 from folders import DIALECTS, FP8, convert, in_dialect, read, write
 from oracle import exact, relative_error
 from tiny_models import IDS, TOLERANCE, converted, difference, load, tiny
+
+pytestmark = pytest.mark.filterwarnings("ignore:transformers can misread")
 
 NEMOTRON = {
     "layers_block_type": ["attention", "moe"],
@@ -310,3 +313,60 @@ def test_an_untested_release_is_tried_when_patching(monkeypatch):
     fg.patch_transformers()
     assert modeling_utils.get_hf_quantizer is not original
     hooks.uninstall()
+
+
+def test_fp8_embedding_tables_keep_their_scale(tmp_path, native_calls):
+    fp8, plain = converted(tiny("llama"), tmp_path)
+    stored, config = read(fp8), json.loads((fp8 / "config.json").read_text())
+    name = "model.embed_tokens.weight"
+    stored[name] = (stored[name] * 1024).to(torch.float8_e4m3fn)
+    stored[f"{name}_scale"] = torch.tensor([1 / 1024])
+    config["quantization_config"]["modules_to_convert"] = ["embed_tokens"]
+    model = load(write(tmp_path / "table", stored, config), dtype=torch.bfloat16)
+    assert difference(model, load(plain)) < TOLERANCE
+    model.save_pretrained(tmp_path / "saved")
+    assert difference(load(tmp_path / "saved", dtype=torch.bfloat16), model) == 0
+
+
+def test_dequantizing_a_plain_checkpoint_changes_nothing(tmp_path, native_calls):
+    original = tiny("llama")
+    original.save_pretrained(tmp_path)
+    asked = transformers.FineGrainedFP8Config(dequantize=True)
+    assert difference(load(tmp_path, quantization_config=asked), original) == 0
+
+
+def test_saving_keeps_the_word_for_powers_of_two_only_while_it_is_true(tmp_path, native_calls):
+    tiny("llama").save_pretrained(tmp_path)
+    asked = transformers.FineGrainedFP8Config(scale_fmt="ue8m0")
+    model = load(tmp_path, quantization_config=asked)
+    for factor, expected in (1, "ue8m0"), (1.5, "float"):
+        model.model.layers[0].mlp.up_proj.weight_scale_inv.data *= factor
+        model.save_pretrained(tmp_path / "saved")
+        assert load(tmp_path / "saved").config.quantization_config.scale_fmt == expected
+
+
+@pytest.mark.parametrize("absent", ["self_attn.v_proj", "down_proj"])
+def test_a_missing_layer_stops_the_loading(tmp_path, native_calls, absent):
+    stored, config, _ = fp8_in_dialect(tmp_path, "standard")
+    stored = {name: tensor for name, tensor in stored.items() if absent not in name}
+    with pytest.raises(fg.CheckpointError, match=f"{absent}.*lacks it"):
+        load(write(tmp_path / "fp8", stored, config))
+
+
+@pytest.mark.filterwarnings("ignore:Attempting to save a model with offloaded")
+def test_saving_leaves_offloaded_fp8_to_be_fetched_in_turn(tmp_path, native_calls):
+    fp8, _ = converted(tiny(), tmp_path)
+    homes = dict.fromkeys(
+        ["model.embed_tokens", "model.norm", "model.rotary_emb", "lm_head"], "cpu"
+    )
+    model = load(fp8, device_map={**homes, "model.layers": "disk"})
+    state, _ = model.hf_quantizer.get_state_dict_and_metadata(model)
+    assert all(tensor.is_meta for name, tensor in state.items() if ".layers." in name)
+    model.save_pretrained(tmp_path / "saved", max_shard_size="100KB")
+    assert difference(load(tmp_path / "saved"), model) == 0
+
+
+@pytest.mark.parametrize("name", ["loading\nQuantizer", "layers\nFP8Conv1D"])
+def test_classes_in_the_pickles_of_release_0_1_0(name):
+    found = pickle.loads(f"cferrogemm._models.transformers.{name}\n.".encode())
+    assert found.__name__ == name.split()[1]

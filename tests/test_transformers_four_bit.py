@@ -9,7 +9,9 @@ import transformers
 import ferrogemm as fg
 from folders import DIALECTS, FP8, convert, in_dialect, read, write
 from four_bit import LAYOUTS, gpt_oss, in_layout
-from tiny_models import TOLERANCE, converted, difference, load, tiny
+from tiny_models import IDS, TOLERANCE, converted, difference, load, tiny
+
+pytestmark = pytest.mark.filterwarnings("ignore:transformers can misread")
 
 # Only activations are rounded, to BF16.
 CLOSE = 0.02
@@ -204,3 +206,15 @@ def test_a_quantized_tensor_needs_a_place(tmp_path, native_calls):
     assert difference(from_pretrained(drafting), expected) == 0
     assert len(from_pretrained(fp8, num_hidden_layers=1).model.layers) == 1
     assert transformers.AutoModel.from_pretrained(with_stray("projector")).is_quantized
+
+
+def test_an_inner_model_can_be_saved(tmp_path, native_calls):
+    stored, config, _ = in_four_bits(tiny(), tmp_path, "compressed int4", is_projection)
+    inner = load(write(tmp_path / "four", stored, config)).model
+    inner.save_pretrained(tmp_path / "saved")
+    again = transformers.AutoModel.from_pretrained(tmp_path / "saved")
+    assert torch.equal(again(IDS)[0], inner(IDS)[0])
+
+    layer, x = inner.layers[0].self_attn.q_proj, torch.randn(3, 128)
+    read_directly = torch.compile(lambda x: x @ layer.weight.T, backend="eager", fullgraph=True)
+    torch.testing.assert_close(read_directly(x), layer(x), atol=0.02, rtol=0.02)

@@ -14,6 +14,8 @@ from folders import write
 from oracle import exact, relative_error
 from tiny_models import IDS, TOLERANCE, difference, load, tiny
 
+pytestmark = pytest.mark.filterwarnings("ignore:transformers can misread")
+
 PRECISIONS = ["bf16", "fp8", "mxfp8", "mxfp4", "nvfp4", "int4"]
 
 
@@ -54,11 +56,8 @@ def test_optimize_save_and_load(tmp_path, native_calls, device, kind, width, pre
     rows = [row for row in report.layers if row.name.endswith(".experts")]
     assert difference(model, original) < (4 if "4" in precision else 1) * TOLERANCE
     assert [row.precision for row in rows] == [precision] * native_calls["moe"]
-    assert report.bytes_after == sum(t.nbytes for t in {*model.parameters()}) + sum(
-        tensor.nbytes
-        for name, tensor in model.named_buffers()
-        if "_proj" in name or "weight_" in name
-    )
+    held = [t for name, t in model.named_buffers() if "weight_" in name] + [*model.parameters()]
+    assert report.bytes_after == sum(tensor.nbytes for tensor in held)
     model.save_pretrained(tmp_path / "saved")
     again = load(tmp_path / "saved").to(device)
     assert difference(again, original if precision == "bf16" else model) == 0
@@ -88,6 +87,7 @@ def test_conv1d_is_saved_dequantized_in_four_bits(tmp_path):
     assert difference(load(tmp_path), model) < 0.02
 
 
+@pytest.mark.filterwarnings("error:transformers can misread")
 def test_unmodified_transformers_reads_what_is_saved(tmp_path, monkeypatch):
     # With a GPU it would fetch its kernels from the Hub.
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
@@ -190,3 +190,49 @@ def test_tiny_weights_keep_fp8s_usual_error():
     for tensor in model.parameters():
         tensor.data *= 1e-9
     assert max(row.error or 0 for row in fg.optimize_model(model, "fp8").layers) < 0.03
+
+
+def test_an_adapter_on_frozen_experts_is_refused():
+    model = tiny()
+    fg.optimize_model(model, "fp8")
+    config = peft.LoraConfig(target_modules=[], target_parameters=["experts.down_proj"])
+    with pytest.raises(fg.UnsupportedError, match="adapter cannot change frozen experts"):
+        peft.get_peft_model(model, config)(IDS)
+
+
+def test_a_given_state_dict_is_what_is_saved(tmp_path):
+    model = tiny("llama")
+    fg.optimize_model(model, "fp8")
+    state = {key: t for key, t in model.state_dict().items() if "q_proj" not in key}
+    model.save_pretrained(tmp_path, state_dict=state | {"model.norm.weight": torch.zeros(128)})
+    saved = fg.load_checkpoint(tmp_path)
+    assert not saved["model.norm.weight"].any()
+    assert sum(isinstance(weight, tuple) for weight in saved.values()) == 6
+
+
+@pytest.mark.parametrize(
+    ("kind", "precision"), [("gpt2", "fp8"), *[("llama", p) for p in PRECISIONS[1:5]]]
+)
+def test_saved_tensors_load_into_a_model_optimized_alike(tmp_path, kind, precision):
+    first, second = (tiny(kind, tie_word_embeddings=False) for _ in range(2))
+    for model in first, second:
+        fg.optimize_model(model, precision)
+    first.save_pretrained(tmp_path)
+    second.load_state_dict(load_file(tmp_path / "model.safetensors"))
+    assert difference(second, first) == 0
+
+
+@pytest.mark.parametrize(
+    ("kind", "policy", "what"),
+    [
+        ("llama4_text", "fp8", "experts"),
+        ("qwen3_moe", "nvfp4", "experts"),
+        ("qwen3_moe", fg.Policy("int4", {"experts": None}), "unquantized experts"),
+        ("gpt2", "fp8", "Conv1D layers"),
+    ],
+)
+def test_saving_warns_of_what_needs_the_patch(tmp_path, kind, policy, what):
+    model = tiny(kind)
+    fg.optimize_model(model, policy)
+    with pytest.warns(UserWarning, match=f"misread this model's {what}"):
+        model.save_pretrained(tmp_path)

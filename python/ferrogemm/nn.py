@@ -21,6 +21,7 @@ from ._models.precision import (
     obstacle,
     precision_of,
 )
+from ._models.state import mismatch, take_stored_parts
 from ._models.weights import keeping_bits
 from ._ops.quantize import QuantizedInt4, quantize
 
@@ -173,6 +174,9 @@ class FrozenLinear(Linear):
 
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
+        return self._dequantized()
+
+    def _dequantized(self) -> Tensor:
         weight = _native.dequantize(self.quantized_weight, out_dtype=self._dtype)
         weight = weight.T if self._is_transposed else weight
         return weight if _is_compiling() else weight.as_subclass(_WeightCopy)
@@ -196,6 +200,8 @@ class FrozenLinear(Linear):
         if metadata.get("version", 1) > self._version:
             errors.append(f"{prefix}: written by a newer release of ferrogemm")
             return
+        stored = take_stored_parts(state, prefix, self._tensors(), self._is_transposed)
+        state.update({prefix + name: part for name, part in zip(_PARTS, stored)})
         master = state.get(prefix + "weight")
         if isinstance(master, Tensor) and master.dtype in FLOAT_TYPES and master.ndim == 2:
             master = state.pop(prefix + "weight").detach()
@@ -214,12 +220,8 @@ class FrozenLinear(Linear):
                 f"{prefix}{_ZERO_POINTS}: expected {wanted} for {self._format or self.precision}"
             )
             return
-        for name, own in zip(self._names, self._tensors()):
-            new = state.get(prefix + name, own)
-            if (new.dtype, new.shape) != (own.dtype, own.shape):
-                wanted, found = (f"{part.dtype} {list(part.shape)}" for part in (own, new))
-                errors.append(
-                    f"{prefix}{name}: expected {wanted} for {self.precision}, got {found}"
-                )
-                return
+        own = {prefix + name: part for name, part in zip(self._names, self._tensors())}
+        if problem := mismatch(state, own, self.precision):
+            errors.append(problem)
+            return
         super()._load_from_state_dict(state, prefix, metadata, *rest)

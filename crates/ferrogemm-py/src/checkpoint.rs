@@ -37,11 +37,6 @@ impl Checkpoint {
         ferrogemm_checkpoint::is_known_scheme(text)
     }
 
-    #[getter]
-    fn has_scheme(&self) -> bool {
-        self.0.has_scheme()
-    }
-
     fn entries<'a>(&'a self) -> Vec<Description<'a>> {
         let describe = |entry: &'a Entry| {
             let (format, path) = (entry.format().map(Format), entry.path().as_os_str());

@@ -67,7 +67,6 @@ class Checkpoint(Mapping[str, Weight]):
     def __init__(self, paths: Sequence[str], device: torch.device) -> None:
         self._files, self._device = _native.Checkpoint(paths), device
         self.entries = {row[0]: Entry(*row[1:]) for row in self._files.entries()}
-        self.has_scheme = self._files.has_scheme
 
     def __getitem__(self, name: str) -> Weight:
         entry = self.entries[name]

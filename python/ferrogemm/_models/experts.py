@@ -11,11 +11,13 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 
 from .. import _native
+from .._errors import UnsupportedError
 from .._ops.quantize import quantize
 from .gating import moe_options
 from .linear import linear, without_derivative
 from .precision import BLOCK, FLOAT_TYPES, Precision, frozen_weight, precision_of
 from .stacks import DOWN, Stacks, is_llama4
+from .state import mismatch
 from .weights import (
     Weight,
     from_parts,
@@ -58,15 +60,10 @@ class FrozenExperts(Module):
     _version = 1
     _original: Any
 
-    def __init__(
-        self, original: Any, stacks: Stacks, weights: Mapping[str, Weight], *, offloads: bool
-    ) -> None:
-        """`weights` are [E, N, K], or plain ones in the original's form.
-
-        accelerate offloads only parameters, so that is what `offloads` makes of them.
-        """
+    def __init__(self, original: Any, stacks: Stacks, weights: Mapping[str, Weight]) -> None:
+        """`weights` are [E, N, K], or plain ones in the original's form."""
         super().__init__()
-        self.stacks, self._offloads = stacks, offloads
+        self.stacks = stacks
         self._held: dict[str, tuple[tuple[str, ...], _native.Format | None]] = {}
         for name in stacks.names:
             self.hold(name, weights[name])
@@ -90,10 +87,8 @@ class FrozenExperts(Module):
         parts = parts_of(weight)
         self._held[name] = tuple(parts), stated_format(weight)
         for part, tensor in parts.items():
-            if self._offloads:
-                self._parameters[name + _SUFFIXES[part]] = Parameter(tensor, requires_grad=False)
-            else:
-                self._buffers[name + _SUFFIXES[part]] = tensor.detach()
+            # accelerate would not offload a buffer, and PEFT would pass it over in silence.
+            self._parameters[name + _SUFFIXES[part]] = Parameter(tensor, requires_grad=False)
 
     def part_names(self, name: str) -> dict[str, str]:
         return {part: name + _SUFFIXES[part] for part in self._held[name][0]}
@@ -136,6 +131,9 @@ class FrozenExperts(Module):
         return getattr(self._original, "has_post_expert_norm", False)
 
     def forward(self, hidden_states: Tensor, *routing: Tensor, **named: Tensor) -> Tensor:
+        if "parametrizations" in self._modules:
+            advice = "Merge it or attach it before optimizing, or load the model dequantized"
+            raise UnsupportedError(f"An adapter cannot change frozen experts. {advice}")
         if routing or named:
             ids, weights = (*routing, *named.values())
             ids, weights = (weights, ids) if ids.is_floating_point() else (ids, weights)
@@ -225,12 +223,10 @@ class FrozenExperts(Module):
             if found and found != list(keys):
                 errors.append(f"{prefix}{name}: expected {list(keys)}, got {found}")
                 return
-            for part, own in parts_of(self.stack(name)).items():
-                new = state.get(keys[part], own)
-                if (new.dtype, new.shape) != (own.dtype, own.shape):
-                    wanted, got = (f"{each.dtype} {list(each.shape)}" for each in (own, new))
-                    errors.append(f"{keys[part]}: expected {wanted}, got {got}")
-                    return
+            own = dict(zip(keys.values(), parts_of(self.stack(name)).values()))
+            if problem := mismatch(state, own, self.precision(name)):
+                errors.append(problem)
+                return
         super()._load_from_state_dict(state, prefix, metadata, *rest)
 
     def _freezer(self, name: str) -> Callable[[Tensor], Weight]:

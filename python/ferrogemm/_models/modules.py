@@ -9,7 +9,6 @@ from torch import Tensor
 from torch.nn import Module
 
 from ..nn import FrozenLinear
-from .experts import FrozenExperts
 from .stacks import stacks_of
 
 
@@ -27,7 +26,7 @@ def is_layer(module: Module) -> bool:
 
 
 def own_tensors(module: Module) -> list[Tensor]:
-    parts = module._tensors() if isinstance(module, (FrozenLinear, FrozenExperts)) else ()
+    parts = module._tensors() if isinstance(module, FrozenLinear) else ()
     return [*parts, *module.parameters(recurse=False)]
 
 

@@ -53,7 +53,8 @@ def optimize_model(model: Module, config: Policy | Mapping[str, Any] | str = "fp
         for name in names:
             rows[name] = LayerReport(name, precision, error, before[name], 0, skipped)
     _leave_fused_paths(model)
-    _prepare_saving(model)
+    if any(isinstance(module, (FrozenLinear, FrozenExperts)) for module in model.modules()):
+        _prepare_saving(model)
     if not any(row.precision for row in rows.values()):
         warnings.warn("optimize_model converted no layer. Its report says why", stacklevel=2)
     after = [(rows[name], size) for name, size in _sizes(model).items() if name in rows]
@@ -110,7 +111,7 @@ def _experts(old: Any, precision: Precision) -> tuple[Module, float]:
         else:
             weight = frozen_stack(master, name, stacks, lambda w: frozen_weight(w, precision))
             weights[name] = _storable(weight, precision)
-    new = FrozenExperts(old, stacks, weights, offloads=False)
+    new = FrozenExperts(old, stacks, weights)
     for name in stacks.names:
         masters = getattr(old, name).detach()
         for expert, master in enumerate(masters.mT if stacks.is_transposed else masters):
@@ -143,17 +144,15 @@ def _error(pairs: list[tuple[Weight, Tensor]]) -> float:
 def _prepare_saving(model: Module) -> None:
     """`save_pretrained` asks a model's quantizer what to write."""
     base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
-    for owner in model.modules():
-        if not isinstance(owner, base) or getattr(owner, "hf_quantizer", None) is not None:
-            continue
-        if any(isinstance(module, (FrozenLinear, FrozenExperts)) for module in owner.modules()):
-            try:
-                from .transformers.quantizer import quantizer_for
-            except ImportError:
-                problem = "This transformers' save_pretrained cannot store frozen layers"
-                warnings.warn(f"{problem}. Use 5.17 or later, or the state dict", stacklevel=3)
-                return
-            owner.hf_quantizer = quantizer_for({})
+    if not any(isinstance(module, base) for module in model.modules()):
+        return
+    try:
+        from .transformers.quantizer import give_quantizers
+    except ImportError:
+        problem = "This transformers' save_pretrained cannot store frozen layers"
+        warnings.warn(f"{problem}. Use 5.17 or later, or the state dict", stacklevel=3)
+    else:
+        give_quantizers(model, {})
 
 
 def _leave_fused_paths(model: Module) -> None:

@@ -77,6 +77,10 @@ def matrix_of(stack: Weight, index: int) -> Weight:
     return _combined([stack], lambda _, parts: parts[0][index])
 
 
+def host_copy(weight: Weight) -> Weight:
+    return _combined([weight], lambda _, parts: parts[0].to("cpu", copy=True).contiguous())
+
+
 def has_square_blocks(weight: Weight) -> bool:
     """Whether it is block FP8 that can be read along either axis."""
     parts = parts_of(weight)

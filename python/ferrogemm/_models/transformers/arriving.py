@@ -69,7 +69,7 @@ class QuantizeOnArrival(ConversionOps):
             keys = module.part_names()
         else:
             if stacks := stacks_of(module):
-                module = FrozenExperts(module, stacks, module._parameters, offloads=True)
+                module = FrozenExperts(module, stacks, module._parameters)
             weight = frozen_stack(master, name, module.stacks, self._quantized)
             module.hold(name, weight)
             keys = module.part_names(name)

@@ -19,15 +19,12 @@ from transformers.quantizers.auto import get_hf_quantizer
 from transformers.utils import cached_file
 
 from ... import _native
-from ..._errors import CheckpointError
+from .checks import refuse_unread_weights
 from .loading import load
 from .quantizer import METHOD, Quantizer, Scheme, quantizer_for
 
 _SCHEME_FIELDS = ("quantization_config", "compression_config")
 _OWN_FILE = "hf_quant_config.json"
-_SCALES = ("_scale_inv", "_scale", ".scale")
-_PACKED = (".weight_packed", ".qweight", "_proj_blocks")
-_FROZEN = (".weight_values",)
 
 
 def install() -> bool:
@@ -78,7 +75,8 @@ def _get_quantizer(config: Any, asked: Any, *rest: Any, **named: Any) -> Any:
         }
         asked = None
     elif asked is not None:
-        asked = Scheme(quant_method=METHOD, stated=wishes, dequantize=False)
+        ours = Scheme(quant_method=METHOD, stated=wishes, dequantize=False)
+        asked = None if wishes.get("dequantize") else ours
     return get_hf_quantizer(config, asked, *rest, **named)
 
 
@@ -118,7 +116,7 @@ def _load(
         model, state_dict, load_config, disk_offload_index
     )
     if quantizer is None or is_ours:
-        _refuse_unread_weights(state_dict, info, load_config)
+        refuse_unread_weights(state_dict, info, load_config)
     return info, offloaded
 
 
@@ -130,26 +128,3 @@ def _folder_with_own_scheme(state: dict[str, Any], options: Any) -> str | None:
     how = {**(options.download_kwargs or {}), "_raise_exceptions_for_missing_entries": False}
     file = cached_file(model, _OWN_FILE, **how)
     return str(Path(file).parent) if file else None
-
-
-def _refuse_unread_weights(state: dict[str, Any], info: Any, options: Any) -> None:
-    """transformers would go on with unscaled or random weights, and only print a note."""
-    folder, unused = options.pretrained_model_name_or_path, sorted(info.unexpected_keys)
-    if name := next((key for key in unused if key.endswith(_FROZEN)), None):
-        advice = (
-            "Optimize the original model in the same way, and give it this with load_state_dict"
-        )
-        raise CheckpointError(f"{folder}: tensor {name!r}: it is a frozen layer's state. {advice}")
-    name = next((key for key in unused if key.endswith(_PACKED)), None)
-    if name is None and any(key.endswith(_SCALES) for key in unused):
-        name = next((key for key, value in state.items() if _has_one_byte(key, value)), None)
-    if name is not None:
-        problem = "it is quantized, but quantization_config names no known scheme"
-        raise CheckpointError(f"{folder}/config.json: tensor {name!r}: {problem}")
-
-
-def _has_one_byte(name: str, value: Any) -> bool:
-    """The value is a tensor, or one of safetensors' slices."""
-    dtype = str(value.get_dtype() if hasattr(value, "get_dtype") else getattr(value, "dtype", ""))
-    is_packed = dtype in ("U8", "I8", "torch.uint8", "torch.int8") and name.endswith(".weight")
-    return is_packed or dtype.startswith(("F8_", "torch.float8"))

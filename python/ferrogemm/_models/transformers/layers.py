@@ -16,6 +16,7 @@ from ..linear import inference_only, linear
 from ..modules import is_conv1d
 from ..precision import BLOCK
 from ..weights import Weight, has_square_blocks, keeping_bits, parts_of
+from .released import FP8Conv1D as FP8Conv1D
 
 
 class FP8Linear(torch.nn.Linear):
@@ -103,9 +104,10 @@ class LoadedLinear(FrozenLinear):
             shape = self.out_features, self.in_features
             weight = torch.empty(shape, dtype=self._dtype, device="meta")
         else:
-            weight = super().weight
+            weight = self._dequantized()
         # Without this mark, a parent module would initialize the weight.
-        weight._is_hf_initialized = True  # type: ignore[attr-defined]
+        if not torch.compiler.is_compiling():
+            weight._is_hf_initialized = True  # type: ignore[attr-defined]
         return weight
 
 

@@ -15,8 +15,10 @@ from ..._errors import CheckpointError, UnsupportedError
 from ..experts import FrozenExperts
 from ..stacks import stacks_of
 from ..weights import Weight, from_parts, parts_of, stated_format, with_shared_tensor_scale
+from .checks import refuse_misfits, refuse_missing_layers, refuse_unread_weights
 from .layers import FP8Linear
-from .placement import Placement, tensor_error
+from .placement import Placement
+from .released import Quantizer as Quantizer
 from .sources import Dequantized, Source
 
 # Activations are always scaled as they come, and the cache stays in 16 bits.
@@ -48,7 +50,7 @@ def load(
         options, hf_quantizer=None, dtype_plan=_types(model, options)
     )
     info, offloaded = convert_and_load_state_dict_in_model(model, state, plain_options, offloaded)
-    _check(info, placement, options)
+    refuse_misfits(info, placement, options)
     # Saving undoes the conversions that were used, and the quantized names passed only ours.
     pairs = zip(options.weight_mapping or (), placement.places.conversions)
     model._weight_conversions = [step for step, ours in pairs if step.was_used() or ours.was_used()]
@@ -56,6 +58,8 @@ def load(
     for target, source in placement.quantized.items():
         weight = with_shared_tensor_scale(source.assembled(placement.checkpoint.__getitem__))
         _put(model, target, weight, info, options, offloaded)
+    refuse_unread_weights(state, info, options)
+    refuse_missing_layers(model, info, placement, options)
     return info, offloaded
 
 
@@ -105,17 +109,6 @@ def _lies_across(model: Any, target: str, entry: Any) -> bool:
     return bool(
         stacks and stacks.is_transposed and entry.dtype == "uint8" and len(entry.shape) == 3
     )
-
-
-def _check(info: Any, placement: Placement, options: Any) -> None:
-    names = {place.target: name for name, place in placement.places.items()}
-    for target, found, expected in sorted(info.mismatched_keys):
-        if not options.ignore_mismatched_sizes:
-            problem = f"by config.json, expected shape {list(expected)}, got {list(found)}"
-            folder = options.pretrained_model_name_or_path
-            if target in names:
-                raise tensor_error(placement.checkpoint, names[target], problem)
-            raise CheckpointError(f"{folder}: tensor {target!r}: {problem}")
 
 
 def _put(model: Any, target: str, weight: Weight, info: Any, options: Any, offloaded: Any) -> None:

@@ -109,7 +109,7 @@ def _experts(
         placement.gathered.pop(f"{path}.{stack}", None)
         placement.quantized[f"{path}.{stack}"] = source
     outlines = {stack: source.assembled(checkpoint.outline) for stack, source in sources.items()}
-    return FrozenExperts(module, stacks, outlines, offloads=True)
+    return FrozenExperts(module, stacks, outlines)
 
 
 def _one_by_one(

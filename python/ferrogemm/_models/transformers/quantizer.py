@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import copy
+import sys
 from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
+from ...nn import FrozenLinear
 from ..checkpoint import Checkpoint
 from ..experts import FrozenExperts
 from .arriving import QuantizeOnArrival
 from .layers import FP8Linear, LoadedLinear
 from .placement import Placement, place
 from .saving import stored_state
+from .scheme import complete
 
 METHOD = "ferrogemm"
 
@@ -22,6 +26,10 @@ METHOD = "ferrogemm"
 @register_quantization_config(METHOD)
 class Scheme(QuantizationConfigMixin):
     """Any `quantization_config`. While a model loads, it is ours, around the `stated` one."""
+
+    # What transformers' FP8 config has where the files are silent.
+    activation_scheme, dequantize, scale_fmt = "dynamic", False, "float"
+    modules_to_convert = modules_to_not_convert = weight_block_size = None
 
     def __init__(self, **fields: Any) -> None:
         self.__dict__.update(fields)
@@ -52,12 +60,7 @@ class Quantizer(HfQuantizer):
     def follow(self, files: list[str], conversions: list[Any]) -> Placement:
         """The tensors say what is quantized more surely than a list in any dialect."""
         checkpoint, scheme = Checkpoint(files, torch.device("cpu")), self.quantization_config
-        if tables := scheme.stated.get("modules_to_convert"):
-            from transformers.integrations.finegrained_fp8 import replace_with_fp8_embedding
-
-            replace_with_fp8_embedding(
-                self.model, tables, scheme.stated.get("modules_to_not_convert")
-            )
+        tables = _keep_tables(self.model, checkpoint, scheme.stated.get("modules_to_convert") or [])
         self.placement = place(checkpoint, self.model, conversions, not scheme.dequantize)
         # With nothing left quantized, the model saves as a plain one.
         scheme.dequantize = not (self.placement.quantized or tables)
@@ -79,6 +82,7 @@ class Quantizer(HfQuantizer):
         for module in model.modules():
             if isinstance(module, (FP8Linear, LoadedLinear, FrozenExperts)):
                 module.requires_grad_(False)
+        give_quantizers(model, self.quantization_config.stated)
         return model
 
     def is_serializable(self) -> bool:
@@ -88,19 +92,43 @@ class Quantizer(HfQuantizer):
         # transformers then saves only the adapters.
         if getattr(model, "_hf_peft_config_loaded", False):
             return None, {}
-        state, scheme = stored_state(model)
+        # transformers drops the state dict that it was given, and does not pass it here.
+        given = sys._getframe(1).f_locals.get("state_dict")
+        state, scheme = stored_state(model, model.state_dict() if given is None else dict(given))
         if scheme is not None:
-            if tables := self.quantization_config.stated.get("modules_to_convert"):
-                scheme["modules_to_convert"] = tables
+            complete(scheme, state, model.config, self.quantization_config.stated)
             model.config.quantization_config = Scheme(**scheme)
-            # DeepSeek V4 says apart from its scheme that experts are FP4 under FP8's names.
-            if any(
-                tensor.dtype == torch.int8 and ".experts." in key for key, tensor in state.items()
-            ):
-                model.config.expert_dtype = "fp4"
-            elif getattr(model.config, "expert_dtype", None) == "fp4":
-                model.config.expert_dtype = None
         return state, {}
+
+
+def _keep_tables(model: Any, checkpoint: Checkpoint, listed: list[str]) -> list[str]:
+    """FP8 embedding tables, in transformers' own module."""
+    unscaled = [
+        name
+        for name, entry in checkpoint.entries.items()
+        if entry.dtype == "float8_e4m3fn" and not entry.format
+    ]
+    tables = [table for table in listed if any(table in name for name in unscaled)]
+    if tables:
+        from transformers.integrations.finegrained_fp8 import (
+            FP8Embedding,
+            replace_with_fp8_embedding,
+        )
+
+        dtype = model.dtype
+        for module in replace_with_fp8_embedding(model, tables).modules():
+            if isinstance(module, FP8Embedding):
+                module.weight_scale.data = module.weight_scale.data.to(dtype)
+    return tables
+
+
+def give_quantizers(model: Any, stated: dict[str, Any]) -> None:
+    """To each transformers model in this one that has our layers, so that it can be saved."""
+    for owner in model.modules():
+        is_free = isinstance(owner, PreTrainedModel) and not getattr(owner, "hf_quantizer", None)
+        ours = FrozenLinear, FP8Linear, FrozenExperts
+        if is_free and any(isinstance(module, ours) for module in owner.modules()):
+            owner.hf_quantizer = quantizer_for(stated)
 
 
 def quantizer_for(stated: dict[str, Any]) -> Quantizer:

@@ -20,12 +20,14 @@ from transformers.integrations.accelerate import load_offloaded_parameter
 from ..._errors import UnsupportedError
 from ...nn import FrozenLinear
 from ..experts import FrozenExperts
+from ..precision import BLOCK
 from ..saving import stored_form
 from ..stacks import DOWN
 from ..weights import (
     Weight,
     from_parts,
     has_square_blocks,
+    host_copy,
     matrix_of,
     numbers_of,
     parts_of,
@@ -37,86 +39,113 @@ from .layers import FP8Linear
 from .names import USUAL_PIECE_NAMES, of_kind, own_piece_names
 
 
-def stored_state(model: Any) -> tuple[dict[str, Tensor], dict[str, Any] | None]:
+def stored_state(
+    model: Any, state: dict[str, Tensor]
+) -> tuple[dict[str, Tensor], dict[str, Any] | None]:
     """The tensors, before transformers gives them their stored names, and any scheme."""
-    state, conversions = model.state_dict(), get_model_conversion_mapping(model, add_legacy=False)
-    weights = _take_linear_weights(model, state)
-    weights |= _take_experts(model, state, conversions, list(weights.values()))
+    conversions = get_model_conversion_mapping(model, add_legacy=False)
+    taker = _Taker(model, state, conversions)
+    weights = taker.linear_weights() | taker.expert_weights()
     if not weights:
         return state, None
-    matrices = [key for key, tensor in state.items() if tensor.ndim == 2]
-    kept = [key.removesuffix(".weight") for key in matrices if key.endswith(".weight")]
-    kept += [key.removesuffix(f".{DOWN}") for key in state if key.endswith(f".{DOWN}")]
+    wide = [key for key, tensor in state.items() if tensor.ndim > 1 and tensor.element_size() > 1]
+    stacks = [key.removesuffix(f".{DOWN}") for key in wide if key.endswith(f".{DOWN}")]
+    matrices = [key for key in wide if key.endswith(".weight") and state[key].ndim == 2]
+    kept = [key.removesuffix(".weight") for key in matrices] + stacks
     tensors, scheme = _under_stored_names(model, weights, kept, conversions)
+    if stacks and scheme["quant_method"] == "compressed-tensors":
+        taker.misread.add("unquantized experts")
+    if taker.misread:
+        what = " and ".join(sorted(taker.misread))
+        advice = "Call ferrogemm.patch_transformers() before loading it"
+        warnings.warn(f"transformers can misread this model's {what}. {advice}", stacklevel=3)
     return state | tensors, scheme
 
 
-def _take(model: Any, state: dict[str, Tensor], keys: Iterable[str], held: Weight) -> Weight:
-    """Moves a weight out of the state, and to the CPU, since cutting it up makes copies."""
-    parts = {}
-    for part, key in zip(parts_of(held), keys):
-        tensor = state.pop(key)
-        parts[part] = (load_offloaded_parameter(model, key) if tensor.is_meta else tensor).cpu()
-    return from_parts(parts, stated_format(held))
+class _Taker:
+    """Moves quantized weights out of a state dict, which may lack some."""
 
+    def __init__(self, model: Any, state: dict[str, Tensor], conversions: list[Any]) -> None:
+        self.model, self.state, self.conversions = model, state, conversions
+        # What only the patch is sure to read.
+        self.misread: set[str] = set()
+        self.linears: dict[str, tuple[Any, list[str]]] = {}
+        self.stacks: list[tuple[str, FrozenExperts, str, list[str]]] = []
+        for path, layer in model.named_modules(remove_duplicate=False):
+            if isinstance(layer, (FrozenLinear, FP8Linear)):
+                names = (
+                    layer.part_names().values() if isinstance(layer, FP8Linear) else layer._names
+                )
+                keys = [f"{path}.{name}" for name in names]
+                self.linears |= {path: (layer, keys)} if set(keys) <= state.keys() else {}
+            for name in layer.stacks.names if isinstance(layer, FrozenExperts) else ():
+                keys = [f"{path}.{key}" for key in layer.part_names(name).values()]
+                if len(keys) > 1 and set(keys) <= state.keys():
+                    self.stacks.append((path, layer, name, keys))
+        weights = [layer.quantized_weight for layer, _ in self.linears.values()]
+        weights += [layer.stack(name) for _, layer, name, _ in self.stacks]
+        self.is_block_fp8 = all(map(has_square_blocks, weights))
+        if self.is_block_fp8 and any(size % BLOCK for it in weights for size in it[0].shape[-2:]):
+            self.misread.add("partial blocks")
 
-def _take_linear_weights(model: Any, state: dict[str, Tensor]) -> dict[str, Weight]:
-    weights = {}
-    for path, layer in model.named_modules(remove_duplicate=False):
-        if not isinstance(layer, (FrozenLinear, FP8Linear)):
-            continue
-        names = layer._names if isinstance(layer, FrozenLinear) else layer.part_names().values()
-        weight = _take(model, state, [f"{path}.{name}" for name in names], layer.quantized_weight)
-        if not (isinstance(layer, FrozenLinear) and layer._is_transposed):
-            weights[f"{path}.weight"] = weight
-        elif has_square_blocks(weight):
-            weights[f"{path}.weight"] = transposed(weight)
-        else:
-            warnings.warn("Conv1D layers are saved dequantized, except in FP8", stacklevel=2)
-            state[f"{path}.weight"] = numbers_of(weight, layer._dtype).T.contiguous()
-    return weights
+    def take(self, keys: list[str], held: Weight, stays_offloaded: bool = False) -> Weight:
+        """transformers fetches an offloaded tensor in its turn, if it keeps its name and form."""
+        parts = {}
+        for part, key in zip(parts_of(held), keys):
+            parts[part] = self.state.pop(key)
+            if parts[part].is_meta and not stays_offloaded:
+                parts[part] = load_offloaded_parameter(self.model, key)
+        return from_parts(parts, stated_format(held))
 
+    def linear_weights(self) -> dict[str, Weight]:
+        weights = {}
+        for path, (layer, keys) in self.linears.items():
+            is_frozen = isinstance(layer, FrozenLinear)
+            weight = self.take(keys, layer.quantized_weight, self.is_block_fp8 and not is_frozen)
+            if is_frozen and layer._is_transposed and not has_square_blocks(weight):
+                warnings.warn("Conv1D layers are saved dequantized, except in FP8", stacklevel=2)
+                self.state[f"{path}.weight"] = numbers_of(weight, layer._dtype).T.contiguous()
+                continue
+            turns = is_frozen and layer._is_transposed
+            weights[f"{path}.weight"] = transposed(weight) if turns else weight
+            self.misread |= {"Conv1D layers"} if layer._is_transposed else set()
+        return weights
 
-def _take_experts(
-    model: Any, state: dict[str, Tensor], conversions: list[Any], others: list[Weight]
-) -> dict[str, Weight]:
-    """One by one, unless the model's published files have stacks in this format."""
-    stacks = [
-        (path, layer, name)
-        for path, layer in model.named_modules(remove_duplicate=False)
-        if isinstance(layer, FrozenExperts)
-        for name in layer.stacks.names
-        if layer.precision(name) != "bf16"
-    ]
-    is_block_fp8 = all(map(has_square_blocks, [*others, *(it.stack(n) for _, it, n in stacks)]))
-    is_gpt_oss = not others and all(
-        layer.stacks.is_interleaved and layer.precision(name) == "mxfp4"
-        for _, layer, name in stacks
-    )
-    weights = {}
-    for path, layer, name in stacks:
-        layout, keys = layer.stacks, [f"{path}.{key}" for key in layer.part_names(name).values()]
-        stack = _take(model, state, keys, layer.stack(name))
-        names = own_piece_names(path, name, layout, conversions)
-        if is_gpt_oss or (is_block_fp8 and names is None):
-            turns = layout.is_transposed and not is_gpt_oss
-            weights[f"{path}.{name}"] = transposed(stack) if turns else stack
-            continue
-        names = names or USUAL_PIECE_NAMES[name]
-        weights |= _one_by_one(path, names, "weight", stack, layout.is_interleaved)
-        if (bias := getattr(layer, f"{name}_bias")) is not None:
-            bias = _take(model, state, [f"{path}.{name}_bias"], bias)[..., None]
-            columns = _one_by_one(path, names, "bias", bias, layout.is_interleaved)
-            state |= {key: column.flatten().clone() for key, column in columns.items()}
-    return weights
+    def expert_weights(self) -> dict[str, Weight]:
+        """One by one, unless the model's published files have stacks in this format."""
+        is_gpt_oss = not self.linears and all(
+            layer.stacks.is_interleaved and layer.precision(name) == "mxfp4"
+            for _, layer, name, _ in self.stacks
+        )
+        weights = {}
+        for path, layer, name, keys in self.stacks:
+            layout = layer.stacks
+            stays = self.is_block_fp8 and not layout.is_transposed and self.state[keys[0]].is_meta
+            stack = self.take(keys, layer.stack(name), stays)
+            names = own_piece_names(path, name, layout, self.conversions)
+            # transformers drops tensor scales and zero points as it joins experts.
+            if not is_gpt_oss and (names is None or stays or len(keys) > 2):
+                self.misread.add("experts")
+            if is_gpt_oss or stays or (self.is_block_fp8 and names is None):
+                turns = layout.is_transposed and not is_gpt_oss
+                weights[f"{path}.{name}"] = transposed(stack) if turns else stack
+                continue
+            names = names or USUAL_PIECE_NAMES[name]
+            weights |= _one_by_one(path, names, "weight", stack, layout.is_interleaved)
+            if (key := f"{path}.{name}_bias") in self.state:
+                bias = self.take([key], self.state[key])[..., None]
+                columns = _one_by_one(path, names, "bias", bias, layout.is_interleaved)
+                self.state |= {key: column.flatten() for key, column in columns.items()}
+        return weights
 
 
 def _one_by_one(
     path: str, names: list[str], end: str, stack: Weight, interleaves: bool
 ) -> dict[str, Weight]:
+    """Files take no views, and the copies would not fit a GPU."""
     pieces = split(stack, len(names), interleaves, as_stored=True)
     return {
-        f"{path}.{expert}.{name}.{end}": matrix_of(piece, expert)
+        f"{path}.{expert}.{name}.{end}": host_copy(matrix_of(piece, expert))
         for name, piece in zip(names, pieces)
         for expert in range(len(parts_of(stack)["values"]))
     }
@@ -138,7 +167,8 @@ def _under_stored_names(
     names = stored([*weights, *(f"{path}.weight" for path in kept)])
     kept = sorted({*kept, *(names[f"{path}.weight"].removesuffix(".weight") for path in kept)})
     final, scheme = stored_form({names[name]: weight for name, weight in weights.items()}, kept)
-    for tensors in stored_form(weights, kept)[0], final:
+    is_renamed = any(names[name] != name for name in weights)
+    for tensors in stored_form(weights, kept)[0] if is_renamed else final, final:
         if set(stored(tensors).values()) == set(final):
             break
     else:

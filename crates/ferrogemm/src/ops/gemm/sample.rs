@@ -122,7 +122,12 @@ pub(crate) enum Arrays {
     Scaled(Quantized),
 }
 
-pub(crate) fn arrays(rig: &mut Rig, input: Input, batch: &[usize], shape: [usize; 2]) -> Result<Arrays> {
+pub(crate) fn arrays(
+    rig: &mut Rig,
+    input: Input,
+    batch: &[usize],
+    shape: [usize; 2],
+) -> Result<Arrays> {
     match input {
         Input::Plain(dtype) => rig.integers(dtype, &[batch, &shape].concat()).map(Arrays::Plain),
         Input::Scaled(format) => rig.quantized(format, batch, shape).map(Arrays::Scaled),

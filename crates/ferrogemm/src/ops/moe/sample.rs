@@ -136,7 +136,8 @@ impl MoeLayer {
     pub fn call(self, rig: &mut Rig, variant: MoeVariant, tokens: usize) -> Result<()> {
         let MoeVariant { kinds, float, is_transposed, biases, shared, .. } = variant;
         let activation: Activation = variant.activation.parse()?;
-        let shapes = |width| [[activation.projections() * width, self.hidden], [self.hidden, width]];
+        let shapes =
+            |width| [[activation.projections() * width, self.hidden], [self.hidden, width]];
         let (mut routed, mut bias, mut of_shared) = (Vec::new(), Vec::new(), Vec::new());
         for (index, shape) in shapes(self.intermediate).into_iter().enumerate() {
             routed.push(LayerWeights::new(rig, kinds[index], &[self.local], shape, is_transposed)?);
@@ -154,8 +155,11 @@ impl MoeLayer {
         let inputs = [Some(plain.view().into()), takes_fp8.then(|| quantized.operand())];
 
         let is_weighted = shared.is_some_and(|shared| shared.is_weighted);
-        let weight_types = &[[F32, F32], [float, float], [F32, float]][..2 + usize::from(is_weighted)];
-        for (id, [weight, shared_weight]) in weight_types.iter().flat_map(|&types| [(I32, types), (I64, types)]) {
+        let weight_types =
+            &[[F32, F32], [float, float], [F32, float]][..2 + usize::from(is_weighted)];
+        for (id, [weight, shared_weight]) in
+            weight_types.iter().flat_map(|&types| [(I32, types), (I64, types)])
+        {
             let slots = [tokens, self.top_k];
             let (ids, weights) = (rig.integers(id, &slots)?, rig.reals(weight, &slots)?);
             let shared_weights = rig.reals(shared_weight, &[tokens])?;
