@@ -97,8 +97,8 @@ impl Case {
         Ok((call, out))
     }
 
-    /// The candidates of one planner, its favourite first: that of the usual route.
-    pub fn candidates(&self, device: &DeviceSpec) -> Result<Vec<Plan>> {
+    /// The candidates of the usual route's planner and of any other's, each with its favourite first.
+    pub fn candidates(&self, device: &DeviceSpec) -> Result<[Vec<Plan>; 2]> {
         // SAFETY: the product never runs.
         let (call, out) = unsafe { self.call(Pools::IMAGINARY, 0)? };
         let (settings, out) = (Settings::default(), &out.as_tensor());
@@ -107,9 +107,8 @@ impl Case {
             Call::Linear(linear) => linear.candidates(device, settings, out)?,
         };
         let is_tiled = plans.first().is_some_and(|plan| plan.tiled().is_some());
-        plans.retain(|plan| plan.tiled().is_some() == is_tiled);
         plans.sort_by(|first, second| first.microseconds().total_cmp(&second.microseconds()));
-        Ok(plans)
+        Ok(plans.into_iter().partition(|plan| plan.tiled().is_some() == is_tiled).into())
     }
 
     /// # Safety

@@ -66,8 +66,9 @@ fn read(
     }
     let mut measured = Vec::new();
     for (case, times) in cases {
-        let plans = case.candidates(device)?.into_iter();
+        let [plans, _] = case.candidates(device)?;
         let timings: Timings = plans
+            .iter()
             .filter_map(|plan| Some((plan.pricing(), *times.get(&plan.name())?, plan.name())))
             .collect();
         measured.extend((!timings.is_empty()).then_some((case, timings)));

@@ -28,8 +28,10 @@ fn read_cases(device: &DeviceSpec, most: usize) -> Result<Work, Box<dyn Error>> 
     let mut work = Vec::new();
     for line in stdin().lines() {
         let case: Case = line?.parse()?;
-        let mut plans = case.candidates(device)?;
+        let [mut plans, others] = case.candidates(device)?;
         plans.truncate(most.max(1));
+        // These show whether the route is the right one.
+        plans.extend(others.into_iter().take(most / 4));
         work.push((case, plans));
     }
     Ok(work)

@@ -5,6 +5,7 @@ use ferrogemm::DType;
 const FLOATS: [DType; 3] = [DType::BF16, DType::F16, DType::F32];
 const INPUTS: [DType; 3] = [DType::E4M3, DType::BF16, DType::F16];
 
+mod four_bit;
 mod grouping;
 mod machine_code;
 mod moe_case;
@@ -32,6 +33,7 @@ suite! {
     split_tail
     microscale
     mixed
+    w4a16
     w4a8
     int4
     dispatch

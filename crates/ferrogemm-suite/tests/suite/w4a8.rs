@@ -1,19 +1,14 @@
 //! MXFP4 weights by block-FP8 tokens, which Hopper multiplies on its FP8 tensor cores.
 
-use std::collections::HashSet;
-
-use ferrogemm::DType::{BF16, E4M3, E8M0, F16, F32, I32, U8};
-use ferrogemm::internals::{KernelPath, KernelSpec, Planned};
-use ferrogemm::{
-    Block, DeviceSpec, Gemm, GroupedGemm, Linear, Operand, Quantize, RowGroups, Settings, Stream,
-};
-use ferrogemm_suite::{
-    Array, Coded, Data, Format, Kind, Layout, Placed, Rng, Target, Test, forcing, tests,
-    tiled_plans,
-};
+use ferrogemm::DType::{BF16, E4M3, F32, I32, U8};
+use ferrogemm::{Block, Gemm, Linear, Operand, Quantize};
+use ferrogemm_suite::{Array, Coded, Data, Format, Kind, Layout, Placed, Rng, Target, Test, tests};
 
 use crate::faults::{assert_blames, assert_lacks_kernel};
-use crate::kernels::{assert_compiles_cleanly, takes_all_tilings};
+use crate::four_bit::{
+    check, check_groups_of_any_size, check_largest_tiles, check_plans, check_tilings, invariant,
+    with_tiling,
+};
 use crate::mixed::Case;
 
 pub fn tests() -> Vec<Test> {
@@ -25,59 +20,12 @@ pub fn tests() -> Vec<Test> {
 }
 
 const FORMATS: [Format; 2] = [Format::TOKEN_FP8, Format::MXFP4];
+/// This tile restates its weights in shared memory, and swapped ones convert them in registers.
+const RESTATING: &str = "256x128";
 const PACKED_FP4: Format = Format::new(U8, I32, [1, 32]);
 
-/// Other paths keep their own plans.
-fn with_tiling(target: &Target, tiling: &str, sm_limit: Option<u32>) -> Stream {
-    let mut settings = target.stream.settings();
-    settings.sm_limit = sm_limit;
-    let is_hopper = target.path() == Some(KernelPath::Hopper);
-    forcing(&target.stream.clone().with_settings(settings), is_hopper.then_some(tiling))
-}
-
-fn check(stream: &Stream, case: &Case, operands: &[Coded; 2]) {
-    let (expected, found) = case.run(stream, operands);
-    expected.check(&found, Data::Exact);
-}
-
-/// By default, a set in which each shape of tile, cluster and flag occurs.
 fn every_tiling(target: &Target) {
-    if target.path() != Some(KernelPath::Hopper) {
-        return;
-    }
-    let shapes = [
-        ([7, 520, 1536], 2),
-        ([45, 520, 1024], 2),
-        ([310, 520, 1024], 4),
-        ([27, 120, 3072], 8),
-        ([100, 120, 2560], 8),
-    ];
-    let (mut seen, mut trials) = (HashSet::new(), Vec::new());
-    for (shape, sms) in shapes {
-        let (case, host) = (Case::new(FORMATS, shape), Stream::cpu());
-        let [a, b] = case.generate().map(|side| side.place(&host, [Layout::ROWS; 2]));
-        let out = Placed::blank(&host, BF16, &shape[..2], Layout::ROWS);
-        let (gemm, mut settings) = (Gemm::new(a.operand(), b.operand().t()), Settings::default());
-        settings.sm_limit = Some(sms);
-        let mut plans =
-            tiled_plans(&gemm, target.gpu.as_ref().unwrap().spec(), settings, &out.tensor());
-        Rng::with_seed(0).shuffle(&mut plans);
-        for tiling in plans.iter().map(|plan| plan.tiling) {
-            let traits = [
-                format!("{:?}", (tiling.rows(), tiling.is_compact, tiling.splits_tail)),
-                format!("{:?}", tiling.cluster),
-                format!("{}", tiling.cols),
-            ];
-            if traits.map(|each| seen.insert(each)).contains(&true) || takes_all_tilings() {
-                let (output, terms) = ([BF16, F32, F16][trials.len() % 3], trials.len() / 3 % 3);
-                trials.push((Case { output, terms, ..case }, tiling.to_string(), sms));
-            }
-        }
-    }
-    assert!(trials.len() >= 12);
-    target.each(trials, |target, (case, tiling, sms)| {
-        check(&with_tiling(target, tiling, Some(*sms)), case, &case.generate());
-    });
+    check_tilings(target, &[FORMATS]);
 }
 
 fn layouts_and_ragged_edges(target: &Target) {
@@ -94,18 +42,22 @@ fn layouts_and_ragged_edges(target: &Target) {
         Case::new([Format::new(E4M3, F32, [1, 512]), FORMATS[1]], [21, 72, 512]),
     ];
     target.each(cases, Case::check);
+    target.each([cases[1], cases[3], cases[4]], |target, case| {
+        check(&with_tiling(target, RESTATING, Some(1)), case, &case.generate());
+    });
 }
 
 /// Each token is zero outside one block of K, so that no sum has to hold numbers of two sizes.
 fn scales_far_apart(target: &Target) {
     let [m, n, k] = [32, 100, 1024];
     type OfRowAndBlock = fn(i32, i32) -> i32;
-    let exponents: [(&str, OfRowAndBlock); 6] = [
+    let exponents: [(&str, OfRowAndBlock); 7] = [
         ("by row", |row, _| row % 3 * 20 - 20),
         ("by stage", |row, block| (row + block / 4) % 3 * 20 - 30),
         ("by block", |row, block| (row + block) % 2 * 20),
         ("in one block", |row, block| if (row, block) == (37, 13) { 20 } else { 0 }),
         ("by one step more than fits", |row, block| block % 2 * (7 + row / 16 % 2) - 9),
+        ("by one more than fits in twelve", |row, block| block % 2 * (11 + row / 32 % 2) - 9),
         ("over all of E8M0", |row, block| (row * 7 + block * block * 5) % 220 - 115),
     ];
     target.each(exponents, |target, (_, exponent)| {
@@ -117,14 +69,21 @@ fn scales_far_apart(target: &Target) {
         for (at, scale) in b.scales.as_mut().unwrap().values.iter_mut().enumerate() {
             *scale = 2_f64.powi(exponent((at / (k / 32)) as i32, (at % (k / 32)) as i32));
         }
-        check(&with_tiling(target, "192x32_swapped", None), &case, &[a, b]);
+        let operands = [a, b];
+        for tiling in ["192x32_swapped", RESTATING] {
+            check(&with_tiling(target, tiling, None), &case, &operands);
+        }
     });
 }
 
 /// The ends of E8M0, blocks of zeros with any scale, and NaN in one column only.
 fn extreme_scales(target: &Target) {
     let case = Case::new(FORMATS, [21, 70, 384]);
-    target.each([(120, -127), (-120, 124), (0, -8)], |target, &(of_tokens, of_weights)| {
+    let exponents = [(120, -127), (-120, 124), (0, -8)];
+    let trials =
+        exponents.into_iter().flat_map(|pair| [(pair, "64x32_swapped"), (pair, RESTATING)]);
+    target.each(trials, |target, &((of_tokens, of_weights), tiling)| {
+        let stream = &with_tiling(target, tiling, None);
         let [mut a, mut b] = case.generate();
         a.scales
             .as_mut()
@@ -139,44 +98,19 @@ fn extreme_scales(target: &Target) {
             scales[block] = 2_f64.powi(-127);
         }
         let mut operands = [a, b];
-        let (expected, clean) = case.run(&target.stream, &operands);
+        let (expected, clean) = case.run(stream, &operands);
         expected.check(&clean, Data::Exact);
 
         operands[1].scales.as_mut().unwrap().values[3 * 12 + 1] = f64::NAN;
         let spoil = |at| if at % 70 == 3 { f64::NAN } else { clean.values[at] };
         let spoilt = Array::from_fn(F32, &clean.shape, spoil);
-        case.run(&target.stream, &operands).1.assert_equals(&spoilt);
+        case.run(stream, &operands).1.assert_equals(&spoilt);
     });
 }
 
-/// One kernel multiplies each width of tile, and no group reads another's rows.
 fn groups_of_any_size(target: &Target) {
-    let (offsets, [m, n, k]) = ([0, 3, 3, 20, 53, 110, 189, 390], [400, 264, 512]);
-    let groups = offsets.len() - 1;
-    target.each(["192x96_swapped", "128x32_swapped_compact"], |target, tiling| {
-        let (stream, rng) = (&with_tiling(target, tiling, Some(2)), &mut Rng::with_seed(0));
-        let a = Coded::random(FORMATS[0], &[m, k], rng);
-        let b = Coded::random(FORMATS[1], &[groups, n, k], rng);
-        let entries = Array::from_fn(I32, &[groups + 1], |at| offsets[at] as f64);
-        let entries = Placed::input(stream, &entries, Layout::ROWS);
-        let [placed_a, placed_b] = [&a, &b].map(|side| side.place(stream, [Layout::ROWS; 2]));
-        let mut out = Placed::output(stream, &Array::filled(BF16, &[m, n], 7.0), Layout::ROWS);
-        let row_groups = RowGroups::Offsets(entries.tensor());
-        let gemm = GroupedGemm::new(placed_a.operand(), placed_b.operand().t(), row_groups);
-        gemm.run(stream, out.tensor_mut()).unwrap();
-
-        let (a, b) = (a.numbers().values, b.numbers().values);
-        out.read().assert_equals(&Array::from_fn(BF16, &[m, n], |at| {
-            let Some(group) = offsets[1..].iter().position(|&end| at / n < end) else { return 7.0 };
-            a.row(0, at / n).iter().zip(b.row(group, at % n)).map(|(a, b)| a * b).sum()
-        }));
-    });
-}
-
-fn invariant(target: &Target, sm_limit: Option<u32>) -> Stream {
-    let mut settings = target.stream.settings();
-    (settings.batch_invariant, settings.sm_limit) = (true, sm_limit);
-    target.stream.clone().with_settings(settings)
+    let tilings = ["192x96_swapped", "128x32_swapped_compact", "256x128_sharedrows"];
+    target.each(tilings, |target, tiling| check_groups_of_any_size(target, FORMATS, tiling));
 }
 
 /// Their first rows are the same for any number of them.
@@ -224,7 +158,10 @@ fn zeros_take_any_scale(target: &Target) {
     b.values.values[..32].fill(0.0);
     let scales = &mut b.scales.as_mut().unwrap().values;
     (scales[0], scales[4]) = (2_f64.powi(127), 512.0);
-    check(&target.stream, &case, &[a, b]);
+    let operands = [a, b];
+    for stream in [target.stream.clone(), with_tiling(target, RESTATING, None)] {
+        check(&stream, &case, &operands);
+    }
 }
 
 /// Up to 16 tokens are quantized inside the GEMM, unless the weights' scales would have to be copied.
@@ -268,49 +205,9 @@ fn linear_refuses_other_formats(target: &Target) {
 }
 
 fn every_shape_has_a_plan(target: &Target) {
-    let (device, host) = (DeviceSpec::named("h100").unwrap(), &target.stream);
-    let blank = |dtype, shape: &[usize]| Placed::blank(host, dtype, shape, Layout::ROWS);
-    let (sizes, groups) = ([1, 8, 9, 17, 64, 65, 128, 130, 390, 2048], 4);
-    for [m, n] in sizes.into_iter().flat_map(|m| sizes.map(|n| [m, n])) {
-        let [values, scales, out] =
-            [(E4M3, 128), (F32, 1), (BF16, n)].map(|(dtype, cols)| blank(dtype, &[m, cols]));
-        let [one, stack] = [&[][..], &[groups]].map(|batch| {
-            [(U8, 64), (E8M0, 4)].map(|(dtype, cols)| blank(dtype, &[batch, &[n, cols]].concat()))
-        });
-        let a = Operand::scaled(values.tensor(), scales.tensor());
-        let [one, stack] = [&one, &stack]
-            .map(|[values, scales]| Operand::scaled(values.tensor(), scales.tensor()).t());
-        let labels = blank(I32, &[m]);
-        let grouped = GroupedGemm::new(a, stack, RowGroups::Labels(labels.tensor()));
-        for settings in [Settings::default(), invariant(target, Some(1)).settings()] {
-            let dense = Gemm::new(a, one).plan(&device, settings, &out.tensor());
-            let in_groups = [1, 128, 256].map(|padding| {
-                grouped.zero_padding(padding).plan(&device, settings, &out.tensor())
-            });
-            assert!(
-                dense.is_ok() && in_groups.iter().all(Result::is_ok),
-                "{m} by {n}: {settings:?}"
-            );
-        }
-    }
+    check_plans(target, FORMATS);
 }
 
-/// For each height, the widest, which is shortest of registers.
 fn the_largest_tiles_compile_cleanly(target: &Target) {
-    let (device, host) = (DeviceSpec::named("h100").unwrap(), Stream::cpu());
-    let [a, b] = Case::new(FORMATS, [500, 512, 128])
-        .generate()
-        .map(|side| side.place(&host, [Layout::ROWS; 2]));
-    let out = Placed::blank(&host, BF16, &[500, 512], Layout::ROWS);
-    let mut plans = tiled_plans(
-        &Gemm::new(a.operand(), b.operand().t()),
-        &device,
-        Settings::default(),
-        &out.tensor(),
-    );
-    plans.sort_by_key(|plan| std::cmp::Reverse(plan.tiling.cols));
-    let mut heights = HashSet::new();
-    plans.retain(|plan| heights.insert(plan.tiling.rows()));
-    assert!(plans.len() >= 3 && plans.iter().all(|plan| plan.kernel.name().contains("mxfp4")));
-    target.each(plans, |_, plan| assert_compiles_cleanly(&plan.kernel));
+    check_largest_tiles(target, FORMATS);
 }

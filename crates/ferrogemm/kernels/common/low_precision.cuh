@@ -62,6 +62,13 @@ template <class T> DEVICE void spread_fp4(u32 (&pairs)[4], u32 codes) {
     }
 }
 
+// The same for the two codes of one sign-extended byte, in their order. The products put copies of it where a code's
+// magnitude or sign belongs, and the sums keep each copy from borrowing from the next.
+template <class T> DEVICE u32 spread_fp4_byte(u32 byte) {
+    if constexpr (is_same<T, bf16>) return (byte * 0x40040 + 0x2000 | byte * 0x1000 + 0x80000) & 0x81c081c0;
+    else return select_bits(0xe00, byte << 9, byte * 0x201000 + 0x80000) & 0x8e008e00;
+}
+
 constexpr f32 FP4_IN_F16_DIVISOR = 1 << 14;
 
 // Whole numbers up to 255 need no conversion to be 16-bit floats. In FP16 they go into the fraction of 1024. BF16 has no
@@ -92,19 +99,26 @@ struct Int4Offsets {
     }
 };
 
-// Eight INT4 codes less their zero point, exactly and in the order of `spread_fp4`. The high half of a byte stays where
-// it is, and a smaller factor makes up for that. In BF16 the results are 2^-6 of the values.
-template <class T> DEVICE void spread_int4(u32 (&pairs)[4], u32 codes, Int4Offsets offsets) {
+// The INT4 codes in the low or the high four bits of each half's first byte, less their zero point, exactly. High ones
+// stay where they are, and a smaller factor makes up for that. In BF16 the results are 2^-6 of the values.
+template <class T> DEVICE u32 int4_pair(u32 bytes, bool is_high, Int4Offsets offsets) {
     constexpr bool IS_BF16 = is_same<T, bf16>;
     // Twice 2^127 and 2^123, or twice 1 and 1/16.
     constexpr u32 LOW_FACTOR = IS_BF16 ? 0x7f007f00 : 0x3c003c00, HIGH_FACTOR = IS_BF16 ? 0x7d007d00 : 0x2c002c00;
-    UNROLL for (u32 pair = 0; pair < 4; ++pair) {
-        const bool is_high = pair % 2;
-        const u32 mask = is_high ? 0x00f000f0 : 0x000f000f, bytes = codes >> pair / 2 * 8;
-        const u32 bits = IS_BF16 ? bytes & mask : select_bits(mask, bytes, TWICE_1024_IN_F16);
-        pairs[pair] =
-            multiply_add_pair<T>(bits, is_high ? HIGH_FACTOR : LOW_FACTOR, is_high ? offsets.of_high : offsets.of_low);
-    }
+    const u32 mask = is_high ? 0x00f000f0 : 0x000f000f;
+    const u32 bits = IS_BF16 ? bytes & mask : select_bits(mask, bytes, TWICE_1024_IN_F16);
+    return multiply_add_pair<T>(bits, is_high ? HIGH_FACTOR : LOW_FACTOR, is_high ? offsets.of_high : offsets.of_low);
+}
+
+// Eight such codes, in the order of `spread_fp4`.
+template <class T> DEVICE void spread_int4(u32 (&pairs)[4], u32 codes, Int4Offsets offsets) {
+    UNROLL for (u32 pair = 0; pair < 4; ++pair)
+        pairs[pair] = int4_pair<T>(codes >> pair / 2 * 8, pair % 2, offsets);
+}
+
+// The two of one byte, in their order.
+template <class T> DEVICE u32 spread_int4_byte(u32 byte, Int4Offsets offsets) {
+    return int4_pair<T>(byte * 0x1001, false, offsets);
 }
 
 // Eight FP8 codes as pairs of FP16, exactly and in the same order.

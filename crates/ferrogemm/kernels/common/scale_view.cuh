@@ -1,6 +1,7 @@
 // Scales of any format. The struct `ScaleView` is generated from Rust.
 #pragma once
 #include "common/low_precision.cuh"
+#include "common/tensor_scale.cuh"
 
 // Where the scales of one row of values start.
 DEVICE u64 row_of_scales(const ScaleView& view, u32 batch, u32 row) {
@@ -19,15 +20,4 @@ template <class Scale> DEVICE f32 read_scale(const ScaleView& view, u32 batch, u
 template <class ZeroPoint> DEVICE u32 read_zero_point(const ScaleView& view, u32 batch, u32 row, u32 k) {
     if constexpr (is_present<ZeroPoint>) return element<ZeroPoint>(view.zero_points, batch, row, k >> view.k_shift);
     else return INT4_MIDDLE;
-}
-
-template <class Scale> DEVICE f32 read_tensor_scale(const ScaleView& view, u32 batch) {
-    f32 scale = 1.0f;
-    // With a constant `batch`, a plain read takes a pointer straight from the parameters. That can hang NVRTC.
-    if (is_same<Scale, e4m3> && view.of_tensor.address != 0)
-        asm volatile("ld.global.f32 %0, [%1];"
-                     : "=f"(scale)
-                     : "l"(byte_address(view.of_tensor, batch, 0, 0))
-                     : "memory");
-    return scale;
 }

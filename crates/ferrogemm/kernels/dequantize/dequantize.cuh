@@ -28,7 +28,7 @@ template <class Config> DEVICE void dequantize_tile(const DequantizeView& job, T
         zero_points[stripe] =
             read_zero_point<typename Config::ZeroPoint>(job.scales, tile.batch, row, smaller(stripes.col, cols - 1));
     }
-    const f32 of_tensor = read_tensor_scale<Scale>(job.scales, tile.batch);
+    const f32 of_tensor = read_tensor_scale<Scale>(job.scales.of_tensor, tile.batch);
     UNROLL for (u32 stripe = 0; stripe < stripes.COUNT; ++stripe) {
         const auto product = [&](u32 index) {
             const f32 scale = scales[stripe][index % SCALES];

@@ -23,3 +23,13 @@ DEVICE u8 load_shared_byte(u32 address) {
     asm volatile("ld.shared.u8 %0, [%1];" : "=r"(value) : "r"(address) : "memory");
     return value;
 }
+
+DEVICE i32 load_shared_signed_byte(u32 address) {
+    i32 value;
+    asm volatile("ld.shared.s8 %0, [%1];" : "=r"(value) : "r"(address) : "memory");
+    return value;
+}
+
+DEVICE void store_shared_byte(u32 address, u32 value) {
+    asm volatile("st.shared.u8 [%0], %1;" : : "r"(address), "r"(value) : "memory");
+}

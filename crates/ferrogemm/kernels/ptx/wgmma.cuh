@@ -22,6 +22,11 @@ template <u32 COUNT> DEVICE void pin(f32 (&values)[COUNT]) {
         asm volatile("" : "+f"(values[i]) : : "memory");
 }
 
+template <u32 COUNT> DEVICE void pin(u32 (&words)[COUNT]) {
+    UNROLL for (u32 i = 0; i < COUNT; ++i)
+        asm volatile("" : "+r"(words[i]) : : "memory");
+}
+
 template <u32 COUNT> DEVICE void raise_register_limit() {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" : : "n"(COUNT));
 }

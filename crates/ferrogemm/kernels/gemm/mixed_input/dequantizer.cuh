@@ -5,6 +5,7 @@
 // the instruction names, but both sides share it.
 #pragma once
 #include "gemm/mixed_input/layout.cuh"
+#include "gemm/value_factors.cuh"
 
 // Some rows of one side's part of a stage.
 template <class Config, class S, u32 ROWS = S::rows> struct Dequantizer {
@@ -16,15 +17,11 @@ template <class Config, class S, u32 ROWS = S::rows> struct Dequantizer {
     using Scale = typename S::Scale;
     using Compute = typename Config::Compute;
     static constexpr bool PER_BLOCK = S::scales_blocks, PER_STAGE = S::scales_stages;
+    // FP4 spread into BF16 needs this factor, unless its scale has taken it in.
+    static constexpr u32 TWICE_TWO_TO_126 = 0x7e807e80;
     static constexpr bool TO_BF16 = is_same<Compute, bf16>, IS_NV = is_same<Scale, e4m3>;
     static constexpr bool IS_MXFP4_TO_BF16 = is_fp4<Values> && is_same<Scale, e8m0> && TO_BF16;
     static constexpr bool HAS_ZERO_POINTS = is_present<typename S::ZeroPoint>;
-    // What `read` divides by. It keeps NVFP4's largest scale finite.
-    static constexpr f32 DIVISOR =
-        IS_NV                        ? (TO_BF16 ? 1 << 8 : 1 << 7)
-        : is_fp4<Values> && !TO_BF16 ? FP4_IN_F16_DIVISOR
-        : is_int4<Values> && TO_BF16 ? INT4_IN_BF16_DIVISOR
-                                     : 1;
     // Four bits convert most cheaply to pairs of values i and i + 4, so the other side follows that order.
     static constexpr bool INTERLEAVES =
         has_4_bits<typename Config::Weights::Values> || has_4_bits<typename Config::Tokens::Values>;
@@ -70,21 +67,20 @@ template <class Config, class S, u32 ROWS = S::rows> struct Dequantizer {
         }
     }
 
-    // Whether the warp has no scale above one, as in any trained model. The whole warp calls it.
     DEVICE bool has_small_scales() const {
         u32 all = 0;
         UNROLL for (u32 octet = 0; octet < OCTETS; ++octet)
             all |= scale_codes[octet];
-        return __all_sync(ALL_LANES, (all & 0x80808080) == 0);
+        return are_small_scales(all);
     }
 
     template <bool SMALL_SCALES = false> DEVICE void read(u32 (&pairs)[4], u32 octet, u32 block) const {
         const u32 group = is_int4<Values> ? block * BLOCK_K / S::k_per_scale : block;
         if constexpr (is_int4<Values>) {
-            spread_int4<Compute>(pairs, packed_codes[octet][block], offsets(octet, group));
+            spread_int4<Compute>(pairs, packed_codes[octet][block],
+                                 int4_offsets<S, Compute>(zero_points[octet], group));
         } else if constexpr (is_fp4<Values>) {
             spread_fp4<Compute>(pairs, packed_codes[octet][block]);
-            constexpr u32 TWICE_TWO_TO_126 = 0x7e807e80;
             if (TO_BF16 && !IS_NV && !SMALL_SCALES) multiply_pairs<bf16>(pairs, TWICE_TWO_TO_126);
         } else {
             const u32 address = octet_of_values(octet) + (lane.values ^ block * Layout::BLOCK_BYTES);
@@ -115,30 +111,10 @@ template <class Config, class S, u32 ROWS = S::rows> struct Dequantizer {
 private:
     DEVICE u32 octet_of_values(u32 octet) const { return part + octet * OCTET * Layout::ROW_BYTES; }
 
-    template <class Entries> DEVICE u32 entries_at(u32 address) const {
-        return __float_as_uint(load_shared_f32(address)) >> 8 * Entries::first_byte(stage);
-    }
-
     DEVICE void read_groups(u32 octet, u32 scales) {
-        if constexpr (S::scales_values && Scales::ROW_WORDS == 2) {
-            const float2 words = load_shared_f32x2(scales);
-            scale_codes[octet] = __float_as_uint(words.x), later_scales[octet] = __float_as_uint(words.y);
-        } else if constexpr (S::scales_values) {
-            scale_codes[octet] = entries_at<Scales>(scales);
-        }
-        if constexpr (HAS_ZERO_POINTS)
-            zero_points[octet] =
-                entries_at<ZeroPoints>(part + lane.zero_points + octet * OCTET * ZeroPoints::ROW_BYTES);
-    }
-
-    // Two neighbouring groups share the work.
-    DEVICE Int4Offsets offsets(u32 octet, u32 group) const {
-        if constexpr (HAS_ZERO_POINTS) {
-            const auto both = Int4Offsets::of<Compute>(__byte_perm(zero_points[octet], 0, group < 2 ? 0x4140 : 0x4342));
-            return {twice(both.of_low, group % 2), twice(both.of_high, group % 2)};
-        } else {
-            return Int4Offsets::of_middle<Compute>();
-        }
+        if constexpr (S::scales_values) read_entries<Scales>(scale_codes[octet], later_scales[octet], scales, stage);
+        read_entries<ZeroPoints>(zero_points[octet], zero_points[octet],
+                                 part + lane.zero_points + octet * OCTET * ZeroPoints::ROW_BYTES, stage);
     }
 
     static DEVICE void read_16_bit(u32 (&pairs)[4], u32 address) {
@@ -164,21 +140,8 @@ private:
 
     // What multiplies the values of two neighbouring blocks, or groups of INT4.
     template <bool SMALL_SCALES> DEVICE u32 factors(u32 octet, u32 half) const {
-        if constexpr (is_int4<Values>) {
-            return half == 0 ? scale_codes[octet] : later_scales[octet];
-        } else if constexpr (IS_NV) {
-            const u32 halves = unpack_e4m3_pair(scale_codes[octet] >> half * 16);
-            constexpr u32 TWICE_128 = 0x58005800;
-            if constexpr (TO_BF16)
-                return pack_pair<bf16>(half_to_f32(halves, 0) * 0x1p118f, half_to_f32(halves, 1) * 0x1p118f);
-            else return multiply_pair<f16>(halves, TWICE_128);
-        } else {
-            const u32 exponents = __byte_perm(scale_codes[octet], 0, half == 0 ? 0x4140 : 0x4342);
-            // Small scales have room for the 2^126 that FP4 needs, which saves a product for each pair.
-            if (SMALL_SCALES) return (exponents + 126 * 0x10001) << 7;
-            // As in `to_f32`: code 0 is a subnormal, and code 255 becomes NaN.
-            const u32 powers = larger_pair<bf16>(exponents << 7, 0x00400040);
-            return multiply_add_pair<bf16>(powers, 0, powers);
-        }
+        if constexpr (is_int4<Values>) return half == 0 ? scale_codes[octet] : later_scales[octet];
+        else if constexpr (IS_NV) return nv_factors<Compute>(scale_codes[octet], half);
+        else return mx_factors<SMALL_SCALES>(scale_codes[octet], half);
     }
 };

@@ -83,8 +83,7 @@ private:
     // Visits this lane's words, with their row, their offset in it and the entries left from there on. That count is
     // not clamped to a word, since the assembler would then get its comparison with a word wrong.
     static DEVICE void for_each_word(StageRows rows, auto visit) {
-        const u32 first =
-            (rows.stage / Layout::STAGES_PER_WORD * Layout::ROW_WORDS + lane_index() % Layout::ROW_WORDS) * PER_WORD;
+        const u32 first = (Layout::first_word(rows.stage) + lane_index() % Layout::ROW_WORDS) * PER_WORD;
         const i32 left = rows.view.scale_count - first;
         const u64 offset = offset_of(rows.view.scales, first);
         UNROLL for (u32 turn = 0; turn < TURNS; ++turn) {

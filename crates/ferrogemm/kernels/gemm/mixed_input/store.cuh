@@ -28,8 +28,10 @@ template <class Config> struct MixedInputStore {
     const Tile& tile;
     u32 inbox;
     Barrier delivered;
-    f32 weights_scale = read_tensor_scale<typename Config::Weights::Scale>(parameters.weights.scales, tile.a_batch);
-    f32 tokens_scale = read_tensor_scale<typename Config::Tokens::Scale>(parameters.tokens.scales, tile.b_batch);
+    f32 weights_scale =
+        read_tensor_scale<typename Config::Weights::Scale>(parameters.weights.scales.of_tensor, tile.a_batch);
+    f32 tokens_scale =
+        read_tensor_scale<typename Config::Tokens::Scale>(parameters.tokens.scales.of_tensor, tile.b_batch);
 
     // One thread calls this, and the cluster synchronises before any block hands in a piece.
     static DEVICE void init(Barrier delivered) {
@@ -65,8 +67,8 @@ private:
     }
 
     DEVICE void store(u32 piece, float4 sum) const {
-        constexpr f32 DIVISOR = Dequantizer<Config, typename Config::Weights>::DIVISOR
-                                * Dequantizer<Config, typename Config::Tokens>::DIVISOR;
+        constexpr f32 DIVISOR = DEQUANTIZING_DIVISOR<typename Config::Weights, typename Config::Compute>
+                                * DEQUANTIZING_DIVISOR<typename Config::Tokens, typename Config::Compute>;
         const auto product = [&](f32 value) { return value * DIVISOR * weights_scale * tokens_scale; };
         store_group<Config>(parameters, tile, piece / COL_OCTETS * WARP_ROWS, piece % COL_OCTETS * OCTET,
                             {product(sum.x), product(sum.y), product(sum.z), product(sum.w)});

@@ -9,7 +9,8 @@
 // The consumer threads call this, and each takes a row.
 template <class Config> DEVICE void prefetch_weights(const EarlyPrefetch& weights, const Tile& tile) {
     const i32 first = weights.is_a ? tile.row : tile.col, rows = weights.is_a ? tile.rows : tile.cols;
-    const u32 line_bytes = weights.is_a ? Config::a_line_bytes : LINE_BYTES, begin = tile.k_first * line_bytes;
+    const u32 line_bytes = weights.is_a ? Config::a_line_bytes : Config::b_line_bytes,
+              begin = tile.k_first * line_bytes;
     const u32 end = smaller(begin + smaller(weights.stages, tile.k_count) * line_bytes, weights.k_bytes);
     NO_UNROLL for (i32 row = threadIdx.x; row < rows; row += Config::warpgroups * WARPGROUP_WARPS * WARP_SIZE) {
         const u64 address = byte_address(weights.values, weights.is_a ? tile.a_batch : tile.b_batch, first + row, 0);

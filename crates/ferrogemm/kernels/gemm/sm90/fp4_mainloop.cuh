@@ -6,12 +6,11 @@
 #include "gemm/sm90/mainloop.cuh"
 
 template <class Config> struct Fp4Sum {
-    // Products are only as wide as the tile's live columns, in these steps.
     static constexpr u32 WIDTH_STEP = Config::width_step;
     static_assert(Config::is_swapped && Config::row_steps == 1 && Config::tile_cols % WIDTH_STEP == 0);
     static_assert(Config::b_scale_span == 1 || Config::b_scale_span % WIDTH_STEP == 0);
 
-    static DEVICE void run(Fragment<Config>& total, Stages<Config>& stages, const Tile& tile) {
+    static DEVICE void run(const Parameters&, Fragment<Config>& total, Stages<Config>& stages, const Tile& tile) {
         Held held;
         Fp4Sum{total, stages, held, tile.k_count}.sum(tile);
     }
@@ -39,7 +38,7 @@ template <class Config> struct Fp4Sum {
             set_window(half, window_around(held.scales[half] & 0xff));
         NO_UNROLL while (stages_left > 0) {
             if (!fits_windows()) refit(tile);
-            multiply_narrowest<1, Config::tile_cols / WIDTH_STEP>(tile.cols);
+            multiply_narrowest<Config>(*this, tile.cols);
         }
         UNROLL for (u32 half = 0; half < 2; ++half)
             move_window(half, UNIT_WINDOW);
@@ -133,17 +132,10 @@ template <class Config> struct Fp4Sum {
     }
 
     // Goes on to the end of the tile, or to a stage that needs other windows.
-    template <u32 FEWEST, u32 MOST> DEVICE void multiply_narrowest(i32 cols) {
-        constexpr u32 MIDDLE = (FEWEST + MOST) / 2;
-        if constexpr (FEWEST == MOST) {
-            NO_UNROLL do
-                multiply<MOST * WIDTH_STEP>();
-            while (stages_left > 0 && fits_windows());
-        } else if (cols > i32(MIDDLE * WIDTH_STEP)) {
-            multiply_narrowest<MIDDLE + 1, MOST>(cols);
-        } else {
-            multiply_narrowest<FEWEST, MIDDLE>(cols);
-        }
+    template <u32 COLS> DEVICE void multiply_stages() {
+        NO_UNROLL do
+            multiply<COLS>();
+        while (stages_left > 0 && fits_windows());
     }
 
     template <u32 COLS> DEVICE void multiply() {

@@ -3,36 +3,17 @@
 // E4M3 has room for FP4 times eight neighbouring powers of two. So each row has a window of eight scales. A block's
 // step inside the window goes into its values, and the window's own factor stays with the row's totals.
 #pragma once
+#include "common/fp4_table.cuh"
 #include "common/fragment.cuh"
-#include "common/low_precision.cuh"
-#include "ptx/convert.cuh"
 #include "ptx/shared.cuh"
 #include "ptx/wgmma.cuh"
-
-constexpr u32 EVERY_BYTE = 0x01010101;
-
-// Makes E4M3 values of 2^(step - 1) times the FP4 ones.
-struct Fp4Table {
-    // The eight magnitudes, negated.
-    u32 low, high;
-
-    DEVICE explicit Fp4Table(u32 step) : low(step * 0x08080800 + 0xb4b0a880), high(step * 0x08080808 + 0xc4c0bcb8) {}
-
-    // A code's sign makes the second look-up give zero. `ones` has one in every byte.
-    DEVICE u32 convert(u32 four_codes, u32 ones) const {
-        return permute_bytes(low, high, four_codes & 0x7777) - 0x80 * permute_bytes(ones, ones, four_codes);
-    }
-};
 
 // A window is named by its lowest E8M0 code.
 constexpr u32 WINDOW_STEPS = 8;
 // Totals are in units of one under this window.
-constexpr u32 UNIT_WINDOW = 126;
+constexpr u32 UNIT_WINDOW = E8M0_ONE - 1;
 
-// Further out, moving a window could take totals out of FP32's range.
-DEVICE u32 window_around(i32 code) {
-    return clamp<i32>(code - (WINDOW_STEPS / 2 - 1), UNIT_WINDOW - 40, UNIT_WINDOW + 16);
-}
+DEVICE u32 window_around(i32 code) { return nearest_safe_unit(code - (WINDOW_STEPS / 2 - 2)) - 1; }
 DEVICE bool window_holds(u32 window, u32 low, u32 high) { return low >= window && high < window + WINDOW_STEPS; }
 
 // Where a lane finds its two rows, which are eight apart. A block is the 32 values of one scale and one product.
@@ -47,8 +28,7 @@ struct Fp4Slab {
         u32 row = first + lane_row();
         // Hoisted out of the loop over tiles, the parts of these would take registers from the mainloop.
         asm volatile("" : "+r"(row));
-        return {kept(swizzled<ROW_BYTES>(row * ROW_BYTES) + lane_col()), kept(row * 4),
-                kept(EVERY_BYTE + (threadIdx.x >> 10))};
+        return {kept(swizzled<ROW_BYTES>(row * ROW_BYTES) + lane_col()), kept(row * 4), Fp4Table::kept_ones()};
     }
 
     DEVICE u32 block_address(u32 half, u32 block) const { return (codes ^ block * BLOCK_BYTES) + half * 8 * ROW_BYTES; }
@@ -67,10 +47,8 @@ struct Fp4Slab {
             words[i] = tables[i % 2].convert(words[i], ones);
     }
 
-    // A block of zeros may have any finite scale.
     DEVICE bool needs_scale(u32 half, u32 block) const {
-        const int4 values = load_shared_i32x4(block_address(half, block) - lane_col());
-        return ((values.x | values.y | values.z | values.w) & 0x77777777) != 0 || read_scale(half, block) == 0xff;
+        return ::needs_scale(load_shared_i32x4(block_address(half, block) - lane_col()), read_scale(half, block));
     }
 
     // Finds a window for a row's scales, keeping the present one if that will do, and their steps in it. Each lane

@@ -29,8 +29,8 @@ DEVICE void multiply_tiles(const Parameters& parameters, TileQueue tiles, Stages
         UNROLL for (auto& slab : total.values)
             pin(slab);
         Tile tile = tiles.front();
-        if constexpr (Config::has_fp4_rows) {
-            Config::template Sum<Config>::run(total, stages, tile);
+        if constexpr (Config::has_4_bit_rows) {
+            Config::template Sum<Config>::run(parameters, total, stages, tile);
         } else {
             // A block that hurried through a short tile would fall out of step with those that read
             // the same weights, and from then on fetch them from memory a second time. Tickets keep them in step.
@@ -39,13 +39,17 @@ DEVICE void multiply_tiles(const Parameters& parameters, TileQueue tiles, Stages
         }
         // Such a block has exactly one tile.
         if constexpr (Config::k_splits > 1) meet_for_split_k<Config>();
+        // Each part of K has its own units for restated weights.
+        constexpr bool SCALES_PARTS = SharedLayout<Config>::RESTATES_COLS,
+                       SCALES_WHOLE = SharedLayout<Config>::HAS_TILE_SCALES && !SCALES_PARTS;
+        if constexpr (SCALES_PARTS) tile_scales.apply(total);
         if constexpr (Config::splits_tail) {
             if (!join_tail(parameters, tiles.front(), total)) {
-                if constexpr (SharedLayout<Config>::HAS_TILE_SCALES) tile_scales.skip();
+                if constexpr (SCALES_WHOLE) tile_scales.skip();
                 continue;
             }
         }
-        if constexpr (SharedLayout<Config>::HAS_TILE_SCALES) tile_scales.apply(total);
+        if constexpr (SCALES_WHOLE) tile_scales.apply(total);
         epilogue.store(parameters, tiles.front(), total);
     }
     epilogue.finish();
@@ -61,7 +65,8 @@ template <class Config> DEVICE void prefetch_maps(const Parameters& parameters) 
 
 template <class Config> DEVICE void init_tile_barriers(const TileQueue& tiles, const Stages<Config>& stages) {
     constexpr u32 CONSUMER_WARPS = SharedLayout<Config>::CONSUMER_WARPS;
-    tiles.init(CONSUMER_WARPS + 1 + Config::is_scaled + Config::gathers_tokens + Config::quantizer_warps);
+    tiles.init(CONSUMER_WARPS + 1 + Config::loads_scales + Config::gathers_tokens + Config::quantizer_warps
+               + Config::restating_warps);
     if constexpr (Config::draws_tickets) {
         stages.tile_wanted().init(1);
         stages.ticket_passed().init(1);
@@ -74,7 +79,8 @@ template <class Config> DEVICE void init_tile_barriers(const TileQueue& tiles, c
 }
 
 template <class Config> DEVICE void gemm(const Parameters& parameters) {
-    // The consumer warpgroups come first, then one with the scheduler and the producers, then any quantizers.
+    // The consumer warpgroups come first, then one with the scheduler and the producers, then any that quantize
+    // tokens or restate weights.
     constexpr u32 CONSUMER_WARPS = SharedLayout<Config>::CONSUMER_WARPS;
     constexpr u32 SCHEDULER = CONSUMER_WARPS, OPERAND_LOADER = SCHEDULER + 1, SCALE_LOADER = SCHEDULER + 2,
                   HELPER = SCHEDULER + 3;
@@ -101,12 +107,14 @@ template <class Config> DEVICE void gemm(const Parameters& parameters) {
             load_operands<Config>(parameters, tiles, stages);
         } else if (warp == SCALE_LOADER) {
             if constexpr (Config::gathers_tokens) gather_tokens<Config>(parameters, tiles, stages);
-            else if constexpr (Config::is_scaled) load_scales<Config>(parameters, tiles, stages);
+            else if constexpr (Config::loads_scales) load_scales<Config>(parameters, tiles, stages);
         } else if (warp == HELPER) {
             if constexpr (Config::gathers_tokens) relay_gathered<Config>(tiles, stages);
             else if constexpr (!Config::feeds_tokens) Config::template Schedule<Config>::fill_padding(parameters);
         } else if constexpr (Config::quantizer_warps > 0) {
             TokenQuantizer<Config>::run(parameters, tiles, stages, warp - HELPER - 1);
+        } else if constexpr (Config::restating_warps > 0) {
+            Fp4Restater<Config>::run(tiles, stages, warp - HELPER - 1);
         }
         meet_for_split_k<Config>();
     } else {

@@ -9,10 +9,12 @@
 constexpr i32 MOST_PIECES = 3;
 
 // One operand's part of a tile. When a pair shares it, each block multicasts half of every box to both. A
-// gated operand has one box of gates, and one of ups from `up_distance` lines further on.
-template <class Config, u32 EXTENT, u32 LINE, bool K_MAJOR, bool SHARED, bool GROUPED, bool GATED = false>
+// gated operand has one box of gates, and one of ups from `up_distance` lines further on. A stage takes `DEPTH`
+// lines along K, of `LINE` bytes each.
+template <class Config, u32 EXTENT, u32 LINE, u32 DEPTH, bool K_MAJOR, bool SHARED, bool GROUPED, bool GATED = false>
 struct OperandBoxes {
-    static constexpr u32 LINE_ELEMENTS = LINE / sizeof(typename Config::Input);
+    // Half lines hold four-bit pairs.
+    static constexpr u32 LINE_ELEMENTS = LINE < LINE_BYTES ? LINE : LINE / sizeof(typename Config::Input);
     static constexpr u32 BOXES = GATED ? 2 : K_MAJOR ? 1 : EXTENT / LINE_ELEMENTS;
     static constexpr u32 LINES_PER_BOX = EXTENT / BOXES;
     static constexpr u32 MAPS_TO_EDGE_MAP = 2;
@@ -39,7 +41,7 @@ struct OperandBoxes {
             pieces = is_short ? needed : 1;
             is_dead = live == 0;
             map += is_short * MAPS_TO_EDGE_MAP;
-            return is_short ? spared * LINE : 0;
+            return is_short ? spared * LINE * DEPTH : 0;
         }
         auto lines_for = [&](i32 live) {
             return live > hints.edge_lines ? hints.box_lines : live > 0 ? hints.edge_lines : 0;
@@ -49,12 +51,18 @@ struct OperandBoxes {
         is_dead = own == 0;
         // A choice between two pointers into the parameters can send NVRTC 13.0 into an endless loop.
         map += (own < hints.box_lines) * MAPS_TO_EDGE_MAP;
-        return (2 * hints.box_lines - first - second) * LINE;
+        return (2 * hints.box_lines - first - second) * LINE * DEPTH;
     }
 
     DEVICE void for_each(i32 k_stage, auto visit) const {
         if (is_dead) return;
-        i32 k = k_stage * LINE_ELEMENTS, line = SHARED ? cluster_rank() * (LINES_PER_BOX / 2) : 0;
+        UNROLL for (u32 deep = 0; deep < DEPTH; ++deep)
+            for_each_at((k_stage * DEPTH + deep) * LINE_ELEMENTS,
+                        [&](Corner at, u32 offset) { visit(at, deep * EXTENT * LINE + offset); });
+    }
+
+    DEVICE void for_each_at(i32 k, auto visit) const {
+        const i32 line = SHARED ? cluster_rank() * (LINES_PER_BOX / 2) : 0;
         UNROLL for (u32 box = 0; box < BOXES; ++box) {
             Corner at =
                 K_MAJOR ? Corner{k, origin + line, batch} : Corner{origin + i32(box * LINE_ELEMENTS), k + line, batch};
@@ -111,11 +119,11 @@ DEVICE void load_operands(const Parameters& parameters, TileQueue tiles, Pipelin
     for (; tiles.wait(); tiles.pop()) {
         Tile tile = tiles.front();
         MapPair maps = all_maps.of(parameters, tile);
-        OperandBoxes<Config, Config::tile_rows, Config::a_line_bytes, Config::a_is_k_major, Config::shares_a,
+        OperandBoxes<Config, Config::tile_rows, Config::a_line_bytes, 1, Config::a_is_k_major, Config::shares_a,
                      A_IS_GROUPED>
             a(maps.a, parameters.a, tile.row, tile.a_batch);
-        OperandBoxes<Config, Config::tile_cols / Pipeline::B_PARTS, LINE_BYTES, Config::b_is_k_major,
-                     Config::shares_b && WHOLE_B, B_IS_GROUPED, Config::is_gated && WHOLE_B>
+        OperandBoxes<Config, Config::tile_cols / Pipeline::B_PARTS, Config::b_line_bytes, Config::b_lines,
+                     Config::b_is_k_major, Config::shares_b && WHOLE_B, B_IS_GROUPED, Config::is_gated && WHOLE_B>
             b(maps.b, parameters.b, tile.col, tile.b_batch);
         if constexpr (Schedule::HAS_RAGGED_ROWS)
             if (!tile.spans_group) (Config::is_swapped ? a.policy : b.policy) = l2_policy(false);
@@ -141,16 +149,16 @@ DEVICE void load_operands(const Parameters& parameters, TileQueue tiles, Pipelin
             if (tile.k_count < parameters.tickets.lead_stages && elect_one()) stages.tile_wanted().arrive();
         NO_UNROLL for (i32 k = tile.k_first; k < k_end; ++k, stages.advance()) {
             stages.wait_until_empty();
-            // TMA must not overtake the consumers' own reads of the weights that were here.
-            if constexpr (Config::a_line_bytes < LINE_BYTES) fence_async_proxy();
+            // TMA must not overtake the warps' own reads of the weights that were here.
+            if constexpr (smaller(Config::a_line_bytes, Config::b_line_bytes) < LINE_BYTES) fence_async_proxy();
             if (elect_one()) {
                 if constexpr (Config::draws_tickets)
                     if (k_end - k == parameters.tickets.lead_stages) stages.tile_wanted().arrive();
                 if constexpr (Config::is_compact)
                     if (k_end - k == parameters.next_kernel_lead) allow_next_kernel();
-                stages.full_barrier().arrive_expecting(stage_bytes);
-                a.load(k, stages.a(), stages.full_barrier());
-                b.load(k, stages.b(), stages.full_barrier());
+                stages.landing_barrier().arrive_expecting(stage_bytes);
+                a.load(k, stages.a(), stages.landing_barrier());
+                b.load(k, stages.b(), stages.landing_barrier());
                 if constexpr (Config::prefetches_output) prefetch_output<Config>(parameters, tile, k_end - 1 - k);
             }
             __syncwarp();

@@ -1,6 +1,7 @@
 // The wgmma mainloop: the products of one tile, summed over K, in the registers of one consumer warpgroup.
 #pragma once
 #include "gemm/sm90/col_scales.cuh"
+#include "gemm/sm90/fp4_restater.cuh"
 
 // The tensor cores keep the totals, so their work runs back to back. For 16-bit inputs those are FP32.
 template <class Config> struct DirectSum {
@@ -93,6 +94,19 @@ template <class Config> struct PromotedSum {
                 const auto b = MmaOperand<true>::encoded(operands.address + Layout::A_BYTES / 16);
                 Scales<SLABS> scales;
                 scales.read(total, stage_scales.address);
+                if constexpr (Layout::RESTATES_COLS) {
+                    if (StageNotes<Config>{stage_scales.address + Layout::A_SCALE_BYTES}.is_irregular()) {
+                        add_irregular_stage<Config, SLABS>(total, stages, [&](u32 slab, u32 i) {
+                            return scales.of(slab, 0, i);
+                        });
+                        stages.release();
+                        operands.advance(stages);
+                        stage_scales.advance(stages);
+                        stages.advance();
+                        is_next_full = false;
+                        continue;
+                    }
+                }
 
                 UNROLL for (u32 step = 0; step < Config::col_steps * SLABS; ++step) {
                     const u32 col_step = step / SLABS, slab = step % SLABS;
@@ -138,4 +152,13 @@ DEVICE void mainloop(Fragment<Config>& total, Stages<Config>& stages, u32 live_s
     } else {
         Config::template Sum<Config>::template run<SLABS>(total, stages, k_count);
     }
+}
+
+// Multiplies with the fewest steps of width that cover the live columns, so that work follows them.
+template <class Config, u32 FEWEST = 1, u32 MOST = Config::tile_cols / Config::width_step>
+DEVICE void multiply_narrowest(auto& sum, i32 cols) {
+    constexpr u32 MIDDLE = (FEWEST + MOST) / 2;
+    if constexpr (FEWEST == MOST) sum.template multiply_stages<MOST * Config::width_step>();
+    else if (cols > i32(MIDDLE * Config::width_step)) multiply_narrowest<Config, MIDDLE + 1, MOST>(sum, cols);
+    else multiply_narrowest<Config, FEWEST, MIDDLE>(sum, cols);
 }

@@ -2,7 +2,7 @@
 #pragma once
 #include "common/strided.cuh"
 #include "ptx/dependent_launch.cuh"
-#include "gemm/sm90/fp4_scales.cuh"
+#include "gemm/sm90/weight_scales.cuh"
 #include "gemm/sm90/tile_scales.cuh"
 
 // One lane's share of an operand's scales: one entry for each `SPAN` rows of the tile. `cp.async` takes any
@@ -50,8 +50,8 @@ template <class Config> DEVICE auto col_scales_of(const Parameters& parameters, 
 template <class Config> DEVICE void load_scales(const Parameters& parameters, TileQueue tiles, Stages<Config> stages) {
     using Layout = SharedLayout<Config>;
     TileScales<Config> tile_scales(stages.shared());
-    if constexpr (Config::has_fp4_rows)
-        if (tiles.wait()) Fp4Scales<Config>{parameters, tiles.front()}.prefetch();
+    if constexpr (Layout::HAS_4_BIT_WEIGHTS)
+        if (tiles.wait()) WeightScaleLoader<Config>{parameters, tiles.front()}.prefetch();
     wait_for_previous_kernel();
     for (; tiles.wait(); tiles.pop()) {
         Tile tile = tiles.front();
@@ -60,18 +60,18 @@ template <class Config> DEVICE void load_scales(const Parameters& parameters, Ti
         if constexpr (Layout::COPIES_STAGE_SCALES) {
             NO_UNROLL for (i32 k = 0; k < tile.k_count; ++k, stages.advance()) {
                 stages.wait_until_empty();
-                if constexpr (Config::has_fp4_rows) Fp4Scales<Config>{parameters, tile}.copy(k, stages);
+                if constexpr (Layout::HAS_4_BIT_WEIGHTS) WeightScaleLoader<Config>{parameters, tile}.copy(k, stages);
                 if constexpr (Config::a_scales_stages) a.copy_and_advance(stages.a_scales());
                 if constexpr (Layout::COPIES_COL_SCALES)
                     b.copy_and_advance(stages.b_scales(), col_scale_place<Config>(lane_index()));
-                stages.full_barrier().arrive_after_copies();
+                stages.landing_barrier().arrive_after_copies();
             }
         }
         // Last, since the wait for the previous tile's end would hold up the stages.
-        if constexpr (Layout::HAS_TILE_SCALES) {
+        if constexpr (tile_scales.COPIES_ANY) {
             tile_scales.wait_until_empty();
             if constexpr (Config::a_scales_tile) a.copy_and_advance(tile_scales.of_rows());
-            if constexpr (Config::b_scales_tile) b.copy_and_advance(tile_scales.of_cols());
+            if constexpr (tile_scales.COPIES_OF_COLS) b.copy_and_advance(tile_scales.of_cols());
             tile_scales.full_barrier().arrive_after_copies();
             tile_scales.advance();
         }

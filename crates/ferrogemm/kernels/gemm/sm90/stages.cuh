@@ -1,41 +1,54 @@
 // The shared memory of a GEMM block, and the pipeline of operand stages in it.
 #pragma once
 #include "ptx/wgmma.cuh"
+#include "gemm/scale_entries.cuh"
 #include "gemm/sm90/tile_queue.cuh"
+
+// What comes with a stage of four-bit weights.
+template <class Config, class S = typename Config::Weights> struct WeightScaleLayout {
+    using Scales = EntryLayout<S, typename S::Scale, 0>;
+    using ZeroPoints = EntryLayout<S, typename S::ZeroPoint, Scales::END>;
+    static_assert(ZeroPoints::END <= Config::scale_word_bytes);
+};
 
 template <class Config> struct SharedLayout {
     static constexpr u32 CONSUMER_WARPS = Config::warpgroups * WARPGROUP_WARPS;
-    static constexpr u32 A_BYTES = Config::tile_rows * Config::a_line_bytes, B_BYTES = Config::tile_cols * LINE_BYTES;
+    static constexpr u32 A_BYTES = Config::tile_rows * Config::a_line_bytes,
+                         B_BYTES = Config::tile_cols * Config::b_lines * LINE_BYTES;
+    static constexpr bool RESTATES_COLS = Config::restating_warps > 0,
+                          HAS_4_BIT_WEIGHTS = Config::has_4_bit_rows || RESTATES_COLS;
     static constexpr u32 ROW_SCALE_BYTES = round_up(Config::tile_rows / Config::a_scale_span * 4, 16u),
                          COL_SCALE_BYTES = round_up(Config::tile_cols / Config::b_scale_span * 4, 16u);
     // An operand's scales come with each stage, or once for the tile if they are constant along K.
     static constexpr u32 A_SCALE_BYTES = Config::a_scales_stages * ROW_SCALE_BYTES,
-                         B_SCALE_BYTES = Config::b_scales_stages * COL_SCALE_BYTES;
+                         B_SCALE_BYTES = Config::b_scales_stages * COL_SCALE_BYTES + Config::note_bytes;
     static constexpr bool HAS_TILE_SCALES = Config::a_scales_tile || Config::b_scales_tile;
     // A lane then reads the scales of four of its columns at once.
     static constexpr bool HAS_COL_SCALES_IN_FOURS = Config::b_scale_span == 1 && Config::tile_cols % 16 == 0;
     // Tokens that are quantized on the way lie along the columns, and bring their own scales.
     static constexpr bool QUANTIZES_TOKENS = Config::quantizer_warps > 0;
     static constexpr bool COPIES_COL_SCALES = Config::b_scales_stages && !QUANTIZES_TOKENS,
-                          COPIES_STAGE_SCALES = Config::a_scales_stages || Config::has_fp4_rows || COPIES_COL_SCALES;
+                          COPIES_STAGE_SCALES = Config::a_scales_stages || HAS_4_BIT_WEIGHTS || COPIES_COL_SCALES;
 
     // Swizzled areas come first, since they need 1 KiB alignment.
     static constexpr u32 EPILOGUE = Config::stages * (A_BYTES + B_BYTES);
     static constexpr u32 SCALES = EPILOGUE + CONSUMER_WARPS * Config::epilogue_bytes_per_warp;
-    // The scales of FP4 rows arrive some stages early, so they have places for two laps of the ring.
+    // The scales of four-bit weights arrive some stages early, so they have places for two laps of the ring.
     static constexpr u32 SCALE_WORDS = SCALES + Config::stages * (A_SCALE_BYTES + B_SCALE_BYTES);
     static constexpr u32 A_TILE_SCALES = SCALE_WORDS + 2 * Config::stages * Config::scale_word_bytes;
     static constexpr u32 B_TILE_SCALES = A_TILE_SCALES + Config::a_scales_tile * ROW_SCALE_BYTES;
     static constexpr u32 TILE_SCALE_BARRIERS = B_TILE_SCALES + Config::b_scales_tile * COL_SCALE_BYTES;
     static constexpr u32 TILE_QUEUE = TILE_SCALE_BARRIERS + HAS_TILE_SCALES * Ring<1>::BYTES;
     static constexpr u32 TICKET = TILE_QUEUE + TileQueue::BYTES, TICKET_BARRIERS = TICKET + Config::draws_tickets * 16;
-    static constexpr u32 GATHERED = TICKET_BARRIERS + Config::draws_tickets * 2 * Barrier::BYTES;
-    static constexpr u32 STAGE_BARRIERS = GATHERED + Config::gathers_tokens * Config::stages * Barrier::BYTES;
+    static constexpr bool IS_RELAYED = Config::gathers_tokens || RESTATES_COLS;
+    static constexpr u32 RELAY_BARRIERS = TICKET_BARRIERS + Config::draws_tickets * 2 * Barrier::BYTES;
+    static constexpr u32 STAGE_BARRIERS = RELAY_BARRIERS + IS_RELAYED * Config::stages * Barrier::BYTES;
     static constexpr u32 EPILOGUE_BARRIERS = STAGE_BARRIERS + Ring<Config::stages>::BYTES;
     static_assert(EPILOGUE_BARRIERS + CONSUMER_WARPS * Barrier::BYTES == Config::shared_bytes);
 };
 
-// A stage holds one line along K of every row and column of the tile, with their scales.
+// A stage holds one line along K of every row and column of the tile, with their scales. Under four-bit rows, 16-bit
+// columns have two.
 template <class Config> struct Stages : Ring<Config::stages> {
     using Layout = SharedLayout<Config>;
     // Both blocks of a pair write into each other's stages, so both must free them.
@@ -45,20 +58,33 @@ template <class Config> struct Stages : Ring<Config::stages> {
     DEVICE explicit Stages(u32 shared) : Ring<Config::stages>{shared + Layout::STAGE_BARRIERS} {}
 
     DEVICE void init() const {
-        constexpr u32 OF_COPIES = Config::gathers_tokens ? 1 : Layout::COPIES_STAGE_SCALES ? WARP_SIZE : 0;
-        Ring<Config::stages>::init(1 + OF_COPIES + Layout::QUANTIZES_TOKENS, Layout::CONSUMER_WARPS * SHARERS);
-        if constexpr (Config::gathers_tokens) {
+        constexpr u32 OF_COPIES = Config::gathers_tokens        ? 1
+                                  : Layout::COPIES_STAGE_SCALES ? WARP_SIZE
+                                                                : 0,
+                      OF_LOADS = 1 + OF_COPIES + Layout::QUANTIZES_TOKENS;
+        Ring<Config::stages>::init(
+            Layout::RESTATES_COLS ? Config::restating_warps : OF_LOADS, Layout::CONSUMER_WARPS * SHARERS);
+        if constexpr (Layout::IS_RELAYED) {
             UNROLL for (u32 slot = 0; slot < Config::stages; ++slot)
-                Barrier{shared() + Layout::GATHERED + slot * Barrier::BYTES}.init(WARP_SIZE);
+                Barrier{shared() + Layout::RELAY_BARRIERS + slot * Barrier::BYTES}.init(
+                    Layout::RESTATES_COLS ? OF_LOADS : WARP_SIZE);
         }
     }
 
-    // Gathered rows arrive here first, since they need a fence before the tensor cores may read them.
-    DEVICE Barrier gathered_barrier() const { return {shared() + Layout::GATHERED + this->slot * Barrier::BYTES}; }
+    // Gathered rows arrive here first, since they need a fence before the tensor cores may read them. So does all of
+    // a stage whose weights are to be restated.
+    DEVICE Barrier relay_barrier() const { return {shared() + Layout::RELAY_BARRIERS + this->slot * Barrier::BYTES}; }
+    DEVICE Barrier landing_barrier() const { return Layout::RESTATES_COLS ? relay_barrier() : this->full_barrier(); }
     DEVICE Barrier tile_wanted() const { return {shared() + Layout::TICKET_BARRIERS}; }
     DEVICE Barrier ticket_passed() const { return {tile_wanted().address + Barrier::BYTES}; }
 
     DEVICE void release() const { Ring<Config::stages>::template release<SHARERS>(); }
+
+    // A branch between wgmmas with register operands serialises them. Higher `lane`s than the real ones free nothing.
+    DEVICE void release_without_branch(u32 lane) const {
+        __syncwarp();
+        this->empty_barrier().template arrive_if_among<SHARERS>(lane);
+    }
 
     DEVICE u32 a() const { return shared() + this->slot * (Layout::A_BYTES + Layout::B_BYTES); }
     DEVICE u32 b() const { return a() + Layout::A_BYTES; }

@@ -9,7 +9,13 @@ template <class Config> struct TileScales : Ring<1> {
 
     DEVICE explicit TileScales(u32 shared) : Ring<1>{shared + Layout::TILE_SCALE_BARRIERS} {}
 
-    DEVICE void init() const { Ring<1>::init(WARP_SIZE, Layout::CONSUMER_WARPS); }
+    // The warps that restate weights bring the scales of the columns.
+    static constexpr bool COPIES_OF_COLS = Config::b_scales_tile && !Layout::RESTATES_COLS,
+                          COPIES_ANY = Config::a_scales_tile || COPIES_OF_COLS;
+
+    DEVICE void init() const {
+        Ring<1>::init((COPIES_ANY + Config::restating_warps) * WARP_SIZE, Layout::CONSUMER_WARPS);
+    }
 
     DEVICE u32 of_rows() const { return barriers - Layout::TILE_SCALE_BARRIERS + Layout::A_TILE_SCALES; }
     DEVICE u32 of_cols() const { return barriers - Layout::TILE_SCALE_BARRIERS + Layout::B_TILE_SCALES; }

@@ -41,7 +41,7 @@ DEVICE void gather_tokens(const Parameters& parameters, TileQueue tiles, Stages<
                 copy_word_async(stages.a_scales() + (batch * WARP_SIZE + own_row) * 4,
                                 scales.address + k * sizeof(f32) + u64(sources[batch]) * u32(scales.row_bytes));
             }
-            stages.gathered_barrier().arrive_after_copies();
+            stages.relay_barrier().arrive_after_copies();
         }
     }
     wait_for_own_copies();
@@ -50,7 +50,7 @@ DEVICE void gather_tokens(const Parameters& parameters, TileQueue tiles, Stages<
 template <class Config> DEVICE void relay_gathered(TileQueue tiles, Stages<Config> stages) {
     for (; tiles.wait(); tiles.pop()) {
         NO_UNROLL for (i32 left = tiles.front().k_count; left > 0; --left, stages.advance()) {
-            stages.gathered_barrier().wait(stages.parity);
+            stages.relay_barrier().wait(stages.parity);
             fence_async_proxy();
             if (elect_one()) stages.full_barrier().arrive();
             __syncwarp();

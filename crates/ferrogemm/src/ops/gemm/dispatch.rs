@@ -22,6 +22,7 @@ const DEQUANTIZES_FROM: usize = 512;
 const UNPACKS_FROM: usize = 33;
 /// Up to this many tokens, the mixed-input kernel's smaller tiles share out dense FP4 weights better.
 const THIN_W4A8: usize = 8;
+const THIN_W4A16: usize = 16;
 
 /// An operation that is one product. None of these methods touches memory.
 pub trait Planned {
@@ -110,15 +111,16 @@ fn routes(job: &GemmJob, resources: &Resources, settings: Settings) -> (Route, O
         _ if microscales::describe(product, resources.path).is_some() => {
             (Route::Tiled(None), Some(Route::MixedInput))
         }
-        _ if microscales::of_fp4_weights(product, resources.path).is_some() => {
+        _ if microscales::four_bit_weights(product, resources.path).is_some() => {
             let unpacks = !product.a.is_plain_or_block_fp8();
             let has_words = product
                 .b
                 .scales
                 .is_some_and(|scales| microscales::has_words(&scales, product.factors()[1].1));
             let route = Route::Tiled(unpacks.then_some(Conversion::UnpackScales));
+            let most_thin = if product.a.scales.is_some() { THIN_W4A8 } else { THIN_W4A16 };
             let is_thin =
-                m <= THIN_W4A8 && job.tokens.is_none() && matches!(job.grouping, Grouping::None);
+                m <= most_thin && job.tokens.is_none() && matches!(job.grouping, Grouping::None);
             match (has_words && !unpacks && !is_thin) || unpacking_pays {
                 true => (route, Some(Route::MixedInput)),
                 false => (Route::MixedInput, Some(route)),
@@ -319,12 +321,13 @@ fn repacks(
     let MainKernel::Tiled(problem, _) = main else {
         return (!tma::is_addressable(values, len, cols), false);
     };
+    let is_four_bit = side == 1 && problem.has_four_bit_weights();
     let side = if side == 0 { &problem.a } else { &problem.b };
     let is_addressable = match problem.is_microscaled() && is_padded(values, problem.input) {
         true => tma::is_paddable(values, len, cols),
         false => tma::is_addressable(values, len, cols),
     };
-    let lacks_words = side.microscales.is_some()
+    let lacks_words = (side.microscales.is_some() || is_four_bit)
         && factor.scales.is_some_and(|scales| !microscales::has_words(&scales, shape));
     (side.is_k_major && !is_addressable, lacks_words)
 }

@@ -13,7 +13,7 @@ use crate::ops::gemm::tiled::parameters::{Extents, OperandHints, Parameters};
 use crate::ops::gemm::tiled::problem::Problem;
 use crate::ops::gemm::{sm80, sm90, sm100};
 use crate::tensor::Matrices;
-use crate::{DType, Result, Settings};
+use crate::{Result, Settings};
 
 pub(super) fn launch(plan: &GemmPlan, settings: Settings) -> Launch {
     Launch {
@@ -40,11 +40,9 @@ pub(super) fn bind(
         prefetch_stages: reuse.prefetch_stages as i32,
         ..OperandHints::default()
     };
-    let scales = |factor: &Factor| match &factor.scales {
-        Some(scales) if scales.dtype() == DType::E8M0 => as_words(scales.entries).into(),
-        Some(scales) => scales.entries.into(),
-        None => Strided::default(),
-    };
+    let in_words =
+        |entries: Option<Matrices>| entries.map(as_words).map(Strided::from).unwrap_or_default();
+    let scales = |factor: &Factor| in_words(factor.scales.map(|scales| scales.entries));
     parameters.extents = Extents {
         batch: batch as i32,
         rows: m as i32,
@@ -56,6 +54,9 @@ pub(super) fn bind(
     parameters.b = hints(&product.b.values, plan.locality.b);
     (parameters.k, parameters.alpha) = (product.k as u32, product.alpha);
     (parameters.a_scales, parameters.b_scales) = (scales(&product.a), scales(&product.b));
+    if let (Some(scales), None) = (product.a.scales, product.b.scales) {
+        parameters.b_scales = in_words(scales.zero_points.or(scales.of_tensor));
+    }
     parameters.out = product.out.into();
     parameters.c = product.c.map(Strided::from).unwrap_or_default();
     parameters.bias = product.bias.map(Strided::from).unwrap_or_default();

@@ -62,6 +62,9 @@ impl PrePasses {
                 if let Some(scales) = factor.scales.as_mut().filter(|_| self.repacks_scales[side]) {
                     let shape = microscales::scale_shape(scales, [batch, len, k]);
                     scales.entries = repack(queue, settings, scales.entries, shape, &mut allocate)?;
+                    if let Some(bytes) = &mut scales.zero_points {
+                        *bytes = repack(queue, settings, *bytes, shape, &mut allocate)?;
+                    }
                 }
             }
         }

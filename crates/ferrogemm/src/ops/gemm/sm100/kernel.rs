@@ -206,6 +206,8 @@ impl KernelSpec for BlackwellKernel {
             ("tile_rows", &tiling.rows()),
             ("tile_cols", &tiling.cols),
             ("a_line_bytes", &LINE_BYTES),
+            ("b_line_bytes", &LINE_BYTES),
+            ("b_lines", &1),
             ("cluster_size", &tiling.cluster.size()),
             ("k_splits", &tiling.cluster.k_splits()),
             ("stages", &self.stages),

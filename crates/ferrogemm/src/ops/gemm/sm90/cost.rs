@@ -1,5 +1,6 @@
 //! Prices a workload. Several limits bound a kernel, and the tightest one sets its time.
 
+use super::kernel::WeightConversion::{Restated, W4a8, W4a16};
 use super::skew::Exposure;
 use super::workload::Workload;
 use crate::ops::gemm::fitted::{CLOCKS_PER_MICROSECOND, cost_model, soft_max};
@@ -49,6 +50,17 @@ cost_model! { CostModel {
     /// A warpgroup's time from one such stage to the next, and that for each column.
     fp4_step: 312.0,
     fp4_step_column: 2.19,
+    /// The same four under 16-bit tokens.
+    fp4_16_slab: 300.0,
+    fp4_16_column: 2.0,
+    fp4_16_step: 500.0,
+    fp4_16_step_column: 1.0,
+    /// A factor on the power that those products draw, and one for two slabs to a warpgroup.
+    fp4_16_energy: 1.0,
+    fp4_16_two_slabs: 1.0,
+    /// For restating a stage in shared memory: what it adds to the products' time, and the least it takes.
+    fp4_restated_extra: 80.0,
+    fp4_restated_stage: 500.0,
     /// Extra for reads of FP4, whose lines are half as long and whose scales are gathered.
     fp4_reads: 0.0468,
     /// For transposing and storing 16 columns of a slab.
@@ -145,8 +157,11 @@ impl CostModel {
         let l2 = stages * work.fetched_bytes / 128.0 * self.l2_line;
         let l2_delay = if work.is_guess { self.grouped_l2_delay } else { self.l2_delay };
         let memory = self.memory(work) + l2_delay * l2;
-        let tensor_energy =
-            if work.kernel.is_promoted { self.tensor_energy } else { self.unscaled_tensor_energy };
+        let tensor_energy = match work.kernel.is_promoted {
+            true => self.tensor_energy,
+            false if work.kernel.has_four_bit_rows() => self.fp4_16_energy * self.tensor_energy,
+            false => self.unscaled_tensor_energy,
+        };
         let stage_energy = tensor_energy * tensor_clocks(work, work.mean_slabs)
             + self.shared_energy * shared_lines(work, work.mean_slabs);
         let power =
@@ -180,6 +195,7 @@ impl CostModel {
         let Tiling { warpgroups, row_steps, cols, .. } = kernel.tiling;
         let of_rows = match (warpgroups, row_steps, kernel.is_promoted) {
             (3, _, true) => self.three_promoting_warpgroups,
+            (_, 2, false) if kernel.has_four_bit_rows() => self.fp4_16_two_slabs,
             (3, _, false) => self.three_warpgroups,
             (_, 2, true) => self.two_promoted_slabs,
             (_, 2, false) => self.two_slabs,
@@ -220,7 +236,7 @@ impl CostModel {
                         + if tiling.is_compact { 0.0 } else { self.exclusive_reads }
                 }
             }
-            + if work.kernel.has_fp4_rows { self.fp4_reads } else { 0.0 }
+            + if work.kernel.four_bit_weights.is_some() { self.fp4_reads } else { 0.0 }
             + if is_crowded { self.crowded_reads } else { 0.0 }
             + if work.reads_weights_once { 0.0 } else { self.repeated_reads };
         CLOCKS_PER_MICROSECOND
@@ -233,8 +249,11 @@ impl CostModel {
         let steps = (work.critical_slabs / kernel.tiling.warpgroups as f32).max(1.0);
         let cols = work.cols;
         let chain = match kernel.is_promoted {
+            false if kernel.has_four_bit_rows() => {
+                steps * (self.fp4_16_step + self.fp4_16_step_column * cols)
+            }
             false => self.unscaled_step,
-            true if kernel.has_fp4_rows => self.fp4_step + self.fp4_step_column * cols,
+            true if kernel.has_four_bit_rows() => self.fp4_step + self.fp4_step_column * cols,
             true => {
                 let promotion = match kernel.promotes_by_column() {
                     true if kernel.has_registers_for_scale_products() => self.prepared_promotion,
@@ -253,10 +272,14 @@ impl CostModel {
             0 => 0.0,
             warps => (self.quantized_stage + self.quantized_token * cols) / warps as f32,
         };
-        let converting = match kernel.has_fp4_rows {
-            true => work.critical_slabs * (self.fp4_slab + self.fp4_column * cols),
-            false => 0.0,
+        let converting = match kernel.conversion() {
+            Some(W4a8) => work.critical_slabs * (self.fp4_slab + self.fp4_column * cols),
+            Some(W4a16) => work.critical_slabs * (self.fp4_16_slab + self.fp4_16_column * cols),
+            Some(Restated) => self.fp4_restated_stage,
+            None => 0.0,
         };
+        let restating =
+            if kernel.conversion() == Some(Restated) { self.fp4_restated_extra } else { 0.0 };
         let limits = [
             sharers * converting,
             sharers * tensor_clocks(work, work.critical_slabs),
@@ -276,7 +299,7 @@ impl CostModel {
             Cluster::SharedCols => self.shared_cols_stage,
             Cluster::Single | Cluster::SplitK(_) => 0.0,
         };
-        (soft_max(limits, self.stage_sharpness) + waiting)
+        (soft_max(limits, self.stage_sharpness) + waiting + restating)
             * if is_pair && work.is_guess { 1.0 + self.grouped_pair } else { 1.0 }
     }
 
@@ -308,12 +331,13 @@ impl CostModel {
 }
 
 fn tensor_clocks(work: &Workload, slabs: f32) -> f32 {
-    2.0 * slabs * work.cols
+    2.0 * slabs * work.cols * work.kernel.lines(true) as f32
 }
 
 fn shared_lines(work: &Workload, slabs: f32) -> f32 {
     let kernel = &work.kernel;
     let scale_reads =
         if kernel.promotes_by_column() { work.cols / kernel.tiling.row_steps as f32 } else { 0.0 };
-    slabs * (64.0 * kernel.col_steps() as f32 + work.cols + scale_reads) + work.stage_bytes / 128.0
+    slabs * (64.0 * kernel.col_steps() as f32 + work.cols * kernel.lines(true) as f32 + scale_reads)
+        + work.stage_bytes / 128.0
 }

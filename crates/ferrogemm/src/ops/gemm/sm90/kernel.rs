@@ -1,19 +1,34 @@
 //! One Hopper GEMM kernel: how it spends shared memory and registers.
 
 use super::turns;
-use crate::DType;
 use crate::device::Resources;
 use crate::kernel::{BARRIER_BYTES, LINE_BYTES, WARP_SIZE};
 use crate::ops::gemm::feed::{Feed, MOST_QUANTIZED_TOKENS};
 use crate::ops::gemm::tiled::epilogue::{Epilogue, common_power_of_two, output_bytes_per_warp};
+use crate::ops::gemm::tiled::microscales::WORD_BYTES;
 use crate::ops::gemm::tiled::problem::{Problem, Schedule};
 use crate::ops::gemm::tiled::tiling::{Cluster, SLAB_ROWS, Tiling};
+use crate::{DType, Format};
 
 const MAX_STAGES: u32 = 24;
 const TILE_QUEUE_BYTES: u32 = 256;
 /// A mailbox and two barriers.
 const TICKET_BYTES: u32 = 32;
 const PIECE_LINES: u32 = 32;
+
+const RESTATED_COLS: u32 = 128;
+/// Two boxes of 64 bytes a row.
+const RESTATED_STAGING_BYTES: u32 = 2048;
+
+/// How four-bit weights become an operand of the tensor cores.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum WeightConversion {
+    /// To 16 bits, or to E4M3, in the consumers' registers.
+    W4a16,
+    W4a8,
+    /// To E4M3 in shared memory, once for many more tokens.
+    Restated,
+}
 
 /// Everything that changes a GEMM kernel's code. Sizes and strides are not among it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -33,8 +48,9 @@ pub struct HopperKernel {
     pub(crate) a_scales_tile: bool,
     pub(crate) b_scales_tile: bool,
     pub(crate) is_promoted: bool,
-    /// Whether the rows are MXFP4 weights, which the consumers convert in registers.
-    pub(crate) has_fp4_rows: bool,
+    /// Consumers convert these in registers if they are the rows, and further warps restate them in
+    /// shared memory if they are the columns.
+    pub(crate) four_bit_weights: Option<Format>,
     pub(crate) feed: Option<Feed>,
     /// The type of the labels, if it reads any itself, and the rows of a window of them.
     pub(crate) label: Option<DType>,
@@ -66,9 +82,9 @@ impl HopperKernel {
                 common_power_of_two(tiling.cols / col_steps(problem.is_promoted, tiling.cols), 128)
             },
             a_scales_tile: a.scales_tile,
-            b_scales_tile: b.scales_tile,
+            b_scales_tile: b.scales_tile || problem.restates_weights(&tiling),
             is_promoted: problem.is_promoted,
-            has_fp4_rows: problem.has_fp4_weights(),
+            four_bit_weights: problem.four_bit_weights,
             feed: problem.feed,
             label: problem.labels.map(|labels| labels.dtype),
             window_rows: problem.window_rows(&tiling),
@@ -89,13 +105,48 @@ impl HopperKernel {
             || kernel.mma_cols() / 2 + 26 > kernel.even_registers();
         let splits_twice =
             tiling.splits_tail && (tiling.cluster.k_splits() > 1 || kernel.window_rows.is_some());
-        // Warps read such stages themselves, which a pair's signals would not order before its loads.
-        let can_convert = tiling.is_swapped && !tiling.cluster.shares_an_operand();
         let is_possible = !(whole_tiles_only || uneven_halves || spills || splits_twice)
             && kernel.can_feed()
-            && (!kernel.has_fp4_rows || can_convert);
+            && kernel.can_convert(resources);
         (is_possible && kernel.stages >= 3 && kernel.registers_needed() <= kernel.register_limit())
             .then_some(kernel)
+    }
+
+    /// Warps read four-bit stages themselves, which a pair's signals would not order before the other
+    /// block's loads. In W4A8's rare stages, that goes for the tokens too.
+    fn can_convert(&self, resources: &Resources) -> bool {
+        let Tiling { cluster, cols, warpgroups, row_steps, is_compact, .. } = self.tiling;
+        match self.conversion() {
+            None => true,
+            Some(WeightConversion::W4a16) => cluster != Cluster::SharedRows,
+            Some(WeightConversion::W4a8) => !cluster.shares_an_operand() && row_steps == 1,
+            // Its rare stages sum in another order than those of swapped tiles.
+            Some(WeightConversion::Restated) => {
+                self.is_scaled()
+                    && (warpgroups, cols, is_compact) == (2, RESTATED_COLS, false)
+                    && cluster != Cluster::SharedCols
+                    && self.feed.is_none()
+                    && resources.may_split_k
+            }
+        }
+    }
+
+    pub(crate) fn conversion(&self) -> Option<WeightConversion> {
+        self.four_bit_weights.map(|_| match (self.tiling.is_swapped, self.is_scaled()) {
+            (true, false) => WeightConversion::W4a16,
+            (true, true) => WeightConversion::W4a8,
+            (false, _) => WeightConversion::Restated,
+        })
+    }
+
+    pub(super) fn has_four_bit_rows(&self) -> bool {
+        self.four_bit_weights.is_some() && self.tiling.is_swapped
+    }
+
+    /// A thread for each column.
+    pub(super) fn restating_warps(&self) -> u32 {
+        let restates = self.conversion() == Some(WeightConversion::Restated);
+        u32::from(restates) * RESTATED_COLS / WARP_SIZE
     }
 
     fn can_feed(&self) -> bool {
@@ -130,12 +181,25 @@ impl HopperKernel {
 
     /// The bytes of one of an operand's lines.
     pub(super) fn line_bytes(&self, is_b: bool) -> u32 {
-        if self.has_fp4_rows && !is_b { LINE_BYTES / 2 } else { LINE_BYTES }
+        let is_four_bit = self.four_bit_weights.is_some() && is_b != self.tiling.is_swapped;
+        if is_four_bit { LINE_BYTES / 2 } else { LINE_BYTES }
     }
 
-    /// Its products' widths are the multiples of this. Only FP4 weights have more than one.
+    /// The lines that each of an operand's rows has in a stage.
+    pub(super) fn lines(&self, is_b: bool) -> u32 {
+        1 + u32::from(is_b && self.conversion() == Some(WeightConversion::W4a16))
+    }
+
+    /// Its products' widths are the multiples of this. Each width takes a mainloop of its own.
     pub(super) fn width_step(&self) -> u32 {
-        if self.has_fp4_rows { self.mma_cols().min(16) } else { self.mma_cols() }
+        let cols = self.mma_cols();
+        match self.conversion() {
+            Some(WeightConversion::W4a8) => cols.min(16),
+            Some(WeightConversion::W4a16) if self.schedule == Schedule::RowGroups => {
+                common_power_of_two(cols, if cols > 96 { 32 } else { 16 })
+            }
+            _ => cols,
+        }
     }
 
     /// A tall tile takes a short group's rows in boxes of this many, or none if this is zero.
@@ -159,7 +223,8 @@ impl HopperKernel {
 
     /// One more warpgroup is the producer: it schedules and loads.
     pub(crate) fn threads(&self) -> u32 {
-        (self.tiling.warpgroups + 1) * 128 + self.quantizer_warps() * WARP_SIZE
+        (self.tiling.warpgroups + 1) * 128
+            + (self.quantizer_warps() + self.restating_warps()) * WARP_SIZE
     }
 
     pub(crate) fn col_steps(&self) -> u32 {
@@ -176,6 +241,7 @@ impl HopperKernel {
         let needed = self.registers_needed();
         match (self.tiling.warpgroups, self.tiling.is_compact) {
             _ if needed <= self.even_registers() => None,
+            _ if self.restating_warps() > 0 => Some((216, 40)),
             (1, true) => Some((216, 40)),
             (2, true) => Some((104, 32)),
             // With fewer, each of the gather's copies waits for the last one to give up its address.
@@ -199,11 +265,13 @@ impl HopperKernel {
         const BOOKKEEPING: u32 = 16;
         let totals = self.tiling.row_steps * self.tiling.cols / 2;
         if !self.is_promoted {
-            return totals + 2 * BOOKKEEPING;
+            // Three blocks of operands, and their scales.
+            let converting = u32::from(self.has_four_bit_rows()) * self.tiling.row_steps * 32;
+            return totals + converting + 2 * BOOKKEEPING;
         }
         let col_scales = if self.promotes_by_column() { self.mma_cols() / 4 } else { 8 };
         // The operand, and each row's window and scales.
-        let converting = if self.has_fp4_rows { 20 } else { 0 };
+        let converting = if self.has_four_bit_rows() { 20 } else { 0 };
         totals + self.mma_cols() / 2 + col_scales + converting + BOOKKEEPING
     }
 
@@ -213,7 +281,9 @@ impl HopperKernel {
     }
 
     pub(crate) fn epilogue_bytes_per_warp(&self) -> u32 {
-        self.epilogue.shared_bytes_per_warp(&self.tiling, self.output)
+        let bytes = self.epilogue.shared_bytes_per_warp(&self.tiling, self.output);
+        let is_short = self.restating_warps() > 0 && self.epilogue.chunk_row_bytes() > 0;
+        if is_short { RESTATED_STAGING_BYTES } else { bytes }
     }
 
     /// Whether a warp has staging for its whole share of a tile.
@@ -222,12 +292,23 @@ impl HopperKernel {
     }
 
     pub(crate) fn operand_bytes(&self) -> u32 {
-        self.tiling.rows() * self.line_bytes(false) + self.tiling.cols * self.line_bytes(true)
+        self.tiling.rows() * self.line_bytes(false)
+            + self.tiling.cols * self.lines(true) * LINE_BYTES
     }
 
-    /// For the scales of one stage's FP4 rows. The spare bytes put the next stage's in other banks.
+    /// For the scales and zero points of one stage's four-bit weights. The spare bytes put the next
+    /// stage's in other banks.
     pub(super) fn scale_word_bytes(&self) -> u32 {
-        if self.has_fp4_rows { self.tiling.rows() * 4 + 32 } else { 0 }
+        self.four_bit_weights.map_or(0, |format| {
+            let of_scales = LINE_BYTES as usize / format.block()[1] * format.scale().size();
+            let words = of_scales.div_ceil(WORD_BYTES) + usize::from(format.has_zero_points());
+            self.operand(!self.tiling.is_swapped).0 * (words * WORD_BYTES) as u32 + 32
+        })
+    }
+
+    /// What the restating warps tell the consumers of each stage: eight bytes a column, and flags.
+    pub(super) fn note_bytes(&self) -> u32 {
+        if self.restating_warps() > 0 { 8 * RESTATED_COLS + 16 } else { 0 }
     }
 
     /// The bytes of the scales that come once for a tile, or else of those in each stage.
@@ -236,8 +317,8 @@ impl HopperKernel {
             let counts = self.is_scaled() && scales_tile == of_tile;
             if counts { (extent / span * 4).next_multiple_of(16) } else { 0 }
         };
-        let of_rows = match self.has_fp4_rows {
-            true => u32::from(!of_tile) * 2 * self.scale_word_bytes(),
+        let of_rows = match self.has_four_bit_rows() {
+            true => 0,
             false => bytes(self.tiling.rows(), self.a_scale_span, self.a_scales_tile),
         };
         of_rows + bytes(self.tiling.cols, self.b_scale_span, self.b_scales_tile)
@@ -246,7 +327,10 @@ impl HopperKernel {
     fn stage_bytes(&self) -> u32 {
         self.operand_bytes()
             + self.scale_bytes(false)
-            + (2 + u32::from(self.feed == Some(Feed::Gather))) * BARRIER_BYTES
+            + 2 * self.scale_word_bytes()
+            + self.note_bytes()
+            + (2 + u32::from(self.feed == Some(Feed::Gather) || self.restating_warps() > 0))
+                * BARRIER_BYTES
     }
 
     fn fixed_bytes(&self) -> u32 {

@@ -65,7 +65,7 @@ pub(crate) fn set_maps(
         let box_lines = (extent / boxes / sharers).min(len as u32);
         let encode = |lines| tma::encode(queue, values, [batch, len, cols], lines, line_bytes);
         *map = encode(box_lines)?;
-        *stage_bytes += boxes * sharers * box_lines * line_bytes;
+        *stage_bytes += boxes * sharers * box_lines * line_bytes * kernel.lines(is_b);
         // The last tile gets a shorter box: TMA takes five times as long to fill a line past the
         // end with zeros as to fetch one.
         let edge_lines = match problem.schedule {

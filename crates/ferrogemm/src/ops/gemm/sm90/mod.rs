@@ -38,10 +38,18 @@ const UNPROMOTED: &[Family] = &[
     (2, 2, &[96, 128, 144, 160, 176, 192]),
 ];
 
-const FP4_WEIGHTS: &[Family] = &[
+const W4A8: &[Family] = &[
     (1, 1, &[8, 16, 32, 64]),
     (2, 1, &[8, 16, 32, 64, 96, 128]),
     (3, 1, &[8, 16, 32, 64, 80, 96]),
+    (2, 2, &[128]),
+];
+
+const W4A16: &[Family] = &[
+    (1, 1, &[8, 16, 32, 64, 128]),
+    (2, 1, &[8, 16, 32, 48, 64, 96, 128, 160, 192, 256]),
+    (3, 1, &[8, 16, 32, 48, 64, 96, 128, 160, 192]),
+    (2, 2, &[32, 64, 96, 128]),
 ];
 
 const CLUSTERS: &[Cluster] = &[
@@ -57,8 +65,9 @@ const CLUSTERS: &[Cluster] = &[
 
 /// Every tiling for the problem's input type, whether or not it suits the problem.
 pub(super) fn tilings(problem: &Problem) -> impl Iterator<Item = Tiling> + use<> {
-    let families = match (problem.has_fp4_weights(), problem.is_promoted) {
-        (true, _) => FP4_WEIGHTS,
+    let families = match (problem.has_four_bit_weights(), problem.is_promoted) {
+        (true, true) => W4A8,
+        (true, false) => W4A16,
         (false, true) => PROMOTED,
         (false, false) => UNPROMOTED,
     };
@@ -97,9 +106,9 @@ fn suits(problem: &Problem, tiling: &Tiling) -> bool {
     let (a, b) = problem.sides(tiling.is_swapped);
     let is_thin = a.len.min(b.len) <= 128;
     let orientation_helps = match tiling.is_swapped {
-        true if problem.feed.is_some() || problem.has_fp4_weights() => true,
+        true if problem.feed.is_some() || problem.has_four_bit_weights() => true,
         true => (b.len <= 128 && b.len < a.len) || (b.has_output_lines && !a.has_output_lines),
-        false => true,
+        false => !problem.has_four_bit_weights() || a.len > 64,
     };
     let cluster_helps = match tiling.cluster {
         Cluster::Single => true,
@@ -117,15 +126,17 @@ fn suits(problem: &Problem, tiling: &Tiling) -> bool {
         || is_widest_quantizing
         || b.len <= tiling.cols
         || (is_thin && !tiling.is_swapped && tiling.cols >= 16);
-    // FP4 weights have no unswapped tiles to take many tokens instead.
-    let is_wide_for_fp4 = problem.has_fp4_weights() && tiling.cols >= 64;
+    // Four-bit weights have few unswapped tiles, or none, to take many tokens instead.
+    let is_wide_for_fp4 = problem.has_four_bit_weights() && tiling.cols >= 64;
     let one_pass = !(tiling.is_swapped && is_thin)
         || 2 * tiling.cols >= b.len
         || is_widest_quantizing
         || is_wide_for_fp4;
     // With block scales along the columns, a wide tile always beats a tall one.
-    let height_helps =
-        tiling.row_steps == 1 || !problem.is_promoted || (b.has_row_scales && !b.scales_tile);
+    let height_helps = tiling.row_steps == 1
+        || !problem.is_promoted
+        || problem.has_four_bit_weights()
+        || (b.has_row_scales && !b.scales_tile);
     // Narrow tiles read their rows more often, and only serve to occupy every multiprocessor.
     let is_large = !is_thin && u64::from(a.len) * u64::from(b.len) > 1 << 22;
     orientation_helps

@@ -68,7 +68,7 @@ impl Exposure {
             } else {
                 0.0
             },
-            swapped: if tiling.is_swapped && !problem.has_fp4_weights() {
+            swapped: if tiling.is_swapped && !problem.has_four_bit_weights() {
                 (problem.a.len as f32 / SWAPPED_ROWS).min(1.0)
             } else {
                 0.0

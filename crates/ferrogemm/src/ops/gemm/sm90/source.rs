@@ -1,12 +1,13 @@
 //! Prints a GEMM kernel as a C++ struct with named fields.
 
-use super::kernel::HopperKernel;
+use super::kernel::{HopperKernel, WeightConversion};
 use crate::jit::KernelSpec;
 use crate::kernel::source::{Constants, Source, member_templates};
 use crate::kernel::wgmma::Wgmma;
 use crate::ops::gemm::feed::Feed;
 use crate::ops::gemm::tiled::epilogue::Epilogue;
 use crate::ops::gemm::tiled::tiling::Cluster;
+use crate::{DType, Format};
 
 impl KernelSpec for HopperKernel {
     fn name(&self) -> String {
@@ -15,7 +16,7 @@ impl KernelSpec for HopperKernel {
             self.label.map(|_| if self.window_rows.is_some() { "windows" } else { "labels" });
         let traits =
             [labels, self.draws_tickets.then_some("tickets"), self.feed.map(Feed::in_words)];
-        let weights = if self.has_fp4_rows { "_mxfp4" } else { "" };
+        let weights = self.four_bit_weights.map_or(String::new(), |format| format!("_{format}"));
         let name =
             format!("ferrogemm_{kind}_{}{weights}_{}_{}", self.input, self.output, self.tiling);
         traits.into_iter().flatten().fold(name, |name, word| format!("{name}_{word}"))
@@ -32,10 +33,11 @@ impl KernelSpec for HopperKernel {
             None => self.schedule.header_and_type(),
         };
         let (epilogue_header, epilogue) = self.epilogue.header_and_type();
-        let (sum_header, sum) = match (self.has_fp4_rows, self.is_promoted) {
-            (true, _) => ("fp4_mainloop", "Fp4Sum"),
-            (false, true) => ("mainloop", "PromotedSum"),
-            (false, false) => ("mainloop", "DirectSum"),
+        let (sum_header, sum) = match (self.conversion(), self.is_promoted) {
+            (Some(WeightConversion::W4a16), _) => ("w4a16_mainloop", "W4a16Sum"),
+            (Some(WeightConversion::W4a8), _) => ("fp4_mainloop", "Fp4Sum"),
+            (_, true) => ("mainloop", "PromotedSum"),
+            (_, false) => ("mainloop", "DirectSum"),
         };
         let (consumer_registers, producer_registers) = self.register_split().unwrap_or_default();
         let types = [
@@ -56,9 +58,14 @@ impl KernelSpec for HopperKernel {
             ("k_splits", &tiling.cluster.k_splits()),
             ("stages", &self.stages),
             ("a_line_bytes", &self.line_bytes(false)),
+            ("b_line_bytes", &self.line_bytes(true)),
+            ("b_lines", &self.lines(true)),
             ("width_step", &self.width_step()),
             ("scale_word_bytes", &self.scale_word_bytes()),
-            ("has_fp4_rows", &self.has_fp4_rows),
+            ("has_4_bit_rows", &self.has_four_bit_rows()),
+            ("restating_warps", &self.restating_warps()),
+            ("note_bytes", &self.note_bytes()),
+            ("loads_scales", &(self.is_scaled() || self.four_bit_weights.is_some())),
             ("a_scale_span", &self.a_scale_span),
             ("b_scale_span", &self.b_scale_span),
             ("chunk_row_bytes", &self.epilogue.chunk_row_bytes()),
@@ -69,8 +76,10 @@ impl KernelSpec for HopperKernel {
             ("is_compact", &tiling.is_compact),
             ("is_swapped", &tiling.is_swapped),
             ("is_gated", &(self.epilogue == Epilogue::Gated)),
-            ("is_scaled", &self.is_scaled()),
-            ("a_scales_stages", &(self.is_scaled() && !self.a_scales_tile && !self.has_fp4_rows)),
+            (
+                "a_scales_stages",
+                &(self.is_scaled() && !self.a_scales_tile && !self.has_four_bit_rows()),
+            ),
             ("b_scales_stages", &(self.is_scaled() && !self.b_scales_tile)),
             ("a_scales_tile", &self.a_scales_tile),
             ("b_scales_tile", &self.b_scales_tile),
@@ -94,7 +103,7 @@ impl KernelSpec for HopperKernel {
             let mma = Wgmma {
                 input: self.input,
                 cols: steps * self.width_step(),
-                a_in_registers: self.has_fp4_rows,
+                a_in_registers: self.has_four_bit_rows(),
                 a_is_k_major: self.a_is_k_major,
                 b_is_k_major: self.b_is_k_major,
             };
@@ -103,13 +112,35 @@ impl KernelSpec for HopperKernel {
         let mmas: String = (1..=self.mma_cols() / self.width_step()).map(mma).collect();
         let parts =
             member_templates(&[("Schedule", schedule), ("Sum", sum), ("Epilogue", epilogue)]);
+        let weights = self.four_bit_weights;
         self.schedule
             .declare_parameters(Source::new())
+            .config(
+                "FourBitWeights",
+                &[
+                    ("Values", weights.map(Format::element)),
+                    ("Scale", weights.map(Format::scale)),
+                    (
+                        "ZeroPoint",
+                        weights.filter(|format| format.has_zero_points()).map(|_| DType::U8),
+                    ),
+                ],
+                &[
+                    ("rows", &self.operand(!tiling.is_swapped).0),
+                    ("k_per_scale", &weights.map_or(0, |format| format.block()[1])),
+                ],
+                "",
+            )
             .include(&format!("gemm/epilogue/{epilogue_header}"))
             .include(&format!("gemm/schedule/{schedule_header}"))
             .include(&format!("gemm/sm90/{sum_header}"))
             .include("gemm/sm90/gemm")
-            .config("Config", &types, constants, &format!("{parts}\n{mmas}"))
+            .config(
+                "Config",
+                &types,
+                constants,
+                &format!("    using Weights = FourBitWeights;\n{parts}\n{mmas}"),
+            )
             .finish(&self.name(), self.threads(), tiling.blocks_per_sm(), "gemm<Config>")
     }
 }

@@ -79,7 +79,7 @@ impl Workload {
                 b.len.div_ceil(tiling.cols),
                 tiling.cluster.k_splits(),
             );
-            let multiplied = match kernel.has_fp4_rows {
+            let multiplied = match kernel.has_four_bit_rows() {
                 true => b.len.next_multiple_of(kernel.width_step()),
                 false => b.len.next_multiple_of(tiling.cols),
             };
@@ -111,15 +111,19 @@ impl Workload {
         let (a, b) = problem.sides(tiling.is_swapped);
         let lines = |len: u32, extent: u32| if is_guess { extent } else { len.min(extent) };
         let a_bytes = lines(a.len, tiling.rows()) * kernel.line_bytes(false);
-        let b_bytes = match kernel.has_fp4_rows {
+        let b_bytes = match kernel.has_four_bit_rows() {
             true => mean_cols as u32,
             false => lines(b.len, tiling.cols),
-        } * LINE_BYTES;
+        } * kernel.line_bytes(true)
+            * kernel.lines(true);
         let fetched =
             |bytes: u32, sharing| if tiling.cluster == sharing { bytes / 2 } else { bytes };
         let (a_fetched, b_fetched) =
             (fetched(a_bytes, Cluster::SharedRows), fetched(b_bytes, Cluster::SharedCols));
-        let a_share = kernel.line_bytes(false) as f32 / LINE_BYTES as f32;
+        let value_bytes = |is_b| match kernel.line_bytes(is_b) < LINE_BYTES {
+            true => 0.5,
+            false => problem.input.size() as f32,
+        };
         let at_peak =
             |bytes: f32| problem.batch as f32 * bytes / (1e3 * resources.memory_gb_per_s as f32);
         let output_passes = if problem.addend == Addend::None { 1 } else { 2 };
@@ -146,9 +150,8 @@ impl Workload {
             fetched_bytes: (a_fetched + b_fetched) as f32,
             cold_bytes: if a.len > b.len { a_fetched } else { b_fetched } as f32,
             read_microseconds: at_peak(
-                (a.len as f32 * a_share + b.len as f32)
-                    * problem.k as f32
-                    * problem.input.size() as f32,
+                (a.len as f32 * value_bytes(false) + b.len as f32 * value_bytes(true))
+                    * problem.k as f32,
             ),
             write_microseconds: at_peak(
                 a.len as f32 * b.len as f32 * (output_passes * problem.output.size()) as f32,

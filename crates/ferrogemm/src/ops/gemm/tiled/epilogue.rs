@@ -37,9 +37,12 @@ impl Epilogue {
             }
             Cluster::SplitK(_) => Self::SplitK,
             _ if b.has_output_lines && line_bytes.is_multiple_of(32) => {
-                Self::Staged { row_bytes: common_power_of_two(line_bytes, 128), adds_to_output }
+                // Narrower boxes leave room for a fourth stage of restated weights.
+                let widest = if problem.restates_weights(tiling) { 64 } else { 128 };
+                Self::Staged { row_bytes: common_power_of_two(line_bytes, widest), adds_to_output }
             }
-            _ if problem.has_fp4_weights()
+            _ if problem.has_four_bit_weights()
+                && tiling.is_swapped
                 && a.has_output_lines
                 && problem.output.size() == 2
                 && tiling.cols.is_multiple_of(TURNED_COLS) =>

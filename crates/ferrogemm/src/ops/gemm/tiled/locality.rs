@@ -3,6 +3,7 @@
 use super::problem::{Addend, Problem, Schedule};
 use super::tiling::Tiling;
 use crate::device::Resources;
+use crate::kernel::LINE_BYTES;
 use crate::ops::gemm::feed::Feed;
 
 /// About what memory delivers to each multiprocessor in the gap between two kernels. More than
@@ -53,15 +54,15 @@ impl Locality {
                 true => (weights(tiling.rows().min(a.len), is_read_once), OperandReuse::default()),
                 false => (OperandReuse::default(), weights(tiling.cols.min(b.len), is_read_once)),
             }
-        } else if a.len > b.len || problem.has_fp4_weights() {
+        } else if if problem.has_four_bit_weights() { tiling.is_swapped } else { a.len > b.len } {
             (weights(tiling.rows().min(a.len), b.len <= cluster_cols), OperandReuse::default())
         } else {
             (OperandReuse::default(), weights(tiling.cols.min(b.len), a.len <= cluster_rows))
         };
 
         // A band's rows stay in L2, in both of its halves, while the columns stream past once.
-        let row_bytes =
-            u64::from(problem.k_stages().max(1)) * u64::from(problem.weight_line_bytes());
+        let line_bytes = if tiling.is_swapped { problem.weight_line_bytes() } else { LINE_BYTES };
+        let row_bytes = u64::from(problem.k_stages().max(1)) * u64::from(line_bytes);
         // An output that is read and written takes that room.
         let room = if problem.addend == Addend::Output { 0 } else { l2_bytes / 6 };
         let band_rows = (room / row_bytes).max(LOWEST_BAND) as u32;

@@ -1,12 +1,14 @@
-//! Operands whose E8M0 scales a tiled kernel takes as they are: both for Blackwell's tensor cores,
-//! or the weights for Hopper's W4A8 mainloop.
+//! Operands whose small scales a tiled kernel takes as they are: both for Blackwell's tensor cores,
+//! or four-bit weights on Hopper.
 
 use crate::device::KernelPath;
-use crate::format::{MX_BLOCK, PER_WORD, Scales};
+use crate::format::{MX_BLOCK, Scales};
 use crate::kernel::LINE_BYTES;
 use crate::ops::gemm::job::Product;
 use crate::tensor::Matrices;
 use crate::{DType, Format};
+
+pub(crate) const WORD_BYTES: usize = 4;
 
 /// An operand whose E8M0 scales the kernel applies. The problem's input is then `E2M1x2` if both
 /// operands are FP4 that stays packed, and otherwise `E4M3`, for a byte to each value.
@@ -40,13 +42,19 @@ pub(crate) fn describe(product: &Product, path: KernelPath) -> Option<(DType, [M
     (has_whole_lines || !sides.iter().any(is_fp4)).then_some((DType::E4M3, sides))
 }
 
-/// The weights' scales, if they are MXFP4 under block FP8 and the path converts them to E4M3.
-pub(crate) fn of_fp4_weights(product: &Product, path: KernelPath) -> Option<Microscales> {
-    let takes = path == KernelPath::Hopper
-        && product.k > 0
-        && product.a.scales.is_some_and(|scales| scales.has_fp8_blocks())
-        && product.b.scales.is_some_and(|scales| scales.format == Format::MXFP4);
-    takes.then_some(Microscales { element: DType::E2M1x2, rows: 1, depth: MX_BLOCK as u32 })
+/// The weights' format, if it has four bits and the path converts them to the tokens' type, exactly
+/// or as every route rounds them.
+pub(crate) fn four_bit_weights(product: &Product, path: KernelPath) -> Option<Format> {
+    let (a, format) = (&product.a, product.b.scales?.format);
+    let suits_tokens = match a.scales {
+        Some(scales) => scales.has_fp8_blocks() && format == Format::MXFP4,
+        None => {
+            format == Format::NVFP4
+                || (format, a.values.dtype) == (Format::MXFP4, DType::BF16)
+                || (format.block()[0] == 1 && product.b.rounding_under(a).is_some())
+        }
+    };
+    (path == KernelPath::Hopper && product.k > 0 && suits_tokens).then_some(format)
 }
 
 /// The shape of the scales of a stack of this shape.
@@ -55,21 +63,27 @@ pub(crate) fn scale_shape(scales: &Scales, [batch, len, k]: [usize; 3]) -> [usiz
     [batch, rows, count]
 }
 
-/// Whether those scales lie in aligned words of four. The last must be whole too, since it is copied
-/// as one.
+/// Whether those scales, and any zero points, lie in aligned words. The last must be whole too, since
+/// it is copied as one.
 pub(crate) fn has_words(scales: &Scales, shape: [usize; 3]) -> bool {
-    let (bytes, [.., count]) = (scales.entries, scale_shape(scales, shape));
-    let is_aligned =
-        (bytes.address as usize | bytes.batch_stride | bytes.row_stride).is_multiple_of(PER_WORD);
-    let are_whole = bytes.col_stride == 1 && (scales.is_padded || count.is_multiple_of(PER_WORD));
-    bytes.dtype == DType::I32 || count == 0 || (is_aligned && are_whole)
+    let [.., count] = scale_shape(scales, shape);
+    let in_words = |entries: Matrices| {
+        let per_word = WORD_BYTES / entries.dtype.size();
+        let is_aligned = (entries.address as usize).is_multiple_of(WORD_BYTES)
+            && (entries.batch_stride | entries.row_stride).is_multiple_of(per_word);
+        let are_whole =
+            entries.col_stride == 1 && (scales.is_padded || count.is_multiple_of(per_word));
+        entries.dtype == DType::I32 || count == 0 || (is_aligned && are_whole)
+    };
+    in_words(scales.entries) && scales.zero_points.is_none_or(in_words)
 }
 
 /// Entries that pass [`has_words`], as those words.
 pub(crate) fn as_words(entries: Matrices) -> Matrices {
-    if entries.dtype == DType::I32 {
+    let per_word = WORD_BYTES / entries.dtype.size();
+    if per_word == 1 {
         return entries;
     }
-    let words = Matrices::rows(entries.address, DType::I32, entries.row_stride / PER_WORD);
-    Matrices { batch_stride: entries.batch_stride / PER_WORD, ..words }
+    let words = Matrices::rows(entries.address, DType::I32, entries.row_stride / per_word);
+    Matrices { batch_stride: entries.batch_stride / per_word, ..words }
 }

@@ -122,6 +122,7 @@ kernel_struct! {
         /// A compact block lets the next kernel start when this many stages are left to load.
         next_kernel_lead: i32,
         a_scales: Strided,
+        /// The 16-bit tokens of W4A16 have none, and leave this to the weights' zero points or tensor scale.
         b_scales: Strided,
         out: Strided,
         c: Strided,

@@ -2,13 +2,13 @@
 
 use super::microscales::{self, Microscales};
 use super::tiling::Tiling;
-use crate::DType;
 use crate::device::{KernelPath, Resources};
 use crate::format::{Factor, SCALE_BLOCK};
 use crate::kernel::{LINE_BYTES, tma};
 use crate::ops::gemm::feed::Feed;
 use crate::ops::gemm::job::{GemmJob, Grouping, Groups, Product, RowForm};
 use crate::tensor::Matrices;
+use crate::{DType, Format};
 
 /// A launch has fewer tiles than this.
 pub(crate) const TILE_LIMIT: u32 = 1 << 28;
@@ -105,6 +105,8 @@ pub(crate) struct Problem {
     pub b: Side,
     pub k: u32,
     pub input: DType,
+    /// The format of weights that Hopper's kernel converts to the input type.
+    pub four_bit_weights: Option<Format>,
     pub output: DType,
     pub addend: Addend,
     pub bias: Option<DType>,
@@ -135,8 +137,9 @@ impl Problem {
         let product @ &Product { m, n, k, out, .. } = &job.product;
         let (input, [of_a, of_b]) = match microscales::describe(product, path) {
             Some((input, sides)) => (input, sides.map(Some)),
-            None => (product.a.values.dtype, [None, microscales::of_fp4_weights(product, path)]),
+            None => (product.a.values.dtype, [None; 2]),
         };
+        let four_bit_weights = microscales::four_bit_weights(product, path);
         // Nothing here may depend on M, or batch-invariant mode would not hold.
         let may_scale_tiles = path == KernelPath::Hopper
             && k > SCALE_BLOCK
@@ -150,7 +153,7 @@ impl Problem {
                 .scales
                 .is_some_and(|scales| scales.rows_per_scale() == 1 || len == 1),
             scales_tile: may_scale_tiles
-                && microscales.is_none()
+                && factor.values.dtype == DType::E4M3
                 && factor.scales.is_some_and(|scales| scales.entries.col_stride == 0),
             has_output_lines,
             microscales,
@@ -175,6 +178,7 @@ impl Problem {
         };
         // Gates and ups come in two boxes, whose lines run along K.
         b.is_k_major |= job.gated.is_some();
+        a.is_k_major |= four_bit_weights.is_some();
         let [batch, typical_m, _, typical_k] = job.typical_sizes().map(|size| size as u32);
         Self {
             schedule,
@@ -183,6 +187,7 @@ impl Problem {
             b,
             k: typical_k,
             input,
+            four_bit_weights,
             output: out.dtype,
             addend: match product.c {
                 None => Addend::None,
@@ -201,9 +206,13 @@ impl Problem {
     }
 
     pub fn k_stages(&self) -> u32 {
-        self.k.div_ceil(
-            LINE_BYTES / self.input.size() as u32 * self.input.values_per_element() as u32,
-        )
+        let line = LINE_BYTES / self.input.size() as u32 * self.input.values_per_element() as u32;
+        self.k.div_ceil(line * self.token_lines())
+    }
+
+    /// The lines that one token has in a stage. Four-bit weights come 128 along K at a time.
+    pub fn token_lines(&self) -> u32 {
+        if self.has_four_bit_weights() { self.input.size() as u32 } else { 1 }
     }
 
     /// The rows of one turn, if blocks go through the labels window by window.
@@ -216,14 +225,18 @@ impl Problem {
         self.a.microscales.is_some()
     }
 
-    /// Whether the weights are converted in registers, which takes a swapped tile.
-    pub fn has_fp4_weights(&self) -> bool {
-        self.b.microscales.is_some() && !self.is_microscaled()
+    pub fn has_four_bit_weights(&self) -> bool {
+        self.four_bit_weights.is_some()
+    }
+
+    /// Whether they lie along the tile's columns, and so have to be converted in shared memory.
+    pub fn restates_weights(&self, tiling: &Tiling) -> bool {
+        self.has_four_bit_weights() && !tiling.is_swapped
     }
 
     /// The bytes of one weight's row in a stage.
     pub fn weight_line_bytes(&self) -> u32 {
-        if self.has_fp4_weights() { LINE_BYTES / 2 } else { LINE_BYTES }
+        if self.has_four_bit_weights() { LINE_BYTES / 2 } else { LINE_BYTES }
     }
 
     pub fn is_scaled(&self) -> bool {
