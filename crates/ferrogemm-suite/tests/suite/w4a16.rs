@@ -79,7 +79,7 @@ fn scales_far_apart(target: &Target) {
         });
     }
     let mut operands = [a, b];
-    let stream = &with_tiling(target, "256x32_swapped", None);
+    let stream = &with_tiling(target, "192x32_swapped", None);
     let (expected, clean) = case.run(stream, &operands);
     expected.check(&clean, Data::Exact);
 

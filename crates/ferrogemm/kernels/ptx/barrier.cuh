@@ -102,20 +102,6 @@ struct Barrier {
         asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" : : "r"(in_block(address, rank)) : "memory");
     }
 
-    // The same, if `rank` is that of one of the cluster's first `BLOCKS` blocks.
-    template <u32 BLOCKS> DEVICE void arrive_if_among(u32 rank) const {
-        if constexpr (BLOCKS == 1)
-            asm volatile("{ .reg .pred p; setp.eq.u32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }"
-                         :
-                         : "r"(address), "r"(rank)
-                         : "memory");
-        else
-            asm volatile("{ .reg .pred p; setp.lt.u32 p, %1, %2; @p mbarrier.arrive.shared::cluster.b64 _, [%0]; }"
-                         :
-                         : "r"(in_block(address, rank % BLOCKS)), "r"(rank), "n"(BLOCKS)
-                         : "memory");
-    }
-
     // Has cluster scope, and passes on what a fence before it has released.
     DEVICE void signal_block(u32 rank) const {
         asm volatile("mbarrier.arrive.relaxed.cluster.shared::cluster.b64 _, [%0];"

@@ -44,7 +44,7 @@ template <class Config> struct RowGroupSchedule {
                 whole.spans_group = Config::is_swapped ? whole.cols <= ClusterTile<Config>::COLS
                                                        : whole.rows <= ClusterTile<Config>::ROWS;
                 Tile tile = ClusterTile<Config>::within(whole, index, all.band_height);
-                if constexpr (IS_BALANCED && !Config::is_swapped) even_out(tile, whole);
+                if constexpr (IS_BALANCED) even_out(tile, whole);
                 return tile;
             });
         });
@@ -67,14 +67,23 @@ template <class Config> struct RowGroupSchedule {
         turns.finish(passed);
     }
 
-    // Shares a group's slabs evenly among its tiles, so that those which read the same weights keep in step.
+    // Shares a group's slabs, or steps of width, evenly among its tiles, so that those which read the same weights keep
+    // in step.
     static DEVICE void even_out(Tile& tile, const Tile& group) {
-        constexpr u32 SLAB_ROWS = 64, BLOCKS = ClusterTile<Config>::ROWS / Config::tile_rows;
-        const u32 tiles = ceil_div<u32>(group.rows, ClusterTile<Config>::ROWS) * BLOCKS;
-        const EvenShare slabs(ceil_div<u32>(group.rows, SLAB_ROWS), u32(tile.row - group.row) / Config::tile_rows,
-                              tiles);
-        tile.row = group.row + slabs.first * SLAB_ROWS;
-        tile.rows = smaller<u32>(larger<i32>(group.row + group.rows - tile.row, 0), slabs.count * SLAB_ROWS);
+        constexpr u32 SLAB_ROWS = 64;
+        using Cluster = ClusterTile<Config>;
+        if constexpr (!Config::is_swapped)
+            share<SLAB_ROWS, Config::tile_rows, Cluster::ROWS>(tile.row, tile.rows, group.row, group.rows);
+        else if constexpr (Config::has_4_bit_rows)
+            share<Config::width_step, Config::tile_cols, Cluster::COLS>(tile.col, tile.cols, group.col, group.cols);
+    }
+
+    template <u32 STEP, u32 OF_TILE, u32 OF_CLUSTER>
+    static DEVICE void share(i32& first, i32& count, i32 start, i32 len) {
+        const u32 tiles = ceil_div<u32>(len, OF_CLUSTER) * (OF_CLUSTER / OF_TILE);
+        const EvenShare steps(ceil_div<u32>(len, STEP), u32(first - start) / OF_TILE, tiles);
+        first = start + steps.first * STEP;
+        count = smaller<u32>(larger<i32>(start + len - first, 0), steps.count * STEP);
     }
 
     // Run by a warp that is otherwise idle. Each block takes every so-many-th row of padding.

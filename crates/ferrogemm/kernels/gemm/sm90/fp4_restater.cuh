@@ -28,11 +28,12 @@ template <class Config> struct Fp4Restater {
         const u32 row = warp * WARP_SIZE + lane_index();
         TileScales<Config> tile_scales(stages.shared());
         for (; tiles.wait(); tiles.pop()) {
+            const i32 cols = tiles.front().cols;
             // Zero until the first stage sets it.
             u32 unit = 0;
-            NO_UNROLL for (i32 left = uniform(tiles.front().k_count); left > 0; --left, stages.advance()) {
+            NO_UNROLL for (i32 left = tiles.front().k_count; left > 0; --left, stages.advance()) {
                 stages.landing_barrier().wait(stages.parity);
-                restate(tiles, stages, row, unit);
+                restate(stages, row, i32(row) < cols, unit);
             }
             tile_scales.wait_until_empty();
             store_shared(tile_scales.of_cols() + row * 4, unit << 23);
@@ -41,7 +42,7 @@ template <class Config> struct Fp4Restater {
         }
     }
 
-    static DEVICE void restate(const TileQueue& tiles, const Stages<Config>& stages, u32 row, u32& unit) {
+    static DEVICE void restate(const Stages<Config>& stages, u32 row, bool is_live, u32& unit) {
         // Hoisted out of the loop, the addresses would take registers that the codes need.
         asm volatile("" : "+r"(row));
         const u32 source = stages.b() + swizzled<ROW_BYTES>(row * ROW_BYTES);
@@ -50,7 +51,7 @@ template <class Config> struct Fp4Restater {
         bool is_regular = true;
         // A scale outside the window sets a higher bit of its byte.
         if (before == 0 || ((steps | steps + (16 - STEPS) * EVERY_BYTE) & 0xf0f0f0f0) != 0) {
-            const bool fits = refit(source, scales, i32(row) < tiles.front().cols, unit, steps, lacking);
+            const bool fits = refit(source, scales, is_live, unit, steps, lacking);
             is_regular = fits && (before == 0 || unit == before);
         }
 

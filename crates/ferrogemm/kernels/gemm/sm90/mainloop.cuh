@@ -93,7 +93,8 @@ template <class Config> struct PromotedSum {
                 const auto a = MmaOperand<true>::encoded(operands.address + total.first_slab_row() * LINE_BYTES / 16);
                 const auto b = MmaOperand<true>::encoded(operands.address + Layout::A_BYTES / 16);
                 Scales<SLABS> scales;
-                scales.read(total, stage_scales.address);
+                if constexpr (Layout::HAS_EARLY_ROW_SCALES) scales.read(total, stages.early_row_scales());
+                else scales.read(total, stage_scales.address);
                 if constexpr (Layout::RESTATES_COLS) {
                     if (StageNotes<Config>{stage_scales.address + Layout::A_SCALE_BYTES}.is_irregular()) {
                         add_irregular_stage<Config, SLABS>(total, stages, [&](u32 slab, u32 i) {

@@ -61,7 +61,7 @@ template <class Config> DEVICE void load_scales(const Parameters& parameters, Ti
             NO_UNROLL for (i32 k = 0; k < tile.k_count; ++k, stages.advance()) {
                 stages.wait_until_empty();
                 if constexpr (Layout::HAS_4_BIT_WEIGHTS) WeightScaleLoader<Config>{parameters, tile}.copy(k, stages);
-                if constexpr (Config::a_scales_stages) a.copy_and_advance(stages.a_scales());
+                if constexpr (Layout::COPIES_ROW_SCALES) a.copy_and_advance(stages.a_scales());
                 if constexpr (Layout::COPIES_COL_SCALES)
                     b.copy_and_advance(stages.b_scales(), col_scale_place<Config>(lane_index()));
                 stages.landing_barrier().arrive_after_copies();

@@ -19,8 +19,11 @@ template <class Config> struct SharedLayout {
                           HAS_4_BIT_WEIGHTS = Config::has_4_bit_rows || RESTATES_COLS;
     static constexpr u32 ROW_SCALE_BYTES = round_up(Config::tile_rows / Config::a_scale_span * 4, 16u),
                          COL_SCALE_BYTES = round_up(Config::tile_cols / Config::b_scale_span * 4, 16u);
+    // A tile that restates its weights has so many tokens that their scales are best fetched with those of the weights.
+    static constexpr bool HAS_EARLY_ROW_SCALES = RESTATES_COLS && Config::a_scales_stages && Config::a_scale_span == 1,
+                          COPIES_ROW_SCALES = Config::a_scales_stages && !HAS_EARLY_ROW_SCALES;
     // An operand's scales come with each stage, or once for the tile if they are constant along K.
-    static constexpr u32 A_SCALE_BYTES = Config::a_scales_stages * ROW_SCALE_BYTES,
+    static constexpr u32 A_SCALE_BYTES = COPIES_ROW_SCALES * ROW_SCALE_BYTES,
                          B_SCALE_BYTES = Config::b_scales_stages * COL_SCALE_BYTES + Config::note_bytes;
     static constexpr bool HAS_TILE_SCALES = Config::a_scales_tile || Config::b_scales_tile;
     // A lane then reads the scales of four of its columns at once.
@@ -80,12 +83,6 @@ template <class Config> struct Stages : Ring<Config::stages> {
 
     DEVICE void release() const { Ring<Config::stages>::template release<SHARERS>(); }
 
-    // A branch between wgmmas with register operands serialises them. Higher `lane`s than the real ones free nothing.
-    DEVICE void release_without_branch(u32 lane) const {
-        __syncwarp();
-        this->empty_barrier().template arrive_if_among<SHARERS>(lane);
-    }
-
     DEVICE u32 a() const { return shared() + this->slot * (Layout::A_BYTES + Layout::B_BYTES); }
     DEVICE u32 b() const { return a() + Layout::A_BYTES; }
 
@@ -100,6 +97,10 @@ template <class Config> struct Stages : Ring<Config::stages> {
         return shared() + Layout::SCALE_WORDS
                + (stages_ahead > 0 && place >= 2 * Config::stages ? place - 2 * Config::stages : place)
                      * Config::scale_word_bytes;
+    }
+
+    DEVICE u32 early_row_scales(u32 stages_ahead = 0) const {
+        return scale_words(stages_ahead) + WeightScaleLayout<Config>::ZeroPoints::END;
     }
 
     DEVICE u32 shared() const { return this->barriers - Layout::STAGE_BARRIERS; }

@@ -31,6 +31,10 @@ template <class Config> struct WeightScaleLoader {
             copy_entries<typename Layout::Scales>(scales(), k, stages.scale_words(ahead));
             copy_entries<typename Layout::ZeroPoints>(parameters.b_scales, k, stages.scale_words(ahead));
         }
+        if constexpr (SharedLayout<Config>::HAS_EARLY_ROW_SCALES) {
+            if (tile.rows > 0 && stage % BATCH == 0 && stage + i32(ahead) < tile.k_count)
+                copy_of_tokens(k, stages.early_row_scales(ahead));
+        }
         __syncwarp();
     }
 
@@ -45,6 +49,13 @@ private:
     DEVICE u64 address_of(const Strided& words, u32 row, u32 word) const {
         return Config::is_swapped ? byte_address(words, tile.a_batch, tile.row + row, word)
                                   : byte_address(words, tile.b_batch, tile.col + row, word);
+    }
+
+    DEVICE void copy_of_tokens(u32 k, u32 place) const {
+        u64 source = byte_address(parameters.a_scales, tile.a_batch, tile.row + lane_row(), k);
+        _Pragma("unroll 4") for (i32 row = lane_row(); row < tile.rows;
+                                 row += ROWS, source += ROWS * parameters.a_scales.row_bytes)
+            copy_word_async(place + row * WORD_BYTES, source);
     }
 
     template <class Entries> DEVICE void copy_entries(const Strided& words, u32 k, u32 place) const {

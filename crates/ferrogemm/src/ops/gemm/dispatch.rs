@@ -22,7 +22,9 @@ const DEQUANTIZES_FROM: usize = 512;
 const UNPACKS_FROM: usize = 33;
 /// Up to this many tokens, the mixed-input kernel's smaller tiles share out dense FP4 weights better.
 const THIN_W4A8: usize = 8;
-const THIN_W4A16: usize = 16;
+const THIN_W4A16: usize = 32;
+/// The same for the mean group. Only the tiled kernel follows uneven ones.
+const THIN_W4A16_GROUPS: usize = 12;
 
 /// An operation that is one product. None of these methods touches memory.
 pub trait Planned {
@@ -118,10 +120,13 @@ fn routes(job: &GemmJob, resources: &Resources, settings: Settings) -> (Route, O
                 .scales
                 .is_some_and(|scales| microscales::has_words(&scales, product.factors()[1].1));
             let route = Route::Tiled(unpacks.then_some(Conversion::UnpackScales));
-            let most_thin = if product.a.scales.is_some() { THIN_W4A8 } else { THIN_W4A16 };
-            let is_thin =
-                m <= most_thin && job.tokens.is_none() && matches!(job.grouping, Grouping::None);
-            match (has_words && !unpacks && !is_thin) || unpacking_pays {
+            let most_thin = match (product.a.scales, &job.grouping) {
+                (Some(_), Grouping::None) if job.tokens.is_none() => THIN_W4A8,
+                (Some(_), _) => 0,
+                (None, Grouping::None) => THIN_W4A16,
+                (None, _) => THIN_W4A16_GROUPS,
+            };
+            match (has_words && !unpacks && m > most_thin) || unpacking_pays {
                 true => (route, Some(Route::MixedInput)),
                 false => (Route::MixedInput, Some(route)),
             }

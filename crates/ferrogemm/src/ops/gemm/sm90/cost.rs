@@ -51,16 +51,15 @@ cost_model! { CostModel {
     fp4_step: 312.0,
     fp4_step_column: 2.19,
     /// The same four under 16-bit tokens.
-    fp4_16_slab: 300.0,
+    fp4_16_slab: 330.0,
     fp4_16_column: 2.0,
     fp4_16_step: 500.0,
     fp4_16_step_column: 1.0,
-    /// A factor on the power that those products draw, and one for two slabs to a warpgroup.
+    /// A factor on the power that those products draw.
     fp4_16_energy: 1.0,
-    fp4_16_two_slabs: 1.0,
     /// For restating a stage in shared memory: what it adds to the products' time, and the least it takes.
-    fp4_restated_extra: 80.0,
-    fp4_restated_stage: 500.0,
+    fp4_restated_extra: 150.0,
+    fp4_restated_stage: 700.0,
     /// Extra for reads of FP4, whose lines are half as long and whose scales are gathered.
     fp4_reads: 0.0468,
     /// For transposing and storing 16 columns of a slab.
@@ -195,7 +194,6 @@ impl CostModel {
         let Tiling { warpgroups, row_steps, cols, .. } = kernel.tiling;
         let of_rows = match (warpgroups, row_steps, kernel.is_promoted) {
             (3, _, true) => self.three_promoting_warpgroups,
-            (_, 2, false) if kernel.has_four_bit_rows() => self.fp4_16_two_slabs,
             (3, _, false) => self.three_warpgroups,
             (_, 2, true) => self.two_promoted_slabs,
             (_, 2, false) => self.two_slabs,
@@ -250,7 +248,7 @@ impl CostModel {
         let cols = work.cols;
         let chain = match kernel.is_promoted {
             false if kernel.has_four_bit_rows() => {
-                steps * (self.fp4_16_step + self.fp4_16_step_column * cols)
+                self.fp4_16_step + self.fp4_16_step_column * cols
             }
             false => self.unscaled_step,
             true if kernel.has_four_bit_rows() => self.fp4_step + self.fp4_step_column * cols,

@@ -125,6 +125,7 @@ impl HopperKernel {
                 self.is_scaled()
                     && (warpgroups, cols, is_compact) == (2, RESTATED_COLS, false)
                     && cluster != Cluster::SharedCols
+                    && !self.tiling.stages_whole_output
                     && self.feed.is_none()
                     && resources.may_split_k
             }
@@ -266,7 +267,7 @@ impl HopperKernel {
         let totals = self.tiling.row_steps * self.tiling.cols / 2;
         if !self.is_promoted {
             // Three blocks of operands, and their scales.
-            let converting = u32::from(self.has_four_bit_rows()) * self.tiling.row_steps * 32;
+            let converting = if self.has_four_bit_rows() { 32 } else { 0 };
             return totals + converting + 2 * BOOKKEEPING;
         }
         let col_scales = if self.promotes_by_column() { self.mma_cols() / 4 } else { 8 };
@@ -302,8 +303,15 @@ impl HopperKernel {
         self.four_bit_weights.map_or(0, |format| {
             let of_scales = LINE_BYTES as usize / format.block()[1] * format.scale().size();
             let words = of_scales.div_ceil(WORD_BYTES) + usize::from(format.has_zero_points());
-            self.operand(!self.tiling.is_swapped).0 * (words * WORD_BYTES) as u32 + 32
+            self.operand(!self.tiling.is_swapped).0 * (words * WORD_BYTES) as u32
+                + u32::from(self.has_early_row_scales()) * self.tiling.rows() * 4
+                + 32
         })
+    }
+
+    /// Whether the tokens' scales are fetched with those.
+    fn has_early_row_scales(&self) -> bool {
+        self.restating_warps() > 0 && !self.a_scales_tile && self.a_scale_span == 1
     }
 
     /// What the restating warps tell the consumers of each stage: eight bytes a column, and flags.
@@ -317,7 +325,7 @@ impl HopperKernel {
             let counts = self.is_scaled() && scales_tile == of_tile;
             if counts { (extent / span * 4).next_multiple_of(16) } else { 0 }
         };
-        let of_rows = match self.has_four_bit_rows() {
+        let of_rows = match self.has_four_bit_rows() || self.has_early_row_scales() {
             true => 0,
             false => bytes(self.tiling.rows(), self.a_scale_span, self.a_scales_tile),
         };
