@@ -42,6 +42,17 @@ def native_calls(monkeypatch):
 
     for name in ("linear", "moe", "grouped_gemm"):
         monkeypatch.setattr(_native, name, counted(name, getattr(_native, name)))
+
+    def counted_layer(call):
+        def count(*args):
+            output = call(*args)
+            counts.update(["linear"] * (output is not None))
+            return output
+
+        return count
+
+    for name in ("call_layer", "run_layer"):
+        monkeypatch.setattr(_native, name, counted_layer(getattr(_native, name)))
     ferrogemm.patch_transformers()
     yield counts
     hooks.uninstall()

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from . import _native
 from ._errors import ArgumentTypeError, InvalidArgumentError, UnsupportedError
+from ._models.eager import EagerLayer
 from ._models.linear import linear as _linear
 from ._models.precision import (
     FLOAT_TYPES,
@@ -114,7 +115,7 @@ def _is_guarded(tensor: object) -> bool:
     return isinstance(tensor, _WeightCopy) and not isinstance(tensor, torch.nn.Parameter)
 
 
-class FrozenLinear(Linear):
+class FrozenLinear(EagerLayer, Linear):
     """A linear layer over a weight that is quantized already. Gradients reach its input and bias.
 
     Casts such as `half()` leave the quantized buffers alone. `weight` is a dequantized copy in
@@ -181,7 +182,7 @@ class FrozenLinear(Linear):
         weight = weight.T if self._is_transposed else weight
         return weight if _is_compiling() else weight.as_subclass(_WeightCopy)
 
-    def forward(self, input: Tensor) -> Tensor:
+    def _general_forward(self, input: Tensor) -> Tensor:
         return _linear(input, self.quantized_weight, self.bias)
 
     def frozen(self) -> Linear:

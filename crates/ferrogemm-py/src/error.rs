@@ -55,6 +55,13 @@ impl Failure {
         }
     }
 
+    /// Whether other arguments could have avoided it.
+    pub fn blames_argument(&self, py: Python<'_>) -> bool {
+        self.0.is_instance_of::<exceptions::InvalidArgumentError>(py)
+            || self.0.is_instance_of::<exceptions::ArgumentTypeError>(py)
+            || self.0.is_instance_of::<exceptions::UnsupportedError>(py)
+    }
+
     #[cold]
     pub fn unsupported(argument: &str, what: impl Display) -> Self {
         ferrogemm::Error::Unsupported(format!("{argument}: no kernel takes {what}")).into()

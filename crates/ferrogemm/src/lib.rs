@@ -48,6 +48,7 @@ pub mod internals {
     pub use crate::ops::gemm::internals::*;
     pub use crate::ops::indexer::internals::*;
     pub use crate::ops::linear::sample::{BlockDiagonalLayer, LinearLayer};
+    pub use crate::ops::linear::shared::QuantizedInput;
     pub use crate::ops::moe::internals::*;
     pub use crate::ops::pack_scales::{Grouping, PackScales};
     pub use crate::ops::prenorm::DualPrenormGemm;

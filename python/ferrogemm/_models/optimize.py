@@ -16,6 +16,7 @@ from torch.nn import Module
 from .._errors import ArgumentTypeError, InvalidArgumentError
 from ..nn import FrozenLinear, Linear
 from .choice import choose
+from .eager import share_inputs
 from .experts import FrozenExperts, frozen_stack
 from .modules import (
     identity,
@@ -53,6 +54,7 @@ def optimize_model(model: Module, config: Policy | Mapping[str, Any] | str = "fp
         for name in names:
             rows[name] = LayerReport(name, precision, error, before[name], 0, skipped)
     _leave_fused_paths(model)
+    share_inputs(model)
     if any(isinstance(module, (FrozenLinear, FrozenExperts)) for module in model.modules()):
         _prepare_saving(model)
     if not any(row.precision for row in rows.values()):

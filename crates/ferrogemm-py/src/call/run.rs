@@ -102,7 +102,7 @@ impl<'py> Call<'py> {
         &self,
         work: impl FnOnce(&Stream) -> ferrogemm::Result<()> + Send,
     ) -> Result<()> {
-        let stream = self.stream()?.with_settings(self.settings);
+        let stream = self.stream()?;
         // Nothing else would order the work before that of a library which hides its stream.
         let must_wait = matches!(self.first.get(), Some((_, Owner::Other(_, None))));
         Ok(self.py.detach(|| {
@@ -121,14 +121,16 @@ impl<'py> Call<'py> {
         })
     }
 
-    fn stream(&self) -> Result<Stream> {
+    /// The current one, under the call's settings.
+    pub fn stream(&self) -> Result<Stream> {
         let Some((Device::Cuda(ordinal), owner)) = self.first.get() else {
-            return Ok(Stream::cpu());
+            return Ok(Stream::cpu().with_settings(self.settings));
         };
         wheels::offer(self.py)?;
         let gpu = Gpu::open(*ordinal)?;
         // SAFETY: libraries' streams belong to the primary context, and the current one outlives the call.
         let stream = unsafe { Stream::from_raw(&gpu, self.stream_handle()?.unwrap_or(0)) };
+        let stream = stream.with_settings(self.settings);
         Ok(match owner {
             Owner::Torch(..) => stream.with_allocator(&TorchAllocator),
             Owner::Other(..) => stream,

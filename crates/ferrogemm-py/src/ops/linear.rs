@@ -8,7 +8,7 @@ use crate::error::Result;
 use crate::format::Format;
 use crate::options::Given;
 
-const WEIGHT: Names = Names { values: "weight", scales: "weight's scales" };
+pub const WEIGHT: Names = Names { values: "weight", scales: "weight's scales" };
 
 /// `x @ weight.T + bias` for a matrix `x`, which is quantized to suit the weight.
 #[pyfunction]

@@ -22,6 +22,7 @@ operations! {
     grouped { grouped_gemm, deep_gemm_m_grouped }
     k_grouped { k_grouped_gemm, deep_gemm_k_grouped }
     linear { linear }
+    layer { call_layer, run_layer }
     einsum { einsum, deep_gemm_einsum, deep_gemm_quantized_einsum }
     gapped { deep_gemm_skip_head_mid }
     prenorm { deep_gemm_prenorm, deep_gemm_dual_prenorm }

@@ -2,17 +2,21 @@
 
 mod allocator;
 mod exchange;
+mod module;
 mod reader;
+mod shared_input;
 mod versions;
 
+use allocator::Factories;
 pub use allocator::TorchAllocator;
 use exchange::ExchangeApi;
 use ferrogemm::{DType, Device};
-use pyo3::intern;
+use module::Hooks;
+pub use module::Module;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
-use pyo3::types::{PyDict, PyTuple};
 pub use reader::Reader;
+pub use shared_input::SharedInput;
 use versions::Versions;
 
 use crate::call::Object;
@@ -23,10 +27,14 @@ use crate::error::Result;
 pub struct Torch {
     internals: Py<PyAny>,
     tensor_class: Py<PyAny>,
+    parameter_class: Py<PyAny>,
     tensor_api: Option<&'static ExchangeApi>,
     dtypes: Vec<(DType, Py<PyAny>)>,
     is_grad_enabled: Py<PyAny>,
-    empty: Py<PyAny>,
+    is_casting: Py<PyAny>,
+    is_tracing: Py<PyAny>,
+    factories: Factories,
+    hooks: Hooks,
     versions: Versions,
 }
 
@@ -56,20 +64,36 @@ impl Torch {
                     (Err(_), DType::E8M0) => Some(attribute("uint8").map(|bytes| (dtype, bytes))),
                     (found, _) => Some(found.map(|found| (dtype, found))),
                 });
+            let internals = torch.getattr("_C")?;
             Ok(Self {
-                internals: attribute("_C")?,
                 tensor_class: attribute("Tensor")?,
+                parameter_class: torch.getattr("nn")?.getattr("Parameter")?.unbind(),
                 tensor_api: ExchangeApi::of(&torch.getattr("Tensor")?),
                 dtypes: dtypes.collect::<PyResult<_>>()?,
                 is_grad_enabled: attribute("is_grad_enabled")?,
-                empty: attribute("empty")?,
-                versions: Versions::new(&torch.getattr("_C")?)?,
+                is_casting: internals.getattr("_is_any_autocast_enabled")?.unbind(),
+                is_tracing: internals.getattr("_is_tracing")?.unbind(),
+                factories: Factories::new(&torch)?,
+                hooks: Hooks::new(py)?,
+                versions: Versions::new(&internals)?,
+                internals: internals.unbind(),
             })
         })
     }
 
     pub fn is_grad_enabled(&self, py: Python<'_>) -> PyResult<bool> {
         self.is_grad_enabled.bind(py).call0()?.is_truthy()
+    }
+
+    /// Whether autocast or `torch.jit.trace` is at work.
+    pub fn is_casting_or_tracing(&self, py: Python<'_>) -> PyResult<bool> {
+        let says = |question: &Py<PyAny>| question.bind(py).call0()?.is_truthy();
+        Ok(says(&self.is_casting)? || says(&self.is_tracing)?)
+    }
+
+    /// A subclass may want a say in what is done with it.
+    pub fn is_plain_tensor(&self, object: &Object<'_>) -> bool {
+        object.get_type().is(&self.tensor_class)
     }
 
     /// Tells autograd that `object` was written, if it is a tensor.
@@ -82,7 +106,7 @@ impl Torch {
     /// The way to read `object`, if it is a tensor.
     pub fn reader(&self, object: &Object<'_>) -> Result<Option<Reader>> {
         let (class, tensor_class) = (object.get_type(), self.tensor_class.bind(object.py()));
-        let api = if class.is(tensor_class) {
+        let api = if class.is(tensor_class) || class.is(&self.parameter_class) {
             self.tensor_api
         } else if class.is_subclass(tensor_class)? {
             ExchangeApi::of(&class)
@@ -109,13 +133,6 @@ impl Torch {
     ) -> Result<Object<'py>> {
         let known = self.dtypes.iter().find(|(known, _)| *known == dtype);
         let (_, torch_dtype) = known.ok_or_else(|| dtypes::unknown("out", dtype.name()))?;
-        let options = PyDict::new(py);
-        options.set_item(intern!(py, "dtype"), torch_dtype)?;
-        match device {
-            // A bare ordinal saves parsing a name, and means the accelerator.
-            Device::Cuda(ordinal) => options.set_item(intern!(py, "device"), ordinal)?,
-            _ => options.set_item(intern!(py, "device"), intern!(py, "cpu"))?,
-        }
-        Ok(self.empty.bind(py).call((PyTuple::new(py, shape)?,), Some(&options))?)
+        Ok(self.factories.row_major(self, shape, torch_dtype.bind(py), device)?)
     }
 }

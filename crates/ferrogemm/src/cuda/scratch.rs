@@ -1,5 +1,6 @@
 //! Temporary device memory that lives for one call's kernels.
 
+use std::borrow::Cow;
 use std::fmt::Debug;
 
 use super::driver::RawStream;
@@ -15,19 +16,24 @@ pub unsafe trait ScratchAllocator: Debug + Send + Sync {
     /// Returns the address of `bytes` bytes.
     fn allocate(&self, bytes: usize, device: Device, stream: RawStream) -> Result<u64>;
 
-    /// Gives an allocation back, on the thread that made it.
+    /// Gives an allocation back, on any thread.
     fn release(&self, address: u64);
 }
 
 /// Uninitialised memory for the kernels that are enqueued while this value lives.
 pub(crate) struct Scratch<'q> {
-    queue: &'q Queue,
+    queue: Cow<'q, Queue>,
     address: u64,
 }
 
 impl<'q> Scratch<'q> {
     /// `bytes` may have saturated.
     pub fn new(queue: &'q Queue, bytes: usize) -> Result<Self> {
+        Self::on(Cow::Borrowed(queue), bytes)
+    }
+
+    /// With a queue of its own, it can outlive the call.
+    pub fn on(queue: Cow<'q, Queue>, bytes: usize) -> Result<Self> {
         if bytes > isize::MAX as usize {
             return Err(Error::OutOfMemory { bytes });
         }

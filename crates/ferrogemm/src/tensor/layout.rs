@@ -70,6 +70,21 @@ impl Layout {
         self
     }
 
+    /// The same elements with all axes but the last as one, if a single stride reaches them in order.
+    pub fn as_matrix(&self) -> Option<Self> {
+        let mut axes = self.axes().rev();
+        let (cols, col_stride) = axes.next()?;
+        let mut moving = axes.filter(|&(size, _)| size != 1);
+        let (mut rows, row_stride) = moving.next().unwrap_or((1, cols));
+        for (size, stride) in moving {
+            if !self.is_empty() && rows.checked_mul(row_stride) != Some(stride) {
+                return None;
+            }
+            rows = rows.checked_mul(size)?;
+        }
+        Self::new(&[rows, cols], &[row_stride, col_stride]).ok()
+    }
+
     /// Whether each axis steps over everything that the smaller strides reach, so that no two
     /// indices share an element.
     pub fn is_one_to_one(&self) -> bool {

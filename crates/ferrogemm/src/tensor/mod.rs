@@ -167,6 +167,12 @@ impl<'a> Tensor<'a> {
         Self { name: Some(name), ..self }
     }
 
+    /// The view with all axes but the last as one, unless that would take a copy.
+    #[doc(hidden)]
+    pub fn as_matrix(self) -> Option<Self> {
+        Some(Self { layout: self.layout.as_matrix()?, ..self })
+    }
+
     pub(crate) fn name_or(&self, usual: &'static str) -> &'static str {
         self.name.unwrap_or(usual)
     }
@@ -237,6 +243,12 @@ impl<'a> TensorMut<'a> {
     #[must_use]
     pub fn t(self) -> Self {
         Self { view: self.view.t(), ..self }
+    }
+
+    /// See [`Tensor::as_matrix`].
+    #[doc(hidden)]
+    pub fn into_matrix(self) -> Option<Self> {
+        Some(Self { view: self.view.as_matrix()?, ..self })
     }
 
     /// A shorter borrow, so that the view can be written more than once.

@@ -12,6 +12,7 @@ from ... import _native
 from ..._errors import UnsupportedError
 from ..._ops.quantize import Quantized, quantize
 from ...nn import FrozenLinear
+from ..eager import EagerLayer
 from ..linear import inference_only, linear
 from ..modules import is_conv1d
 from ..precision import BLOCK
@@ -19,12 +20,13 @@ from ..weights import Weight, has_square_blocks, keeping_bits, parts_of
 from .released import FP8Conv1D as FP8Conv1D
 
 
-class FP8Linear(torch.nn.Linear):
+class FP8Linear(EagerLayer, torch.nn.Linear):
     """It has the attributes of transformers' own FP8 layer. A Conv1D's weight stays [K, N]."""
 
     def __init__(self, original: Any, weight: Weight) -> None:
         Module.__init__(self)
         self._is_transposed = is_conv1d(original)
+        self._names = None if self._is_transposed else tuple(self.part_names().values())
         self.hold(weight)
         self.register_parameter("bias", original.bias)
         self.out_features, self.in_features = self.quantized_weight.values.shape
@@ -47,7 +49,7 @@ class FP8Linear(torch.nn.Linear):
             values, scales = values.detach(), scales.detach()
         return Quantized(values.T, scales.T) if self._is_transposed else Quantized(values, scales)
 
-    def forward(self, input: Tensor) -> Tensor:
+    def _general_forward(self, input: Tensor) -> Tensor:
         if input.dtype == self.weight.dtype:
             advice = "Leave the layer out with modules_to_not_convert, or with quantize's --skip"
             problem = "The model cast a layer's input to its FP8 weight's type"

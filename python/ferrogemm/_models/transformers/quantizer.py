@@ -13,6 +13,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from ...nn import FrozenLinear
 from ..checkpoint import Checkpoint
+from ..eager import share_inputs
 from ..experts import FrozenExperts
 from .arriving import QuantizeOnArrival
 from .layers import FP8Linear, LoadedLinear
@@ -82,6 +83,7 @@ class Quantizer(HfQuantizer):
         for module in model.modules():
             if isinstance(module, (FP8Linear, LoadedLinear, FrozenExperts)):
                 module.requires_grad_(False)
+        share_inputs(model)
         give_quantizers(model, self.quantization_config.stated)
         return model
 

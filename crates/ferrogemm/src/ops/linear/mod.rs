@@ -1,6 +1,7 @@
 //! A linear layer: activations are quantized to suit the weight, then multiplied by it.
 
 pub(crate) mod sample;
+pub(crate) mod shared;
 
 use crate::format::{Accepted, Factor, Role};
 use crate::op::{Job, Operation, Output};

@@ -1,0 +1,90 @@
+//! A frozen layer's call with nothing of Python in it, for `ferrogemm._models.eager`.
+//!
+//! Each call reads the layer's tensors anew, which takes no longer than checking a copy of their
+//! addresses would. `None` leaves a call to the general path, which also explains any mistake.
+
+use ferrogemm::internals::Output;
+use ferrogemm::{DType, Linear};
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::types::PyTuple;
+
+use super::linear::WEIGHT;
+use crate::call::{Call, Gradients, Object};
+use crate::error::Result;
+use crate::options::Given;
+use crate::torch::{Module, SharedInput, Torch};
+
+/// `layer(*args)`, if torch would do no more than call this `forward` of its class.
+#[pyfunction]
+pub fn call_layer<'py>(
+    layer: &Object<'py>,
+    args: &Bound<'py, PyTuple>,
+    forward: &Object<'py>,
+) -> Result<Option<Object<'py>>> {
+    let (torch, layer) = (Torch::get(layer.py())?, Module::new(layer)?);
+    if args.len() != 1 || !layer.only_calls(torch, forward)? {
+        return Ok(None);
+    }
+    let siblings = layer.own(intern!(args.py(), "_siblings"))?;
+    product(torch, &layer, &args.get_item(0)?, siblings.as_ref())
+}
+
+/// `layer.forward(x)`.
+#[pyfunction]
+pub fn run_layer<'py>(layer: &Object<'py>, x: &Object<'py>) -> Result<Option<Object<'py>>> {
+    product(Torch::get(x.py())?, &Module::new(layer)?, x, None)
+}
+
+fn product<'py>(
+    torch: &Torch,
+    layer: &Module<'_, 'py>,
+    input: &Object<'py>,
+    siblings: Option<&Object<'py>>,
+) -> Result<Option<Object<'py>>> {
+    let py = input.py();
+    if !torch.is_plain_tensor(input) || torch.is_casting_or_tracing(py)? {
+        return Ok(None);
+    }
+    let (Some(weight), Some(bias)) = (weight_of(layer)?, layer.parameter(intern!(py, "bias"))?)
+    else {
+        return Ok(None);
+    };
+    let result = Call::with(py, None, Gradients::Refuse, |call| {
+        let (x, weight) = (call.tensor("x", input)?, call.operand(WEIGHT, &weight)?);
+        let needs_cast = x.dtype() == DType::F32 && weight.values_per_element() > 1;
+        let (Some(rows), &[features, _], false) =
+            (x.as_matrix(), weight.values().shape(), needs_cast)
+        else {
+            return Ok(None);
+        };
+        let bias = call.optional("bias", Some(&bias).filter(|bias| !bias.is_none()))?;
+        let linear = Linear::new(rows, weight).given(bias, Linear::bias);
+        let shape = [&x.shape()[..x.shape().len() - 1], &[features]].concat();
+        let y = call.empty(&Output { dtype: x.dtype(), shape })?;
+        let out = call.writable("out", &y)?.into_matrix().expect("a new tensor is row-major");
+        let stream = call.stream()?;
+        let siblings = siblings.filter(|_| linear.may_share(&stream));
+        match siblings.map(|names| SharedInput::of_caller(input, names)).transpose()?.flatten() {
+            Some(shared) => {
+                shared.lend(py, |kept| py.detach(|| linear.run_sharing(&stream, out, kept)))??
+            }
+            None => py.detach(|| linear.run(&stream, out))?,
+        }
+        Ok(Some(y))
+    });
+    result.or_else(|failure| if failure.blames_argument(py) { Ok(None) } else { Err(failure) })
+}
+
+/// The tensors that the layer's `_names` lists, and its `_format` if it has one.
+fn weight_of<'py>(layer: &Module<'_, 'py>) -> Result<Option<Object<'py>>> {
+    let py = layer.py();
+    let Some(names) = layer.own(intern!(py, "_names"))? else { return Ok(None) };
+    let mut parts = Vec::with_capacity(4);
+    for name in names.cast::<PyTuple>().map_err(PyErr::from)?.iter_borrowed() {
+        let Some(part) = layer.buffer_or_parameter(&name)? else { return Ok(None) };
+        parts.push(part);
+    }
+    parts.extend(layer.own(intern!(py, "_format"))?);
+    Ok(Some(PyTuple::new(py, parts)?.into_any()))
+}

@@ -1,0 +1,95 @@
+//! The quantized input that sibling layers pass on within one run of their parent's `forward`.
+//!
+//! That run's frame owns it, as its `f_trace`, the one attribute of a frame that takes an object. So
+//! no other thread or later run can find it, and it ends with the run at the latest. Hooks on the
+//! parent could do the same, but take longer than the launch that is spared.
+
+use std::sync::{Mutex, PoisonError};
+
+use ferrogemm::internals::QuantizedInput;
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+use pyo3::types::{PyTuple, PyWeakrefMethods, PyWeakrefReference};
+
+use crate::call::Object;
+
+#[pyclass(module = "ferrogemm._native", frozen)]
+struct Kept {
+    input: Py<PyWeakrefReference>,
+    /// The input's count of writes.
+    version: u64,
+    siblings: Py<PyAny>,
+    /// How many siblings have yet to call, and what they will find.
+    state: Mutex<(usize, Option<QuantizedInput>)>,
+}
+
+#[pymethods]
+impl Kept {
+    /// A tracer that passed the frame over still calls whatever is in its place.
+    #[pyo3(signature = (*_event))]
+    fn __call__(&self, _event: &Bound<'_, PyTuple>) {}
+}
+
+pub struct SharedInput<'py> {
+    frame: Object<'py>,
+    kept: Bound<'py, Kept>,
+}
+
+impl<'py> SharedInput<'py> {
+    /// For the caller of the running Python function. `None` if that is no `forward`, if a debugger
+    /// traces it, or if torch counts no writes to `input`.
+    pub fn of_caller(input: &Object<'py>, siblings: &Object<'py>) -> PyResult<Option<Self>> {
+        static GET_FRAME: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+        let py = input.py();
+        if input.call_method0(intern!(py, "is_inference"))?.is_truthy()? {
+            return Ok(None);
+        }
+        // A thread may have no such frame.
+        let Ok(frame) = GET_FRAME.import(py, "sys", "_getframe")?.call1((1,)) else {
+            return Ok(None);
+        };
+        let version = input.getattr(intern!(py, "_version"))?.extract()?;
+        let tracer = frame.getattr(intern!(py, "f_trace"))?;
+        if let Ok(kept) = tracer.cast_exact::<Kept>() {
+            let Kept { input: earlier, version: its_version, siblings: family, .. } = kept.get();
+            let is_same = earlier.bind(py).upgrade().is_some_and(|earlier| earlier.is(input));
+            if is_same && *its_version == version && siblings.eq(family)? {
+                return Ok(Some(Self { frame, kept: kept.clone() }));
+            }
+        } else if !tracer.is_none() || !is_forward(&frame)? {
+            return Ok(None);
+        }
+        let kept = Kept {
+            input: PyWeakrefReference::new(input)?.unbind(),
+            version,
+            siblings: siblings.clone().unbind(),
+            state: Mutex::new((siblings.len()?, None)),
+        };
+        let kept = Bound::new(py, kept)?;
+        frame.setattr(intern!(py, "f_trace"), &kept)?;
+        Ok(Some(Self { frame, kept }))
+    }
+
+    /// For one sibling's product. The memory goes back after the last one's.
+    pub fn lend<T>(
+        self,
+        py: Python<'py>,
+        product: impl FnOnce(&mut Option<QuantizedInput>) -> T,
+    ) -> PyResult<T> {
+        // Only the frame's own thread gets here, so nothing waits for the lock.
+        let mut state = self.kept.get().state.lock().unwrap_or_else(PoisonError::into_inner);
+        let (callers, quantized) = &mut *state;
+        let result = product(quantized);
+        *callers = callers.saturating_sub(1);
+        if *callers == 0 {
+            self.frame.setattr(intern!(py, "f_trace"), py.None())?;
+        }
+        Ok(result)
+    }
+}
+
+fn is_forward(frame: &Object<'_>) -> PyResult<bool> {
+    let py = frame.py();
+    frame.getattr(intern!(py, "f_code"))?.getattr(intern!(py, "co_name"))?.eq(intern!(py, "forward"))
+}
