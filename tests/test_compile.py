@@ -88,9 +88,12 @@ def test_every_native_operation_is_listed():
     functions = {name for name, value in vars(_native).items() if type(value) is type(len)}
     assert functions - OPERATIONS.keys() == {
         "attention_tilings",
+        "call_layer",
         "compile_count",
         "moe_step",
         "run_command",
+        "run_layer",
+        "stored_layout",
     }
 
 

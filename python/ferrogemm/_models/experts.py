@@ -95,9 +95,14 @@ class FrozenExperts(Module):
 
     def stack(self, name: str) -> Weight:
         """As [E, N, K]."""
-        parts = {part: getattr(self, key) for part, key in self.part_names(name).items()}
-        weight = from_parts(parts, self._held[name][1])
-        return weight.mT if isinstance(weight, Tensor) and self.stacks.is_transposed else weight
+        parts, format = self._held[name]
+        weight = from_parts({part: self._tensor(name + _SUFFIXES[part]) for part in parts}, format)
+        return weight.mT if len(parts) == 1 and self.stacks.is_transposed else weight
+
+    def _tensor(self, name: str) -> Any:
+        """`getattr` takes microseconds to find a parameter."""
+        parameters = self._parameters
+        return parameters[name] if name in parameters else getattr(self, name)
 
     def precision(self, name: str) -> Precision:
         weight = self.stack(name)
@@ -148,17 +153,19 @@ class FrozenExperts(Module):
         return self._compute(hidden_states, ids, weights)
 
     def _compute(self, tokens: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        up, down = self.stack(self.stacks.up), self.stack(DOWN)
+        up_name = self.stacks.up
+        up, down = self.stack(up_name), self.stack(DOWN)
         if self._options is None or ids.shape[1] > _MOST_FUSED_SLOTS or has_two_tensor_scales(up):
             return self._unfused(tokens, ids, weights, self._grouped_product)
+        narrow = tokens.element_size() == 2 and isinstance(up, tuple)
         return _native.moe(
-            tokens if _takes_fp8(up) and _takes_fp8(down) else _in_16_bits(tokens, up),
+            tokens if narrow or (_takes_fp8(up) and _takes_fp8(down)) else _in_16_bits(tokens, up),
             ids,
             weights,
             up,
             down,
-            gate_up_bias=getattr(self, f"{self.stacks.up}_bias"),
-            down_bias=getattr(self, f"{DOWN}_bias"),
+            gate_up_bias=self._tensor(f"{up_name}_bias"),
+            down_bias=self._tensor(f"{DOWN}_bias"),
             out_dtype=tokens.dtype,
             **self._options,
         )

@@ -36,16 +36,26 @@ impl<'py> Call<'py> {
             let found = format!("a sequence of length {length}");
             return Err(Failure::invalid(names.values, expected, found));
         }
-        let part = |name, index: usize| self.tensor(name, self.keep(item(object, index)?));
-        if length == 2 {
-            return Ok(Operand::scaled(part(names.values, 0)?, part(names.scales, 1)?));
-        }
-        let mut operand = Operand::scaled(part(names.values, 0)?, part(names.scales, 1)?);
-        if tensors == 3 && format.is_some_and(|format| format.element() == DType::I4x2) {
-            let given = Some(self.keep(item(object, 2)?)).filter(|bytes| !bytes.is_none());
+        let part = |index| item(object, index).map(|part| self.keep(part));
+        self.scaled(names, [part(0)?, part(1)?], (tensors == 3).then(|| part(2)).transpose()?, format)
+    }
+
+    /// A quantized operand from its parts. The format says what a `third` one is.
+    #[inline(always)]
+    pub fn scaled<'a>(
+        &'a self,
+        names: Names,
+        [values, scales]: [&'a Object<'py>; 2],
+        third: Option<&'a Object<'py>>,
+        format: Option<ferrogemm::Format>,
+    ) -> Result<Operand<'a>> {
+        let mut operand =
+            Operand::scaled(self.tensor(names.values, values)?, self.tensor(names.scales, scales)?);
+        if format.is_some_and(|format| format.element() == DType::I4x2) {
+            let given = third.filter(|bytes| !bytes.is_none());
             operand = operand.given(self.optional("zero_points", given)?, Operand::zero_points);
-        } else if tensors == 3 {
-            operand = operand.tensor_scale(part("tensor_scale", 2)?);
+        } else if let Some(scale) = third {
+            operand = operand.tensor_scale(self.tensor("tensor_scale", scale)?);
         }
         Ok(format.map_or(operand, |format| operand.with_format(format)))
     }

@@ -12,6 +12,7 @@ use pyo3::types::PyTuple;
 use super::linear::WEIGHT;
 use crate::call::{Call, Gradients, Object};
 use crate::error::Result;
+use crate::format::Format;
 use crate::options::Given;
 use crate::torch::{Module, SharedInput, Torch};
 
@@ -46,12 +47,14 @@ fn product<'py>(
     if !torch.is_plain_tensor(input) || torch.is_casting_or_tracing(py)? {
         return Ok(None);
     }
-    let (Some(weight), Some(bias)) = (weight_of(layer)?, layer.parameter(intern!(py, "bias"))?)
+    let ([Some(values), Some(scales), third], Some(bias)) = (parts_of(layer)?, layer.parameter(intern!(py, "bias"))?)
     else {
         return Ok(None);
     };
+    let format = layer.own(intern!(py, "_format"))?.and_then(|format| Format::cast(&format));
     let result = Call::with(py, None, Gradients::Refuse, |call| {
-        let (x, weight) = (call.tensor("x", input)?, call.operand(WEIGHT, &weight)?);
+        let x = call.tensor("x", input)?;
+        let weight = call.scaled(WEIGHT, [&values, &scales], third.as_ref(), format)?;
         let needs_cast = x.dtype() == DType::F32 && weight.values_per_element() > 1;
         let (Some(rows), &[features, _], false) =
             (x.as_matrix(), weight.values().shape(), needs_cast)
@@ -76,15 +79,15 @@ fn product<'py>(
     result.or_else(|failure| if failure.blames_argument(py) { Ok(None) } else { Err(failure) })
 }
 
-/// The tensors that the layer's `_names` lists, and its `_format` if it has one.
-fn weight_of<'py>(layer: &Module<'_, 'py>) -> Result<Option<Object<'py>>> {
-    let py = layer.py();
-    let Some(names) = layer.own(intern!(py, "_names"))? else { return Ok(None) };
-    let mut parts = Vec::with_capacity(4);
-    for name in names.cast::<PyTuple>().map_err(PyErr::from)?.iter_borrowed() {
-        let Some(part) = layer.buffer_or_parameter(&name)? else { return Ok(None) };
-        parts.push(part);
+/// The values, the scales and any third tensor, which the layer's `_names` lists.
+fn parts_of<'py>(layer: &Module<'_, 'py>) -> PyResult<[Option<Object<'py>>; 3]> {
+    let mut parts = [const { None }; 3];
+    let Some(names) = layer.own(intern!(layer.py(), "_names"))? else { return Ok(parts) };
+    for (part, name) in parts.iter_mut().zip(names.cast::<PyTuple>()?.iter_borrowed()) {
+        *part = layer.buffer_or_parameter(&name)?;
+        if part.is_none() {
+            return Ok([const { None }; 3]);
+        }
     }
-    parts.extend(layer.own(intern!(py, "_format"))?);
-    Ok(Some(PyTuple::new(py, parts)?.into_any()))
+    Ok(parts)
 }

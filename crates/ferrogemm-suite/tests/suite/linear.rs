@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use ferrogemm::DType::{BF16, E4M3, E8M0, F16, F32, U8};
 use ferrogemm::internals::{KernelPath, KernelSpec, Recorder};
-use ferrogemm::{Block, Device, DeviceSpec, Gemm, Linear, Operand, Quantize, ScaleRule, TensorMut};
+use ferrogemm::{Block, DType, Device, DeviceSpec, Gemm, Linear, Operand, Quantize, ScaleRule, TensorMut};
 
 use ferrogemm_suite::oracle::{self, Expected};
 use ferrogemm_suite::{
@@ -15,9 +15,10 @@ use ferrogemm_suite::{
 use crate::kernels::assert_compiles_cleanly;
 
 pub fn tests() -> Vec<Test> {
-    tests![Kind::ALL => multiplies_the_quantized_activations, takes_microscaled_weights;
+    tests![Kind::ALL => multiplies_the_quantized_activations, takes_microscaled_weights,
+            a_kept_input_gives_the_same_bits;
         Kind::KERNELS => few_tokens_have_the_bits_of_their_steps, a_wide_mxfp8_layer_has_the_bits_of_its_steps;
-        &[Kind::Cpu] => takes_two_launches_at_most]
+        &[Kind::Cpu] => takes_two_launches_at_most, keeps_exactly_the_inputs_that_take_a_launch]
 }
 
 fn multiplies_the_quantized_activations(target: &Target) {
@@ -127,21 +128,15 @@ fn takes_two_launches_at_most(target: &Target) {
     let cases = formats.into_iter().flat_map(|format| [1, 100, 4096].map(|m| (format, m)));
     target.each(cases, |_, &(format, m)| {
         let ([n, k], (scale_type, [height, width])) = ([1024, 4096], format.scales.unwrap());
-        let view = |slot: u64, dtype, shape: &[usize]| {
-            let strides = &[shape[shape.len() - 1], 1][2 - shape.len()..];
-            // SAFETY: a recorder touches no memory.
-            unsafe { TensorMut::from_raw_parts(slot << 32, dtype, Device::Cuda(0), shape, strides) }
-                .unwrap()
-        };
-        let values = view(1, format.values, &[n, if format.values == U8 { k / 2 } else { k }]);
-        let scales = view(2, scale_type, &[n / height, k / width]);
-        let (x, bias) = (view(3, BF16, &[m, k]), view(4, BF16, &[n]));
+        let values = anywhere(1, format.values, &[n, if format.values == U8 { k / 2 } else { k }]);
+        let scales = anywhere(2, scale_type, &[n / height, k / width]);
+        let (x, bias) = (anywhere(3, BF16, &[m, k]), anywhere(4, BF16, &[n]));
         let weight = Operand::scaled(values.as_tensor(), scales.as_tensor());
         let linear = Linear::new(x.as_tensor(), weight).bias(bias.as_tensor());
         for card in ["h100", "b200"] {
             let recorder = Arc::<Recorder>::default();
             let stream = recorder.stream(DeviceSpec::named(card).unwrap());
-            linear.run(&stream, view(5, BF16, &[m, n])).unwrap();
+            linear.run(&stream, anywhere(5, BF16, &[m, n])).unwrap();
             let kernels = recorder.kernels();
             let names: Vec<_> = kernels.iter().map(KernelSpec::name).collect();
             let quantizes_itself = (card, m, scale_type) == ("h100", 1, F32);
@@ -154,4 +149,49 @@ fn takes_two_launches_at_most(target: &Target) {
             }
         }
     });
+}
+
+/// The second step finds its input kept, and the later ones find another.
+fn a_kept_input_gives_the_same_bits(target: &Target) {
+    let (stream, rng, [m, k]) = (&target.stream, &mut Rng::with_seed(0), [19, 200]);
+    let inputs = [(); 2].map(|()| Array::random(BF16, &[m, k], Data::Gaussian, rng));
+    let inputs = inputs.map(|x| Placed::input(stream, &x, Layout::ROWS));
+    let mut kept = None;
+    for (input, n) in [(0, 144), (0, 48), (1, 48), (0, 48)] {
+        let weight = Factor::random(E4M3, &[n, k], Scaling::Block, Data::Gaussian, rng);
+        let weight = PlacedFactor::new(stream, &weight, Layout::PADDED_ROWS, Layout::ROWS);
+        let linear = Linear::new(inputs[input].tensor(), weight.operand());
+        let [mut alone, mut shared] =
+            [(); 2].map(|()| Placed::blank(stream, F32, &[m, n], Layout::ROWS));
+        linear.run(stream, alone.tensor_mut()).unwrap();
+        linear.run_sharing(stream, shared.tensor_mut(), &mut kept).unwrap();
+        assert!(kept.is_some());
+        assert_eq!(shared.read().values, alone.read().values);
+    }
+}
+
+/// And it needs no kernel that precompiling a plain layer would miss.
+fn keeps_exactly_the_inputs_that_take_a_launch(target: &Target) {
+    let cards = ["a100", "h100", "b200"];
+    let cases = cards.into_iter().flat_map(|card| [1, 16, 17, 32, 65, 4096].map(|m| (card, m)));
+    target.each(cases, |_, &(card, m)| {
+        let [n, k] = [1024, 4096];
+        let (values, scales) = (anywhere(1, E4M3, &[n, k]), anywhere(2, F32, &[n / 128, k / 128]));
+        let x = anywhere(3, BF16, &[m, k]);
+        let weight = Operand::scaled(values.as_tensor(), scales.as_tensor());
+        let (linear, mut kept) = (Linear::new(x.as_tensor(), weight), None);
+        let [alone, shared] = [(); 2].map(|()| Arc::<Recorder>::default());
+        let spec = DeviceSpec::named(card).unwrap();
+        linear.run(&alone.stream(spec.clone()), anywhere(4, BF16, &[m, n])).unwrap();
+        linear.run_sharing(&shared.stream(spec), anywhere(4, BF16, &[m, n]), &mut kept).unwrap();
+        assert_eq!(shared.kernels(), alone.kernels());
+        assert_eq!(kept.is_some(), alone.kernels().len() > 1);
+    });
+}
+
+/// A row-major view for a recorder.
+fn anywhere(slot: u64, dtype: DType, shape: &[usize]) -> TensorMut<'static> {
+    let strides = &[shape[shape.len() - 1], 1][2 - shape.len()..];
+    // SAFETY: a recorder touches no memory.
+    unsafe { TensorMut::from_raw_parts(slot << 32, dtype, Device::Cuda(0), shape, strides) }.unwrap()
 }
