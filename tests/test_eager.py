@@ -241,7 +241,9 @@ def test_threads_that_take_turns_keep_their_own_inputs(device):
     model, turn, found = Projections(device), threading.Barrier(2, timeout=60), []
 
     def run(x):
-        found.append(model.requires_grad_(False)(("q", x), turn.wait, ("k", x), turn.wait, ("v", x)))
+        found.append(
+            model.requires_grad_(False)(("q", x), turn.wait, ("k", x), turn.wait, ("v", x))
+        )
 
     threads = [threading.Thread(target=run, args=(random(device),)) for _ in range(2)]
     for step in threading.Thread.start, threading.Thread.join:
@@ -266,7 +268,9 @@ def test_a_debugger_keeps_its_place(traces_the_frame):
 
 
 @pytest.mark.parametrize("is_loaded", [False, True])
-def test_a_model_has_the_general_path_s_logits(device, is_loaded, native_calls, monkeypatch, tmp_path):
+def test_a_model_has_the_general_path_s_logits(
+    device, is_loaded, native_calls, monkeypatch, tmp_path
+):
     model = tiny("qwen3").to(device, torch.bfloat16)
     fg.optimize_model(model, "fp8")
     if is_loaded:

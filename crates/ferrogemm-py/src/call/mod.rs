@@ -89,9 +89,7 @@ impl<'py> Call<'py> {
         let Some((torch, reader)) = self.torch.zip(reader) else {
             return self.read_array(name, object, writes);
         };
-        if self.refuses_gradients
-            && object.getattr(intern!(self.py, "requires_grad"))?.is_truthy()?
-        {
+        if self.refuses(object)? {
             let expected = "a tensor that needs no gradient (detach it, or use torch.no_grad())";
             return Err(Failure::invalid(name, expected, "one that requires grad"));
         }
@@ -104,6 +102,12 @@ impl<'py> Call<'py> {
             self.first.get_or_init(move || (device, Owner::Torch(torch, reader)));
             Ok(tensor.named(name))
         })
+    }
+
+    /// Whether a torch tensor needs a gradient that this call would lose.
+    pub fn refuses(&self, tensor: &Object<'py>) -> PyResult<bool> {
+        Ok(self.refuses_gradients
+            && tensor.getattr(intern!(self.py, "requires_grad"))?.is_truthy()?)
     }
 
     #[cold]

@@ -37,7 +37,12 @@ impl<'py> Call<'py> {
             return Err(Failure::invalid(names.values, expected, found));
         }
         let part = |index| item(object, index).map(|part| self.keep(part));
-        self.scaled(names, [part(0)?, part(1)?], (tensors == 3).then(|| part(2)).transpose()?, format)
+        self.scaled(
+            names,
+            [part(0)?, part(1)?],
+            (tensors == 3).then(|| part(2)).transpose()?,
+            format,
+        )
     }
 
     /// A quantized operand from its parts. The format says what a `third` one is.

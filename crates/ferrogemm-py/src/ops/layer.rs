@@ -47,12 +47,17 @@ fn product<'py>(
     if !torch.is_plain_tensor(input) || torch.is_casting_or_tracing(py)? {
         return Ok(None);
     }
-    let ([Some(values), Some(scales), third], Some(bias)) = (parts_of(layer)?, layer.parameter(intern!(py, "bias"))?)
+    let ([Some(values), Some(scales), third], Some(bias)) =
+        (parts_of(layer)?, layer.parameter(intern!(py, "bias"))?)
     else {
         return Ok(None);
     };
     let format = layer.own(intern!(py, "_format"))?.and_then(|format| Format::cast(&format));
     let result = Call::with(py, None, Gradients::Refuse, |call| {
+        // Training over frozen layers should not pay for an exception on each call.
+        if call.refuses(input)? {
+            return Ok(None);
+        }
         let x = call.tensor("x", input)?;
         let weight = call.scaled(WEIGHT, [&values, &scales], third.as_ref(), format)?;
         let needs_cast = x.dtype() == DType::F32 && weight.values_per_element() > 1;

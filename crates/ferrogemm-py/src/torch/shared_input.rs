@@ -7,10 +7,9 @@
 use std::sync::{Mutex, PoisonError};
 
 use ferrogemm::internals::QuantizedInput;
-use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyTuple, PyWeakrefMethods, PyWeakrefReference};
+use pyo3::{ffi, intern};
 
 use crate::call::Object;
 
@@ -40,15 +39,11 @@ impl<'py> SharedInput<'py> {
     /// For the caller of the running Python function. `None` if that is no `forward`, if a debugger
     /// traces it, or if torch counts no writes to `input`.
     pub fn of_caller(input: &Object<'py>, siblings: &Object<'py>) -> PyResult<Option<Self>> {
-        static GET_FRAME: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
         let py = input.py();
         if input.call_method0(intern!(py, "is_inference"))?.is_truthy()? {
             return Ok(None);
         }
-        // A thread may have no such frame.
-        let Ok(frame) = GET_FRAME.import(py, "sys", "_getframe")?.call1((1,)) else {
-            return Ok(None);
-        };
+        let Some(frame) = callers_frame(py)? else { return Ok(None) };
         let version = input.getattr(intern!(py, "_version"))?.extract()?;
         let tracer = frame.getattr(intern!(py, "f_trace"))?;
         if let Ok(kept) = tracer.cast_exact::<Kept>() {
@@ -89,7 +84,18 @@ impl<'py> SharedInput<'py> {
     }
 }
 
+/// `sys._getframe` would run the audit hooks, of which some libraries install one in Python.
+fn callers_frame(py: Python<'_>) -> PyResult<Option<Object<'_>>> {
+    // SAFETY: the thread is attached, and the result is a borrowed frame or null.
+    let running = unsafe { Bound::from_borrowed_ptr_or_opt(py, ffi::PyEval_GetFrame().cast()) };
+    let caller = running.map(|frame| frame.getattr(intern!(py, "f_back"))).transpose()?;
+    Ok(caller.filter(|frame| !frame.is_none()))
+}
+
 fn is_forward(frame: &Object<'_>) -> PyResult<bool> {
     let py = frame.py();
-    frame.getattr(intern!(py, "f_code"))?.getattr(intern!(py, "co_name"))?.eq(intern!(py, "forward"))
+    frame
+        .getattr(intern!(py, "f_code"))?
+        .getattr(intern!(py, "co_name"))?
+        .eq(intern!(py, "forward"))
 }

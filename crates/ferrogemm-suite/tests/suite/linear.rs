@@ -4,7 +4,9 @@ use std::sync::Arc;
 
 use ferrogemm::DType::{BF16, E4M3, E8M0, F16, F32, U8};
 use ferrogemm::internals::{KernelPath, KernelSpec, Recorder};
-use ferrogemm::{Block, DType, Device, DeviceSpec, Gemm, Linear, Operand, Quantize, ScaleRule, TensorMut};
+use ferrogemm::{
+    Block, DType, Device, DeviceSpec, Gemm, Linear, Operand, Quantize, ScaleRule, TensorMut,
+};
 
 use ferrogemm_suite::oracle::{self, Expected};
 use ferrogemm_suite::{
@@ -193,5 +195,6 @@ fn keeps_exactly_the_inputs_that_take_a_launch(target: &Target) {
 fn anywhere(slot: u64, dtype: DType, shape: &[usize]) -> TensorMut<'static> {
     let strides = &[shape[shape.len() - 1], 1][2 - shape.len()..];
     // SAFETY: a recorder touches no memory.
-    unsafe { TensorMut::from_raw_parts(slot << 32, dtype, Device::Cuda(0), shape, strides) }.unwrap()
+    unsafe { TensorMut::from_raw_parts(slot << 32, dtype, Device::Cuda(0), shape, strides) }
+        .unwrap()
 }
