@@ -202,6 +202,10 @@ def linear(
     out_dtype: torch.dtype,
     settings: Settings | None,
 ) -> Tensor: ...
+def call_layer(
+    layer: torch.nn.Module, args: tuple[object, ...], forward: object
+) -> Tensor | None: ...
+def run_layer(layer: torch.nn.Module, x: object) -> Tensor | None: ...
 def pack_scales(
     sf: Tensor,
     out: Tensor,
