@@ -30,11 +30,12 @@ mod tuning;
 pub(crate) use arguments::{Addend, check_disjoint_from_operands, usual_output_type};
 pub use dense::Gemm;
 pub(crate) use dispatch::Planned;
-pub(crate) use feed::{Feed, TokenFeed};
+pub(crate) use feed::{Feed, MOST_QUANTIZED_TOKENS, TokenFeed};
 pub(crate) use gating::Gating;
 pub use grouped::{GroupedGemm, RowGroups};
 pub(crate) use job::{GatedOutput, GemmJob, Grouping, Groups, Product, RowForm};
 pub use k_grouped::{KGroupedGemm, KGroups};
+pub(crate) use pre_pass::quantize::replace_a;
 
 use crate::cuda::queue::Queue;
 use crate::op::Job;

@@ -3,23 +3,19 @@
 use super::Linear;
 use crate::cuda::driver::RawStream;
 use crate::device::KernelPath;
-use crate::format::{Factor, Scales};
-use crate::kernel::VECTOR_BYTES;
+use crate::format::Factor;
 use crate::op::{Job, Temporary};
-use crate::ops::gemm::{Planned, Product};
-use crate::ops::quantize::Quantization;
+use crate::ops::gemm::{MOST_QUANTIZED_TOKENS, Planned, Product, replace_a};
 use crate::tensor::Matrices;
-use crate::{DType, Device, Format, Result, ScaleRule, Stream, TensorMut};
+use crate::{DType, Device, Format, Result, Stream, TensorMut};
 
-/// Up to here Hopper's GEMM quantizes the tokens itself, which leaves no launch to spare.
-const MOST_FED_TOKENS: usize = 16;
 const FORMAT: Format = Format::FP8_TOKEN;
 
 /// An input in block FP8, whose memory goes back when this is dropped.
 pub struct QuantizedInput {
     source: Source,
     factor: Factor,
-    _memory: Temporary<'static>,
+    _memory: Option<Temporary<'static>>,
 }
 
 /// What was quantized, and the only stream on which the result is ready in time.
@@ -35,7 +31,8 @@ impl Linear<'_> {
     /// Whether [`Linear::run_sharing`] could save anything. It checks no argument.
     #[doc(hidden)]
     pub fn may_share(&self, stream: &Stream) -> bool {
-        let has_few = self.x.shape().first().is_none_or(|&tokens| tokens <= MOST_FED_TOKENS);
+        // Hopper's GEMM quantizes these itself, which leaves no launch to spare.
+        let has_few = self.x.shape().first().is_none_or(|&tokens| tokens <= MOST_QUANTIZED_TOKENS);
         let is_hopper = stream.queue().is_some_and(|queue| {
             KernelPath::of(queue.gpu.spec(), &stream.settings()) == KernelPath::Hopper
         });
@@ -63,7 +60,7 @@ impl Linear<'_> {
             let input = match kept.take().filter(|input| input.source == source) {
                 Some(input) => input,
                 // SAFETY: the job describes `x` on the stream's device.
-                None => unsafe { QuantizedInput::new(source, stream) }?,
+                None => unsafe { QuantizedInput::new(source, job.product, stream) }?,
             };
             (job.product.a, job.quantizes_a) = (kept.insert(input).factor, None);
         }
@@ -73,33 +70,15 @@ impl Linear<'_> {
 }
 
 impl QuantizedInput {
-    /// The layout is that of a GEMM's own pre-pass, so that the same kernels run.
-    ///
     /// # Safety
     /// The source must be memory of the stream's device that outlasts the work.
-    unsafe fn new(source: Source, stream: &Stream) -> Result<Self> {
-        let Source { x, shape: [m, k], .. } = source;
-        let ([_, blocks], width) = (FORMAT.scale_shape(m, k), k.next_multiple_of(VECTOR_BYTES));
-        let bytes = m.saturating_mul(width + blocks * size_of::<f32>());
-        let memory = Temporary::lasting(stream.queue(), bytes)?;
-        let values = Matrices::rows(memory.address, DType::E4M3, width).window([0; 3], [1, m, k]);
-        let by_block = Matrices::rows(memory.address + (m * width) as u64, DType::F32, m);
-        let scales = by_block.transposed().window([0; 3], [1, m, blocks]);
-        let quantization = Quantization {
-            x,
-            shape: [1, m, k],
-            format: FORMAT,
-            values,
-            scales,
-            rule: ScaleRule::Ceil,
-            power_of_two_scales: false,
-            word_order: None,
-            tensor_scale: None,
-            zero_points: None,
-        };
+    unsafe fn new(source: Source, mut product: Product, stream: &Stream) -> Result<Self> {
+        let mut memory = None;
+        let quantization = replace_a(&mut product, FORMAT, |bytes| {
+            Ok(memory.insert(Temporary::lasting(stream.queue(), bytes)?).address)
+        })?;
         // SAFETY: passed on from the caller, and the new memory has room for both results.
         unsafe { quantization.run(stream.queue(), stream.settings()) }?;
-        let factor = Factor { values, scales: Some(Scales::of(scales, FORMAT)) };
-        Ok(Self { source, factor, _memory: memory })
+        Ok(Self { source, factor: product.a, _memory: memory })
     }
 }
