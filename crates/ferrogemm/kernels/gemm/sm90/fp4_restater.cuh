@@ -22,6 +22,8 @@ template <class Config> struct StageNotes {
 // One thread for each row of weights.
 template <class Config> struct Fp4Restater {
     static constexpr u32 ROW_BYTES = LINE_BYTES / 2, STEPS = 12, STEPS_BELOW = 5;
+    // Of the scales that are summed together, as in a swapped tile. The tensor cores would truncate smaller terms.
+    static constexpr u32 WIDEST_SPAN = 7;
     static_assert(Config::tile_cols == Config::restating_warps * WARP_SIZE && STAGE_BLOCKS == 4);
 
     static DEVICE void run(TileQueue tiles, Stages<Config> stages, u32 warp) {
@@ -49,11 +51,20 @@ template <class Config> struct Fp4Restater {
         const u32 scales = __float_as_uint(load_shared_f32(stages.scale_words() + row * WORD_BYTES)), before = unit;
         u32 steps = scales - (unit - STEPS_BELOW) * EVERY_BYTE, lacking = unit * EVERY_BYTE;
         bool is_regular = true;
-        // A scale outside the window sets a higher bit of its byte.
-        if (before == 0 || ((steps | steps + (16 - STEPS) * EVERY_BYTE) & 0xf0f0f0f0) != 0) {
+        // A scale outside the window sets a higher bit of its byte, and so does one that is far from the first.
+        const u32 outside = (steps | steps + (16 - STEPS) * EVERY_BYTE) & 0xf0f0f0f0,
+                  apart = scales - (__byte_perm(scales, 0, 0) - (WIDEST_SPAN / 2) * EVERY_BYTE)
+                          & ~(WIDEST_SPAN * EVERY_BYTE);
+        if (before == 0 || (outside | apart) != 0) {
             const bool fits = refit(source, scales, is_live, unit, steps, lacking);
             is_regular = fits && (before == 0 || unit == before);
         }
+
+        int4 blocks[STAGE_BLOCKS];
+        UNROLL for (u32 block = 0; block < STAGE_BLOCKS; ++block)
+            blocks[block] = load_shared_i32x4(source ^ block * VECTOR_BYTES);
+        // Every row's codes have been read before any is overwritten.
+        sync_warps<Config::restating_warps>();
 
         using Notes = StageNotes<Config>;
         store_shared(stages.b_scales() + row * Notes::COL_BYTES, __uint_as_float(lacking),
@@ -61,11 +72,6 @@ template <class Config> struct Fp4Restater {
         const bool is_warp_regular = __all_sync(ALL_LANES, is_regular);
         if (elect_one()) store_shared_byte(stages.b_scales() + Notes::FLAGS + row / WARP_SIZE, !is_warp_regular);
 
-        int4 blocks[STAGE_BLOCKS];
-        UNROLL for (u32 block = 0; block < STAGE_BLOCKS; ++block)
-            blocks[block] = load_shared_i32x4(source ^ block * VECTOR_BYTES);
-        // Every row's codes have been read before any is overwritten.
-        sync_warps<Config::restating_warps>();
         const u32 ones = Fp4Table::kept_ones(), target = stages.b() + swizzled<LINE_BYTES>(row * LINE_BYTES);
         UNROLL for (u32 block = 0; block < STAGE_BLOCKS; ++block) {
             const Fp4Table table(__byte_perm(steps, 0, 0x4440 + block) + 1 - STEPS_BELOW);
@@ -92,7 +98,7 @@ template <class Config> struct Fp4Restater {
         }
         const auto holds = [&] { return low + STEPS_BELOW >= unit && high + STEPS_BELOW < unit + STEPS; };
         if (unit == 0 || !holds()) unit = nearest_safe_unit((low + high) / 2);
-        const bool fits = holds();
+        const bool fits = holds() && high <= low + WIDEST_SPAN;
         if (!fits) unit = E8M0_ONE;
         const u32 codes = select_bits(counted, scales, unit * EVERY_BYTE), units = unit * EVERY_BYTE;
         steps = (fits ? codes : units) - units + STEPS_BELOW * EVERY_BYTE;

@@ -85,29 +85,36 @@ template <class Config> struct PromotedSum {
         StagePart<Config, (Layout::A_BYTES + Layout::B_BYTES) / 16> operands{
             MmaOperand<true>(stages.a()).encoded_address};
         StagePart<Config, Layout::A_SCALE_BYTES + Layout::B_SCALE_BYTES> stage_scales{stages.a_scales()};
+        const auto scales_address = [&] {
+            if constexpr (Layout::HAS_EARLY_ROW_SCALES) return stages.early_row_scales();
+            else return stage_scales.address;
+        };
+        const auto is_irregular = [&] {
+            return Layout::RESTATES_COLS
+                   && StageNotes<Config>{stage_scales.address + Layout::A_SCALE_BYTES}.is_irregular();
+        };
+        const auto advance = [&] { operands.advance(stages), stage_scales.advance(stages), stages.advance(); };
         NO_UNROLL for (i32 k = 0; k < k_count;) {
             stages.wait_until_full();
-            bool is_next_full;
+            if constexpr (Layout::RESTATES_COLS) {
+                if (is_irregular()) {
+                    Scales<SLABS> scales;
+                    scales.read(total, scales_address());
+                    add_irregular_stage<Config, SLABS>(total, stages, [&](u32 slab, u32 i) {
+                        return scales.of(slab, 0, i);
+                    });
+                    stages.release();
+                    advance(), ++k;
+                    continue;
+                }
+            }
+            bool can_go_on;
             NO_UNROLL do {
                 const Stages<Config> current = stages;
                 const auto a = MmaOperand<true>::encoded(operands.address + total.first_slab_row() * LINE_BYTES / 16);
                 const auto b = MmaOperand<true>::encoded(operands.address + Layout::A_BYTES / 16);
                 Scales<SLABS> scales;
-                if constexpr (Layout::HAS_EARLY_ROW_SCALES) scales.read(total, stages.early_row_scales());
-                else scales.read(total, stage_scales.address);
-                if constexpr (Layout::RESTATES_COLS) {
-                    if (StageNotes<Config>{stage_scales.address + Layout::A_SCALE_BYTES}.is_irregular()) {
-                        add_irregular_stage<Config, SLABS>(total, stages, [&](u32 slab, u32 i) {
-                            return scales.of(slab, 0, i);
-                        });
-                        stages.release();
-                        operands.advance(stages);
-                        stage_scales.advance(stages);
-                        stages.advance();
-                        is_next_full = false;
-                        continue;
-                    }
-                }
+                scales.read(total, scales_address());
 
                 UNROLL for (u32 step = 0; step < Config::col_steps * SLABS; ++step) {
                     const u32 col_step = step / SLABS, slab = step % SLABS;
@@ -120,10 +127,8 @@ template <class Config> struct PromotedSum {
                                     b.descriptor(col_step * MMA_COLS, part), part > 0);
                     wgmma_commit();
                     if (is_last) {
-                        operands.advance(stages);
-                        stage_scales.advance(stages);
-                        stages.advance();
-                        is_next_full = stages.is_full();
+                        advance();
+                        can_go_on = stages.is_full() && !is_irregular();
                     }
                     wgmma_wait<0>();
                     pin(partial);
@@ -135,7 +140,7 @@ template <class Config> struct PromotedSum {
                         asm volatile("" : "+f"(sum));
                     }
                 }
-            } while (++k < k_count && is_next_full);
+            } while (++k < k_count && can_go_on);
         }
     }
 };

@@ -61,6 +61,9 @@ template <class Config> DEVICE void load_scales(const Parameters& parameters, Ti
             NO_UNROLL for (i32 k = 0; k < tile.k_count; ++k, stages.advance()) {
                 stages.wait_until_empty();
                 if constexpr (Layout::HAS_4_BIT_WEIGHTS) WeightScaleLoader<Config>{parameters, tile}.copy(k, stages);
+                if constexpr (Layout::HAS_EARLY_ROW_SCALES)
+                    if (!WeightScaleLoader<Config>{parameters, tile}.batches_tokens())
+                        a.copy_and_advance(stages.early_row_scales());
                 if constexpr (Layout::COPIES_ROW_SCALES) a.copy_and_advance(stages.a_scales());
                 if constexpr (Layout::COPIES_COL_SCALES)
                     b.copy_and_advance(stages.b_scales(), col_scale_place<Config>(lane_index()));

@@ -22,6 +22,9 @@ template <class Config> struct WeightScaleLoader {
         __syncwarp();
     }
 
+    // A stage's scales of neighbouring tokens are neighbours already, if they are column-major.
+    DEVICE bool batches_tokens() const { return parameters.a_scales.row_bytes != WORD_BYTES; }
+
     // For each of the tile's stages in turn.
     DEVICE void copy(i32 stage, const Stages<Config>& stages) const {
         const u32 ahead = lane_index() % BATCH, k = tile.k_first + stage + ahead;
@@ -32,7 +35,7 @@ template <class Config> struct WeightScaleLoader {
             copy_entries<typename Layout::ZeroPoints>(parameters.b_scales, k, stages.scale_words(ahead));
         }
         if constexpr (SharedLayout<Config>::HAS_EARLY_ROW_SCALES) {
-            if (tile.rows > 0 && stage % BATCH == 0 && stage + i32(ahead) < tile.k_count)
+            if (batches_tokens() && stage % BATCH == 0 && stage + i32(ahead) < tile.k_count)
                 copy_of_tokens(k, stages.early_row_scales(ahead));
         }
         __syncwarp();

@@ -123,7 +123,7 @@ impl HopperKernel {
             // Its rare stages sum in another order than those of swapped tiles.
             Some(WeightConversion::Restated) => {
                 self.is_scaled()
-                    && (warpgroups, cols, is_compact) == (2, RESTATED_COLS, false)
+                    && (warpgroups, row_steps, cols, is_compact) == (2, 2, RESTATED_COLS, false)
                     && cluster != Cluster::SharedCols
                     && !self.tiling.stages_whole_output
                     && self.feed.is_none()

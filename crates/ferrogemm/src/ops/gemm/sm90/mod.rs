@@ -107,7 +107,7 @@ fn suits(problem: &Problem, tiling: &Tiling) -> bool {
     let orientation_helps = match tiling.is_swapped {
         true if problem.feed.is_some() || problem.has_four_bit_weights() => true,
         true => (b.len <= 128 && b.len < a.len) || (b.has_output_lines && !a.has_output_lines),
-        false => !problem.has_four_bit_weights() || a.len > 64,
+        false => !problem.has_four_bit_weights() || a.len > 128,
     };
     let cluster_helps = match tiling.cluster {
         Cluster::Single => true,
