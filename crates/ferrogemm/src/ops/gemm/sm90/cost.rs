@@ -45,25 +45,30 @@ cost_model! { CostModel {
     /// The latter, where the products of the scales are formed while the tensor cores work.
     prepared_promotion: 3.17,
     /// With FP4 weights: the instructions of one slab's stage, and those for each of its columns.
-    fp4_slab: 247.0,
-    fp4_column: 1.58,
+    fp4_slab: 248.0,
+    fp4_column: 1.6,
     /// A warpgroup's time from one such stage to the next, and that for each column.
-    fp4_step: 312.0,
-    fp4_step_column: 2.19,
+    fp4_step: 308.0,
+    fp4_step_column: 2.77,
     /// The same four under 16-bit tokens.
-    fp4_16_slab: 330.0,
-    fp4_16_column: 2.0,
-    fp4_16_step: 500.0,
-    fp4_16_step_column: 1.0,
+    fp4_16_slab: 332.0,
+    fp4_16_column: 1.86,
+    fp4_16_step: 678.0,
+    fp4_16_step_column: 0.996,
     /// A factor on the power that those products draw.
-    fp4_16_energy: 1.0,
+    fp4_16_energy: 0.695,
     /// For restating a stage in shared memory: what it adds to the products' time, and the least it takes.
-    fp4_restated_extra: 150.0,
-    fp4_restated_stage: 700.0,
+    fp4_restated_extra: 410.0,
+    fp4_restated_stage: 688.0,
     /// Extra for reads of FP4, whose lines are half as long and whose scales are gathered.
-    fp4_reads: 0.0468,
+    fp4_reads: 0.0357,
+    /// Factors for four-bit weights: two blocks of one warpgroup on a multiprocessor, and in groups, a
+    /// pair that shares its tokens and a last wave that may be cut.
+    fp4_thin_blocks: 1.08,
+    fp4_grouped_pair: 0.951,
+    fp4_grouped_tail: 0.995,
     /// For transposing and storing 16 columns of a slab.
-    fp4_store: 162.0,
+    fp4_store: 142.0,
     /// Between one tile's products and the next's.
     tile_change: 500.0,
     /// For each of a warp's boxes, when it has staging for all of them and when it has not.
@@ -179,7 +184,8 @@ impl CostModel {
             };
         let work_time = soft_max([busiest_sm, l2, memory, power], self.launch_sharpness)
             * self.skew(work.exposure)
-            * self.shape(work);
+            * self.shape(work)
+            * self.four_bit_shape(work);
         (start + work_time + epilogue) / CLOCKS_PER_MICROSECOND
     }
 
@@ -205,6 +211,21 @@ impl CostModel {
             (false, _) => 1.0,
         };
         of_rows * of_cols * if kernel.tiling.stages_whole_output { self.whole_staging } else { 1.0 }
+    }
+
+    fn four_bit_shape(&self, work: &Workload) -> f32 {
+        let tiling = &work.kernel.tiling;
+        let factors = [
+            (tiling.warpgroups == 1 && work.tiles_per_sm > work.turns, self.fp4_thin_blocks),
+            (work.is_guess && tiling.cluster.shares_an_operand(), self.fp4_grouped_pair),
+            (work.is_guess && tiling.splits_tail, self.fp4_grouped_tail),
+        ];
+        let has_four_bits = work.kernel.four_bit_weights.is_some();
+        factors
+            .iter()
+            .filter(|(applies, _)| *applies && has_four_bits)
+            .map(|(_, factor)| factor)
+            .product()
     }
 
     /// A factor on the time that even groups would take.
