@@ -1,6 +1,8 @@
 //! Turns a kernel's description into a request to the compiler.
 
+use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use super::deadline::within_deadline;
 use super::entry::Key;
@@ -18,6 +20,12 @@ static COMPILES: AtomicU64 = AtomicU64::new(0);
 /// How often this process has run the compiler.
 pub fn compile_count() -> u64 {
     COMPILES.load(Ordering::Relaxed)
+}
+
+/// Kernels that the disk cache did not take. One that was compiled ahead must last until its call.
+fn unstored() -> MutexGuard<'static, BTreeMap<[u8; 32], Artifact>> {
+    static UNSTORED: Mutex<BTreeMap<[u8; 32], Artifact>> = Mutex::new(BTreeMap::new());
+    UNSTORED.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 #[derive(Clone, Copy)]
@@ -51,6 +59,9 @@ impl Compiler {
 
     fn compile_and_store(self, request: &Request) -> Result<Artifact> {
         log::debug!("compiling {}", request.name);
+        if let Self::Nvrtc(nvrtc) = self {
+            nvrtc.start(request);
+        }
         COMPILES.fetch_add(1, Ordering::Relaxed);
         Topic::Sources.print(format_args!("compiling\n{}", request.source));
         let artifact = match self {
@@ -59,8 +70,11 @@ impl Compiler {
         }?;
         Topic::Reports.print(&artifact.log);
         let stored = DiskCache::current().map(|cache| cache.store(&self.key(request), &artifact));
-        if let Some(Err(error)) = stored {
+        if let Some(Err(error)) = &stored {
             log::warn!("could not cache {}: {error}", request.name);
+        }
+        if !matches!(stored, Some(Ok(()))) {
+            unstored().insert(*self.key(request).0.as_bytes(), artifact.clone());
         }
         Ok(artifact)
     }
@@ -103,7 +117,11 @@ pub fn compile(
 fn find_or_compile(request: &Request) -> Result<Artifact> {
     let compilers = Compiler::all(request)?;
     Topic::Kernels.print(format_args!("using {}", request.name));
-    if let Some(artifact) = find_cached(request, &compilers) {
+    let in_memory =
+        |compiler: &Compiler| unstored().get(compiler.key(request).0.as_bytes()).cloned();
+    if let Some(artifact) =
+        find_cached(request, &compilers).or_else(|| compilers.iter().find_map(in_memory))
+    {
         return Ok(artifact);
     }
     compilers[0].compile_and_store(request).or_else(|error| {

@@ -3,6 +3,7 @@
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::path::{Path, PathBuf};
 use std::ptr;
+use std::sync::Once;
 
 use libloading::Library;
 
@@ -61,6 +62,7 @@ pub struct Nvrtc {
     /// The capabilities that it compiles for, as in 103 for 10.3.
     architectures: Vec<c_int>,
     functions: Functions,
+    started: Once,
     _libraries: (Library, Option<Library>),
 }
 
@@ -98,6 +100,7 @@ impl Nvrtc {
             identity,
             architectures,
             functions,
+            started: Once::new(),
             _libraries: (library, builtins),
         })
     }
@@ -106,13 +109,30 @@ impl Nvrtc {
         self.architectures.contains(&((10 * major + minor) as c_int))
     }
 
+    /// Through its first compile, NVRTC has SIGINT and SIGTERM end the process, and afterwards it puts
+    /// the handlers back without their flags. So that compile is of nothing, and we put them back.
+    pub(super) fn start(&self, request: &Request) {
+        self.started.call_once(|| {
+            let nothing = Request { source: String::new(), headers: Vec::new(), ..request.clone() };
+            keeping_signal_handlers(|| {
+                let program = Program::new(&self.functions, &nothing);
+                // Without this option, NVRTC's own cache could answer.
+                let options = Strings::new(self.no_cache());
+                program.and_then(|program| Ok(program.compile(&options?))).ok();
+            });
+        });
+    }
+
+    /// Hits in NVRTC's own cache come without the register report.
+    fn no_cache(&self) -> Option<&str> {
+        (self.version >= (12, 9)).then_some("--no-cache")
+    }
+
     pub(super) fn compile(&self, request: &Request) -> Result<Artifact> {
         let failure = |log| Error::Compile { kernel: request.name.clone(), log };
         Topic::Commands.print(format_args!("{:?} {}", self.path, request.options.join(" ")));
         let program = Program::new(&self.functions, request).map_err(failure)?;
-        // Hits in NVRTC's own cache come without the register report.
-        let no_cache = (self.version >= (12, 9)).then_some("--no-cache");
-        let options = request.options.iter().map(String::as_str).chain(no_cache);
+        let options = request.options.iter().map(String::as_str).chain(self.no_cache());
         let status = program.compile(&Strings::new(options).map_err(failure)?);
 
         let functions = &self.functions;
@@ -129,6 +149,27 @@ impl Nvrtc {
         }
         Ok(artifact)
     }
+}
+
+#[cfg(unix)]
+fn keeping_signal_handlers(work: impl FnOnce()) {
+    // SAFETY: each action is plain data, which the system fills in and then gets back.
+    unsafe {
+        let actions = [libc::SIGINT, libc::SIGTERM, libc::SIGXFSZ].map(|signal| {
+            let mut action = std::mem::zeroed();
+            libc::sigaction(signal, ptr::null(), &mut action);
+            (signal, action)
+        });
+        work();
+        for (signal, action) in actions {
+            libc::sigaction(signal, &action, ptr::null_mut());
+        }
+    }
+}
+
+#[cfg(not(unix))]
+fn keeping_signal_handlers(work: impl FnOnce()) {
+    work();
 }
 
 /// An array of C strings.
