@@ -45,13 +45,17 @@ pub mod internals {
     pub use crate::jit::*;
     pub use crate::op::{Operation, Output};
     pub use crate::ops::attention::internals::*;
+    pub use crate::ops::attention::sample::AttentionLayer;
+    pub use crate::ops::gapped::sample::GappedLayer;
     pub use crate::ops::gemm::internals::*;
     pub use crate::ops::indexer::internals::*;
     pub use crate::ops::linear::sample::{BlockDiagonalLayer, LinearLayer};
     pub use crate::ops::linear::shared::QuantizedInput;
     pub use crate::ops::moe::internals::*;
+    pub use crate::ops::pack_scales::sample::pack_scales_as_engines_do;
     pub use crate::ops::pack_scales::{Grouping, PackScales};
     pub use crate::ops::prenorm::DualPrenormGemm;
+    pub use crate::ops::prenorm::sample::PrenormLayer;
     pub use crate::ops::quantize::{QuantizePacked, WordOrder};
     pub use crate::ops::route::sample::{RouteLayer, RouteScores};
     pub use crate::ops::samples;

@@ -4,8 +4,9 @@ use std::fmt;
 use std::str::FromStr;
 
 use ferrogemm::internals::{
-    BlockDiagonalLayer, GemmLayer, IndexerLayer, LinearLayer, MoeLayer, MoeVariant, ProductKind,
-    Rig, RouteLayer, RouteScores,
+    AttentionLayer, BlockDiagonalLayer, GappedLayer, GemmLayer, IndexerLayer, LinearLayer,
+    MoeLayer, MoeVariant, PrenormLayer, ProductKind, Rig, RouteLayer, RouteScores,
+    pack_scales_as_engines_do,
 };
 use ferrogemm::{DType, Result, Stream};
 
@@ -43,9 +44,12 @@ pub enum Layer {
     Product(GemmLayer),
     Linear(LinearLayer),
     BlockDiagonal(BlockDiagonalLayer),
+    Gapped(GappedLayer),
     Moe(MoeLayer, MoeVariant),
     Route(RouteLayer),
     Indexer(IndexerLayer),
+    Attention(AttentionLayer),
+    Prenorm(PrenormLayer),
 }
 
 impl Layer {
@@ -68,21 +72,26 @@ impl Layer {
         let place = match *self {
             Self::Product(layer) => (0, of_product(layer.kind, layer.experts, layer.shape)),
             Self::Linear(layer) => (1, of_product(layer.kind, None, layer.shape)),
-            Self::BlockDiagonal(_) => (2, None),
+            Self::BlockDiagonal(_) | Self::Gapped(_) => (2, None),
             Self::Moe(..) => (3, None),
             Self::Route(_) => (4, None),
             Self::Indexer(_) => (5, None),
+            Self::Attention(_) => (6, None),
+            Self::Prenorm(_) => (7, None),
         };
         (place, self.to_string(), format!("{self:?}"))
     }
 
     pub fn depends_on_tokens(&self) -> bool {
-        !matches!(self, Self::Route(_) | Self::Indexer(_))
+        !matches!(self, Self::Route(_) | Self::Indexer(_) | Self::Attention(_) | Self::Prenorm(_))
     }
 
     /// Makes the operation's own sample calls for `m` tokens.
     pub fn call(&self, stream: &Stream, m: usize) -> Result<()> {
         let rig = &mut Rig::new(stream);
+        if let Self::Product(GemmLayer { kind: ProductKind::FP8, .. }) = self {
+            pack_scales_as_engines_do(rig)?;
+        }
         match *self {
             Self::Product(layer @ GemmLayer { kind, experts: None, shape })
                 if LinearLayer::takes(kind) =>
@@ -92,9 +101,12 @@ impl Layer {
             Self::Product(layer) => layer.call(rig, m),
             Self::Linear(layer) => layer.call(rig, m),
             Self::BlockDiagonal(layer) => layer.call(rig, m),
+            Self::Gapped(layer) => layer.call(rig, m),
             Self::Moe(layer, variant) => layer.call(rig, variant, m),
             Self::Route(layer) => layer.call(rig),
             Self::Indexer(layer) => layer.call(rig),
+            Self::Attention(layer) => layer.call(rig),
+            Self::Prenorm(layer) => layer.call(rig),
         }
     }
 }
@@ -124,6 +136,9 @@ impl fmt::Display for Layer {
             }
             Self::BlockDiagonal(BlockDiagonalLayer { kind, blocks, shape: [n, k] }) => {
                 return write!(formatter, "batched {kind} {blocks}x{n}x{k}");
+            }
+            Self::Gapped(GappedLayer { kind, shape: [n, k], head_splits: [left, mid, right] }) => {
+                return write!(formatter, "gapped {kind} {n}x{k}, heads of {left}+{mid}+{right}");
             }
             Self::Moe(MoeLayer { local, total, top_k, hidden, intermediate }, variant) => {
                 write!(formatter, "moe with {local} of {total} experts, top {top_k}, ")?;
@@ -159,6 +174,13 @@ impl fmt::Display for Layer {
             }
             Self::Indexer(IndexerLayer { heads, head_size }) => {
                 return write!(formatter, "indexer with {heads} heads of {head_size}");
+            }
+            Self::Attention(AttentionLayer { head_size, float }) => {
+                write!(formatter, "attention with heads of {head_size}")?;
+                vec![of_float(float)]
+            }
+            Self::Prenorm(PrenormLayer { shape: [n, k] }) => {
+                return write!(formatter, "prenorm {n}x{k}");
             }
         };
         options.iter().flatten().try_for_each(|option| write!(formatter, ", {option}"))

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use ferrogemm::Format;
-use ferrogemm::internals::{IndexerLayer, ProductKind};
+use ferrogemm::internals::{AttentionLayer, IndexerLayer, PrenormLayer, ProductKind};
 use ferrogemm_checkpoint::{Checkpoint, declared_formats};
 
 use super::config::Config;
@@ -100,6 +100,24 @@ fn of_device(config: &Config, model: &Model, parallelism: Parallelism) -> Result
     {
         let head_size = config.size(&["index_head_dim"])?;
         layers.push(Layer::Indexer(IndexerLayer { heads, head_size }));
+    }
+    // Latent and compressed attention have other sizes than the usual fields state.
+    if ["kv_lora_rank", "o_lora_rank"].iter().all(|name| config.get(name).is_none()) {
+        let taken = heads
+            .iter()
+            .flatten()
+            .filter(|heads| heads.size == heads.value_size && AttentionLayer::takes(heads.size));
+        let float = in_16_bits(model.float);
+        layers.extend(
+            taken.map(|heads| Layer::Attention(AttentionLayer { head_size: heads.size, float })),
+        );
+    }
+    if let Some(streams) = config.optional(&["hc_mult"])? {
+        let k = streams * config.size(&["hidden_size"])?;
+        // Each block weighs the streams on the way in and out, and mixes them. The head only weighs.
+        for n in [streams * (streams + 2), streams] {
+            layers.push(Layer::Prenorm(PrenormLayer { shape: [n, k] }));
+        }
     }
     Ok(layers)
 }

@@ -2,7 +2,7 @@
 //! engines do it.
 
 use ferrogemm::DType;
-use ferrogemm::internals::{BlockDiagonalLayer, LinearLayer};
+use ferrogemm::internals::{BlockDiagonalLayer, GappedLayer, LinearLayer, ProductKind};
 
 use super::architecture::Heads;
 use super::config::Config;
@@ -171,6 +171,9 @@ impl Projections<'_> {
         let bias = parts.iter().find_map(|name| self.module[*name].bias);
         for shape in shapes {
             layers.push(product(Matrix { shape, ..first })?);
+            if parts == ["kv_b_proj"] && first.kind == ProductKind::FP8 {
+                layers.extend(self.gapped(shape)?);
+            }
             let plain = plain_linear(first.kind, shape);
             for &is_transposed in first.layouts() {
                 let layer = LinearLayer { float: self.float, bias, is_transposed, ..plain };
@@ -180,6 +183,15 @@ impl Projections<'_> {
             }
         }
         Ok(())
+    }
+
+    /// Engines may have latent attention's keys and values written around the rotary keys.
+    fn gapped(&self, shape: [usize; 2]) -> Result<Option<Layer>> {
+        let sizes = ["qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"];
+        let [left, mid, right] = sizes.map(|name| self.config.optional(&[name]));
+        let (Some(left), Some(mid), Some(right)) = (left?, mid?, right?) else { return Ok(None) };
+        let layer = GappedLayer { kind: ProductKind::FP8, shape, head_splits: [left, mid, right] };
+        Ok(shape[0].is_multiple_of(left + right).then_some(Layer::Gapped(layer)))
     }
 
     /// One device's rows of a projection.

@@ -5,12 +5,13 @@ use std::sync::Arc;
 
 use fastrand::Rng;
 use ferrogemm::internals::{
-    GemmLayer, KernelSpec, LinearLayer, MoeLayer, MoeVariant, RecordedKernel, Recorder, RouteLayer,
-    RouteScores, SharedExpertLayer,
+    AttentionLayer, BlockDiagonalLayer, GappedLayer, GemmLayer, KernelSpec, LinearLayer, MoeLayer,
+    MoeVariant, PrenormLayer, ProductKind, RecordedKernel, Recorder, RouteLayer, RouteScores,
+    SharedExpertLayer,
 };
 use ferrogemm::{
-    DType, Device, DeviceSpec, Format, Linear, Moe, Operand, Result, Route, Settings, Stream,
-    Tensor, TensorMut,
+    Attention, Causal, DType, Device, DeviceSpec, Einsum, Format, GappedGemm, Linear, Moe, Operand,
+    PrenormGemm, Result, Route, Settings, Stream, Tensor, TensorMut,
 };
 
 use super::kernels;
@@ -218,4 +219,58 @@ fn routing_with_any_top_k() {
         let call = Route::sigmoid(logits).bias(memory.tensor(DType::F32, &[256])).groups(8, 4);
         call.scale(2.5).run(stream, ids, weights)
     });
+}
+
+#[test]
+fn attention_at_any_batch_and_length() {
+    let memory = Addresses::default();
+    for (index, gpu) in GPUS.into_iter().enumerate() {
+        let (head_size, float) = ([128, 64][index / 2], [DType::BF16, DType::F16][index % 2]);
+        let layer = Layer::Attention(AttentionLayer { head_size, float });
+        assert_covered(layer, gpu, 1, (1..9000).step_by(97), |stream, m| {
+            let [queries, keys] = [32, 8].map(|heads| [1 + m % 5, heads, m, head_size]);
+            let [query, key, value] =
+                [queries, keys, keys].map(|shape| memory.tensor(float, &shape));
+            let call = Attention::new(query, key, value).causal(Causal::BottomRight);
+            call.run(stream, memory.output(float, &queries))
+        });
+    }
+}
+
+#[test]
+fn prenorm_with_any_splits() {
+    let (memory, [n, k]) = (Addresses::default(), [24, 16384]);
+    for gpu in GPUS {
+        let layer = Layer::Prenorm(PrenormLayer { shape: [n, k] });
+        assert_covered(layer, gpu, 1, [1, 2, 7, 64, 131, 9000], |stream, m| {
+            let (a, b) = (memory.tensor(DType::BF16, &[m, k]), memory.tensor(DType::F32, &[n, k]));
+            let splits = m.min(64);
+            let [out, sums] =
+                [&[splits, m, n][..], &[splits, m]].map(|shape| memory.output(DType::F32, shape));
+            PrenormGemm::new(a, b.t()).num_splits(splits).run(stream, out, sums)
+        });
+    }
+}
+
+#[test]
+fn the_projections_of_latent_and_compressed_attention() {
+    let (memory, kind, shape @ [n, k]) = (Addresses::default(), ProductKind::FP8, [1024, 512]);
+    let weights = |batch| memory.weights(Some(Format::FP8_BLOCK), DType::BF16, batch, shape);
+    let tokens = |axes: &[usize]| {
+        let [values, scales] = [k, k / 128].map(|size| [axes, &[size]].concat());
+        Operand::scaled(memory.tensor(DType::E4M3, &values), memory.tensor(DType::F32, &scales))
+    };
+    for gpu in ["h100", "b200"] {
+        let head_splits = [128, 64, 128];
+        let gapped = Layer::Gapped(GappedLayer { kind, shape, head_splits });
+        assert_covered(gapped, gpu, 70, 1..=70, |stream, m| {
+            let call = GappedGemm::new(tokens(&[m]), weights(&[]).t(), head_splits);
+            call.run(stream, memory.output(DType::BF16, &[m, n + n / 4]))
+        });
+        let batched = Layer::BlockDiagonal(BlockDiagonalLayer { kind, blocks: 8, shape });
+        assert_covered(batched, gpu, 70, 1..=70, |stream, m| {
+            let call = Einsum::new("bhr,hdr->bhd", tokens(&[m, 8]), weights(&[8]))?;
+            call.run(stream, memory.output(DType::BF16, &[m, 8, n]))
+        });
+    }
 }

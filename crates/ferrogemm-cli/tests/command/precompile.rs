@@ -126,6 +126,7 @@ fn a_model_gives_its_layers_and_their_kernels() {
     ];
     let mut expected = products.map(|shape| format!("fp8 {shape}")).to_vec();
     let others = [
+        "gapped fp8 4096x512, heads of 128+64+128",
         "moe with 32 of 256 experts, top 8, 7168 by 2048",
         "moe with 32 of 256 experts, top 8, 7168 by 2048, 2048 shared in fp8",
         "route among 256 experts by sigmoid, biased, 4 of 8 groups",
@@ -153,7 +154,8 @@ fn a_config_may_be_saved_in_many_ways() {
         plain.replace("null", "[NaN, -Infinity]").replace("4096", "4096.0").into_bytes(),
     ];
     for bytes in forms {
-        let expected = ["bf16 512x4096", "bf16 1536x4096", "bf16 4096x256", "bf16 4096x768"];
+        let products = ["bf16 512x4096", "bf16 1536x4096", "bf16 4096x256", "bf16 4096x768"];
+        let expected = [&products[..], &["attention with heads of 128"]].concat();
         assert_eq!(layers(&with_config(bytes, "--list --tp 16", 0)), expected);
     }
 }
@@ -202,7 +204,7 @@ fn models_unlike_llama_give_their_own_layers() {
                 "model_type": "deepseek_v4", "num_attention_heads": 64, "head_dim": 512,
                 "q_lora_rank": 1024, "o_groups": 8, "o_lora_rank": 1024, "index_n_heads": 64,
                 "index_head_dim": 128, "moe_intermediate_size": 2048, "n_routed_experts": 16,
-                "num_experts_per_tok": 2, "expert_dtype": "fp4",
+                "num_experts_per_tok": 2, "expert_dtype": "fp4", "hc_mult": 4,
                 "quantization_config": deepseek()["quantization_config"],
             }),
             &[
@@ -213,6 +215,8 @@ fn models_unlike_llama_give_their_own_layers() {
                 "fp8_fp4 16x4096x2048",
                 &format!("{moe} 2048, mxfp4, clamped"),
                 "route among 16 experts by sqrtsoftplus, already chosen",
+                "prenorm 24x16384",
+                "prenorm 4x16384",
             ],
         ),
         (
@@ -338,6 +342,7 @@ fn tensors_give_the_layers_of_any_model() {
         "linear bf16 384x256, f32 bias",
         "moe with 4 of 4 experts, top 2, 256 by 96, nvfp4, geglu",
         "route among 4 experts by sigmoid, biased",
+        "attention with heads of 64",
     ];
     assert_eq!(layers(&with_path(folder.path(), "--list", 0)), expected);
     // Key heads repeat, and a projection of an unknown name may be split either way.

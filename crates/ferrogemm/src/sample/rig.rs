@@ -6,7 +6,7 @@ use super::array::{Array, encode};
 use crate::device::KernelPath;
 use crate::jit::KernelSpec;
 use crate::op::{Operation, Output};
-use crate::{DType, Format, Operand, Result, Stream};
+use crate::{DType, DeviceSpec, Format, Operand, Result, Stream};
 
 /// Makes a sample's inputs and collects its results. On a device that only records kernels it takes
 /// no memory and draws no numbers, so calls of any size cost the same.
@@ -88,6 +88,12 @@ impl Rig {
         kernels.into_iter().try_for_each(|kernel| queue.gpu.function(&kernel).map(drop))
     }
 
+    /// The model of GPU, and the kernels that calls take on it.
+    pub(crate) fn gpu(&self) -> Option<(&DeviceSpec, KernelPath)> {
+        let spec = self.stream.queue()?.gpu.spec();
+        Some((spec, KernelPath::of(spec, &self.stream.settings())))
+    }
+
     /// With so few, even a small product gets large tiles, and several for each block.
     pub(crate) fn use_few_multiprocessors(&mut self) {
         let mut settings = self.stream.settings();
@@ -103,11 +109,7 @@ impl Rig {
 
     /// Other paths keep their own choice.
     pub(crate) fn force_on_hopper(&mut self, plan: &str) {
-        let path = self
-            .stream
-            .queue()
-            .map(|queue| KernelPath::of(queue.gpu.spec(), &self.stream.settings()));
-        if path == Some(KernelPath::Hopper) {
+        if matches!(self.gpu(), Some((_, KernelPath::Hopper))) {
             self.force(plan);
         }
     }
