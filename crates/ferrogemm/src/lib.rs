@@ -59,5 +59,5 @@ pub mod internals {
     pub use crate::ops::quantize::{QuantizePacked, WordOrder};
     pub use crate::ops::route::sample::{RouteLayer, RouteScores};
     pub use crate::ops::samples;
-    pub use crate::sample::{Array, Rig, Sample, decode, encode};
+    pub use crate::sample::{Array, Rig, Sample, Search, decode, encode};
 }

@@ -1,8 +1,12 @@
 //! A device that only notes which kernels it is asked for.
 
 use std::collections::BTreeSet;
+use std::hash::Hasher;
+use std::mem;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
+
+use rustc_hash::FxHasher;
 
 use super::driver::{Driver, Function, Launch, RawStream};
 use super::tensor_map::{TensorMap, TensorMapSpec};
@@ -34,7 +38,10 @@ impl KernelSpec for RecordedKernel {
 /// buffers hold nothing.
 #[derive(Default)]
 pub struct Recorder {
-    kernels: Mutex<BTreeSet<RecordedKernel>>,
+    /// As they were asked for. Each one's function is its index.
+    kernels: Mutex<Vec<RecordedKernel>>,
+    /// A digest of their sequence, since a list would make a warm call allocate.
+    launches: Mutex<FxHasher>,
     lacks_memory_pools: bool,
 }
 
@@ -46,18 +53,32 @@ impl Recorder {
 
     /// A stream of such a GPU, whose work goes to this recorder.
     pub fn stream(self: &Arc<Self>, spec: DeviceSpec) -> Stream {
-        Gpu::recording(spec, self.clone()).default_stream()
+        self.gpu(spec).default_stream()
+    }
+
+    pub(crate) fn gpu(self: &Arc<Self>, spec: DeviceSpec) -> Gpu {
+        Gpu::recording(spec, self.clone())
     }
 
     /// The distinct kernels so far, by name.
     pub fn kernels(&self) -> Vec<RecordedKernel> {
-        self.kernels.lock().unwrap_or_else(PoisonError::into_inner).iter().cloned().collect()
+        BTreeSet::from_iter(self.kernels_in_order()).into_iter().collect()
+    }
+
+    pub(crate) fn kernels_in_order(&self) -> Vec<RecordedKernel> {
+        self.kernels.lock().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+
+    /// A digest of those since the last time.
+    pub(crate) fn take_launches(&self) -> u64 {
+        mem::take(&mut *self.launches.lock().unwrap_or_else(PoisonError::into_inner)).finish()
     }
 
     pub(super) fn record(&self, kernel: &impl KernelSpec) -> Function {
         let kernel = RecordedKernel { name: kernel.name(), source: kernel.source() };
-        self.kernels.lock().unwrap_or_else(PoisonError::into_inner).insert(kernel);
-        Function(0)
+        let mut kernels = self.kernels.lock().unwrap_or_else(PoisonError::into_inner);
+        kernels.push(kernel);
+        Function(kernels.len() - 1)
     }
 }
 
@@ -111,7 +132,9 @@ impl Driver for Recorder {
         Ok(TensorMap::default())
     }
 
-    unsafe fn launch(&self, _: Function, _: &Launch, _: RawStream, _: &[u8]) -> Result<()> {
+    unsafe fn launch(&self, function: Function, _: &Launch, _: RawStream, _: &[u8]) -> Result<()> {
+        // A zero would leave a new digest as it is.
+        self.launches.lock().unwrap_or_else(PoisonError::into_inner).write_usize(function.0 + 1);
         Ok(())
     }
 }

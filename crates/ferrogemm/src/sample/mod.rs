@@ -3,10 +3,12 @@
 
 mod array;
 mod rig;
+mod search;
 
 pub use array::{Array, decode, encode};
 pub use rig::Rig;
 pub(crate) use rig::{Quantized, draw};
+pub use search::Search;
 
 use crate::{Result, Stream};
 
