@@ -1,3 +1,4 @@
+import os
 from collections import Counter
 
 import pytest
@@ -5,6 +6,9 @@ import torch
 
 import ferrogemm
 from ferrogemm import _native
+
+# Tests that count compiles or choose a compiler must not meet another test's background work.
+os.environ["FERROGEMM_COMPILE_AHEAD"] = "0"
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

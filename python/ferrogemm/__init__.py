@@ -35,6 +35,7 @@ from ._tracing import watch_for_compiler as _watch_for_compiler
 
 if _typing.TYPE_CHECKING:
     from . import nn as nn
+    from ._models.ahead import wait_for_kernels as wait_for_kernels
     from ._models.checkpoint import load_checkpoint as load_checkpoint
     from ._models.linear import linear as linear
     from ._models.optimize import optimize_model as optimize_model
@@ -60,6 +61,7 @@ else:
         "nn": ".nn",
         "optimize_model": "._models.optimize",
         "patch_transformers": "._models.transformers",
+        "wait_for_kernels": "._models.ahead",
     }
 
     def __getattr__(name: str) -> object:

@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, final, overload
 
 import torch
@@ -81,6 +81,17 @@ class Checkpoint:
     def entries(self) -> list[tuple[str, str, list[int], Format | None, list[str], str]]: ...
     def read(self, name: str, /) -> bytearray: ...
     def read_scaling(self, name: str, /) -> list[bytearray]: ...
+
+@final
+class Backlog:
+    @staticmethod
+    def rehearse(
+        calls: Callable[[], object], most_tokens: int | None = None, gpu: str | None = None
+    ) -> None: ...
+    @staticmethod
+    def wait() -> None: ...
+    @staticmethod
+    def kernel_count() -> int: ...
 
 @final
 class LayerPattern:

@@ -3,6 +3,7 @@
 //! An operation is one file in `ops/`. It reads its arguments through a [`call::Call`], which then
 //! runs it, and has its types in `python/ferrogemm/_native.pyi`.
 
+mod ahead;
 mod arrays;
 mod call;
 mod checkpoint;
@@ -23,6 +24,8 @@ mod wheels;
 mod _native {
     use pyo3::prelude::*;
 
+    #[pymodule_export]
+    use crate::ahead::Backlog;
     #[pymodule_export]
     use crate::checkpoint::{Checkpoint, LayerPattern};
     #[pymodule_export]

@@ -2,6 +2,7 @@
 
 #![warn(missing_docs)]
 
+mod ahead;
 mod cpu;
 mod cuda;
 mod device;
@@ -34,6 +35,7 @@ pub use tensor::{Device, Tensor, TensorMut};
 /// Any release may change it.
 #[doc(hidden)]
 pub mod internals {
+    pub use crate::ahead::Backlog;
     pub use crate::cuda::driver::*;
     pub use crate::cuda::graph::Graph;
     pub use crate::cuda::recorder::{RecordedKernel, Recorder};
@@ -43,12 +45,14 @@ pub mod internals {
     pub use crate::device::KernelPath;
     pub use crate::dylib::driver_version;
     pub use crate::jit::*;
+    pub use crate::op::rehearsal::is_rehearsing;
     pub use crate::op::{Operation, Output};
     pub use crate::ops::attention::internals::*;
     pub use crate::ops::attention::sample::AttentionLayer;
     pub use crate::ops::gapped::sample::GappedLayer;
     pub use crate::ops::gemm::internals::*;
     pub use crate::ops::indexer::internals::*;
+    pub use crate::ops::linear::rehearsal::rehearse_product;
     pub use crate::ops::linear::sample::{BlockDiagonalLayer, LinearLayer};
     pub use crate::ops::linear::shared::QuantizedInput;
     pub use crate::ops::moe::internals::*;

@@ -15,6 +15,7 @@ from torch.nn import Module
 
 from .._errors import ArgumentTypeError, InvalidArgumentError
 from ..nn import FrozenLinear, Linear
+from .ahead import compile_ahead
 from .choice import choose
 from .eager import share_inputs
 from .experts import FrozenExperts, frozen_stack
@@ -57,6 +58,7 @@ def optimize_model(model: Module, config: Policy | Mapping[str, Any] | str = "fp
     share_inputs(model)
     if any(isinstance(module, (FrozenLinear, FrozenExperts)) for module in model.modules()):
         _prepare_saving(model)
+    compile_ahead(model)
     if not any(row.precision for row in rows.values()):
         warnings.warn("optimize_model converted no layer. Its report says why", stacklevel=2)
     after = [(rows[name], size) for name, size in _sizes(model).items() if name in rows]

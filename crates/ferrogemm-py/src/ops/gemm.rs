@@ -31,6 +31,7 @@ pub fn gemm<'py>(
 ) -> Result<Object<'py>> {
     Call::with(a.py(), settings, Gradients::Refuse, |call| {
         let (a, b) = (call.operand(Names::A, a)?, call.operand(Names::B, b)?);
+        call.rehearse_product([&a, &b], None, out_dtype)?;
         let gemm = Gemm::new(a, b)
             .given(float("alpha", alpha)?, Gemm::alpha)
             .given(call.optional("c", c)?, Gemm::c)

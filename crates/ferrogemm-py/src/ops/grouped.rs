@@ -40,6 +40,7 @@ pub fn grouped_gemm<'py>(
         let (name, entries) =
             one_of([("labels", labels), ("offsets", offsets), ("ends", ends), ("counts", counts)])?;
         let groups = row_groups(name, call.tensor(name, entries)?, alignment);
+        call.rehearse_product([&a, &b], labels, out_dtype)?;
         let gemm = GroupedGemm::new(a, b, groups)
             .given(count("zero_padding", zero_padding)?, GroupedGemm::zero_padding)
             .given(count("expected_rows", expected_rows)?, GroupedGemm::expected_rows);

@@ -149,6 +149,11 @@ impl Gpu {
         Ok(self.driver().encode_tensor_map(spec)?.for_small_tensor(capability))
     }
 
+    /// The capability and the options that its kernels are compiled with.
+    pub(crate) fn target(&self) -> ((u32, u32), BuildOptions) {
+        (self.0.target, self.0.options)
+    }
+
     /// Whether kernels are only listed, so that no memory is ever touched.
     pub(crate) fn is_recording(&self) -> bool {
         self.0.recorder.is_some()

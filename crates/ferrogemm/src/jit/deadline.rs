@@ -5,6 +5,7 @@
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 use std::panic::catch_unwind;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -22,6 +23,9 @@ type Attempts = BTreeMap<[u8; 32], Arc<Attempt>>;
 
 /// Compiles whose outcome no caller has taken yet.
 static ATTEMPTS: Mutex<Attempts> = Mutex::new(BTreeMap::new());
+
+/// Those still in the compiler. Unlike a lock, this can be read after a fork.
+static RUNNING: AtomicUsize = AtomicUsize::new(0);
 
 fn attempts() -> MutexGuard<'static, Attempts> {
     ATTEMPTS.lock().unwrap_or_else(PoisonError::into_inner)
@@ -46,8 +50,7 @@ pub(super) fn within_deadline(
         Entry::Vacant(entry) => entry.insert(Attempt::start(request, build)?).clone(),
     };
     let Some(outcome) = attempt.wait(timeout) else {
-        #[cfg(all(target_os = "linux", target_env = "gnu"))]
-        exit::guard();
+        guard_exit();
         let log = format!(
             "The compiler did not finish within {} s. {TIMEOUT_VARIABLE} sets that limit. If it \
              never ends, try another release of NVRTC, or FERROGEMM_PORTABLE=1.",
@@ -65,9 +68,11 @@ impl Attempt {
         let attempt = Arc::new(Self { start: Instant::now(), outcome, ended });
         let (shared, kernel) = (attempt.clone(), request.name.clone());
         let run = move || {
+            RUNNING.fetch_add(1, Ordering::SeqCst);
             let outcome = catch_unwind(|| build(&request)).unwrap_or_else(|_| {
                 Err(Error::Compile { kernel: request.name, log: "Its thread panicked.".into() })
             });
+            RUNNING.fetch_sub(1, Ordering::SeqCst);
             *shared.outcome.lock().unwrap_or_else(PoisonError::into_inner) = Some(outcome);
             shared.ended.notify_all();
         };
@@ -90,13 +95,18 @@ impl Attempt {
 }
 
 /// NVRTC's destructors crash a process that exits while a compile runs on, so that exit skips them.
+pub(crate) fn guard_exit() {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    exit::guard();
+}
+
 #[cfg(all(target_os = "linux", target_env = "gnu"))]
 mod exit {
     use std::ffi::{c_int, c_void};
     use std::ptr;
     use std::sync::Once;
 
-    use super::attempts;
+    use super::{Ordering, RUNNING};
 
     unsafe extern "C" {
         fn on_exit(handler: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
@@ -110,7 +120,7 @@ mod exit {
     }
 
     extern "C" fn leave_at_once(status: c_int, _: *mut c_void) {
-        if attempts().values().any(|attempt| attempt.wait(Default::default()).is_none()) {
+        if RUNNING.load(Ordering::SeqCst) > 0 {
             // SAFETY: a null stream means all of them, and the process is ending anyway.
             unsafe {
                 libc::fflush(ptr::null_mut());
@@ -123,7 +133,7 @@ mod exit {
 #[cfg(test)]
 mod tests {
     use std::sync::Barrier;
-    use std::sync::atomic::{AtomicU32, Ordering};
+    use std::sync::atomic::AtomicU32;
 
     use super::*;
     use crate::jit::BuildOptions;

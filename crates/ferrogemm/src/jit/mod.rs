@@ -16,6 +16,7 @@ pub(crate) mod tests;
 
 pub use cache::{CachedKernel, DiskCache, set_cache_folder};
 pub use compile::{compile, compile_count, is_cached, wanted_nvcc};
+pub(crate) use deadline::guard_exit;
 pub use kernel::{Artifact, BuildOptions, HEADERS, KernelSpec, entry_point};
 pub use nvcc::Nvcc;
 pub use nvrtc::Nvrtc;

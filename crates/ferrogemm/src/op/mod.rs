@@ -1,7 +1,11 @@
 //! The contract of an operation, and the one dispatch that runs it on any device.
 
+pub(crate) mod rehearsal;
 mod temporary;
 
+use std::sync::Arc;
+
+use rehearsal::LayerCall;
 pub(crate) use temporary::Temporary;
 
 use crate::cuda::queue::Queue;
@@ -31,10 +35,18 @@ pub trait Operation<const OUTPUTS: usize> {
     /// only the outputs.
     fn validate(&self, outputs: [&Tensor<'_>; OUTPUTS], device: Device) -> Result<impl Job>;
 
+    /// The same call for any number of tokens, if a model's layers make such calls.
+    fn as_layer(&self, _outputs: [&Tensor<'_>; OUTPUTS]) -> Option<Arc<dyn LayerCall>> {
+        None
+    }
+
     /// Validates, then computes on the stream's device.
     fn dispatch(&self, stream: &Stream, outputs: [TensorMut<'_>; OUTPUTS]) -> Result<()> {
         let outputs = outputs.each_ref().map(TensorMut::as_tensor);
         let job = self.validate(outputs.each_ref(), stream.device())?;
+        if rehearsal::is_rehearsing() {
+            return rehearsal::note(stream, &job, self.as_layer(outputs.each_ref()));
+        }
         // SAFETY: the job describes views on that device, which are borrowed for this call.
         unsafe { job.run(stream.queue(), stream.settings()) }
     }

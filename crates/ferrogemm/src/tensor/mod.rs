@@ -182,6 +182,20 @@ impl<'a> Tensor<'a> {
         if self.dtype == DType::U8 && dtype.size() == 1 { Self { dtype, ..self } } else { self }
     }
 
+    /// A view of the same type at another place.
+    ///
+    /// # Safety
+    /// As for [`Tensor::from_raw_parts`], unless it goes only to a device that records.
+    pub(crate) unsafe fn moved<'b>(
+        self,
+        address: u64,
+        device: Device,
+        layout: Layout,
+    ) -> Tensor<'b> {
+        let Self { dtype, name, .. } = self;
+        Tensor { address, dtype, device, layout, capacity: 0, name, borrow: PhantomData }
+    }
+
     pub(crate) fn address(&self) -> u64 {
         self.address
     }

@@ -12,6 +12,7 @@ from transformers.quantizers import HfQuantizer, register_quantization_config, r
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from ...nn import FrozenLinear
+from ..ahead import compile_ahead
 from ..checkpoint import Checkpoint
 from ..eager import share_inputs
 from ..experts import FrozenExperts
@@ -85,6 +86,7 @@ class Quantizer(HfQuantizer):
                 module.requires_grad_(False)
         share_inputs(model)
         give_quantizers(model, self.quantization_config.stated)
+        compile_ahead(model)
         return model
 
     def is_serializable(self) -> bool:

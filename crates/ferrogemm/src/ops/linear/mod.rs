@@ -1,9 +1,13 @@
 //! A linear layer: activations are quantized to suit the weight, then multiplied by it.
 
+pub(crate) mod rehearsal;
 pub(crate) mod sample;
 pub(crate) mod shared;
 
+use std::sync::Arc;
+
 use crate::format::{Accepted, Factor, Role};
+use crate::op::rehearsal::LayerCall;
 use crate::op::{Job, Operation, Output};
 use crate::ops::gemm::{GemmJob, Planned, Product};
 use crate::tensor::{Matrices, check};
@@ -73,6 +77,10 @@ impl Operation<1> for Linear<'_> {
 
     fn validate(&self, [out]: [&Tensor<'_>; 1], device: Device) -> Result<impl Job> {
         self.job(out, device)
+    }
+
+    fn as_layer(&self, [out]: [&Tensor<'_>; 1]) -> Option<Arc<dyn LayerCall>> {
+        Some(Arc::new(rehearsal::LinearCall::new(self, out.dtype())))
     }
 }
 

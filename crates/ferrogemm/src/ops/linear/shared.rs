@@ -4,7 +4,7 @@ use super::Linear;
 use crate::cuda::driver::RawStream;
 use crate::device::KernelPath;
 use crate::format::Factor;
-use crate::op::{Job, Temporary};
+use crate::op::{Job, Temporary, rehearsal};
 use crate::ops::gemm::{MOST_QUANTIZED_TOKENS, Planned, Product, replace_a};
 use crate::tensor::Matrices;
 use crate::{DType, Device, Format, Result, Stream, TensorMut};
@@ -39,6 +39,7 @@ impl Linear<'_> {
         !(has_few && is_hopper)
             && self.weight.values.dtype() == DType::E4M3
             && self.weight.scales.is_some_and(|scales| scales.dtype() == DType::F32)
+            && !rehearsal::is_rehearsing()
     }
 
     /// As [`Linear::run`], with its kernels and its bits. The quantized `x` comes from `kept` if that

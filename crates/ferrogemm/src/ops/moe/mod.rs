@@ -6,6 +6,7 @@ mod cpu;
 mod gpu;
 mod kernel;
 mod layer;
+mod rehearsal;
 mod rows;
 pub(crate) mod sample;
 mod sequence;
@@ -13,9 +14,12 @@ mod steps;
 mod validate;
 mod workspace;
 
+use std::sync::Arc;
+
 pub use activation::Activation;
 use workspace::{Chain, Workspace};
 
+use crate::op::rehearsal::LayerCall;
 use crate::op::{Job, Operation, Output};
 use crate::ops::gemm::{GemmJob, Planned};
 use crate::tensor::check;
@@ -202,6 +206,10 @@ impl Operation<1> for Moe<'_> {
 
     fn validate(&self, [out]: [&Tensor<'_>; 1], device: Device) -> Result<impl Job> {
         self.layer(out, device)
+    }
+
+    fn as_layer(&self, [out]: [&Tensor<'_>; 1]) -> Option<Arc<dyn LayerCall>> {
+        Some(Arc::new(rehearsal::MoeCall::new(self, out.dtype())))
     }
 }
 

@@ -1,0 +1,68 @@
+//! The products of a model's layers, at any number of tokens.
+
+use std::sync::Arc;
+
+use super::Linear;
+use crate::op::rehearsal::{LayerCall, Placeholders, activations, note, record, with_tokens};
+use crate::ops::gemm::GemmJob;
+use crate::{DType, Gemm, GroupedGemm, Operand, Result, RowGroups, Stream, Tensor};
+
+#[derive(Debug)]
+pub(super) struct LinearCall(Linear<'static>, DType);
+
+impl LinearCall {
+    pub fn new(call: &Linear<'_>, out: DType) -> Self {
+        let place = &mut Placeholders::default();
+        let (x, weight) = (place.tensor(call.x), place.operand(call.weight));
+        let bias = call.bias.map(|bias| place.tensor(bias));
+        Self(Linear { x, weight, bias, activation_format: call.activation_format }, out)
+    }
+}
+
+impl LayerCall for LinearCall {
+    unsafe fn make(&self, stream: &Stream, tokens: usize) -> Result<()> {
+        let call = Linear { x: with_tokens(self.0.x, tokens)?, ..self.0 };
+        // SAFETY: passed on from the caller.
+        unsafe { record(&call, stream, self.1) }
+    }
+}
+
+#[derive(Debug)]
+struct ProductCall {
+    a: Operand<'static>,
+    b: Operand<'static>,
+    labels: Option<Tensor<'static>>,
+    out: DType,
+}
+
+impl LayerCall for ProductCall {
+    unsafe fn make(&self, stream: &Stream, tokens: usize) -> Result<()> {
+        let a = activations(self.a, tokens)?;
+        let labels = self.labels.map(|labels| with_tokens(labels, tokens)).transpose()?;
+        // SAFETY: passed on from the caller.
+        unsafe {
+            match labels.map(RowGroups::Labels) {
+                Some(groups) => record(&GroupedGemm::new(a, self.b, groups), stream, self.out),
+                None => record(&Gemm::new(a, self.b), stream, self.out),
+            }
+        }
+    }
+
+    fn tokens_per_row(&self) -> Option<usize> {
+        self.b.values.shape().first()?.checked_div(*self.labels?.shape().first()?)
+    }
+}
+
+/// Tells a rehearsal that the rows of `a` are tokens, in a [`Gemm`] without options or in a
+/// [`GroupedGemm`] by `labels`. Nothing in those calls says so.
+pub fn rehearse_product(
+    stream: &Stream,
+    [a, b]: [Operand<'_>; 2],
+    labels: Option<Tensor<'_>>,
+    out: DType,
+) -> Result<()> {
+    let place = &mut Placeholders::default();
+    let (a, b) = (place.operand(a), place.operand(b));
+    let call = ProductCall { a, b, labels: labels.map(|labels| place.tensor(labels)), out };
+    note(stream, &None::<GemmJob>, Some(Arc::new(call)))
+}
