@@ -1,6 +1,6 @@
-//! Helpers for tests that run unchanged on the CPU, on the simulator and on a GPU.
+//! Tests that run unchanged on the CPU, on the simulator and on a GPU.
 //!
-//! The tests are in `tests/suite/`. They build into one binary that needs only NVRTC and, for the
+//! They are in `tests/suite/`, and build into one binary that needs only NVRTC and, for the
 //! GPU, a driver:
 //!
 //! ```sh
@@ -10,23 +10,7 @@
 //!
 //! GPU tests are listed as ignored without a GPU, unless `FERROGEMM_REQUIRE_GPU=1` makes them fail.
 
-mod array;
-mod case;
-mod coded;
-mod harness;
-pub mod oracle;
-mod placed;
-mod plans;
-mod target;
-
-pub use array::{Array, Data, Factor, Scaling};
-pub use case::{Addend, Case, Inputs, PlacedFactor, PlacedInputs};
-pub use coded::{Coded, Format, PlacedCoded};
-pub use fastrand::Rng;
-pub use harness::{Test, main};
-pub use placed::{Layout, Placed};
-pub use plans::{forcing, tiled_plans};
-pub use target::{Kind, Target};
+pub use ferrogemm_testbed::*;
 
 /// The Rust snippets of the docs, as doctests.
 #[cfg(doctest)]

@@ -12,7 +12,7 @@ use ferrogemm_suite::{Array, Case, Kind, Layout, Placed, Rng, Target};
 /// Part of one matrix of an array.
 pub fn window(array: &Array, matrix: usize, rows: Range<usize>, cols: Range<usize>) -> Array {
     let shape = vec![rows.len(), cols.len()];
-    let values = rows.flat_map(|row| &array.row(matrix, row)[cols.clone()]).copied().collect();
+    let values = Vec::from_iter(rows.map(|row| &array.row(matrix, row)[cols.clone()])).concat();
     Array { dtype: array.dtype, shape, values }
 }
 

@@ -2,7 +2,7 @@
 
 use ferrogemm::DType::{self, BF16, E4M3, F32, I32};
 use ferrogemm::{Block, Moe, Stream};
-use ferrogemm_suite::oracle::{quantize, round};
+use ferrogemm_suite::oracle::{dot, quantize, round};
 use ferrogemm_suite::{
     Array, Data, Factor, Layout, Placed, PlacedFactor, Rng, Scaling, Target, forcing,
 };
@@ -123,8 +123,7 @@ pub struct Layer {
 }
 
 fn apply(matrices: &Array, expert: usize, vector: &[f64]) -> Vec<f64> {
-    let dot = |row| matrices.row(expert, row).iter().zip(vector).map(|(a, b)| a * b).sum();
-    (0..matrices.shape[1]).map(|row| round(dot(row), F32)).collect()
+    (0..matrices.shape[1]).map(|row| round(dot(matrices.row(expert, row), vector), F32)).collect()
 }
 
 impl Layer {

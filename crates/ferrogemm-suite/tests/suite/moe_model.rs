@@ -4,7 +4,7 @@ use std::f64::consts::PI;
 
 use ferrogemm::DType::{self, BF16, E4M3, E5M2, F16, F32, I32};
 use ferrogemm::{Activation, Block, Moe, Stream};
-use ferrogemm_suite::oracle::{quantize, round};
+use ferrogemm_suite::oracle::{dot, quantize, round};
 use ferrogemm_suite::{
     Array, Coded, Data, Factor, Format, Layout, Placed, PlacedCoded, PlacedFactor, Rng, Target,
 };
@@ -209,8 +209,8 @@ impl Layer {
         bias: Option<&Array>,
     ) -> Vec<f64> {
         let multiply = |matrices: &Array, vector: Vec<f64>| {
-            let dot = |row| matrices.row(expert, row).iter().zip(&vector).map(|(a, b)| a * b).sum();
-            Vec::<f64>::from_iter((0..matrices.extents()[1]).map(dot))
+            let of_row = |row| dot(matrices.row(expert, row), &vector);
+            Vec::<f64>::from_iter((0..matrices.extents()[1]).map(of_row))
         };
         let [(gate_up, first), (down, second)] = experts;
         let x = match self.x.scales {

@@ -39,6 +39,10 @@ pub fn round(value: f64, dtype: DType) -> f64 {
     }
 }
 
+pub fn dot(left: &[f64], right: &[f64]) -> f64 {
+    left.iter().zip(right).map(|(a, b)| a * b).sum()
+}
+
 /// A product's expected outputs: all of them, or a sample that includes the corners.
 pub struct Expected {
     input: DType,
@@ -50,6 +54,10 @@ pub struct Expected {
 impl Expected {
     /// `alpha * a @ b.T + addend(position)`, for factors that both have K last.
     pub fn product(a: &Factor, b: &Factor, alpha: f64, addend: impl Fn([usize; 3]) -> f64) -> Self {
+        Self::of_dyn(a, b, alpha, &addend)
+    }
+
+    fn of_dyn(a: &Factor, b: &Factor, alpha: f64, addend: &dyn Fn([usize; 3]) -> f64) -> Self {
         let (a, b) = (a.scaled(), b.scaled());
         let ([batch, m, k], [_, n, _]) = (a.extents(), b.extents());
         let count = batch * m * n;

@@ -24,6 +24,10 @@ pub enum Data {
 impl Array {
     /// Rounds `value(index)` for each flat index.
     pub fn from_fn(dtype: DType, shape: &[usize], mut value: impl FnMut(usize) -> f64) -> Self {
+        Self::from_dyn(dtype, shape, &mut value)
+    }
+
+    fn from_dyn(dtype: DType, shape: &[usize], value: &mut dyn FnMut(usize) -> f64) -> Self {
         let values = (0..shape.iter().product()).map(|index| round(value(index), dtype)).collect();
         Self { dtype, shape: shape.to_vec(), values }
     }
