@@ -42,9 +42,8 @@ jobs:
           persist-credentials: false
       - run: cargo package --locked -p ferrogemm -p ferrogemm-checkpoint -p ferrogemm-cli -p ferrogemm-trace
 
+  # scripts/test builds the extension for debugging. This one is built as it is shipped.
   wheel:
-    if: github.ref_type == 'tag'
-    needs: test
     runs-on: ubuntu-24.04
     timeout-minutes: 30
     steps:
@@ -62,9 +61,12 @@ jobs:
         run: |
           wheels=(dist/*.whl)
           python -m pip install "${wheels[0]}[nvrtc]"
-          test "$(ferrogemm --version)" = "ferrogemm ${GITHUB_REF_NAME#v}"
+          if [ "$GITHUB_REF_TYPE" = tag ]; then
+            test "$(ferrogemm --version)" = "ferrogemm ${GITHUB_REF_NAME#v}"
+          fi
           ferrogemm doctor
       - uses: actions/upload-artifact@v4
+        if: github.ref_type == 'tag'
         with:
           name: wheel
           path: dist/*.whl
