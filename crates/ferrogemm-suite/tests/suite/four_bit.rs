@@ -5,6 +5,7 @@ use std::collections::HashSet;
 use ferrogemm::DType::{BF16, F16, F32, I32};
 use ferrogemm::internals::{KernelPath, KernelSpec, Planned};
 use ferrogemm::{DeviceSpec, Gemm, GroupedGemm, RowGroups, Settings, Stream};
+use ferrogemm_suite::oracle::dot;
 use ferrogemm_suite::{
     Array, Coded, Data, Format, Layout, Placed, Rng, Target, forcing, tiled_plans,
 };
@@ -92,7 +93,7 @@ pub fn check_groups_of_any_size(target: &Target, formats: [Format; 2], tiling: &
     let (a, b) = (a.numbers().values, b.numbers().values);
     out.read().assert_equals(&Array::from_fn(BF16, &[m, n], |at| {
         let Some(group) = offsets[1..].iter().position(|&end| at / n < end) else { return 7.0 };
-        a.row(0, at / n).iter().zip(b.row(group, at % n)).map(|(a, b)| a * b).sum()
+        dot(a.row(0, at / n), b.row(group, at % n))
     }));
 }
 

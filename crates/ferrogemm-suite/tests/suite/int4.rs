@@ -6,7 +6,7 @@ use ferrogemm::{
     Dequantize, DeviceSpec, Einsum, GappedGemm, Gemm, KGroupedGemm, KGroups, Linear, Operand,
     Quantize, Settings,
 };
-use ferrogemm_suite::oracle::{Expected, round};
+use ferrogemm_suite::oracle::{self, Expected, round};
 use ferrogemm_suite::{Array, Coded, Data, Format, Kind, Layout, Placed, Rng, Target, Test, tests};
 
 use crate::faults::{assert_blames, assert_lacks_kernel};
@@ -189,9 +189,7 @@ fn other_products(target: &Target) {
     let einsum = Einsum::new("hmk,hnk->mn", a.operand(), b.operand()).unwrap();
     einsum.run(&stream.clone().with_settings(settings), sum.tensor_mut()).unwrap();
     let [a, b] = sides.map(|side| side.numbers().values);
-    let dot = |head, at: usize| -> f64 {
-        a.row(head, at / n).iter().zip(b.row(head, at % n)).map(|(a, b)| a * b).sum()
-    };
+    let dot = |head, at: usize| -> f64 { oracle::dot(a.row(head, at / n), b.row(head, at % n)) };
     sum.read().assert_equals(&Array::from_fn(F32, &[m, n], |at| {
         (0..batch).map(|head| dot(head, at)).sum()
     }));

@@ -8,7 +8,7 @@ use ferrogemm::internals::{
     KernelPath, KernelSpec, MixedPlan, MixedProblem, MixedTiling, MixedTypes, SideFormat,
 };
 use ferrogemm::{DeviceSpec, Gemm, GroupedGemm, RowGroups, Settings, Stream};
-use ferrogemm_suite::oracle::Expected;
+use ferrogemm_suite::oracle::{Expected, dot};
 use ferrogemm_suite::{Array, Coded, Data, Format, Kind, Layout, Placed, Rng, Target, Test, tests};
 
 use crate::kernels::assert_compiles_cleanly;
@@ -336,9 +336,7 @@ pub fn check_groups(target: &Target, cases: &[(&str, [Format; 2], usize)]) {
         let expected = Array::from_fn(BF16, &shape(n), |index| {
             let (matrix, row, col) = (index / n / m, index / n % m, index % n);
             match group_at(matrix, row) {
-                Some(group) => {
-                    a.row(matrix, row).iter().zip(b.row(group, col)).map(|(a, b)| a * b).sum()
-                }
+                Some(group) => dot(a.row(matrix, row), b.row(group, col)),
                 None if group_at(matrix, row / 8 * 8).is_some() => 0.0,
                 None => UNTOUCHED,
             }

@@ -3,6 +3,7 @@
 // epilogue.
 #pragma once
 #include "gemm/sm90/early_prefetch.cuh"
+#include "gemm/sm90/fp4_restater.cuh"
 #include "gemm/sm90/loaders.cuh"
 #include "gemm/sm90/mainloop.cuh"
 #include "gemm/sm90/scheduler.cuh"

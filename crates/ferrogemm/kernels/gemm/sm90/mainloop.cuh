@@ -1,7 +1,7 @@
 // The wgmma mainloop: the products of one tile, summed over K, in the registers of one consumer warpgroup.
 #pragma once
 #include "gemm/sm90/col_scales.cuh"
-#include "gemm/sm90/fp4_restater.cuh"
+#include "gemm/sm90/irregular_stage.cuh"
 
 // The tensor cores keep the totals, so their work runs back to back. For 16-bit inputs those are FP32.
 template <class Config> struct DirectSum {

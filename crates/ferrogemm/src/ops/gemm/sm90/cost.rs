@@ -1,6 +1,6 @@
 //! Prices a workload. Several limits bound a kernel, and the tightest one sets its time.
 
-use super::kernel::WeightConversion::{Restated, W4a8, W4a16};
+use super::four_bit::WeightConversion::{Restated, W4a8, W4a16};
 use super::skew::Exposure;
 use super::workload::Workload;
 use crate::ops::gemm::fitted::{CLOCKS_PER_MICROSECOND, cost_model, soft_max};

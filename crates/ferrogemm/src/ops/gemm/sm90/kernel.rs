@@ -1,11 +1,11 @@
 //! One Hopper GEMM kernel: how it spends shared memory and registers.
 
+use super::four_bit::RESTATED_STAGING_BYTES;
 use super::turns;
 use crate::device::Resources;
 use crate::kernel::{BARRIER_BYTES, LINE_BYTES, WARP_SIZE};
 use crate::ops::gemm::feed::{Feed, MOST_QUANTIZED_TOKENS};
 use crate::ops::gemm::tiled::epilogue::{Epilogue, common_power_of_two, output_bytes_per_warp};
-use crate::ops::gemm::tiled::microscales::WORD_BYTES;
 use crate::ops::gemm::tiled::problem::{Problem, Schedule};
 use crate::ops::gemm::tiled::tiling::{Cluster, SLAB_ROWS, Tiling};
 use crate::{DType, Format};
@@ -15,20 +15,6 @@ const TILE_QUEUE_BYTES: u32 = 256;
 /// A mailbox and two barriers.
 const TICKET_BYTES: u32 = 32;
 const PIECE_LINES: u32 = 32;
-
-const RESTATED_COLS: u32 = 128;
-/// Two boxes of 64 bytes a row.
-const RESTATED_STAGING_BYTES: u32 = 2048;
-
-/// How four-bit weights become an operand of the tensor cores.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum WeightConversion {
-    /// To 16 bits, or to E4M3, in the consumers' registers.
-    W4a16,
-    W4a8,
-    /// To E4M3 in shared memory, once for many more tokens.
-    Restated,
-}
 
 /// Everything that changes a GEMM kernel's code. Sizes and strides are not among it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -112,44 +98,6 @@ impl HopperKernel {
             .then_some(kernel)
     }
 
-    /// Warps read four-bit stages themselves, which a pair's signals would not order before the other
-    /// block's loads. In W4A8's rare stages, that goes for the tokens too.
-    fn can_convert(&self, resources: &Resources) -> bool {
-        let Tiling { cluster, cols, warpgroups, row_steps, is_compact, .. } = self.tiling;
-        match self.conversion() {
-            None => true,
-            Some(WeightConversion::W4a16) => cluster != Cluster::SharedRows,
-            Some(WeightConversion::W4a8) => !cluster.shares_an_operand() && row_steps == 1,
-            // Its rare stages sum in another order than those of swapped tiles.
-            Some(WeightConversion::Restated) => {
-                self.is_scaled()
-                    && (warpgroups, row_steps, cols, is_compact) == (2, 2, RESTATED_COLS, false)
-                    && cluster != Cluster::SharedCols
-                    && !self.tiling.stages_whole_output
-                    && self.feed.is_none()
-                    && resources.may_split_k
-            }
-        }
-    }
-
-    pub(crate) fn conversion(&self) -> Option<WeightConversion> {
-        self.four_bit_weights.map(|_| match (self.tiling.is_swapped, self.is_scaled()) {
-            (true, false) => WeightConversion::W4a16,
-            (true, true) => WeightConversion::W4a8,
-            (false, _) => WeightConversion::Restated,
-        })
-    }
-
-    pub(super) fn has_four_bit_rows(&self) -> bool {
-        self.four_bit_weights.is_some() && self.tiling.is_swapped
-    }
-
-    /// A thread for each column.
-    pub(super) fn restating_warps(&self) -> u32 {
-        let restates = self.conversion() == Some(WeightConversion::Restated);
-        u32::from(restates) * RESTATED_COLS / WARP_SIZE
-    }
-
     fn can_feed(&self) -> bool {
         let Tiling { is_swapped, cluster, cols, .. } = self.tiling;
         match self.feed {
@@ -177,29 +125,6 @@ impl HopperKernel {
         match is_b {
             false => (self.tiling.rows(), self.a_is_k_major, Cluster::SharedRows),
             true => (self.tiling.cols, self.b_is_k_major, Cluster::SharedCols),
-        }
-    }
-
-    /// The bytes of one of an operand's lines.
-    pub(super) fn line_bytes(&self, is_b: bool) -> u32 {
-        let is_four_bit = self.four_bit_weights.is_some() && is_b != self.tiling.is_swapped;
-        if is_four_bit { LINE_BYTES / 2 } else { LINE_BYTES }
-    }
-
-    /// The lines that each of an operand's rows has in a stage.
-    pub(super) fn lines(&self, is_b: bool) -> u32 {
-        1 + u32::from(is_b && self.conversion() == Some(WeightConversion::W4a16))
-    }
-
-    /// Its products' widths are the multiples of this. Each width takes a mainloop of its own.
-    pub(super) fn width_step(&self) -> u32 {
-        let cols = self.mma_cols();
-        match self.conversion() {
-            Some(WeightConversion::W4a8) => cols.min(16),
-            Some(WeightConversion::W4a16) if self.schedule == Schedule::RowGroups => {
-                common_power_of_two(cols, if cols > 96 { 32 } else { 16 })
-            }
-            _ => cols,
         }
     }
 
@@ -295,28 +220,6 @@ impl HopperKernel {
     pub(crate) fn operand_bytes(&self) -> u32 {
         self.tiling.rows() * self.line_bytes(false)
             + self.tiling.cols * self.lines(true) * LINE_BYTES
-    }
-
-    /// For the scales and zero points of one stage's four-bit weights. The spare bytes put the next
-    /// stage's in other banks.
-    pub(super) fn scale_word_bytes(&self) -> u32 {
-        self.four_bit_weights.map_or(0, |format| {
-            let of_scales = LINE_BYTES as usize / format.block()[1] * format.scale().size();
-            let words = of_scales.div_ceil(WORD_BYTES) + usize::from(format.has_zero_points());
-            self.operand(!self.tiling.is_swapped).0 * (words * WORD_BYTES) as u32
-                + u32::from(self.has_early_row_scales()) * self.tiling.rows() * 4
-                + 32
-        })
-    }
-
-    /// Whether the tokens' scales are fetched with those.
-    fn has_early_row_scales(&self) -> bool {
-        self.restating_warps() > 0 && !self.a_scales_tile && self.a_scale_span == 1
-    }
-
-    /// What the restating warps tell the consumers of each stage: eight bytes a column, and flags.
-    pub(super) fn note_bytes(&self) -> u32 {
-        if self.restating_warps() > 0 { 8 * RESTATED_COLS + 16 } else { 0 }
     }
 
     /// The bytes of the scales that come once for a tile, or else of those in each stage.

@@ -1,6 +1,7 @@
 //! Plans a product for the Hopper path.
 
 mod cost;
+mod four_bit;
 mod kernel;
 mod maps;
 mod skew;

@@ -1,6 +1,7 @@
 //! Prints a GEMM kernel as a C++ struct with named fields.
 
-use super::kernel::{HopperKernel, WeightConversion};
+use super::four_bit::WeightConversion;
+use super::kernel::HopperKernel;
 use crate::jit::KernelSpec;
 use crate::kernel::source::{Constants, Source, member_templates};
 use crate::kernel::wgmma::Wgmma;
@@ -35,7 +36,7 @@ impl KernelSpec for HopperKernel {
         let (epilogue_header, epilogue) = self.epilogue.header_and_type();
         let (sum_header, sum) = match (self.conversion(), self.is_promoted) {
             (Some(WeightConversion::W4a16), _) => ("w4a16_mainloop", "W4a16Sum"),
-            (Some(WeightConversion::W4a8), _) => ("fp4_mainloop", "Fp4Sum"),
+            (Some(WeightConversion::W4a8), _) => ("w4a8_mainloop", "W4a8Sum"),
             (_, true) => ("mainloop", "PromotedSum"),
             (_, false) => ("mainloop", "DirectSum"),
         };

@@ -5,14 +5,14 @@
 #include "gemm/sm90/fp4_slab.cuh"
 #include "gemm/sm90/mainloop.cuh"
 
-template <class Config> struct Fp4Sum {
+template <class Config> struct W4a8Sum {
     static constexpr u32 WIDTH_STEP = Config::width_step;
     static_assert(Config::is_swapped && Config::row_steps == 1 && Config::tile_cols % WIDTH_STEP == 0);
     static_assert(Config::b_scale_span == 1 || Config::b_scale_span % WIDTH_STEP == 0);
 
     static DEVICE void run(const Parameters&, Fragment<Config>& total, Stages<Config>& stages, const Tile& tile) {
         Held held;
-        Fp4Sum{total, stages, held, tile.k_count}.sum(tile);
+        W4a8Sum{total, stages, held, tile.k_count}.sum(tile);
     }
 
     // NVRTC 13.0 can loop for ever on a struct that has both arrays and references.

@@ -1,0 +1,108 @@
+//! What four-bit weights change in a Hopper GEMM kernel.
+
+use super::HopperKernel;
+use crate::device::Resources;
+use crate::kernel::{LINE_BYTES, WARP_SIZE};
+use crate::ops::gemm::tiled::epilogue::common_power_of_two;
+use crate::ops::gemm::tiled::microscales::WORD_BYTES;
+use crate::ops::gemm::tiled::problem::Schedule;
+use crate::ops::gemm::tiled::tiling::{Cluster, Tiling};
+
+const RESTATED_COLS: u32 = 128;
+/// Two boxes of 64 bytes a row.
+pub(super) const RESTATED_STAGING_BYTES: u32 = 2048;
+
+/// How four-bit weights become an operand of the tensor cores.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum WeightConversion {
+    /// To 16 bits, or to E4M3, in the consumers' registers.
+    W4a16,
+    W4a8,
+    /// To E4M3 in shared memory, once for many more tokens.
+    Restated,
+}
+
+impl HopperKernel {
+    /// Warps read four-bit stages themselves, which a pair's signals would not order before the other
+    /// block's loads. In W4A8's rare stages, that goes for the tokens too.
+    pub(super) fn can_convert(&self, resources: &Resources) -> bool {
+        let Tiling { cluster, cols, warpgroups, row_steps, is_compact, .. } = self.tiling;
+        match self.conversion() {
+            None => true,
+            Some(WeightConversion::W4a16) => cluster != Cluster::SharedRows,
+            Some(WeightConversion::W4a8) => !cluster.shares_an_operand() && row_steps == 1,
+            // Its rare stages sum in another order than those of swapped tiles.
+            Some(WeightConversion::Restated) => {
+                self.is_scaled()
+                    && (warpgroups, row_steps, cols, is_compact) == (2, 2, RESTATED_COLS, false)
+                    && cluster != Cluster::SharedCols
+                    && !self.tiling.stages_whole_output
+                    && self.feed.is_none()
+                    && resources.may_split_k
+            }
+        }
+    }
+
+    pub(crate) fn conversion(&self) -> Option<WeightConversion> {
+        self.four_bit_weights.map(|_| match (self.tiling.is_swapped, self.is_scaled()) {
+            (true, false) => WeightConversion::W4a16,
+            (true, true) => WeightConversion::W4a8,
+            (false, _) => WeightConversion::Restated,
+        })
+    }
+
+    pub(super) fn has_four_bit_rows(&self) -> bool {
+        self.four_bit_weights.is_some() && self.tiling.is_swapped
+    }
+
+    /// A thread for each column.
+    pub(super) fn restating_warps(&self) -> u32 {
+        let restates = self.conversion() == Some(WeightConversion::Restated);
+        u32::from(restates) * RESTATED_COLS / WARP_SIZE
+    }
+
+    /// The bytes of one of an operand's lines.
+    pub(super) fn line_bytes(&self, is_b: bool) -> u32 {
+        let is_four_bit = self.four_bit_weights.is_some() && is_b != self.tiling.is_swapped;
+        if is_four_bit { LINE_BYTES / 2 } else { LINE_BYTES }
+    }
+
+    /// The lines that each of an operand's rows has in a stage.
+    pub(super) fn lines(&self, is_b: bool) -> u32 {
+        1 + u32::from(is_b && self.conversion() == Some(WeightConversion::W4a16))
+    }
+
+    /// Its products' widths are the multiples of this. Each width takes a mainloop of its own.
+    pub(super) fn width_step(&self) -> u32 {
+        let cols = self.mma_cols();
+        match self.conversion() {
+            Some(WeightConversion::W4a8) => cols.min(16),
+            Some(WeightConversion::W4a16) if self.schedule == Schedule::RowGroups => {
+                common_power_of_two(cols, if cols > 96 { 32 } else { 16 })
+            }
+            _ => cols,
+        }
+    }
+
+    /// For the scales and zero points of one stage's four-bit weights. The spare bytes put the next
+    /// stage's in other banks.
+    pub(super) fn scale_word_bytes(&self) -> u32 {
+        self.four_bit_weights.map_or(0, |format| {
+            let of_scales = LINE_BYTES as usize / format.block()[1] * format.scale().size();
+            let words = of_scales.div_ceil(WORD_BYTES) + usize::from(format.has_zero_points());
+            self.operand(!self.tiling.is_swapped).0 * (words * WORD_BYTES) as u32
+                + u32::from(self.has_early_row_scales()) * self.tiling.rows() * 4
+                + 32
+        })
+    }
+
+    /// Whether the tokens' scales are fetched with those.
+    pub(super) fn has_early_row_scales(&self) -> bool {
+        self.restating_warps() > 0 && !self.a_scales_tile && self.a_scale_span == 1
+    }
+
+    /// What the restating warps tell the consumers of each stage: eight bytes a column, and flags.
+    pub(super) fn note_bytes(&self) -> u32 {
+        if self.restating_warps() > 0 { 8 * RESTATED_COLS + 16 } else { 0 }
+    }
+}
