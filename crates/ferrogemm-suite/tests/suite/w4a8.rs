@@ -1,7 +1,8 @@
 //! MXFP4 weights by block-FP8 tokens, which Hopper multiplies on its FP8 tensor cores.
 
 use ferrogemm::DType::{BF16, E4M3, F32, I32, U8};
-use ferrogemm::{Block, Gemm, Linear, Operand, Quantize};
+use ferrogemm::{Block, Gemm, GroupedGemm, Linear, Operand, Quantize, RowGroups};
+use ferrogemm_suite::oracle::Expected;
 use ferrogemm_suite::{Array, Coded, Data, Format, Kind, Layout, Placed, Rng, Target, Test, tests};
 
 use crate::faults::{assert_blames, assert_lacks_kernel};
@@ -13,6 +14,7 @@ use crate::mixed::Case;
 
 pub fn tests() -> Vec<Test> {
     tests![Kind::ALL => layouts_and_ragged_edges, scales_far_apart, extreme_scales, groups_of_any_size,
+        tiles_keep_blocks_of_token_scales,
         rows_do_not_depend_on_m, dead_rows_steer_nothing, zeros_take_any_scale,
         linear_has_the_bits_of_its_steps, linear_refuses_other_formats;
         Kind::KERNELS => every_tiling;
@@ -113,6 +115,23 @@ fn groups_of_any_size(target: &Target) {
     target.each(tilings, |target, tiling| check_groups_of_any_size(target, FORMATS, tiling));
 }
 
+/// A group's tiles share its tokens evenly, but 128 of them have one scale.
+fn tiles_keep_blocks_of_token_scales(target: &Target) {
+    target.each(["128x128_swapped", "64x64_swapped", RESTATING], |target, tiling| {
+        let (stream, rng) = (&with_tiling(target, tiling, Some(2)), &mut Rng::with_seed(0));
+        let mut a = Coded::random(Format::new(E4M3, F32, [128, 128]), &[1, 270, 256], rng);
+        a.scales = Some(Array::from_fn(F32, &[1, 3, 2], |at| f64::from(1 << (at / 2))));
+        let b = Coded::random(FORMATS[1], &[1, 72, 256], rng);
+        let counts = Placed::input(stream, &Array::filled(I32, &[1], 270.0), Layout::ROWS);
+        let [placed_a, placed_b] = [&a, &b].map(|side| side.place(stream, [Layout::ROWS; 2]));
+        let mut out = Placed::blank(stream, F32, &[1, 270, 72], Layout::ROWS);
+        let groups = RowGroups::Counts(counts.tensor());
+        let gemm = GroupedGemm::new(placed_a.operand(), placed_b.operand().t(), groups);
+        gemm.run(stream, out.tensor_mut()).unwrap();
+        Expected::product(&a.numbers(), &b.numbers(), 1.0, |_| 0.0).check(&out.read(), Data::Exact);
+    });
+}
+
 /// Their first rows are the same for any number of them.
 fn gaussian_tokens([m, k]: [usize; 2], rng: &mut Rng) -> Coded {
     let values = Array::random(E4M3, &[m, k], Data::Gaussian, rng);
@@ -164,10 +183,10 @@ fn zeros_take_any_scale(target: &Target) {
     }
 }
 
-/// Up to 16 tokens are quantized inside the GEMM, unless the weights' scales would have to be copied.
+/// Up to 8 tokens are quantized inside the GEMM, unless the weights' scales would have to be copied.
 fn linear_has_the_bits_of_its_steps(target: &Target) {
     let cases =
-        [([13, 136, 1536], Some("128x16_swapped")), ([3, 136, 704], None), ([40, 136, 512], None)];
+        [([7, 136, 1536], Some("128x8_swapped")), ([3, 136, 704], None), ([40, 136, 512], None)];
     target.each(cases, |target, &([m, n, k], tiling)| {
         let stream = &tiling.map_or(target.stream.clone(), |name| with_tiling(target, name, None));
         let rng = &mut Rng::with_seed(0);

@@ -72,10 +72,14 @@ template <class Config> struct RowGroupSchedule {
     static DEVICE void even_out(Tile& tile, const Tile& group) {
         constexpr u32 SLAB_ROWS = 64;
         using Cluster = ClusterTile<Config>;
-        if constexpr (!Config::is_swapped)
+        if constexpr (!Config::is_swapped) {
             share<SLAB_ROWS, Config::tile_rows, Cluster::ROWS>(tile.row, tile.rows, group.row, group.rows);
-        else if constexpr (Config::has_4_bit_rows)
-            share<Config::width_step, Config::tile_cols, Cluster::COLS>(tile.col, tile.cols, group.col, group.cols);
+        } else if constexpr (Config::has_4_bit_rows) {
+            // Columns that take one scale must stay within its block.
+            constexpr u32 SPAN = Config::b_scales_stages || Config::b_scales_tile ? Config::b_scale_span : 1;
+            share<larger(Config::width_step, SPAN), Config::tile_cols, Cluster::COLS>(
+                tile.col, tile.cols, group.col, group.cols);
+        }
     }
 
     template <u32 STEP, u32 OF_TILE, u32 OF_CLUSTER>

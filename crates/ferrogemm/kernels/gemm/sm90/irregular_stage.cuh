@@ -10,6 +10,7 @@
 template <class Config> struct StageNotes {
     // Four E8M0 factors that a column's blocks still lack, and then its units before and after the stage.
     static constexpr u32 COL_BYTES = 8, UNIT_BEFORE = 4, UNIT_AFTER = 5, FLAGS = Config::tile_cols * COL_BYTES;
+    static_assert(FLAGS + VECTOR_BYTES == Config::note_bytes || Config::restating_warps == 0);
     u32 address;
 
     DEVICE u8 read(u32 col, u32 byte) const { return load_shared_byte(address + col * COL_BYTES + byte); }

@@ -126,7 +126,11 @@ fn routes(job: &GemmJob, resources: &Resources, settings: Settings) -> (Route, O
                 (None, Grouping::None) => THIN_W4A16,
                 (None, _) => THIN_W4A16_GROUPS,
             };
-            match (has_words && !unpacks && m > most_thin) || unpacking_pays {
+            // W4A16 loses less on a mixed-input kernel than a few tokens would by copying all scales.
+            let shuns_copy = !has_words
+                && product.a.scales.is_none()
+                && (settings.batch_invariant || !resources.has_scratch);
+            match (has_words && !unpacks && m > most_thin) || (unpacking_pays && !shuns_copy) {
                 true => (route, Some(Route::MixedInput)),
                 false => (Route::MixedInput, Some(route)),
             }
@@ -195,9 +199,11 @@ impl GemmJob {
     pub(super) fn with_a_fed(&self, resources: &Resources) -> Result<Option<Self>> {
         let (x, Product { m, k, .. }) = (self.product.a.values, self.product);
         let feed = Feed::Quantize(x.dtype);
+        // Stages of four-bit weights go by too fast for the warps that quantize more tokens.
+        let has_four_bits = self.product.b.values.dtype.values_per_element() > 1;
         let pays = self.quantizes_a == Some(Format::FP8_TOKEN)
             && resources.path == KernelPath::Hopper
-            && m <= MOST_QUANTIZED_TOKENS
+            && m <= if has_four_bits { THIN_W4A8 } else { MOST_QUANTIZED_TOKENS }
             && feed.can_read(&x, k);
         let fed = |job| Self { tokens: Some(TokenFeed::new(feed, x)), ..job };
         pays.then(|| self.with_a_quantized().map(fed)).transpose()

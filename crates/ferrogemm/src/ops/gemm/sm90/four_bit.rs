@@ -5,7 +5,7 @@ use crate::device::Resources;
 use crate::kernel::{LINE_BYTES, WARP_SIZE};
 use crate::ops::gemm::tiled::epilogue::common_power_of_two;
 use crate::ops::gemm::tiled::microscales::WORD_BYTES;
-use crate::ops::gemm::tiled::problem::Schedule;
+use crate::ops::gemm::tiled::problem::{Problem, Schedule};
 use crate::ops::gemm::tiled::tiling::{Cluster, Tiling};
 
 const RESTATED_COLS: u32 = 128;
@@ -20,6 +20,21 @@ pub(crate) enum WeightConversion {
     W4a8,
     /// To E4M3 in shared memory, once for many more tokens.
     Restated,
+}
+
+/// Tilings that the cost model would overrate.
+pub(super) fn never_wins(problem: &Problem, tiling: &Tiling, resources: &Resources) -> bool {
+    let is_dense = problem.schedule == Schedule::Dense;
+    let blocks = problem.cluster_tiles(tiling).map(|tiles| tiles * tiling.cluster.size());
+    // Behind another kernel, two compact blocks may land on one multiprocessor and leave another
+    // idle. Where converting sets the pace, they then take twice as long.
+    let may_crowd = tiling.is_compact
+        && is_dense
+        && problem.feed.is_none()
+        && blocks.is_some_and(|blocks| blocks <= resources.sms);
+    // Its scheduler lacks the registers.
+    let spills = problem.restates_weights(tiling) && tiling.splits_tail && !is_dense;
+    problem.has_four_bit_weights() && (may_crowd || spills)
 }
 
 impl HopperKernel {

@@ -47,6 +47,8 @@ impl Locality {
             is_read_once,
             prefetch_stages: (prefetch_bytes / problem.weight_line_bytes() + lines / 2) / lines,
         };
+        let rows_are_weights =
+            if problem.has_four_bit_weights() { tiling.is_swapped } else { a.len > b.len };
         let (a_reuse, b_reuse) = if problem.schedule == Schedule::RowGroups {
             // The kernel knows which groups have one tile.
             let is_read_once = bytes_beside_weights(problem) <= l2_bytes / KEPT_SHARE;
@@ -54,7 +56,7 @@ impl Locality {
                 true => (weights(tiling.rows().min(a.len), is_read_once), OperandReuse::default()),
                 false => (OperandReuse::default(), weights(tiling.cols.min(b.len), is_read_once)),
             }
-        } else if if problem.has_four_bit_weights() { tiling.is_swapped } else { a.len > b.len } {
+        } else if rows_are_weights {
             (weights(tiling.rows().min(a.len), b.len <= cluster_cols), OperandReuse::default())
         } else {
             (OperandReuse::default(), weights(tiling.cols.min(b.len), a.len <= cluster_rows))
