@@ -210,6 +210,12 @@ def test_a_changed_or_other_input_is_quantized_anew(device):
         assert model(("q", x), lambda: x.mul_(2), ("k", x)) == [0, 0]
 
 
+def test_a_loop_may_refill_its_buffer_while_a_sibling_stays_idle(device):
+    model, x = Projections(device), random(device)
+    model(*[("q", x), ("k", x), x.data.neg_] * 3)
+    model(*[("v", x), x.data.neg_] * 3)
+
+
 def test_nothing_is_shared_beyond_one_run_of_a_forward(device):
     model, x = Projections(device), random(device)
     model(("q", x))

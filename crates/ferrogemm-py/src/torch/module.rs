@@ -25,7 +25,7 @@ impl Hooks {
 }
 
 pub struct Module<'a, 'py> {
-    object: &'a Object<'py>,
+    pub object: &'a Object<'py>,
     attributes: Bound<'py, PyDict>,
 }
 

@@ -19,8 +19,8 @@ struct Kept {
     /// The input's count of writes.
     version: u64,
     siblings: Py<PyAny>,
-    /// How many siblings have yet to call, and what they will find.
-    state: Mutex<(usize, Option<QuantizedInput>)>,
+    /// The addresses of the siblings that have called, and what the others will find.
+    state: Mutex<(Vec<usize>, Option<QuantizedInput>)>,
 }
 
 #[pymethods]
@@ -59,7 +59,7 @@ impl<'py> SharedInput<'py> {
             input: PyWeakrefReference::new(input)?.unbind(),
             version,
             siblings: siblings.clone().unbind(),
-            state: Mutex::new((siblings.len()?, None)),
+            state: Mutex::default(),
         };
         let kept = Bound::new(py, kept)?;
         frame.setattr(intern!(py, "f_trace"), &kept)?;
@@ -69,15 +69,21 @@ impl<'py> SharedInput<'py> {
     /// For one sibling's product. The memory goes back after the last one's.
     pub fn lend<T>(
         self,
-        py: Python<'py>,
+        layer: &Object<'py>,
         product: impl FnOnce(&mut Option<QuantizedInput>) -> T,
     ) -> PyResult<T> {
         // Only the frame's own thread gets here, so nothing waits for the lock.
         let mut state = self.kept.get().state.lock().unwrap_or_else(PoisonError::into_inner);
         let (callers, quantized) = &mut *state;
+        let (py, caller) = (layer.py(), layer.as_ptr().addr());
+        // A loop has come round, and may have refilled its buffer in a way that torch cannot count.
+        if callers.contains(&caller) {
+            callers.clear();
+            *quantized = None;
+        }
+        callers.push(caller);
         let result = product(quantized);
-        *callers = callers.saturating_sub(1);
-        if *callers == 0 {
+        if callers.len() >= self.kept.get().siblings.bind(py).len()? {
             self.frame.setattr(intern!(py, "f_trace"), py.None())?;
         }
         Ok(result)
