@@ -6,6 +6,7 @@ import io
 import sys
 import threading
 import weakref
+from collections import OrderedDict
 
 import pytest
 import torch
@@ -156,6 +157,44 @@ def test_hooks_wrappers_and_overrides_run(device, monkeypatch):
     del layer.forward
     monkeypatch.setattr(FrozenLinear, "forward", lambda *_: "the class's")
     assert layer(x) == "the class's"
+
+
+def test_hooks_run_from_a_table_that_was_replaced(device, monkeypatch):
+    layer, x = frozen(device), random(device)
+    plain = layer(x)
+    monkeypatch.setattr(torch.nn.modules.module, "_global_forward_hooks", OrderedDict())
+    with register_module_forward_hook(lambda _, __, y: -y):
+        assert_same_bits(layer(x), -plain)
+
+
+def test_a_subclass_has_its_say(device):
+    class Negating(torch.nn.Module):
+        def __call__(self, x):
+            return -super().__call__(x)
+
+    class Doubled(FrozenLinear, Negating):
+        @property
+        def quantized_weight(self):
+            return self.weight_values, 2 * self.weight_scales
+
+    layer, x = frozen(device, bias=False), random(device)
+    assert_same_bits(Doubled(layer.quantized_weight)(x), -2 * layer(x))
+
+
+def test_fx_records_a_layer_whose_input_is_a_buffer(device):
+    class Tracer(torch.fx.Tracer):
+        def is_leaf_module(self, *_):
+            return True
+
+    class Model(torch.nn.Module):
+        def forward(self):
+            return self.layer(self.x)
+
+    model = Model()
+    model.layer = frozen(device)
+    model.register_buffer("x", random(device))
+    traced = torch.fx.GraphModule(model, Tracer().trace(model))
+    assert_computes(model.layer, model.x.neg_(), traced())
 
 
 @pytest.mark.skipif(not hasattr(torch.compiler, "substitute_in_graph"), reason="needs torch 2.5")

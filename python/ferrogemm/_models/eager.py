@@ -13,6 +13,9 @@ from .. import _native
 # Before torch 2.3, nothing of ours is compiled.
 _is_compiling = getattr(torch.compiler, "is_dynamo_compiling", lambda: False)
 
+# `Module.__call__`, unless something has replaced it, as torch.fx does while it traces.
+_USUAL_CALL = getattr(Module, "_wrapped_call_impl", None)
+
 # Children of one module with these names read one input, with nothing written in between.
 _FAMILIES = (
     ("q_proj", "k_proj", "v_proj", "qkv_proj", "q_a_proj", "kv_a_proj_with_mqa"),
@@ -27,6 +30,11 @@ _FAMILIES = (
 )
 
 
+def is_ours(kind: type) -> bool:
+    """Anyone else's subclass may change what a layer reads, or how it is called."""
+    return kind.__module__.startswith("ferrogemm.")
+
+
 class EagerLayer(Module):
     """A layer whose usual call is one native call. That returns None for any other.
 
@@ -34,16 +42,22 @@ class EagerLayer(Module):
     `_format` and `_siblings`. These are plain data, so copies and pickles need no care.
     """
 
+    _is_ours = True
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        cls._is_ours = is_ours(cls)
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # torch's own would take a fifth of the call to find that there are no hooks.
-        if not (kwargs or _is_compiling()):
+        if not (kwargs or _is_compiling()) and self._is_ours and Module.__call__ is _USUAL_CALL:
             output = _native.call_layer(self, args, _FORWARD)
             if output is not None:
                 return output
         return super().__call__(*args, **kwargs)
 
     def forward(self, input: Tensor) -> Tensor:
-        output = None if _is_compiling() else _native.run_layer(self, input)
+        output = None if _is_compiling() or not self._is_ours else _native.run_layer(self, input)
         return self._general_forward(input) if output is None else output
 
     def _general_forward(self, input: Tensor) -> Tensor:

@@ -10,17 +10,20 @@ use crate::call::Object;
 const HOOKS: [&str; 4] =
     ["_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"];
 
-/// Each kind of hook, by its name in a module and with the table of those for all modules.
-pub struct Hooks(Vec<(Py<PyString>, Py<PyAny>)>);
+pub struct Hooks {
+    /// Each kind's name in a module, and that of the table for all modules.
+    names: [[Py<PyString>; 2]; 4],
+    /// Where those tables are. Programs clear one by putting another in its place.
+    globals: Py<PyDict>,
+}
 
 impl Hooks {
     pub fn new(py: Python<'_>) -> PyResult<Self> {
-        let source = py.import("torch.nn.modules.module")?;
-        let kind = |name| {
-            let global = source.getattr(format!("_global{name}"))?;
-            Ok((PyString::intern(py, name).unbind(), global.unbind()))
-        };
-        HOOKS.into_iter().map(kind).collect::<PyResult<_>>().map(Self)
+        let interned = |name: &str| PyString::intern(py, name).unbind();
+        Ok(Self {
+            names: HOOKS.map(|name| [interned(name), interned(&format!("_global{name}"))]),
+            globals: py.import("torch.nn.modules.module")?.dict().unbind(),
+        })
     }
 }
 
@@ -64,10 +67,12 @@ impl<'a, 'py> Module<'a, 'py> {
     /// Whether calling it means calling `forward`, with no hook, wrapper, override or compiled form.
     pub fn only_calls(&self, torch: &Torch, forward: &Object<'py>) -> PyResult<bool> {
         let (py, name) = (self.py(), intern!(self.py(), "forward"));
-        for (kind, global) in &torch.hooks.0 {
-            let own = self.own(kind.bind(py))?;
-            if global.is_truthy(py)? || own.map_or(Ok(false), |hooks| hooks.is_truthy())? {
-                return Ok(false);
+        for [own, global] in &torch.hooks.names {
+            let tables = [self.own(own.bind(py))?, torch.hooks.globals.bind(py).get_item(global)?];
+            for table in tables.iter().flatten() {
+                if table.is_truthy()? {
+                    return Ok(false);
+                }
             }
         }
         Ok(self.own(name)?.is_none()
