@@ -116,6 +116,30 @@ def test_a_model_that_moves_starts_with_its_first_call(stand_in, monkeypatch):
         _native.Backlog.wait()
 
 
+@torch.no_grad()
+def test_a_subclass_is_not_rehearsed(stand_in):
+    class Caching(fg.nn.FrozenLinear):
+        def forward(self, x):
+            return x @ vars(self).setdefault("kept", self.weight).T
+
+    layer = Caching(layers()[0].quantized_weight)
+    with reaching_the_compiler():
+        fg.wait_for_kernels(torch.nn.Sequential(layer, layers()))
+    assert "kept" not in vars(layer)
+
+
+@torch.no_grad()
+def test_layers_without_parameters_of_their_own_are_passed_over(in_background, monkeypatch):
+    monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: True)
+    normed = torch.nn.utils.parametrizations.weight_norm(fg.nn.Linear(128, 128, bias=False))
+    model, x = torch.nn.Sequential(normed, torch.nn.Linear(128, 128)), torch.ones(2, 128)
+    fg.optimize_model(model, "bf16")
+    expected = model(x)
+    # As DataParallel leaves a replica.
+    vars(model[1]).update(model[1]._parameters, _parameters={})
+    assert torch.equal(model(x), expected)
+
+
 def test_the_cpu_has_nothing_to_wait_for(in_background, monkeypatch):
     monkeypatch.setenv("FERROGEMM_COMPILER", "none")
     assert fg.wait_for_kernels(layers()) is None

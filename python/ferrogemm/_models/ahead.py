@@ -15,7 +15,7 @@ from torch.nn import Module
 from .._errors import ArgumentTypeError
 from .._native import Backlog
 from ..nn import Linear, _is_compiling
-from .eager import EagerLayer
+from .eager import EagerLayer, is_ours
 from .experts import FrozenExperts
 from .modules import own_tensors
 from .precision import FLOAT_TYPES
@@ -57,19 +57,25 @@ def _before_call(model: Module, _: object) -> None:
     layer = next(filter(_is_frozen, model.modules()), None)
     if layer is not None and _is_on_gpu(layer) and not torch.cuda.is_current_stream_capturing():
         hooks = model._forward_pre_hooks
-        for key in [key for key, hook in hooks.items() if hook is _before_call]:
-            del hooks[key]
+        # Several threads may make the first call.
+        for key, hook in list(hooks.items()):
+            if hook is _before_call:
+                hooks.pop(key, None)
         compile_ahead(model)
 
 
 def _is_frozen(module: Module) -> bool:
+    # A rehearsal's results are uninitialized memory, which a subclass might keep.
+    if not is_ours(type(module)):
+        return False
     if isinstance(module, (EagerLayer, FrozenExperts)):
         return True
     return isinstance(module, Linear) and not module.weight.requires_grad
 
 
 def _is_on_gpu(layer: Module) -> bool:
-    return own_tensors(layer)[0].is_cuda
+    # The replicas of `DataParallel` have no parameters.
+    return any(tensor.is_cuda for tensor in own_tensors(layer)[:1])
 
 
 def _rehearse(model: Module) -> None:
@@ -79,7 +85,8 @@ def _rehearse(model: Module) -> None:
 
 def _call_layers(model: Module) -> None:
     # Not every layer knows the type of its input. The embedding's tells, unlike its own scales'.
-    plain = (own_tensors(module) for module in model.modules() if not _is_frozen(module))
+    layers = EagerLayer, FrozenExperts, Linear
+    plain = (own_tensors(module) for module in model.modules() if not isinstance(module, layers))
     floats = (t.dtype for tensors in plain for t in tensors if t.dtype in FLOAT_TYPES)
     usual = next(floats, torch.bfloat16)
     for parent in model.modules():
