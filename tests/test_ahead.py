@@ -174,6 +174,27 @@ def test_fork_interrupt_and_exit_under_compiles(tmp_path):
     assert {path.suffix for path in tmp_path.iterdir()} == {".kernel"}
 
 
+HANDLING = """
+    import signal, time
+    import numpy as np
+    from ferrogemm import _native
+
+    x, weight = np.ones((1, 256), np.float16), np.ones((64, 256), np.float16)
+    _native.Backlog.rehearse(lambda: _native.linear(x, weight, None, None, None, None), 1, "h100")
+    # Until NVRTC catches SIGTERM, which is the worst moment, or is past that.
+    caught = lambda: int(open("/proc/self/status").read().split("SigCgt:")[1].split()[0], 16)
+    while not (caught() >> signal.SIGTERM - 1 & 1 or _native.compile_count()):
+        time.sleep(0.001)
+    signal.signal(signal.SIGTERM, lambda *_: print("handled"))
+    _native.Backlog.wait()
+    signal.raise_signal(signal.SIGTERM)
+"""
+
+
+def test_a_signal_handler_that_is_set_after_optimizing_stays():
+    assert run_python("-c", HANDLING, FERROGEMM_CACHE_DIR=os.devnull) == "handled\n"
+
+
 OVERTAKING = """
     import numpy as np
     from ferrogemm import _native

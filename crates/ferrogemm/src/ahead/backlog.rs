@@ -8,7 +8,7 @@ use std::time::Duration;
 use std::{process, thread};
 
 use crate::cuda::recorder::RecordedKernel;
-use crate::jit::{BuildOptions, compile, guard_exit};
+use crate::jit::{BuildOptions, compile, guard_exit, start_compiler};
 use crate::op::rehearsal::LayerCall;
 use crate::sample::Search;
 use crate::{DeviceSpec, Error, Gpu, Result, Settings};
@@ -57,6 +57,8 @@ struct State {
     layers: HashSet<String>,
     /// Each with the last round that queued it.
     kernels: HashMap<(RecordedKernel, Target), u64>,
+    /// Those whose compiler was started.
+    targets: HashSet<Target>,
     workers: usize,
     is_awaited: bool,
     is_closed: bool,
@@ -126,6 +128,9 @@ impl Backlog {
         target: Target,
     ) -> Result<()> {
         let Some(mut state) = self.state() else { return Ok(()) };
+        if state.targets.insert(target) {
+            start_compiler(target.0, target.1);
+        }
         state.add_kernels(0, kernels, target);
         self.hire(&mut state)
     }

@@ -80,6 +80,17 @@ impl Compiler {
     }
 }
 
+/// Gets NVRTC's first compile over with. On another thread, that would undo any signal handler that
+/// the program sets meanwhile. A missing compiler is left for a real compile to report.
+pub(crate) fn start_compiler(capability: (u32, u32), options: BuildOptions) {
+    let request = request("nothing".into(), String::new(), capability, options);
+    for compiler in Compiler::all(&request).into_iter().flatten() {
+        if let Compiler::Nvrtc(nvrtc) = compiler {
+            nvrtc.start(&request);
+        }
+    }
+}
+
 /// The nvcc that a compile would try first, or `None` if it would use NVRTC.
 pub fn wanted_nvcc() -> Result<Option<&'static Nvcc>> {
     match Wish::current()? {

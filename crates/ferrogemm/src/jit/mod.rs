@@ -15,6 +15,7 @@ mod search;
 pub(crate) mod tests;
 
 pub use cache::{CachedKernel, DiskCache, set_cache_folder};
+pub(crate) use compile::start_compiler;
 pub use compile::{compile, compile_count, is_cached, wanted_nvcc};
 pub(crate) use deadline::guard_exit;
 pub use kernel::{Artifact, BuildOptions, HEADERS, KernelSpec, entry_point};
