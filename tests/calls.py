@@ -60,6 +60,12 @@ def _writing(call, *options, **keywords):
     return run
 
 
+def _norms(x, weight):
+    out, total = fg.rms_norm(x, weight, 1e-6, residual=x, offset=1.0)
+    fg.rms_norm(out, weight, 1e-6, residual=total, out=(out, total))
+    return fg.rms_norm(x, weight, 1e-5), out, total
+
+
 def _route_and_run(x, logits, gate_up, down):
     routing = fg.route(logits, 2, "sigmoid", scale=2.5)
     return fg.moe(x, *routing, gate_up, down, clamp=7.0), *routing
@@ -207,6 +213,7 @@ def calls(m, device):
         "quantize into a pair": (_cast_into, (a16, *each(a, torch.clone))),
         "other formats": (_other_formats, (a16, b16)),
         "int4": (_int4, (a16, b16)),
+        "rms_norm": (_norms, (a16, floats(K))),
         "route and moe": (
             _route_and_run,
             (a16, floats(m, GROUPS), _stack(256, BLOCK, device), _stack(K, BLOCK, device, 128)),

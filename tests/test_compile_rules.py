@@ -106,6 +106,10 @@ class Draw(random.Random):
         x = self.quantized(*shape, names=names, transposed=self.random() < 0.5)
         return {"x": x} | self.out_dtype()
 
+    def rms_norm(self):
+        x = self.floats(*self.batch(), self.size(), self.size())
+        return {"x": x, "weight": self.floats(x.shape[-1]), "eps": 1e-6, "residual": self.maybe(x)}
+
     def route(self):
         logits = self.floats(self.size(), 8)
         return {"logits": logits, "top_k": self.randint(0, 8), "scores": "softmax"}

@@ -29,6 +29,7 @@ from ._ops.indexer import *
 from ._ops.k_grouped import *
 from ._ops.moe import *
 from ._ops.quantize import *
+from ._ops.rms_norm import *
 from ._ops.route import *
 from ._pickles import keep_released_modules as _keep_released_modules
 from ._tracing import watch_for_compiler as _watch_for_compiler

@@ -364,6 +364,35 @@ def attention_tilings(portable: bool, head_size: int) -> list[str]: ...
 def moe_step(
     step: str, layer: Sequence[Operand], buffers: Sequence[Tensor], alignment: int, out: Tensor
 ) -> None: ...
+@overload
+def rms_norm(
+    x: Tensor,
+    weight: Tensor,
+    eps: float,
+    *,
+    residual: None = None,
+    offset: float | None = None,
+    out: Tensor | None = None,
+    settings: Settings | None = None,
+) -> Tensor:
+    """Returns `x / sqrt(mean(x * x) + eps) * (offset + weight)` over the last axis."""
+
+@overload
+def rms_norm(
+    x: Tensor,
+    weight: Tensor,
+    eps: float,
+    *,
+    residual: Tensor,
+    offset: float | None = None,
+    out: tuple[Tensor, Tensor] | None = None,
+    settings: Settings | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Returns the norm of `x + residual`, and that sum."""
+
+def call_norm(
+    norm: torch.nn.Module, args: tuple[object, ...], forward: object, allows_cpu: bool
+) -> Tensor | None: ...
 def route(
     logits: Tensor,
     top_k: int,

@@ -30,6 +30,7 @@ operations! {
     dequantize { dequantize }
     pack_scales { pack_scales }
     indexer { indexer_logits, indexer_topk, deep_gemm_logits }
+    rms_norm { rms_norm, call_norm }
     route { route }
     moe { moe, moe_step }
     attention { attention, attention_tilings }

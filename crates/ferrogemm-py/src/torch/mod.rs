@@ -33,6 +33,7 @@ pub struct Torch {
     is_grad_enabled: Py<PyAny>,
     is_casting: Py<PyAny>,
     is_tracing: Py<PyAny>,
+    empty_like: Py<PyAny>,
     factories: Factories,
     hooks: Hooks,
     versions: Versions,
@@ -73,6 +74,7 @@ impl Torch {
                 is_grad_enabled: attribute("is_grad_enabled")?,
                 is_casting: internals.getattr("_is_any_autocast_enabled")?.unbind(),
                 is_tracing: internals.getattr("_is_tracing")?.unbind(),
+                empty_like: attribute("empty_like")?,
                 factories: Factories::new(&torch)?,
                 hooks: Hooks::new(py)?,
                 versions: Versions::new(&internals)?,
@@ -94,6 +96,16 @@ impl Torch {
     /// A subclass may want a say in what is done with it.
     pub fn is_plain_tensor(&self, object: &Object<'_>) -> bool {
         object.get_type().is(&self.tensor_class)
+    }
+
+    /// The same for what a module holds.
+    pub fn is_plain_weight(&self, object: &Object<'_>) -> bool {
+        object.get_type().is(&self.parameter_class) || self.is_plain_tensor(object)
+    }
+
+    /// A new tensor whose axes lie in the same order.
+    pub fn empty_like<'py>(&self, tensor: &Object<'py>) -> PyResult<Object<'py>> {
+        self.empty_like.bind(tensor.py()).call1((tensor,))
     }
 
     /// Tells autograd that `object` was written, if it is a tensor.

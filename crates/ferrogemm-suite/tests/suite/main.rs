@@ -49,6 +49,7 @@ suite! {
     partitions
     moe
     moe_variants
+    rms_norm
     route
     indexer
     attention

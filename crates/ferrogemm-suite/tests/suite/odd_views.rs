@@ -7,8 +7,8 @@ use ferrogemm::DType::{BF16, E4M3, F32, I32};
 use ferrogemm::internals::Recorder;
 use ferrogemm::{
     Block, Buffer, DType, Dequantize, DeviceSpec, Einsum, Element, Error, GappedGemm, Gemm,
-    GroupedGemm, KGroupedGemm, KGroups, Moe, Operand, PrenormGemm, Quantize, Result, Route,
-    RowGroups, Stream, Tensor, TensorMut, bf16,
+    GroupedGemm, KGroupedGemm, KGroups, Moe, Operand, PrenormGemm, Quantize, Result, RmsNorm,
+    Route, RowGroups, Stream, Tensor, TensorMut, bf16,
 };
 use ferrogemm_sim::Simulator;
 use ferrogemm_suite::{Kind, Rng, Target, Test, tests};
@@ -178,7 +178,7 @@ impl<'s> Draw<'s> {
 type Call = fn(&mut Draw<'_>) -> Option<Result<()>>;
 
 /// With how far results may differ, relative to the largest.
-const CALLS: [(&str, Call, f32); 10] = [
+const CALLS: [(&str, Call, f32); 11] = [
     ("gemm", gemm, 0.0),
     ("grouped", grouped, 0.0),
     ("k_grouped", k_grouped, 0.0),
@@ -187,6 +187,7 @@ const CALLS: [(&str, Call, f32); 10] = [
     ("prenorm", prenorm, 0.0),
     ("quantize", quantize, 0.0),
     ("dequantize", dequantize, 0.0),
+    ("rms_norm", rms_norm, 1e-6),
     ("route", route, 1e-6),
     ("moe", moe, 0.1),
 ];
@@ -274,6 +275,14 @@ fn dequantize(draw: &mut Draw<'_>) -> Option<Result<()>> {
     let (batch, [rows, cols]) = (draw.count(), draw.sizes());
     let dequantize = Dequantize::new(draw.operand(E4M3, &[batch, rows, cols], 1)?);
     Some(dequantize.run(draw.stream, draw.output(F32, &[batch, rows, cols])?))
+}
+
+fn rms_norm(draw: &mut Draw<'_>) -> Option<Result<()>> {
+    let (batch, [rows, width]) = (draw.count(), draw.sizes());
+    let shape = [batch, rows, width];
+    let norm = RmsNorm::new(draw.input(F32, &shape)?, draw.input(BF16, &[width])?, 1e-6);
+    let (out, sum) = (draw.output(F32, &shape)?, draw.output(F32, &shape)?);
+    Some(norm.run_with_residual(draw.stream, draw.input(F32, &shape)?, out, sum))
 }
 
 fn route(draw: &mut Draw<'_>) -> Option<Result<()>> {

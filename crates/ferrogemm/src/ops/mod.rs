@@ -29,6 +29,7 @@ operations! {
     dequantize { Dequantize }
     pack_scales {}
     indexer { IndexerKeys, IndexerLogits, IndexerTopK }
+    rms_norm { RmsNorm }
     route { Route }
     moe { Moe, Activation }
     attention { Attention, Causal }

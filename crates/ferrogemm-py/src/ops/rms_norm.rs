@@ -1,0 +1,95 @@
+//! `ferrogemm.rms_norm`, and a model's norm as one native call, for `ferrogemm._models.norms`.
+
+use ferrogemm::RmsNorm;
+use ferrogemm::internals::{Operation, Output};
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::types::{PyFloat, PyTuple};
+
+use crate::call::{Call, Gradients, Object};
+use crate::error::Result;
+use crate::options::{Given, float};
+use crate::torch::{Module, Torch};
+
+/// Returns `x / sqrt(mean(x * x) + eps) * (offset + weight)` over the last axis, in the type of `x`.
+///
+/// With a `residual` it returns the norm of `x + residual` and that sum, and `out` is such a pair.
+/// An output may be `x` or `residual` itself.
+#[pyfunction]
+#[pyo3(signature = (x, weight, eps, *, residual=None, offset=None, out=None, settings=None))]
+pub fn rms_norm<'py>(
+    x: &Object<'py>,
+    weight: &Object<'py>,
+    eps: &Object<'py>,
+    residual: Option<&Object<'py>>,
+    offset: Option<&Object<'py>>,
+    out: Option<&Object<'py>>,
+    settings: Option<&Object<'py>>,
+) -> Result<Object<'py>> {
+    Call::with(x.py(), settings, Gradients::Refuse, |call| {
+        let eps = float("eps", Some(eps))?.expect("it is given");
+        let norm = RmsNorm::new(call.tensor("x", x)?, call.tensor("weight", weight)?, eps)
+            .given(float("offset", offset)?, RmsNorm::offset);
+        match call.optional("residual", residual)? {
+            Some(residual) => call.run(&norm.with_residual(residual), ["out", "sum"], out, None),
+            None => call.run(&norm, ["out"], out, None),
+        }
+    })
+}
+
+/// `norm(*args)`, if torch would do no more than call this `forward` of its class. Without one it
+/// is `norm.forward(*args)`. `None` leaves the call to the module's own code, as on the CPU unless
+/// a test allows that.
+#[pyfunction]
+pub fn call_norm<'py>(
+    norm: &Object<'py>,
+    args: &Bound<'py, PyTuple>,
+    forward: Option<&Object<'py>>,
+    allows_cpu: bool,
+) -> Result<Option<Object<'py>>> {
+    let py = norm.py();
+    let (torch, norm) = (Torch::get(py)?, Module::new(norm)?);
+    if args.len() != 1 || !forward.map_or(Ok(true), |forward| norm.only_calls(torch, forward))? {
+        return Ok(None);
+    }
+    let input = args.get_item(0)?;
+    if !torch.is_plain_tensor(&input)
+        || !(allows_cpu || input.getattr(intern!(py, "is_cuda"))?.is_truthy()?)
+        || torch.is_casting_or_tracing(py)?
+    {
+        return Ok(None);
+    }
+    let (Some(formula), Some(weight)) =
+        (norm.own(intern!(py, "_formula"))?, norm.parameter(intern!(py, "weight"))?)
+    else {
+        return Ok(None);
+    };
+    let (eps_name, offset, width, keeps_layout, types): (Object<'_>, f32, usize, bool, Object<'_>) =
+        formula.extract()?;
+    let eps = norm.own(&eps_name)?.and_then(|eps| eps.cast_into::<PyFloat>().ok());
+    let (Some(eps), true) = (eps, torch.is_plain_weight(&weight)) else { return Ok(None) };
+    let dtype = intern!(py, "dtype");
+    if !types.contains((input.getattr(dtype)?, weight.getattr(dtype)?))? {
+        return Ok(None);
+    }
+    let result = Call::with(py, None, Gradients::Refuse, |call| {
+        if call.refuses(&weight)? || call.refuses(&input)? {
+            return Ok(None);
+        }
+        let (x, weight) = (call.tensor("x", &input)?, call.tensor("weight", &weight)?);
+        if weight.shape() != [width] {
+            return Ok(None);
+        }
+        let moving = x.strides().iter().zip(x.shape()).filter(|&(_, &size)| size > 1);
+        // The caller may transpose the result back and view it.
+        let y = match keeps_layout && !moving.rev().is_sorted() {
+            true => torch.empty_like(&input)?,
+            false => call.empty(&Output { dtype: x.dtype(), shape: x.shape().to_vec() })?,
+        };
+        let norm = RmsNorm::new(x, weight, eps.value() as f32).offset(offset);
+        let out = call.writable("out", &y)?;
+        call.on_stream(|stream| norm.dispatch(stream, [out]))?;
+        Ok(Some(y))
+    });
+    result.or_else(|failure| if failure.blames_argument(py) { Ok(None) } else { Err(failure) })
+}

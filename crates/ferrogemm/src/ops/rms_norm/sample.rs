@@ -1,0 +1,25 @@
+//! Sample calls of RMSNorm.
+
+use super::RmsNorm;
+use crate::DType::{self, BF16, F16, F32};
+use crate::Result;
+use crate::sample::{Rig, Sample};
+
+pub(crate) const SAMPLES: &[Sample] = &[
+    Sample::within(1e-2, "rms_norm, heads", |rig| plain(rig, [BF16, BF16], &[3, 7, 128])),
+    Sample::within(1e-5, "rms_norm, ragged", |rig| plain(rig, [F32, BF16], &[3, 1001])),
+    Sample::within(1e-2, "rms_norm, residual", |rig| residual(rig, [BF16, BF16], &[2, 5120])),
+    Sample::within(1e-3, "rms_norm, long rows", |rig| residual(rig, [F16, F32], &[2, 16391])),
+];
+
+fn plain(rig: &mut Rig, [input, weight]: [DType; 2], shape: &[usize]) -> Result<()> {
+    let (x, weight) = (rig.reals(input, shape)?, rig.reals(weight, &shape[shape.len() - 1..])?);
+    rig.run(&RmsNorm::new(x.view(), weight.view(), 1e-6)).map(drop)
+}
+
+fn residual(rig: &mut Rig, [input, weight]: [DType; 2], shape: &[usize; 2]) -> Result<()> {
+    let (x, residual) = (rig.reals(input, shape)?, rig.reals(input, shape)?);
+    let weight = rig.reals(weight, &shape[1..])?;
+    let norm = RmsNorm::new(x.view(), weight.view(), 1e-6).offset(1.0);
+    rig.run(&norm.with_residual(residual.view())).map(drop)
+}
