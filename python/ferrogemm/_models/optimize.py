@@ -26,6 +26,7 @@ from .modules import (
     master_matrix,
     own_tensors,
 )
+from .norms import fuse_norms
 from .policy import Policy, as_policy
 from .precision import Precision, frozen_weight
 from .report import LayerReport, ModelReport
@@ -36,8 +37,9 @@ from .weights import Weight, matrix_of, numbers_of
 def optimize_model(model: Module, config: Policy | Mapping[str, Any] | str = "fp8") -> ModelReport:
     """Swaps the model's Linear and Conv1D layers, and its stacked experts, for ours, in place.
 
-    `config` is a `Policy`, a mapping of its fields, or just a precision. Embeddings and norms are
-    left alone, and so are routers, the output head and tied weights unless an override picks them.
+    `config` is a `Policy`, a mapping of its fields, or just a precision. Embeddings are left
+    alone, and so are routers, the output head and tied weights unless an override picks them.
+    RMSNorm modules keep their weights, and on a GPU run as one kernel.
     The report says what became of each layer. A wrong `config` changes nothing.
     """
     if not isinstance(model, Module):
@@ -56,6 +58,7 @@ def optimize_model(model: Module, config: Policy | Mapping[str, Any] | str = "fp
             rows[name] = LayerReport(name, precision, error, before[name], 0, skipped)
     _leave_fused_paths(model)
     share_inputs(model)
+    fuse_norms(model, policy.fuse_norms and not policy.training)
     if any(isinstance(module, (FrozenLinear, FrozenExperts)) for module in model.modules()):
         _prepare_saving(model)
     compile_ahead(model)

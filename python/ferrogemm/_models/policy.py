@@ -17,15 +17,18 @@ class Policy:
 
     The keys of `overrides` are patterns, such as "layers.0", "*.down_proj" or "re:.*\\\\.mlp", and
     the last one that matches counts. With `training`, layers keep their master weights.
+    Otherwise RMSNorm modules run as one kernel on a GPU, unless `fuse_norms` is false.
     """
 
     precision: Precision | None = "fp8"
     overrides: Mapping[str, Precision | None] = dataclasses.field(default_factory=dict)
     training: bool = False
+    fuse_norms: bool = True
 
     def __post_init__(self) -> None:
-        if not isinstance(self.training, bool):
-            raise ArgumentTypeError(f"training: expected a bool, got {self.training!r}")
+        for name in ("training", "fuse_norms"):
+            if not isinstance(flag := getattr(self, name), bool):
+                raise ArgumentTypeError(f"{name}: expected a bool, got {flag!r}")
         if not isinstance(self.overrides, Mapping) or not all(
             isinstance(pattern, str) for pattern in self.overrides
         ):

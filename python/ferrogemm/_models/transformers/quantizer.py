@@ -16,6 +16,7 @@ from ..ahead import compile_ahead
 from ..checkpoint import Checkpoint
 from ..eager import share_inputs
 from ..experts import FrozenExperts
+from ..norms import fuse_norms
 from .arriving import QuantizeOnArrival
 from .layers import FP8Linear, LoadedLinear
 from .placement import Placement, place
@@ -41,6 +42,8 @@ class Scheme(QuantizationConfigMixin):
 class Quantizer(HfQuantizer):
     is_trainable = False
     is_compileable = True
+    # As `patch_transformers` was last told.
+    fuses_norms = True
     # Present while a model loads.
     model: Any = None
     placement: Placement | None = None
@@ -85,6 +88,7 @@ class Quantizer(HfQuantizer):
             if isinstance(module, (FP8Linear, LoadedLinear, FrozenExperts)):
                 module.requires_grad_(False)
         share_inputs(model)
+        fuse_norms(model, self.fuses_norms)
         give_quantizers(model, self.quantization_config.stated)
         compile_ahead(model)
         return model
