@@ -75,8 +75,10 @@ template <class Config> DEVICE void rms_norm(const Parameters& parameters) {
             weights[at] = weight.template load<CHUNK>(0, col + at * STEP);
     };
 
-    // With few rows the time is all latency, so the weights travel together with the values.
+    // With few rows the time is all latency, so the weights travel together with the values. Without the
+    // `__syncwarp`, the assembler moves their loads behind the first wait for a value.
     if constexpr (!Config::IS_LONG) load_weights(first_col);
+    if constexpr (Config::VECTORS) __syncwarp();
     f32 squares = 0;
     NO_UNROLL for (u32 section = 0; section < end; section += SECTION) {
         load_values(section + first_col);

@@ -94,7 +94,7 @@ impl KernelSpec for NormKernel {
             ("HAS_RESIDUAL", &self.has_residual),
         ];
         // Two of the largest blocks hide each other's sums, where 64 registers are enough.
-        let is_lean = self.vectors && !self.is_long && self.weight.size() <= self.input.size();
+        let is_lean = self.vectors && !self.has_residual && self.weight.size() <= self.input.size();
         let blocks_per_sm = if is_lean { (2 * MOST_LANES / self.threads()).min(16) } else { 1 };
         Source::new()
             .declare::<Strided>()
@@ -121,7 +121,7 @@ pub(super) fn plan(
     }
     let chunk = chunk_of(job.x.first.dtype);
     let chunks = job.width.div_ceil(chunk) as u32;
-    let held = if chunks <= MOST_LANES { 2 } else { 4 };
+    let held = if (MOST_LANES + 1..=4 * MOST_LANES).contains(&chunks) { 4 } else { 2 };
     let lanes = match chunks.div_ceil(held) {
         few @ ..=WARP_SIZE => few.next_power_of_two(),
         many => many.next_multiple_of(WARP_SIZE).min(MOST_LANES),
