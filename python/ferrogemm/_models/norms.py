@@ -89,6 +89,13 @@ def fuse_norms(model: Module, is_wanted: bool = True) -> None:
                 _change_class(module, _fused_class(type(module), type(module).forward))
 
 
+def rehearse_norm(norm: Any, usual: torch.dtype) -> None:
+    """Its native calls alone. Some models keep their hidden states in FP32."""
+    for dtype in {usual, norm.weight.dtype, torch.float32}:
+        row = torch.zeros(1, norm._formula.width, dtype=dtype, device=norm.weight.device)
+        _native.call_norm(norm, (row,), None, _ALLOWS_CPU)
+
+
 def _is_quantized(module: Module) -> bool:
     if isinstance(module, FrozenExperts):
         return module.precision(module.stacks.up) != "bf16"
