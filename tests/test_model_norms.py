@@ -64,7 +64,8 @@ def is_fused(module):
 )
 def test_norms_run_the_kernel_and_keep_their_looks(device, kind, offset):
     norm, x = optimized(kind(WIDTH, EPS), device), random(device).transpose(1, 2)
-    assert is_fused(norm) and isinstance(norm, kind)
+    assert is_fused(norm)
+    assert isinstance(norm, kind)
     assert (repr(norm), list(norm.state_dict())) == (repr(kind(WIDTH, EPS)), ["weight"])
     assert_same_bits(norm(x), fg.rms_norm(x, norm.weight, EPS, offset=offset))
     torch.testing.assert_close(norm(x), kind.forward(norm, x))

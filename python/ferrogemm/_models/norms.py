@@ -86,7 +86,8 @@ def fuse_norms(model: Module, is_wanted: bool = True) -> None:
                 known[key] = _formula_of(module)
             if formula := known[key]:
                 vars(module)["_formula"] = formula
-                _change_class(module, _fused_class(type(module), type(module).forward))
+                unfused: Any = type(module)
+                _change_class(module, _fused_class(unfused, unfused.forward))
 
 
 def rehearse_norm(norm: Any, usual: torch.dtype) -> None:
@@ -148,7 +149,7 @@ def _formula_of(module: Module) -> Formula | None:
 
 
 class _Trial:
-    """Runs a copy of a module on the CPU, with weights and inputs that would show any other rule."""
+    """Runs a copy of a module on the CPU, with weights and inputs that would show another rule."""
 
     def __init__(self, module: Any, eps_name: str, offset: float) -> None:
         self.module, self.eps_name, self.offset = module, eps_name, offset
