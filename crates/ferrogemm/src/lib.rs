@@ -61,6 +61,7 @@ pub mod internals {
     pub use crate::ops::prenorm::DualPrenormGemm;
     pub use crate::ops::prenorm::sample::PrenormLayer;
     pub use crate::ops::quantize::{QuantizePacked, WordOrder};
+    pub use crate::ops::rms_norm::sample::NormLayer;
     pub use crate::ops::route::sample::{RouteLayer, RouteScores};
     pub use crate::ops::samples;
     pub use crate::sample::{Array, Rig, Sample, Search, decode, encode};

@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use ferrogemm::internals::{
     AttentionLayer, BlockDiagonalLayer, GappedLayer, GemmLayer, IndexerLayer, LinearLayer,
-    MoeLayer, MoeVariant, PrenormLayer, ProductKind, Rig, RouteLayer, RouteScores,
+    MoeLayer, MoeVariant, NormLayer, PrenormLayer, ProductKind, Rig, RouteLayer, RouteScores,
     pack_scales_as_engines_do,
 };
 use ferrogemm::{DType, Result, Stream};
@@ -50,6 +50,7 @@ pub enum Layer {
     Indexer(IndexerLayer),
     Attention(AttentionLayer),
     Prenorm(PrenormLayer),
+    Norm(NormLayer),
 }
 
 impl Layer {
@@ -78,12 +79,20 @@ impl Layer {
             Self::Indexer(_) => (5, None),
             Self::Attention(_) => (6, None),
             Self::Prenorm(_) => (7, None),
+            Self::Norm(_) => (8, None),
         };
         (place, self.to_string(), format!("{self:?}"))
     }
 
     pub fn depends_on_tokens(&self) -> bool {
-        !matches!(self, Self::Route(_) | Self::Indexer(_) | Self::Attention(_) | Self::Prenorm(_))
+        !matches!(
+            self,
+            Self::Route(_)
+                | Self::Indexer(_)
+                | Self::Attention(_)
+                | Self::Prenorm(_)
+                | Self::Norm(_)
+        )
     }
 
     /// Makes the operation's own sample calls for `m` tokens.
@@ -107,6 +116,7 @@ impl Layer {
             Self::Indexer(layer) => layer.call(rig),
             Self::Attention(layer) => layer.call(rig),
             Self::Prenorm(layer) => layer.call(rig),
+            Self::Norm(layer) => layer.call(rig),
         }
     }
 }
@@ -181,6 +191,10 @@ impl fmt::Display for Layer {
             }
             Self::Prenorm(PrenormLayer { shape: [n, k] }) => {
                 return write!(formatter, "prenorm {n}x{k}");
+            }
+            Self::Norm(NormLayer { width, float }) => {
+                write!(formatter, "rms_norm of {width}")?;
+                vec![of_float(float)]
             }
         };
         options.iter().flatten().try_for_each(|option| write!(formatter, ", {option}"))

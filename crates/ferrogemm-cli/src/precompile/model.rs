@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use ferrogemm::Format;
-use ferrogemm::internals::{AttentionLayer, IndexerLayer, PrenormLayer, ProductKind};
+use ferrogemm::internals::{AttentionLayer, IndexerLayer, NormLayer, PrenormLayer, ProductKind};
 use ferrogemm_checkpoint::{Checkpoint, declared_formats};
 
 use super::config::Config;
@@ -110,6 +110,18 @@ fn of_device(config: &Config, model: &Model, parallelism: Parallelism) -> Result
         let float = in_16_bits(model.float);
         layers.extend(
             taken.map(|heads| Layer::Attention(AttentionLayer { head_size: heads.size, float })),
+        );
+    }
+    if ["rms_norm_eps", "norm_eps", "layer_norm_epsilon"]
+        .iter()
+        .any(|name| config.get(name).is_some())
+    {
+        let mut widths = Vec::from_iter(heads.iter().flatten().map(|heads| heads.size));
+        for name in ["hidden_size", "q_lora_rank", "kv_lora_rank"] {
+            widths.extend(config.optional(&[name])?);
+        }
+        layers.extend(
+            widths.into_iter().map(|width| Layer::Norm(NormLayer { width, float: model.float })),
         );
     }
     if let Some(streams) = config.optional(&["hc_mult"])? {

@@ -6,12 +6,12 @@ use std::sync::Arc;
 use fastrand::Rng;
 use ferrogemm::internals::{
     AttentionLayer, BlockDiagonalLayer, GappedLayer, GemmLayer, KernelSpec, LinearLayer, MoeLayer,
-    MoeVariant, PrenormLayer, ProductKind, RecordedKernel, Recorder, RouteLayer, RouteScores,
-    SharedExpertLayer,
+    MoeVariant, NormLayer, PrenormLayer, ProductKind, RecordedKernel, Recorder, RouteLayer,
+    RouteScores, SharedExpertLayer,
 };
 use ferrogemm::{
     Attention, Causal, DType, Device, DeviceSpec, Einsum, Format, GappedGemm, Linear, Moe, Operand,
-    PrenormGemm, Result, Route, Settings, Stream, Tensor, TensorMut,
+    PrenormGemm, Result, RmsNorm, Route, Settings, Stream, Tensor, TensorMut,
 };
 
 use super::kernels;
@@ -272,5 +272,23 @@ fn the_projections_of_latent_and_compressed_attention() {
             let call = Einsum::new("bhr,hdr->bhd", tokens(&[m, 8]), weights(&[8]))?;
             call.run(stream, memory.output(DType::BF16, &[m, 8, n]))
         });
+    }
+}
+
+#[test]
+fn norms_of_any_rows() {
+    let (memory, float) = (Addresses::default(), DType::BF16);
+    for width in [128, 5120] {
+        assert_covered(
+            Layer::Norm(NormLayer { width, float }),
+            GPUS[0],
+            1,
+            [1, 7, 9000],
+            |stream, m| {
+                let (x, weight) =
+                    (memory.tensor(float, &[m, 3, width]), memory.tensor(float, &[width]));
+                RmsNorm::new(x, weight, 1e-5).run(stream, memory.output(float, &[m, 3, width]))
+            },
+        );
     }
 }

@@ -97,13 +97,17 @@ fn bench_checks_every_format_with_and_without_groups() {
 fn explain_shows_each_route() {
     let folder = TempDir::new().unwrap();
     for (line, parts) in [
-        ("16x512x1024 --op nvfp4 --groups 8", ["mixed-input", "ferrogemm_mixed_grouped_gemm"]),
-        ("512x512x1024 --op mxfp4", ["pre-pass:  dequantize to BF16", "ferrogemm_gemm_bf16"]),
+        ("64x512x1024 --op nvfp4", ["swapped", "ferrogemm_gemm_bf16_nvfp4"]),
+        ("8x512x1024 --op nvfp4 --groups 8", ["mixed-input", "ferrogemm_mixed_grouped_gemm"]),
+        ("512x512x1024 --op mxfp4 --gpu a100", ["pre-pass:  dequantize to BF16", "gemm_bf16"]),
         ("16x512x1024 --op bf16:int4_g32_zp", ["mixed-input", "bf16_int4_zp_bf16x32"]),
-        ("512x512x1024 --op f16:int4_f16", ["pre-pass:  dequantize to FP16", "ferrogemm_gemm_f16"]),
+        (
+            "512x512x1024 --op f16:int4_f16 --gpu a100",
+            ["pre-pass:  dequantize to FP16", "gemm_f16"],
+        ),
     ] {
-        let (out, _) =
-            finish(&mut command(folder.path(), &format!("explain --gpu h100 {line}")), 0);
+        let gpu = if line.contains("--gpu") { "" } else { "--gpu h100" };
+        let (out, _) = finish(&mut command(folder.path(), &format!("explain {line} {gpu}")), 0);
         assert!(parts.iter().all(|part| out.contains(part)), "{out}");
     }
 }

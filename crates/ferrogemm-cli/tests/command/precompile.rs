@@ -204,7 +204,7 @@ fn models_unlike_llama_give_their_own_layers() {
                 "model_type": "deepseek_v4", "num_attention_heads": 64, "head_dim": 512,
                 "q_lora_rank": 1024, "o_groups": 8, "o_lora_rank": 1024, "index_n_heads": 64,
                 "index_head_dim": 128, "moe_intermediate_size": 2048, "n_routed_experts": 16,
-                "num_experts_per_tok": 2, "expert_dtype": "fp4", "hc_mult": 4,
+                "num_experts_per_tok": 2, "expert_dtype": "fp4", "hc_mult": 4, "rms_norm_eps": 1e-6,
                 "quantization_config": deepseek()["quantization_config"],
             }),
             &[
@@ -217,6 +217,8 @@ fn models_unlike_llama_give_their_own_layers() {
                 "route among 16 experts by sqrtsoftplus, already chosen",
                 "prenorm 24x16384",
                 "prenorm 4x16384",
+                "rms_norm of 1024",
+                "rms_norm of 4096",
             ],
         ),
         (

@@ -74,8 +74,9 @@ fn product<'py>(
         let stream = call.stream()?;
         let siblings = siblings.filter(|_| linear.may_share(&stream));
         match siblings.map(|names| SharedInput::of_caller(input, names)).transpose()?.flatten() {
-            Some(shared) => shared
-                .lend(layer.object, |kept| py.detach(|| linear.run_sharing(&stream, out, kept)))??,
+            Some(shared) => shared.lend(layer.object, |kept| {
+                py.detach(|| linear.run_sharing(&stream, out, kept))
+            })??,
             None => py.detach(|| linear.run(&stream, out))?,
         }
         Ok(Some(y))

@@ -12,6 +12,25 @@ pub(crate) const SAMPLES: &[Sample] = &[
     Sample::within(1e-3, "rms_norm, long rows", |rig| residual(rig, [F16, F32], &[2, 16391])),
 ];
 
+/// A model's norms of one width.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct NormLayer {
+    /// The values of a row.
+    pub width: usize,
+    /// The model's type. Some keep their hidden states, or these weights, in FP32.
+    pub float: DType,
+}
+
+impl NormLayer {
+    /// Calls that need all of its kernels.
+    pub fn call(self, rig: &mut Rig) -> Result<()> {
+        let (Self { float, .. }, shape) = (self, [2, self.width]);
+        let types = [[float, float], [F32, float], [float, F32]];
+        types.into_iter().try_for_each(|types| plain(rig, types, &shape))?;
+        residual(rig, [float, float], &shape)
+    }
+}
+
 fn plain(rig: &mut Rig, [input, weight]: [DType; 2], shape: &[usize]) -> Result<()> {
     let (x, weight) = (rig.reals(input, shape)?, rig.reals(weight, &shape[shape.len() - 1..])?);
     rig.run(&RmsNorm::new(x.view(), weight.view(), 1e-6)).map(drop)
