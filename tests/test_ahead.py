@@ -153,6 +153,8 @@ BUSY = """
     import numpy as np
     from ferrogemm import _native
 
+    # A shell's background job starts with the signal ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     x = np.ones((1, 4096), np.float16)
     call = lambda: _native.linear(x, np.ones((512, 4096), np.float16), None, None, None, None)
     _native.Backlog.rehearse(call, gpu="h100")
