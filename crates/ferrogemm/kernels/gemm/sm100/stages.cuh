@@ -59,7 +59,6 @@ template <class Config> struct OperandStages : Ring<Config::stages> {
         Ring<Config::stages>::init(1 + from_scales + from_peer, 1 + (Config::is_promoted ? EPILOGUE_WARPS : 0));
     }
 
-    DEVICE Barrier landing_barrier() const { return this->full_barrier(); }
     DEVICE u32 a() const { return shared() + this->slot * (Layout::A_BYTES + Layout::B_BYTES); }
     DEVICE u32 b() const { return a() + Layout::A_BYTES; }
     DEVICE u32 a_scales() const { return shared() + Layout::SCALES + this->slot * Layout::SCALE_BYTES; }

@@ -132,8 +132,8 @@ DEVICE void load_operands(const Parameters& parameters, TileQueue tiles, Pipelin
             b.up_distance = parameters.gating.first_up - parameters.gating.first_gate;
         }
         if constexpr (!WHOLE_B) b.origin += cluster_rank() * (Config::is_gated ? b.up_distance : Config::tile_cols / 2);
-        const u32 stage_bytes =
-            parameters.stage_bytes - a.trim(parameters.a, tile.rows) - b.trim(parameters.b, tile.cols);
+        const u32 a_spared = a.trim(parameters.a, tile.rows), b_spared = b.trim(parameters.b, tile.cols),
+                  stage_bytes = parameters.stage_bytes - a_spared - b_spared;
         if constexpr (Config::feeds_tokens) (Config::is_swapped ? b.is_dead : a.is_dead) = true;
         if (is_first) {
             // L2 is coherent, so it can be filled while the previous kernel still runs.
@@ -156,9 +156,18 @@ DEVICE void load_operands(const Parameters& parameters, TileQueue tiles, Pipelin
                     if (k_end - k == parameters.tickets.lead_stages) stages.tile_wanted().arrive();
                 if constexpr (Config::is_compact)
                     if (k_end - k == parameters.next_kernel_lead) allow_next_kernel();
-                stages.landing_barrier().arrive_expecting(stage_bytes);
-                a.load(k, stages.a(), stages.landing_barrier());
-                b.load(k, stages.b(), stages.landing_barrier());
+                if constexpr (Config::b_line_bytes < LINE_BYTES) {
+                    // The weights go first, and are restated while the tokens arrive.
+                    const u32 b_bytes = parameters.b.box_lines * Config::b_line_bytes - b_spared;
+                    stages.landing_barrier().arrive_expecting(b_bytes);
+                    b.load(k, stages.b(), stages.landing_barrier());
+                    stages.full_barrier().arrive_expecting(stage_bytes - b_bytes);
+                    a.load(k, stages.a(), stages.full_barrier());
+                } else {
+                    stages.full_barrier().arrive_expecting(stage_bytes);
+                    a.load(k, stages.a(), stages.full_barrier());
+                    b.load(k, stages.b(), stages.full_barrier());
+                }
                 if constexpr (Config::prefetches_output) prefetch_output<Config>(parameters, tile, k_end - 1 - k);
             }
             __syncwarp();

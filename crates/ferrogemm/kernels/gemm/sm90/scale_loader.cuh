@@ -68,6 +68,8 @@ template <class Config> DEVICE void load_scales(const Parameters& parameters, Ti
                 if constexpr (Layout::COPIES_COL_SCALES)
                     b.copy_and_advance(stages.b_scales(), col_scale_place<Config>(lane_index()));
                 stages.landing_barrier().arrive_after_copies();
+                if constexpr (Layout::HAS_4_BIT_WEIGHTS)
+                    WeightScaleLoader<Config>{parameters, tile}.copy_ahead(k, stages);
             }
         }
         // Last, since the wait for the previous tile's end would hold up the stages.

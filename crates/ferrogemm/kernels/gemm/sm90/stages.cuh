@@ -66,7 +66,7 @@ template <class Config> struct Stages : Ring<Config::stages> {
                                                                 : 0,
                       OF_LOADS = 1 + OF_COPIES + Layout::QUANTIZES_TOKENS;
         Ring<Config::stages>::init(
-            Layout::RESTATES_COLS ? Config::restating_warps : OF_LOADS, Layout::CONSUMER_WARPS * SHARERS);
+            Layout::RESTATES_COLS ? 1 + Config::restating_warps : OF_LOADS, Layout::CONSUMER_WARPS * SHARERS);
         if constexpr (Layout::IS_RELAYED) {
             UNROLL for (u32 slot = 0; slot < Config::stages; ++slot)
                 Barrier{shared() + Layout::RELAY_BARRIERS + slot * Barrier::BYTES}.init(
@@ -74,8 +74,8 @@ template <class Config> struct Stages : Ring<Config::stages> {
         }
     }
 
-    // Gathered rows arrive here first, since they need a fence before the tensor cores may read them. So does all of
-    // a stage whose weights are to be restated.
+    // Gathered rows arrive here first, since they need a fence before the tensor cores may read them. So do weights
+    // that are to be restated, and their stage's scales.
     DEVICE Barrier relay_barrier() const { return {shared() + Layout::RELAY_BARRIERS + this->slot * Barrier::BYTES}; }
     DEVICE Barrier landing_barrier() const { return Layout::RESTATES_COLS ? relay_barrier() : this->full_barrier(); }
     DEVICE Barrier tile_wanted() const { return {shared() + Layout::TICKET_BARRIERS}; }

@@ -53,6 +53,7 @@ impl HopperKernel {
                     && cluster != Cluster::SharedCols
                     && !self.tiling.stages_whole_output
                     && self.feed.is_none()
+                    && self.stages >= 4
                     && resources.may_split_k
             }
         }
