@@ -12,7 +12,7 @@ use super::tiled::problem::Problem;
 use super::tiled::{Pick, microscales};
 use super::tuning::{self, TunedProduct};
 use crate::device::{KernelPath, Resources};
-use crate::format::Factor;
+use crate::format::{Factor, MX_BLOCK};
 use crate::kernel::tma;
 use crate::{DType, Device, DeviceSpec, Error, Format, Result, Settings, Tensor};
 
@@ -24,7 +24,9 @@ const UNPACKS_FROM: usize = 33;
 const THIN_W4A8: usize = 8;
 const THIN_W4A16: usize = 32;
 /// The same for the mean group. Only the tiled kernel follows uneven ones.
-const THIN_W4A16_GROUPS: usize = 12;
+const THIN_W4A16_GROUPS: usize = 6;
+/// Its time to fetch scales counts for more where they take two words a stage.
+const THIN_GROUPS_WITH_MANY_SCALES: usize = 24;
 
 /// An operation that is one product. None of these methods touches memory.
 pub trait Planned {
@@ -108,12 +110,15 @@ fn routes(job: &GemmJob, resources: &Resources, settings: Settings) -> (Route, O
         Some(Conversion::UnpackScales) => unpacking_pays,
         _ => !settings.batch_invariant && m.min(n) >= DEQUANTIZES_FROM,
     };
+    let four_bit_weights = microscales::four_bit_weights(product, resources.path);
+    let has_many_scales =
+        four_bit_weights.is_some_and(|format| format.block()[1] / format.scale().size() < MX_BLOCK);
     let (usual, other) = match (converted, &job.grouping) {
         (Some(route), Grouping::K(_)) => (route, None),
         _ if microscales::describe(product, resources.path).is_some() => {
             (Route::Tiled(None), Some(Route::MixedInput))
         }
-        _ if microscales::four_bit_weights(product, resources.path).is_some() => {
+        _ if four_bit_weights.is_some() => {
             let unpacks = !product.a.is_plain_or_block_fp8();
             let has_words = product
                 .b
@@ -124,6 +129,7 @@ fn routes(job: &GemmJob, resources: &Resources, settings: Settings) -> (Route, O
                 (Some(_), Grouping::None) if job.tokens.is_none() => THIN_W4A8,
                 (Some(_), _) => 0,
                 (None, Grouping::None) => THIN_W4A16,
+                (None, _) if has_many_scales => THIN_GROUPS_WITH_MANY_SCALES,
                 (None, _) => THIN_W4A16_GROUPS,
             };
             // W4A16 loses less on a mixed-input kernel than a few tokens would by copying all scales.

@@ -55,6 +55,9 @@ cost_model! { MixedCostModel {
     short_runs: 0.304,
     /// Extra for each warp of a block. Small blocks fall out of step, and so read more evenly.
     reads_in_step: 0.0211,
+    /// Extra in groups for each 64 rows of an `mma.sync` tile. Blocks take those in rotation, and end
+    /// further apart the larger they are.
+    grouped_rows: 0.172,
     /// How little the looser limits matter, within a wave and within a launch.
     wave_sharpness: 2.57,
     launch_sharpness: 4.32,
@@ -88,9 +91,13 @@ impl MixedCostModel {
         let together = tiling.warps_along_k() as f32;
         let fetches = stages * together * stage_bytes / 128.0 * self.fetched_line;
         let lines_of_run = together * types.weights.stage_bytes() as f32 / 128.0;
+        let grouped_rows = if types.is_grouped && !tiling.uses_wgmma { tiling.rows } else { 0 };
         let memory = CLOCKS_PER_MICROSECOND
             * work.read_microseconds
-            * (self.read_slowdown + self.short_runs / lines_of_run + self.reads_in_step * together);
+            * (self.read_slowdown
+                + self.short_runs / lines_of_run
+                + self.reads_in_step * together
+                + self.grouped_rows * grouped_rows as f32 / 64.0);
         let cluster = match tiling.k_splits {
             1 => 0.0,
             blocks if tiling.uses_wgmma => {

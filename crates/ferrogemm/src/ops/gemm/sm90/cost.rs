@@ -62,6 +62,9 @@ cost_model! { CostModel {
     fp4_restated_stage: 688.0,
     /// Extra for reads of FP4, whose lines are half as long and whose scales are gathered.
     fp4_reads: 0.0357,
+    /// More in groups, for each 128 further rows of weights that a multiprocessor reads at once. Their
+    /// half lines then wait longer in L2.
+    fp4_open_rows: 0.05,
     /// Factors for four-bit weights: two blocks of one warpgroup on a multiprocessor, and in groups, a
     /// pair that shares its tokens and a last wave that may be cut.
     fp4_thin_blocks: 1.08,
@@ -255,11 +258,23 @@ impl CostModel {
                         + if tiling.is_compact { 0.0 } else { self.exclusive_reads }
                 }
             }
-            + if work.kernel.four_bit_weights.is_some() { self.fp4_reads } else { 0.0 }
+            + self.four_bit_reads(work)
             + if is_crowded { self.crowded_reads } else { 0.0 }
             + if work.reads_weights_once { 0.0 } else { self.repeated_reads };
         CLOCKS_PER_MICROSECOND
             * (work.read_microseconds * slowdown + work.write_microseconds * self.write_slowdown)
+    }
+
+    fn four_bit_reads(&self, work: &Workload) -> f32 {
+        let (kernel, sharers) = (&work.kernel, work.tiles_per_sm / work.turns);
+        let open_rows = (sharers * kernel.tiling.rows() as f32 / 128.0 - 1.0).max(0.0);
+        match kernel.four_bit_weights {
+            Some(_) if work.is_guess && kernel.tiling.is_swapped => {
+                self.fp4_reads + self.fp4_open_rows * open_rows
+            }
+            Some(_) => self.fp4_reads,
+            None => 0.0,
+        }
     }
 
     /// One stage of the busiest block, which may share its multiprocessor with another.
