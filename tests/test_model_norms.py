@@ -7,6 +7,7 @@ import pytest
 import torch
 from accelerate import hooks
 from torch.nn import Module, Parameter
+from torch.nn.utils import parametrize, prune
 from transformers.models.cohere.modeling_cohere import CohereLayerNorm
 from transformers.models.gemma2.modeling_gemma2 import Gemma2RMSNorm
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
@@ -160,3 +161,40 @@ def test_optimizing_and_loading_treat_norms_alike(tmp_path, native_calls, device
     fg.patch_transformers()
     assert [sum(map(is_fused, each.modules())) for each in (model, loaded, unfused)] == [5, 5, 0]
     assert difference(loaded, model) == 0 < difference(unfused, model) < 0.1
+
+
+def test_a_new_attribute_ends_the_fusing():
+    norm, x = optimized(Gemma2RMSNorm(WIDTH, EPS)), random("cpu")
+    norm._norm = lambda x: x
+    assert not is_fused(norm)
+    assert_same_bits(norm(x), Gemma2RMSNorm.forward(norm, x))
+
+
+def test_a_copy_follows_a_patched_forward(monkeypatch):
+    norm, x, usual = optimized(LlamaRMSNorm(WIDTH, EPS)), random("cpu"), LlamaRMSNorm.forward
+    monkeypatch.setattr(LlamaRMSNorm, "forward", lambda norm, x: 2 * usual(norm, x))
+    assert_same_bits(copy.deepcopy(norm)(x), 2 * usual(norm, x))
+
+
+@pytest.mark.parametrize("guard", [torch.nan_to_num, lambda x: x.clamp(-65504, 65504)])
+def test_norms_that_guard_their_input_are_left_alone(guard):
+    assert not is_fused(optimized(Custom(lambda norm, x: plain(norm, guard(x)))))
+
+
+def test_a_hook_may_end_the_fusing():
+    norm, x = optimized(LlamaRMSNorm(WIDTH, EPS)), random("cpu")
+    norm.register_forward_pre_hook(lambda norm, _: setattr(norm, "calls", 1))
+    assert_same_bits(norm(x), LlamaRMSNorm.forward(norm, x))
+    pruned = prune.l1_unstructured(optimized(LlamaRMSNorm(WIDTH, EPS)), "weight", 0.5)
+    torch.testing.assert_close(pruned(x), LlamaRMSNorm.forward(pruned, x))
+
+
+def test_unfusing_keeps_parametrizations_and_modules_made_from_the_class():
+    norm, x = optimized(LlamaRMSNorm(WIDTH, EPS)), random("cpu")
+    twin = type(norm)(WIDTH).bfloat16()
+    twin.variance_epsilon = EPS
+    parametrize.register_parametrization(norm, "weight", torch.nn.Tanh())
+    for module in norm, twin:
+        optimized(module, fuse_norms=False)
+        assert_same_bits(module(x), LlamaRMSNorm.forward(module, x))
+    assert norm.weight.abs().max() <= 1

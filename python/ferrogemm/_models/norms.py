@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
+import inspect
 import itertools
 import warnings
 from typing import Any, NamedTuple
@@ -51,6 +52,9 @@ class FusedNorm(Module):
         return super().__call__(*args, **kwargs)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        # A hook or a wrapper may hold this method from before the fusing ended.
+        if not isinstance(self, FusedNorm):
+            return type(self).forward(self, *args, **kwargs)
         if not (kwargs or _is_compiling()) and self._unfused.forward is self._tried_forward:
             output = _native.call_norm(self, args, None, _ALLOWS_CPU)
             if output is not None:
@@ -59,14 +63,17 @@ class FusedNorm(Module):
 
     def __setattr__(self, name: str, value: Any) -> None:
         """The trial says nothing of other options than those that it saw."""
-        is_changed = _options(self).get(name, value) is not value
+        formula = vars(self).get("_formula")
+        is_known = formula is None or name in _BOOKKEEPING or name in ("weight", formula.eps_name)
+        is_changed = not is_known and vars(self).get(name, self) is not value
         super().__setattr__(name, value)
-        if is_changed and name != self._formula.eps_name:
+        if is_changed:
             _unfuse(self)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """pickle would find the unfused class under this one's name."""
-        return _blank, (self._unfused,), super().__reduce_ex__(protocol)[2]
+        tried = _identity(self._tried_forward)
+        return _blank, (self._unfused, tried), super().__reduce_ex__(protocol)[2]
 
 
 _FORWARD = FusedNorm.forward
@@ -92,7 +99,7 @@ def fuse_norms(model: Module, is_wanted: bool = True) -> None:
 
 def rehearse_norm(norm: Any, usual: torch.dtype) -> None:
     """Its native calls alone. Some models keep their hidden states in FP32."""
-    for dtype in {usual, norm.weight.dtype, torch.float32}:
+    for dtype in {usual, norm.weight.dtype, torch.float32} if "_formula" in vars(norm) else ():
         row = torch.zeros(1, norm._formula.width, dtype=dtype, device=norm.weight.device)
         _native.call_norm(norm, (row,), None, _ALLOWS_CPU)
 
@@ -119,6 +126,7 @@ def _is_candidate(module: Any) -> bool:
         and weight.ndim == 1
         and len(weight) > 1
         and kind.__call__ is Module.__call__
+        and inspect.isfunction(kind.forward)
         and getattr(forward, "__func__", None) is kind.forward
     )
 
@@ -163,6 +171,7 @@ class _Trial:
         if not (
             all(self.result(x, exact, self.eps) is not None for x in inputs)
             and self.result(self.rows((6,)), exact, 0.25, training=True) is not None
+            and self.result(self.wild_rows(), exact, self.eps) is not None
         ):
             return None
         turned = self.rows((2, 3, 2)).transpose(1, 2)
@@ -186,6 +195,12 @@ class _Trial:
         sizes = torch.logspace(-5, 3.3, len(rows), dtype=torch.float32)
         return (rows * sizes[:, None]).view(*axes, self.width)
 
+    def wild_rows(self) -> Tensor:
+        """Some norms clamp or replace such values first."""
+        rows = self.numbers(3, self.width)
+        rows[:, 0] = torch.tensor([1e9, torch.inf, torch.nan])
+        return rows
+
     def result(
         self, x: Tensor, weight_type: torch.dtype, eps: float, training: bool = False
     ) -> Tensor | None:
@@ -207,9 +222,9 @@ class _Trial:
             and (result.dtype, result.shape) == (x.dtype, x.shape)
             # Up to three roundings, among subnormal numbers too.
             and torch.allclose(
-                result.double(), exact, 1.5 * limits.eps + 2e-6, 16 * limits.eps * limits.tiny
+                result.double(), exact, 1.5 * limits.eps + 2e-6, 16 * limits.eps * limits.tiny, True
             )
-            and torch.equal(given, x)
+            and torch.allclose(given, x, 0, 0, equal_nan=True)
             and before == {name: id(value) for name, value in vars(twin).items()}
         )
         return result if is_same else None
@@ -222,15 +237,22 @@ def _fused_class(unfused: type, forward: Any) -> Any:
     return type(unfused.__name__, (FusedNorm, unfused), names | members)
 
 
-def _blank(unfused: Any) -> Any:
-    """Pickles hold this name, and `Formula`'s."""
-    return object.__new__(_fused_class(unfused, unfused.forward))
+def _identity(forward: Any) -> tuple[str, bytes]:
+    return forward.__qualname__, forward.__code__.co_code
+
+
+def _blank(unfused: Any, tried: tuple[str, bytes]) -> Any:
+    """Pickles hold this name, and `Formula`'s. The formula holds only for the tried `forward`."""
+    is_tried = inspect.isfunction(unfused.forward) and _identity(unfused.forward) == tried
+    return object.__new__(_fused_class(unfused, unfused.forward) if is_tried else unfused)
 
 
 def _unfuse(module: Module) -> None:
+    """A further subclass, as of a parametrization, stays and only loses its formula."""
     if isinstance(module, FusedNorm):
-        _change_class(module, module._unfused)
-        del vars(module)["_formula"]
+        vars(module).pop("_formula", None)
+        if "_unfused" in vars(type(module)):
+            _change_class(module, module._unfused)
 
 
 def _change_class(module: Module, kind: Any) -> None:
