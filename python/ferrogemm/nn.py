@@ -22,7 +22,7 @@ from ._models.precision import (
     obstacle,
     precision_of,
 )
-from ._models.state import mismatch, take_stored_parts
+from ._models.state import mismatch, newer_version, take_stored_parts
 from ._models.weights import keeping_bits
 from ._ops.quantize import QuantizedInt4, quantize
 
@@ -198,8 +198,8 @@ class FrozenLinear(EagerLayer, Linear):
     ) -> None:
         """Quantizes a plain weight. Other formats are refused, where torch would cast them."""
         errors = rest[-1]
-        if metadata.get("version", 1) > self._version:
-            errors.append(f"{prefix}: written by a newer release of ferrogemm")
+        if problem := newer_version(metadata, self._version, prefix):
+            errors.append(problem)
             return
         stored = take_stored_parts(state, prefix, self._tensors(), self._is_transposed)
         state.update({prefix + name: part for name, part in zip(_PARTS, stored)})

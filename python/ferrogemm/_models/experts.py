@@ -17,7 +17,7 @@ from .gating import moe_options
 from .linear import linear, without_derivative
 from .precision import BLOCK, FLOAT_TYPES, Precision, frozen_weight, precision_of
 from .stacks import DOWN, Stacks, is_llama4
-from .state import mismatch
+from .state import mismatch, newer_version
 from .weights import (
     Weight,
     from_parts,
@@ -212,8 +212,8 @@ class FrozenExperts(Module):
     ) -> None:
         """Quantizes plain stacks. Other formats are refused, where torch would cast them."""
         errors = rest[-1]
-        if metadata.get("version", 1) > self._version:
-            errors.append(f"{prefix}: written by a newer release of ferrogemm")
+        if problem := newer_version(metadata, self._version, prefix):
+            errors.append(problem)
             return
         for name in self.stacks.names:
             if self.precision(name) == "bf16":

@@ -14,6 +14,11 @@ from .._rules import torch_type
 _STORED_VALUES, _STORED_SCALES = ("weight", "weight_packed"), ("weight_scale_inv", "weight_scale")
 
 
+def newer_version(metadata: Mapping[str, Any], known: int, prefix: str) -> str | None:
+    is_newer = metadata.get("version", 1) > known
+    return f"{prefix}: written by a newer release of ferrogemm" if is_newer else None
+
+
 def mismatch(state: Mapping[str, Any], own: Mapping[str, Tensor], what: str) -> str | None:
     for key, held in own.items():
         given = state.get(key, held)

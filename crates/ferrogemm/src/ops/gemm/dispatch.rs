@@ -96,6 +96,22 @@ enum Route {
     MixedInput,
 }
 
+/// Whether four-bit weights meet so few tokens, `m`, that a mixed-input kernel is the faster one.
+fn is_thin(job: &GemmJob, m: usize) -> bool {
+    let has_many_scales = job
+        .product
+        .b
+        .scales
+        .is_some_and(|scales| scales.k_per_scale() / scales.dtype().size() < MX_BLOCK);
+    m <= match (job.product.a.scales, &job.grouping) {
+        (Some(_), Grouping::None) if job.tokens.is_none() => THIN_W4A8,
+        (Some(_), _) => 0,
+        (None, Grouping::None) => THIN_W4A16,
+        (None, _) if has_many_scales => THIN_GROUPS_WITH_MANY_SCALES,
+        (None, _) => THIN_W4A16_GROUPS,
+    }
+}
+
 /// The usual route for a job whose operands are final, and the other one if there is one.
 fn routes(job: &GemmJob, resources: &Resources, settings: Settings) -> (Route, Option<Route>) {
     let (product, [_, m, n, _]) = (&job.product, job.typical_sizes());
@@ -110,33 +126,23 @@ fn routes(job: &GemmJob, resources: &Resources, settings: Settings) -> (Route, O
         Some(Conversion::UnpackScales) => unpacking_pays,
         _ => !settings.batch_invariant && m.min(n) >= DEQUANTIZES_FROM,
     };
-    let four_bit_weights = microscales::four_bit_weights(product, resources.path);
-    let has_many_scales =
-        four_bit_weights.is_some_and(|format| format.block()[1] / format.scale().size() < MX_BLOCK);
     let (usual, other) = match (converted, &job.grouping) {
         (Some(route), Grouping::K(_)) => (route, None),
         _ if microscales::describe(product, resources.path).is_some() => {
             (Route::Tiled(None), Some(Route::MixedInput))
         }
-        _ if four_bit_weights.is_some() => {
+        _ if microscales::four_bit_weights(product, resources.path).is_some() => {
             let unpacks = !product.a.is_plain_or_block_fp8();
             let has_words = product
                 .b
                 .scales
                 .is_some_and(|scales| microscales::has_words(&scales, product.factors()[1].1));
             let route = Route::Tiled(unpacks.then_some(Conversion::UnpackScales));
-            let most_thin = match (product.a.scales, &job.grouping) {
-                (Some(_), Grouping::None) if job.tokens.is_none() => THIN_W4A8,
-                (Some(_), _) => 0,
-                (None, Grouping::None) => THIN_W4A16,
-                (None, _) if has_many_scales => THIN_GROUPS_WITH_MANY_SCALES,
-                (None, _) => THIN_W4A16_GROUPS,
-            };
             // W4A16 loses less on a mixed-input kernel than a few tokens would by copying all scales.
             let shuns_copy = !has_words
                 && product.a.scales.is_none()
                 && (settings.batch_invariant || !resources.has_scratch);
-            match (has_words && !unpacks && m > most_thin) || (unpacking_pays && !shuns_copy) {
+            match (has_words && !unpacks && !is_thin(job, m)) || (unpacking_pays && !shuns_copy) {
                 true => (route, Some(Route::MixedInput)),
                 false => (Route::MixedInput, Some(route)),
             }
