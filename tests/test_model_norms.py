@@ -198,3 +198,15 @@ def test_unfusing_keeps_parametrizations_and_modules_made_from_the_class():
         optimized(module, fuse_norms=False)
         assert_same_bits(module(x), LlamaRMSNorm.forward(module, x))
     assert norm.weight.abs().max() <= 1
+
+
+def test_whatever_replaces_torchs_call_sees_a_fused_norm(monkeypatch):
+    norm, seen, usual = optimized(LlamaRMSNorm(WIDTH, EPS)), [], Module.__call__
+
+    def recording(module, *args):
+        seen.append(module)
+        return usual(module, *args)
+
+    monkeypatch.setattr(Module, "__call__", recording)
+    assert_fused(norm, random("cpu"))
+    assert seen == [norm]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -30,6 +31,11 @@ _FAMILIES = (
 )
 
 
+def may_skip_torch(kwargs: Mapping[str, Any]) -> bool:
+    """Whether a native call may stand in for `Module.__call__`, once it has found no hooks."""
+    return not (kwargs or _is_compiling()) and Module.__call__ is _USUAL_CALL
+
+
 def is_ours(kind: type) -> bool:
     """Anyone else's subclass may change what a layer reads, or how it is called."""
     return kind.__module__.startswith("ferrogemm.")
@@ -50,7 +56,7 @@ class EagerLayer(Module):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # torch's own would take a fifth of the call to find that there are no hooks.
-        if not (kwargs or _is_compiling()) and self._is_ours and Module.__call__ is _USUAL_CALL:
+        if may_skip_torch(kwargs) and self._is_ours:
             output = _native.call_layer(self, args, _FORWARD)
             if output is not None:
                 return output

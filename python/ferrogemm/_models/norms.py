@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from .. import _native
-from .eager import EagerLayer, _is_compiling
+from .eager import EagerLayer, _is_compiling, may_skip_torch
 from .experts import FrozenExperts
 from .precision import FLOAT_TYPES
 
@@ -45,7 +45,7 @@ class FusedNorm(Module):
     _formula: Formula
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not (kwargs or _is_compiling()) and self._unfused.forward is self._tried_forward:
+        if may_skip_torch(kwargs) and self._unfused.forward is self._tried_forward:
             output = _native.call_norm(self, args, _FORWARD, _ALLOWS_CPU)
             if output is not None:
                 return output
