@@ -99,7 +99,9 @@ def make_layers(model: Model, device: str) -> dict[str, Layer]:
         ("down", model.hidden, model.intermediate),
     ]:
         stack = normal(model.experts, rows, cols).mul_(2 / cols**0.5)
-        stacks.append({format: ferrogemm.quantize(stack, format) for format in names})
+        stacks.append(
+            {format: ferrogemm.repack(ferrogemm.quantize(stack, format)) for format in names}
+        )
         del stack
         if model.has_biases:
             options[f"{name}_bias"] = normal(model.experts, rows)

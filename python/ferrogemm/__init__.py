@@ -41,6 +41,7 @@ if _typing.TYPE_CHECKING:
     from ._models.linear import linear as linear
     from ._models.optimize import optimize_model as optimize_model
     from ._models.policy import Policy as Policy
+    from ._models.repack import repack as repack
     from ._models.report import LayerReport as LayerReport
     from ._models.report import ModelReport as ModelReport
     from ._models.transformers import patch_transformers as patch_transformers
@@ -62,6 +63,7 @@ else:
         "nn": ".nn",
         "optimize_model": "._models.optimize",
         "patch_transformers": "._models.transformers",
+        "repack": "._models.repack",
         "wait_for_kernels": "._models.ahead",
     }
 

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, Callable
 
 import torch
 from torch import Tensor
-from torch.nn import Module, Parameter
+from torch.nn import Parameter
 
 from .. import _native
 from .._errors import UnsupportedError
@@ -16,6 +16,7 @@ from .._ops.quantize import quantize
 from .gating import moe_options
 from .linear import linear, without_derivative
 from .precision import BLOCK, FLOAT_TYPES, Precision, frozen_weight, precision_of
+from .repack import RepackedLayer
 from .stacks import DOWN, Stacks, is_llama4
 from .state import mismatch, newer_version
 from .weights import (
@@ -54,7 +55,7 @@ def frozen_stack(
     return joined([stacked([freeze(each) for each in piece]) for piece in master.chunk(count, 1)])
 
 
-class FrozenExperts(Module):
+class FrozenExperts(RepackedLayer):
     """Takes the original's arguments. Gradients reach the tokens, routing weights and biases."""
 
     _version = 1
@@ -89,6 +90,7 @@ class FrozenExperts(Module):
         for part, tensor in parts.items():
             # accelerate would not offload a buffer, and PEFT would pass it over in silence.
             self._parameters[name + _SUFFIXES[part]] = Parameter(tensor, requires_grad=False)
+        self._repack()
 
     def part_names(self, name: str) -> dict[str, str]:
         return {part: name + _SUFFIXES[part] for part in self._held[name][0]}
@@ -98,6 +100,10 @@ class FrozenExperts(Module):
         parts, format = self._held[name]
         weight = from_parts({part: self._tensor(name + _SUFFIXES[part]) for part in parts}, format)
         return weight.mT if len(parts) == 1 and self.stacks.is_transposed else weight
+
+    def _named_weights(self) -> Iterator[tuple[tuple[str, ...], Any]]:
+        for name in self._held:
+            yield tuple(self.part_names(name).values()), self.stack(name)
 
     def _tensor(self, name: str) -> Any:
         """`getattr` takes microseconds to find a parameter."""
@@ -205,7 +211,7 @@ class FrozenExperts(Module):
         return _native.grouped_gemm(left, right, labels=labels, out_dtype=rows.dtype)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        return super()._apply(keeping_bits(fn, self._tensors()), recurse)  # type: ignore[no-untyped-call]
+        return super()._apply(keeping_bits(fn, self._tensors()), recurse)
 
     def _load_from_state_dict(
         self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any

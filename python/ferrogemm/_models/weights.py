@@ -59,13 +59,13 @@ def _combined(weights: Sequence[Weight], combine: Callable[[str, list[Tensor]], 
     """torch lacks many operations on FP8 types, so `combine` gets integers."""
     each = [parts_of(weight) for weight in weights]
     parts = {
-        name: combine(name, [_as_bits(parts[name]) for parts in each]).view(first.dtype)
+        name: combine(name, [as_bits(parts[name]) for parts in each]).view(first.dtype)
         for name, first in each[0].items()
     }
     return from_parts(parts, stated_format(weights[0]))
 
 
-def _as_bits(tensor: Tensor) -> Tensor:
+def as_bits(tensor: Tensor) -> Tensor:
     return tensor.detach().view(_INTEGERS_BY_SIZE[tensor.element_size()])
 
 
@@ -171,7 +171,7 @@ def keeping_bits(
     def move(tensor: Tensor) -> Tensor:
         if not any(tensor is part for part in parts):
             return convert(tensor)
-        moved = convert(_as_bits(tensor))
+        moved = convert(as_bits(tensor))
         # `type()` casts integers too.
         return tensor.to(moved.device) if moved.is_floating_point() else moved.view(tensor.dtype)
 

@@ -97,6 +97,19 @@ pub fn check_groups_of_any_size(target: &Target, formats: [Format; 2], tiling: &
     }));
 }
 
+/// Aligned rows of scales need no copy though they end inside a word, and the last ends its allocation.
+pub fn check_partial_words(target: &Target, formats: [Format; 2], tiling: &str) {
+    let case = Case { batch: Some(2), ..Case::new(formats, [40, 133, 800]) };
+    let (operands, host) = (case.generate(), Stream::cpu());
+    let [a, b] = operands.each_ref().map(|side| side.place(&host, [Layout::PADDED_ROWS; 2]));
+    let (out, device) =
+        (Placed::blank(&host, F32, &[2, 40, 133], Layout::ROWS), DeviceSpec::named("h100"));
+    let gemm = Gemm::new(a.operand(), b.operand().t());
+    let plan = gemm.plan(&device.unwrap(), Settings::default(), &out.tensor()).unwrap();
+    assert!(plan.tiled().is_some() && !plan.to_string().contains("repack b"), "{plan}");
+    check(&with_tiling(target, tiling, Some(2)), &case, &operands);
+}
+
 pub fn check_plans(target: &Target, formats: [Format; 2]) {
     let (device, host) = (DeviceSpec::named("h100").unwrap(), &target.stream);
     let operand = |side: usize, shape: &[usize]| {

@@ -5,12 +5,14 @@ use ferrogemm_suite::oracle::round;
 use ferrogemm_suite::{Array, Data, Format, Kind, Layout, Rng, Target, Test, tests};
 
 use crate::four_bit::{
-    check, check_groups_of_any_size, check_largest_tiles, check_plans, check_tilings, with_tiling,
+    check, check_groups_of_any_size, check_largest_tiles, check_partial_words, check_plans,
+    check_tilings, with_tiling,
 };
 use crate::mixed::Case;
 
 pub fn tests() -> Vec<Test> {
-    tests![Kind::ALL => every_byte_of_codes, layouts_and_ragged_edges, scales_far_apart, groups_of_any_size;
+    tests![Kind::ALL => every_byte_of_codes, layouts_and_ragged_edges, scales_far_apart, groups_of_any_size,
+        scales_end_inside_a_word;
         Kind::KERNELS => every_tiling;
         &[Kind::Cpu] => every_shape_has_a_plan, the_largest_tiles_compile_cleanly]
 }
@@ -86,6 +88,12 @@ fn scales_far_apart(target: &Target) {
     operands[1].scales.as_mut().unwrap().values[70 * 16 + 5] = f64::NAN;
     let spoilt = |at| if at % 300 == 70 { f64::NAN } else { clean.values[at] };
     case.run(stream, &operands).1.assert_equals(&Array::from_fn(F32, &clean.shape, spoilt));
+}
+
+fn scales_end_inside_a_word(target: &Target) {
+    target.each([NVFP4, INT4, IN_F16[1]], |target, &formats| {
+        check_partial_words(target, formats, SMALL)
+    });
 }
 
 fn groups_of_any_size(target: &Target) {

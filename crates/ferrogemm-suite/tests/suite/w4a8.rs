@@ -7,13 +7,13 @@ use ferrogemm_suite::{Array, Coded, Data, Format, Kind, Layout, Placed, Rng, Tar
 
 use crate::faults::{assert_blames, assert_lacks_kernel};
 use crate::four_bit::{
-    check, check_groups_of_any_size, check_largest_tiles, check_plans, check_tilings, invariant,
-    with_tiling,
+    check, check_groups_of_any_size, check_largest_tiles, check_partial_words, check_plans,
+    check_tilings, invariant, with_tiling,
 };
 use crate::mixed::Case;
 
 pub fn tests() -> Vec<Test> {
-    tests![Kind::ALL => layouts_and_ragged_edges, scales_far_apart, extreme_scales, groups_of_any_size,
+    tests![Kind::ALL => layouts_and_ragged_edges, scales_far_apart, extreme_scales, scales_end_inside_a_word, groups_of_any_size,
         tiles_keep_blocks_of_token_scales,
         rows_do_not_depend_on_m, dead_rows_steer_nothing, zeros_take_any_scale,
         linear_has_the_bits_of_its_steps, linear_refuses_other_formats;
@@ -107,6 +107,12 @@ fn extreme_scales(target: &Target) {
         let spoil = |at| if at % 70 == 3 { f64::NAN } else { clean.values[at] };
         let spoilt = Array::from_fn(F32, &clean.shape, spoil);
         case.run(stream, &operands).1.assert_equals(&spoilt);
+    });
+}
+
+fn scales_end_inside_a_word(target: &Target) {
+    target.each(["128x32_swapped_compact", RESTATING], |target, tiling| {
+        check_partial_words(target, FORMATS, tiling)
     });
 }
 

@@ -11,6 +11,9 @@ DEVICE void copy_whole_vector_async(u32 address, u64 global_address) {
     asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" : : "r"(address), "l"(global_address) : "memory");
 }
 
+// `Barrier::arrive_after_copies` orders no ordinary stores, unless this comes between them.
+DEVICE void release_before_copies_arrive() { asm volatile("fence.acq_rel.cta;" : : : "memory"); }
+
 DEVICE void store_shared(u32 address, float4 value) {
     asm volatile("st.shared.v4.f32 [%0], {%1, %2, %3, %4};"
                  :

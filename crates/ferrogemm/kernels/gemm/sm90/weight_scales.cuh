@@ -2,7 +2,7 @@
 // dead rows repeat the last live one, and entries past the end of K are cleared.
 #pragma once
 #include "common/fragment.cuh"
-#include "common/strided.cuh"
+#include "common/ragged_copy.cuh"
 #include "ptx/small_copies.cuh"
 #include "gemm/sm90/stages.cuh"
 
@@ -88,12 +88,32 @@ private:
             const i32 left = row_bytes - (Entries::first_word(k) + word) * WORD_BYTES;
             const bool is_past_end = word > 0 && left <= 0;
             const u64 source = address_of(words, 0, Entries::first_word(k) + (is_past_end ? 0 : word));
-            const u32 count = is_past_end ? 0 : smaller<u32>(left, WORD_BYTES);
-            _Pragma("unroll 4") for (u32 first = 0; first < Config::Weights::rows; first += ROWS) {
-                const u32 row = first + lane_row();
-                copy_bytes_of_word_async(place + Entries::START + row * Entries::ROW_BYTES + word * WORD_BYTES,
-                                         source + smaller<u32>(row, live_rows() - 1) * words.row_bytes, count);
-            }
+            const u32 target = place + Entries::START + word * WORD_BYTES;
+            if (left >= i32(WORD_BYTES) && live_rows() == Config::Weights::rows)
+                copy_words<Entries::ROW_BYTES>(target, source, words.row_bytes);
+            else copy_edge<Entries::ROW_BYTES>(target, source, words.row_bytes, is_past_end ? 0 : left);
         }
+    }
+
+    // This warp shares its issue slots with consumers, so the usual case does without clamps and sizes.
+    template <u32 ROW_BYTES> static DEVICE void copy_words(u32 target, u64 source, u64 row_step) {
+        source += lane_row() * row_step, target += lane_row() * ROW_BYTES;
+        _Pragma("unroll 8") for (u32 row = 0; row < Config::Weights::rows; row += ROWS, source += ROWS * row_step)
+            copy_word_async(target + row * ROW_BYTES, source);
+    }
+
+    template <u32 ROW_BYTES> DEVICE void copy_edge(u32 target, u64 source, u64 row_step, u32 bytes_left) const {
+        const u32 last = live_rows() - 1, count = smaller(bytes_left, WORD_BYTES);
+        const bool has_last_row = Config::is_swapped ? tile.row + tile.rows == parameters.extents.rows
+                                                     : tile.col + tile.cols == parameters.extents.cols;
+        // Only in a matrix's last row can a word reach past the tensor.
+        const u32 safe_rows = has_last_row && bytes_left < WORD_BYTES ? last : Config::Weights::rows;
+        u32 row = lane_row();
+        NO_UNROLL for (; row < safe_rows; row += ROWS)
+            copy_bytes_of_word_async(target + row * ROW_BYTES, source + smaller(row, last) * row_step, count);
+        if (row >= Config::Weights::rows) return;
+        NO_UNROLL for (; row < Config::Weights::rows; row += ROWS)
+            copy_through_registers<WORD_BYTES>(target + row * ROW_BYTES, source + last * row_step, count);
+        release_before_copies_arrive();
     }
 };

@@ -133,10 +133,9 @@ fn routes(job: &GemmJob, resources: &Resources, settings: Settings) -> (Route, O
         }
         _ if microscales::four_bit_weights(product, resources.path).is_some() => {
             let unpacks = !product.a.is_plain_or_block_fp8();
-            let has_words = product
-                .b
-                .scales
-                .is_some_and(|scales| microscales::has_words(&scales, product.factors()[1].1));
+            let has_words = product.b.scales.is_some_and(|scales| {
+                microscales::has_words(&scales, product.factors()[1].1, resources.path)
+            });
             let route = Route::Tiled(unpacks.then_some(Conversion::UnpackScales));
             // W4A16 loses less on a mixed-input kernel than a few tokens would by copying all scales.
             let shuns_copy = !has_words
@@ -325,7 +324,7 @@ impl Dispatch<'_> {
         if job.product.k > 0 && !matches!(job.grouping, Grouping::K(_)) {
             for (side, (factor, shape)) in job.product.factors().into_iter().enumerate() {
                 (pre_passes.repacks_values[side], pre_passes.repacks_scales[side]) =
-                    repacks(factor, shape, side, &main);
+                    repacks(factor, shape, side, &main, self.resources.path);
             }
         }
         pre_passes.repacks_values[0] &= job.tokens.is_none();
@@ -339,6 +338,7 @@ fn repacks(
     shape @ [_, len, k]: [usize; 3],
     side: usize,
     main: &MainKernel,
+    path: KernelPath,
 ) -> (bool, bool) {
     let (values, cols) = (&factor.values, k / factor.values.dtype.values_per_element());
     let MainKernel::Tiled(problem, _) = main else {
@@ -351,6 +351,6 @@ fn repacks(
         false => tma::is_addressable(values, len, cols),
     };
     let lacks_words = (side.microscales.is_some() || is_four_bit)
-        && factor.scales.is_some_and(|scales| !microscales::has_words(&scales, shape));
+        && factor.scales.is_some_and(|scales| !microscales::has_words(&scales, shape, path));
     (side.is_k_major && !is_addressable, lacks_words)
 }

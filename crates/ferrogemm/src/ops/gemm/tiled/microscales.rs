@@ -63,9 +63,9 @@ pub(crate) fn scale_shape(scales: &Scales, [batch, len, k]: [usize; 3]) -> [usiz
     [batch, rows, count]
 }
 
-/// Whether those scales, and any zero points, lie in aligned words. The last must be whole too, since
-/// it is copied as one.
-pub(crate) fn has_words(scales: &Scales, shape: [usize; 3]) -> bool {
+/// Whether those scales, and any zero points, lie in aligned words. Blackwell's kernel copies a row's
+/// last one whole. Hopper's, for four-bit weights, takes a partial one where another row follows it.
+pub(crate) fn has_words(scales: &Scales, shape: [usize; 3], path: KernelPath) -> bool {
     let [.., count] = scale_shape(scales, shape);
     let in_words = |entries: Matrices| {
         let per_word = WORD_BYTES / entries.dtype.size();
@@ -73,7 +73,10 @@ pub(crate) fn has_words(scales: &Scales, shape: [usize; 3]) -> bool {
             && (entries.batch_stride | entries.row_stride).is_multiple_of(per_word);
         let are_whole =
             entries.col_stride == 1 && (scales.is_padded || count.is_multiple_of(per_word));
-        entries.dtype == DType::I32 || count == 0 || (is_aligned && are_whole)
+        let may_end_inside = path == KernelPath::Hopper
+            && (entries.col_stride == 1 || count == 1)
+            && entries.row_stride > 0;
+        entries.dtype == DType::I32 || count == 0 || (is_aligned && (are_whole || may_end_inside))
     };
     in_words(scales.entries) && scales.zero_points.is_none_or(in_words)
 }
