@@ -24,6 +24,9 @@ pub struct Arguments {
     /// The most multiprocessors to use
     #[arg(long, value_name = "COUNT", value_parser = clap::value_parser!(u32).range(1..))]
     sm_limit: Option<u32>,
+    /// The plan to show in place of the usual one
+    #[arg(long, value_name = "NAME", hide = true)]
+    plan: Option<String>,
 }
 
 pub fn device_or_default(named: Option<DeviceSpec>) -> Result<DeviceSpec> {
@@ -38,6 +41,7 @@ pub fn run(arguments: Arguments, out: &mut impl Write) -> Result<()> {
     let device = device_or_default(arguments.gpu)?;
     let mut settings = Settings::default();
     settings.sm_limit = arguments.sm_limit;
+    settings.force(arguments.plan);
     let case = arguments.grouping.case(arguments.op, arguments.shape);
     // SAFETY: it is only planned for.
     let (gemm, output) = unsafe { without_memory(&case)? };
