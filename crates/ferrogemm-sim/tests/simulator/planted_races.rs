@@ -150,6 +150,7 @@ fn a_blackwell_pair_signals_across_blocks() {
             is_compact: false,
             stages_whole_output: false,
             splits_tail: false,
+            is_deep: false,
         }));
         product::<E4M3>(&stream.with_settings(settings), [256, 128, 256])
     });

@@ -38,10 +38,10 @@ pub fn check_tilings(target: &Target, formats: &[[Format; 2]]) {
         return;
     }
     let shapes = [
-        ([7, 520, 1536], 2),
+        ([7, 520, 1408], 2),
         ([45, 520, 1024], 2),
         ([310, 520, 1024], 4),
-        ([27, 120, 3072], 8),
+        ([27, 120, 3200], 8),
         ([100, 120, 2560], 8),
     ];
     let (mut seen, mut trials) = (HashSet::new(), Vec::new());
@@ -61,6 +61,7 @@ pub fn check_tilings(target: &Target, formats: &[[Format; 2]]) {
                     (tiling.rows(), tiling.is_swapped, tiling.is_compact, tiling.splits_tail)
                 ),
                 format!("{:?}", (tiling.cluster, tiling.is_swapped)),
+                format!("{:?}", (tiling.is_deep, tiling.is_compact)),
                 format!("{}", tiling.cols),
             ];
             if traits.map(|each| seen.insert(each)).contains(&true) || takes_all_tilings() {
@@ -77,7 +78,7 @@ pub fn check_tilings(target: &Target, formats: &[[Format; 2]]) {
 
 /// One kernel multiplies each width of tile, and no group reads another's rows.
 pub fn check_groups_of_any_size(target: &Target, formats: [Format; 2], tiling: &str) {
-    let (offsets, [m, n, k]) = ([0, 3, 3, 20, 53, 110, 189, 390], [400, 264, 512]);
+    let (offsets, [m, n, k]) = ([0, 3, 3, 20, 53, 110, 189, 390], [400, 264, 384]);
     let groups = offsets.len() - 1;
     let (stream, rng) = (&with_tiling(target, tiling, Some(2)), &mut Rng::with_seed(0));
     let a = Coded::random(formats[0], &[m, k], rng);

@@ -404,6 +404,7 @@ const TALL: Tiling = Tiling {
     is_compact: false,
     stages_whole_output: false,
     splits_tail: false,
+    is_deep: false,
 };
 
 /// Groups on both sides of each number of pieces, and a pair whose second block has no rows.

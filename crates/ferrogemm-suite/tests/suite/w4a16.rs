@@ -12,7 +12,7 @@ use crate::mixed::Case;
 
 pub fn tests() -> Vec<Test> {
     tests![Kind::ALL => every_byte_of_codes, layouts_and_ragged_edges, scales_far_apart, groups_of_any_size,
-        scales_end_inside_a_word;
+        scales_end_inside_a_word, f16_takes_any_scales, f16_takes_the_ends_of_e8m0;
         Kind::KERNELS => every_tiling;
         &[Kind::Cpu] => every_shape_has_a_plan, the_largest_tiles_compile_cleanly]
 }
@@ -20,9 +20,11 @@ pub fn tests() -> Vec<Test> {
 const MXFP4: [Format; 2] = [Format::BF16, Format::MXFP4];
 const NVFP4: [Format; 2] = [Format::BF16, Format::NVFP4];
 const INT4: [Format; 2] = [Format::BF16, Format::int4(BF16, 32, true)];
-const IN_F16: [[Format; 2]; 2] =
-    [[Format::F16, Format::NVFP4], [Format::F16, Format::int4(F16, 128, true)]];
+const IN_F16: [[Format; 2]; 3] =
+    [[Format::F16, Format::NVFP4], [Format::F16, Format::int4(F16, 128, true)], F16_MXFP4];
+const F16_MXFP4: [Format; 2] = [Format::F16, Format::MXFP4];
 const SMALL: &str = "64x32_swapped";
+const DEEP: &str = "128x32_swapped_deep";
 
 fn every_tiling(target: &Target) {
     let in_groups_of_64 = [Format::BF16, Format::int4(BF16, 64, false)];
@@ -90,9 +92,58 @@ fn scales_far_apart(target: &Target) {
     case.run(stream, &operands).1.assert_equals(&Array::from_fn(F32, &clean.shape, spoilt));
 }
 
+/// FP16 holds a row's weights only within a window of scales, which moves or gives way.
+fn f16_takes_any_scales(target: &Target) {
+    type OfRowAndBlock = fn(i32, i32) -> i32;
+    let exponents: [OfRowAndBlock; 5] = [
+        |row, _| row % 3 * 30 - 30,
+        |row, block| (row + block / 4) % 3 * 20 - 30,
+        |row, block| if (row, block) == (37, 13) { 20 } else { 0 },
+        |row, block| block % 2 * (15 + row / 16 % 2) - 20,
+        |row, block| (row * 7 + block * block * 5) % 220 - 115,
+    ];
+    let (case, k) = (Case::new(F16_MXFP4, [28, 100, 896]), 896);
+    target.each(exponents, |target, exponent| {
+        let [mut a, mut b] = case.generate();
+        for (at, value) in a.values.values.iter_mut().enumerate() {
+            *value *= f64::from(at / k == at % k / 32);
+        }
+        for (at, scale) in b.scales.as_mut().unwrap().values.iter_mut().enumerate() {
+            *scale = 2_f64.powi(exponent((at / (k / 32)) as i32, (at % (k / 32)) as i32));
+        }
+        let operands = [a, b];
+        for tiling in [SMALL, DEEP, "64x32_split2_swapped"] {
+            check(&with_tiling(target, tiling, None), &case, &operands);
+        }
+    });
+}
+
+/// Blocks of zeros have any scale, and NaN stays in its column.
+fn f16_takes_the_ends_of_e8m0(target: &Target) {
+    let case = Case::new(F16_MXFP4, [21, 70, 384]);
+    target.each([-124, -8, 110], |target, &exponent| {
+        let (stream, [a, mut b]) = (&with_tiling(target, SMALL, None), case.generate());
+        let scales = &mut b.scales.as_mut().unwrap().values;
+        scales.fill(2_f64.powi(exponent));
+        for block in (0..scales.len()).step_by(7).chain(24..40) {
+            b.values.values[block * 32..][..32].fill(0.0);
+            scales[block] = 2_f64.powi(-127);
+        }
+        let mut operands = [a, b];
+        let (expected, clean) = case.run(stream, &operands);
+        expected.check(&clean, Data::Exact);
+
+        operands[1].scales.as_mut().unwrap().values[3 * 12 + 1] = f64::NAN;
+        let spoilt = |at| if at % 70 == 3 { f64::NAN } else { clean.values[at] };
+        case.run(stream, &operands).1.assert_equals(&Array::from_fn(F32, &clean.shape, spoilt));
+    });
+}
+
 fn scales_end_inside_a_word(target: &Target) {
-    target.each([NVFP4, INT4, IN_F16[1]], |target, &formats| {
-        check_partial_words(target, formats, SMALL)
+    let trials =
+        [NVFP4, INT4, IN_F16[1], F16_MXFP4].map(|formats| [(formats, SMALL), (formats, DEEP)]);
+    target.each(trials.concat(), |target, &(formats, tiling)| {
+        check_partial_words(target, formats, tiling)
     });
 }
 
@@ -101,6 +152,8 @@ fn groups_of_any_size(target: &Target) {
         (NVFP4, "128x32_swapped_compact"),
         (MXFP4, "128x128_sharedcols_swapped"),
         (INT4, "192x96_swapped"),
+        (F16_MXFP4, "128x64_swapped_compact"),
+        (MXFP4, "128x16_swapped_compact_deep"),
     ];
     target.each(trials, |target, &(formats, tiling)| {
         check_groups_of_any_size(target, formats, tiling)
@@ -113,4 +166,5 @@ fn every_shape_has_a_plan(target: &Target) {
 
 fn the_largest_tiles_compile_cleanly(target: &Target) {
     check_largest_tiles(target, NVFP4);
+    check_largest_tiles(target, F16_MXFP4);
 }

@@ -13,7 +13,7 @@ use crate::four_bit::{
 use crate::mixed::Case;
 
 pub fn tests() -> Vec<Test> {
-    tests![Kind::ALL => layouts_and_ragged_edges, scales_far_apart, extreme_scales, scales_end_inside_a_word, groups_of_any_size,
+    tests![Kind::ALL => layouts_and_ragged_edges, scales_far_apart, extreme_scales, scales_end_inside_a_word, deep_stages_share_out_k, groups_of_any_size,
         tiles_keep_blocks_of_token_scales,
         rows_do_not_depend_on_m, dead_rows_steer_nothing, zeros_take_any_scale,
         linear_has_the_bits_of_its_steps, linear_refuses_other_formats;
@@ -24,6 +24,7 @@ pub fn tests() -> Vec<Test> {
 const FORMATS: [Format; 2] = [Format::TOKEN_FP8, Format::MXFP4];
 /// This tile restates its weights in shared memory, and swapped ones convert them in registers.
 const RESTATING: &str = "256x128";
+const DEEP: &str = "128x32_swapped_deep";
 const PACKED_FP4: Format = Format::new(U8, I32, [1, 32]);
 
 fn every_tiling(target: &Target) {
@@ -45,7 +46,9 @@ fn layouts_and_ragged_edges(target: &Target) {
     ];
     target.each(cases, Case::check);
     target.each([cases[1], cases[3], cases[4]], |target, case| {
-        check(&with_tiling(target, RESTATING, Some(1)), case, &case.generate());
+        for tiling in [RESTATING, DEEP] {
+            check(&with_tiling(target, tiling, Some(1)), case, &case.generate());
+        }
     });
 }
 
@@ -72,7 +75,7 @@ fn scales_far_apart(target: &Target) {
             *scale = 2_f64.powi(exponent((at / (k / 32)) as i32, (at % (k / 32)) as i32));
         }
         let operands = [a, b];
-        for tiling in ["192x32_swapped", RESTATING] {
+        for tiling in ["192x32_swapped", DEEP, RESTATING] {
             check(&with_tiling(target, tiling, None), &case, &operands);
         }
     });
@@ -82,8 +85,9 @@ fn scales_far_apart(target: &Target) {
 fn extreme_scales(target: &Target) {
     let case = Case::new(FORMATS, [21, 70, 384]);
     let exponents = [(120, -127), (-120, 124), (0, -8)];
-    let trials =
-        exponents.into_iter().flat_map(|pair| [(pair, "64x32_swapped"), (pair, RESTATING)]);
+    let trials = exponents
+        .into_iter()
+        .flat_map(|pair| ["64x32_swapped", DEEP, RESTATING].map(|tiling| (pair, tiling)));
     target.each(trials, |target, &((of_tokens, of_weights), tiling)| {
         let stream = &with_tiling(target, tiling, None);
         let [mut a, mut b] = case.generate();
@@ -111,13 +115,22 @@ fn extreme_scales(target: &Target) {
 }
 
 fn scales_end_inside_a_word(target: &Target) {
-    target.each(["128x32_swapped_compact", RESTATING], |target, tiling| {
+    target.each(["128x32_swapped_compact", DEEP, RESTATING], |target, tiling| {
         check_partial_words(target, FORMATS, tiling)
     });
 }
 
+/// K ends in the first half of a stage.
+fn deep_stages_share_out_k(target: &Target) {
+    let case = Case::new(FORMATS, [13, 500, 2176]);
+    let trials = [("128x16_swapped_deep_tail", 3), ("128x16_split2_swapped_deep", 8)];
+    target.each(trials, |target, &(tiling, sms)| {
+        check(&with_tiling(target, tiling, Some(sms)), &case, &case.generate());
+    });
+}
+
 fn groups_of_any_size(target: &Target) {
-    let tilings = ["192x96_swapped", "128x32_swapped_compact", "256x128_sharedrows"];
+    let tilings = ["192x96_swapped", "128x32_swapped_compact", DEEP, "256x128_sharedrows"];
     target.each(tilings, |target, tiling| check_groups_of_any_size(target, FORMATS, tiling));
 }
 

@@ -37,6 +37,7 @@ fn tiling(cols: u32, cluster: Cluster) -> Tiling {
         is_compact,
         stages_whole_output,
         splits_tail: false,
+        is_deep: false,
     }
 }
 

@@ -13,8 +13,8 @@ constexpr i32 MOST_PIECES = 3;
 // lines along K, of `LINE` bytes each.
 template <class Config, u32 EXTENT, u32 LINE, u32 DEPTH, bool K_MAJOR, bool SHARED, bool GROUPED, bool GATED = false>
 struct OperandBoxes {
-    // Half lines hold four-bit pairs.
-    static constexpr u32 LINE_ELEMENTS = LINE < LINE_BYTES ? LINE : LINE / sizeof(typename Config::Input);
+    static constexpr bool HAS_4_BITS = LINE * DEPTH < LINE_BYTES * Config::slices;
+    static constexpr u32 LINE_ELEMENTS = HAS_4_BITS ? LINE : LINE / sizeof(typename Config::Input);
     static constexpr u32 BOXES = GATED ? 2 : K_MAJOR ? 1 : EXTENT / LINE_ELEMENTS;
     static constexpr u32 LINES_PER_BOX = EXTENT / BOXES;
     static constexpr u32 MAPS_TO_EDGE_MAP = 2;
@@ -150,7 +150,7 @@ DEVICE void load_operands(const Parameters& parameters, TileQueue tiles, Pipelin
         NO_UNROLL for (i32 k = tile.k_first; k < k_end; ++k, stages.advance()) {
             stages.wait_until_empty();
             // TMA must not overtake the warps' own reads of the weights that were here.
-            if constexpr (smaller(Config::a_line_bytes, Config::b_line_bytes) < LINE_BYTES) fence_async_proxy();
+            if constexpr (decltype(a)::HAS_4_BITS || decltype(b)::HAS_4_BITS) fence_async_proxy();
             if (elect_one()) {
                 if constexpr (Config::draws_tickets)
                     if (k_end - k == parameters.tickets.lead_stages) stages.tile_wanted().arrive();

@@ -30,6 +30,8 @@ template <u32 EXTENT, u32 SPAN> struct ScaleColumn {
                 copy_word_async(destination + (copy * WARP_SIZE + place) * 4, source);
         address += scales.col_bytes;
     }
+
+    DEVICE void step_back() { address -= scales.col_bytes; }
 };
 
 template <class Config> DEVICE auto row_scales_of(const Parameters& parameters, const Tile& tile) {
@@ -44,7 +46,7 @@ template <class Config> DEVICE auto col_scales_of(const Parameters& parameters, 
                   ? tile.col
                   : tile.col / 2 + (lane_index() == 0 ? gating.first_gate : gating.first_up - Config::b_scale_span);
     return ScaleColumn<Config::tile_cols, Config::b_scale_span>(
-        parameters.b_scales, col, tile.cols, tile.b_batch, tile.k_first);
+        parameters.b_scales, col, tile.cols, tile.b_batch, tile.k_first * Config::slices);
 }
 
 template <class Config> DEVICE void load_scales(const Parameters& parameters, TileQueue tiles, Stages<Config> stages) {
@@ -67,6 +69,11 @@ template <class Config> DEVICE void load_scales(const Parameters& parameters, Ti
                 if constexpr (Layout::COPIES_ROW_SCALES) a.copy_and_advance(stages.a_scales());
                 if constexpr (Layout::COPIES_COL_SCALES)
                     b.copy_and_advance(stages.b_scales(), col_scale_place<Config>(lane_index()));
+                if constexpr (Layout::COPIES_COL_SCALES && Config::slices == 2) {
+                    // A slice past the end of K holds zeros, and repeats the last scales.
+                    if (((tile.k_first + k) * 2 + 1) * STAGE_K >= parameters.k) b.step_back();
+                    b.copy_and_advance(stages.b_scales(1), col_scale_place<Config>(lane_index()));
+                }
                 stages.landing_barrier().arrive_after_copies();
                 if constexpr (Layout::HAS_4_BIT_WEIGHTS)
                     WeightScaleLoader<Config>{parameters, tile}.copy_ahead(k, stages);

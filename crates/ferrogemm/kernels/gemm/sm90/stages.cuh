@@ -4,7 +4,7 @@
 #include "gemm/scale_entries.cuh"
 #include "gemm/sm90/tile_queue.cuh"
 
-// What comes with a stage of four-bit weights.
+// What comes with a slice of four-bit weights.
 template <class Config, class S = typename Config::Weights> struct WeightScaleLayout {
     using Scales = EntryLayout<S, typename S::Scale, 0>;
     using ZeroPoints = EntryLayout<S, typename S::ZeroPoint, Scales::END>;
@@ -24,7 +24,8 @@ template <class Config> struct SharedLayout {
                           COPIES_ROW_SCALES = Config::a_scales_stages && !HAS_EARLY_ROW_SCALES;
     // An operand's scales come with each stage, or once for the tile if they are constant along K.
     static constexpr u32 A_SCALE_BYTES = COPIES_ROW_SCALES * ROW_SCALE_BYTES,
-                         B_SCALE_BYTES = Config::b_scales_stages * COL_SCALE_BYTES + Config::note_bytes;
+                         B_SCALE_BYTES =
+                             Config::b_scales_stages * Config::slices * COL_SCALE_BYTES + Config::note_bytes;
     static constexpr bool HAS_TILE_SCALES = Config::a_scales_tile || Config::b_scales_tile;
     // A lane then reads the scales of four of its columns at once.
     static constexpr bool HAS_COL_SCALES_IN_FOURS = Config::b_scale_span == 1 && Config::tile_cols % 16 == 0;
@@ -36,9 +37,10 @@ template <class Config> struct SharedLayout {
     // Swizzled areas come first, since they need 1 KiB alignment.
     static constexpr u32 EPILOGUE = Config::stages * (A_BYTES + B_BYTES);
     static constexpr u32 SCALES = EPILOGUE + CONSUMER_WARPS * Config::epilogue_bytes_per_warp;
-    // The scales of four-bit weights arrive some stages early, so they have places for two laps of the ring.
+    // The scales of four-bit weights arrive some stages early, so each slice has places for two laps of the ring.
+    static constexpr u32 SCALE_PLACES = 2 * Config::stages * Config::slices;
     static constexpr u32 SCALE_WORDS = SCALES + Config::stages * (A_SCALE_BYTES + B_SCALE_BYTES);
-    static constexpr u32 A_TILE_SCALES = SCALE_WORDS + 2 * Config::stages * Config::scale_word_bytes;
+    static constexpr u32 A_TILE_SCALES = SCALE_WORDS + SCALE_PLACES * Config::scale_word_bytes;
     static constexpr u32 B_TILE_SCALES = A_TILE_SCALES + Config::a_scales_tile * ROW_SCALE_BYTES;
     static constexpr u32 TILE_SCALE_BARRIERS = B_TILE_SCALES + Config::b_scales_tile * COL_SCALE_BYTES;
     static constexpr u32 TILE_QUEUE = TILE_SCALE_BARRIERS + HAS_TILE_SCALES * Ring<1>::BYTES;
@@ -51,7 +53,7 @@ template <class Config> struct SharedLayout {
 };
 
 // A stage holds one line along K of every row and column of the tile, with their scales. Under four-bit rows, 16-bit
-// columns have two.
+// columns have two. That is a slice, of which a deep stage holds two.
 template <class Config> struct Stages : Ring<Config::stages> {
     using Layout = SharedLayout<Config>;
     // Both blocks of a pair write into each other's stages, so both must free them.
@@ -90,12 +92,16 @@ template <class Config> struct Stages : Ring<Config::stages> {
         return shared() + Layout::SCALES + this->slot * (Layout::A_SCALE_BYTES + Layout::B_SCALE_BYTES);
     }
 
-    DEVICE u32 b_scales() const { return a_scales() + Layout::A_SCALE_BYTES; }
+    DEVICE u32 b_scales(u32 slice = 0) const {
+        return a_scales() + Layout::A_SCALE_BYTES + slice * Layout::COL_SCALE_BYTES;
+    }
 
-    DEVICE u32 scale_words(u32 stages_ahead = 0) const {
-        const u32 place = this->slot + this->parity * Config::stages + stages_ahead;
+    DEVICE u32 scale_words(u32 slices_ahead = 0) const {
+        const u32 place = (this->slot + this->parity * Config::stages) * Config::slices + slices_ahead;
         return shared() + Layout::SCALE_WORDS
-               + (stages_ahead > 0 && place >= 2 * Config::stages ? place - 2 * Config::stages : place)
+               + (slices_ahead >= Config::slices && place >= Layout::SCALE_PLACES
+                      ? place - Layout::SCALE_PLACES
+                      : place)
                      * Config::scale_word_bytes;
     }
 

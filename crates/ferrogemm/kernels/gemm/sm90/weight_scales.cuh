@@ -8,7 +8,7 @@
 
 template <class Config> struct WeightScaleLoader {
     using Layout = WeightScaleLayout<Config>;
-    // A quad takes a row's words for this many stages at once. One word from each of 32 rows would crowd L1.
+    // A quad takes a row's words for this many slices at once. One word from each of 32 rows would crowd L1.
     static constexpr u32 BATCH = 4, ROWS = WARP_SIZE / BATCH;
     // Restating leaves no time to wait for a batch, so that starts a stage earlier.
     static constexpr bool LEADS = Config::restating_warps > 0;
@@ -20,7 +20,7 @@ template <class Config> struct WeightScaleLoader {
     DEVICE void prefetch() const {
         if (tile.k_count == 0) return;
         NO_UNROLL for (i32 row = lane_index(); row < live_rows(); row += WARP_SIZE)
-            prefetch_to_l2(address_of(scales(), row, Layout::Scales::first_word(tile.k_first)));
+            prefetch_to_l2(address_of(scales(), row, Layout::Scales::first_word(tile.k_first * Config::slices)));
         __syncwarp();
     }
 
@@ -31,7 +31,7 @@ template <class Config> struct WeightScaleLoader {
 
     // For each of the tile's stages in turn, before and after its barrier hears of the copies.
     DEVICE void copy(i32 stage, const Stages<Config>& stages) const {
-        if (LEADS ? stage == 0 : stage % BATCH == 0) copy_batch(stage, 0, stages);
+        if (LEADS ? stage == 0 : stage % (BATCH / Config::slices) == 0) copy_batch(stage, 0, stages);
         // These catch up with their first turns below.
         if (stage == 0 && batches_tokens()) {
             NO_UNROLL for (u32 turn = lane_index() % BATCH; turn < BATCH; ++turn)
@@ -50,10 +50,10 @@ template <class Config> struct WeightScaleLoader {
 
 private:
     DEVICE void copy_batch(i32 stage, u32 lead, const Stages<Config>& stages) const {
-        const u32 ahead = lead + lane_index() % BATCH, k = tile.k_first + stage + ahead;
+        const u32 ahead = lead + lane_index() % BATCH, k = (tile.k_first + stage) * Config::slices + ahead;
         // The second tile of a pair may lie past the last row.
         const bool has_rows = !(Config::shares_a || Config::shares_b) || live_rows() > 0;
-        if (has_rows && stage + i32(ahead) < tile.k_count) {
+        if (has_rows && stage + i32(ahead / Config::slices) < tile.k_count) {
             copy_entries<typename Layout::Scales>(scales(), k, stages.scale_words(ahead));
             copy_entries<typename Layout::ZeroPoints>(parameters.b_scales, k, stages.scale_words(ahead));
         }
@@ -86,8 +86,8 @@ private:
         const i32 row_bytes = ceil_div(parameters.k, Config::Weights::k_per_scale) * sizeof(typename Entries::Entry);
         UNROLL for (u32 word = 0; word != Entries::ROW_WORDS; ++word) {
             const i32 left = row_bytes - (Entries::first_word(k) + word) * WORD_BYTES;
-            const bool is_past_end = word > 0 && left <= 0;
-            const u64 source = address_of(words, 0, Entries::first_word(k) + (is_past_end ? 0 : word));
+            const bool is_past_end = (word > 0 || Config::slices > 1) && left <= 0;
+            const u64 source = address_of(words, 0, is_past_end ? 0 : Entries::first_word(k) + word);
             const u32 target = place + Entries::START + word * WORD_BYTES;
             if (left >= i32(WORD_BYTES) && live_rows() == Config::Weights::rows)
                 copy_words<Entries::ROW_BYTES>(target, source, words.row_bytes);

@@ -40,7 +40,14 @@ pub(crate) const SAMPLES: &[Sample] = &[
         rig.force_on_hopper("256x128");
         dense(rig, "fp8_fp4".parse()?, [200, 136, 640], BF16)
     }),
+    Sample::exact("gemm, FP8 by MXFP4, deep stages", |rig| {
+        rig.force_on_hopper("128x16_swapped_deep");
+        dense(rig, "fp8_fp4".parse()?, [13, 136, 640], BF16)
+    }),
     Sample::exact("gemm, BF16 by MXFP4", |rig| dense(rig, "mxfp4".parse()?, [45, 136, 640], BF16)),
+    Sample::exact("gemm, FP16 by MXFP4", |rig| {
+        dense(rig, "f16:mxfp4".parse()?, [45, 136, 640], F32)
+    }),
     Sample::exact("gemm, BF16 by INT4", |rig| dense(rig, "int4".parse()?, [13, 136, 1280], F32)),
     Sample::exact("gemm, FP16 by INT4 with zero points", |rig| {
         rig.force_on_hopper("wgmma_128x32_warps4_stages3");

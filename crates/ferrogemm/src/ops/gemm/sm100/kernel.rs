@@ -208,6 +208,7 @@ impl KernelSpec for BlackwellKernel {
             ("a_line_bytes", &LINE_BYTES),
             ("b_line_bytes", &LINE_BYTES),
             ("b_lines", &1),
+            ("slices", &1),
             ("cluster_size", &tiling.cluster.size()),
             ("k_splits", &tiling.cluster.k_splits()),
             ("stages", &self.stages),

@@ -37,6 +37,7 @@ pub(super) fn tilings(_: &Problem) -> impl Iterator<Item = Tiling> {
             is_compact: false,
             stages_whole_output: false,
             splits_tail: false,
+            is_deep: false,
         })
     })
 }

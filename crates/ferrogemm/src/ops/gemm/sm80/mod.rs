@@ -52,6 +52,7 @@ impl Shape {
             is_compact: self.warpgroups == 1,
             stages_whole_output: false,
             splits_tail: false,
+            is_deep: false,
         }
     }
 }

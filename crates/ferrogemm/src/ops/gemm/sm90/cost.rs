@@ -1,10 +1,10 @@
 //! Prices a workload. Several limits bound a kernel, and the tightest one sets its time.
 
-use super::four_bit::WeightConversion::{Restated, W4a8, W4a16};
 use super::skew::Exposure;
 use super::workload::Workload;
 use crate::ops::gemm::fitted::{CLOCKS_PER_MICROSECOND, cost_model, soft_max};
 use crate::ops::gemm::tiled::epilogue::Epilogue;
+use crate::ops::gemm::tiled::problem::WeightConversion::{Restated, W4a8, W4a16};
 use crate::ops::gemm::tiled::tiling::{Cluster, Tiling};
 
 cost_model! { CostModel {
@@ -70,6 +70,8 @@ cost_model! { CostModel {
     fp4_thin_blocks: 1.08,
     fp4_grouped_pair: 0.951,
     fp4_grouped_tail: 0.995,
+    /// Another for deep stages.
+    fp4_deep: 1.05,
     /// For transposing and storing 16 columns of a slab.
     fp4_store: 142.0,
     /// Between one tile's products and the next's.
@@ -222,6 +224,7 @@ impl CostModel {
             (tiling.warpgroups == 1 && work.tiles_per_sm > work.turns, self.fp4_thin_blocks),
             (work.is_guess && tiling.cluster.shares_an_operand(), self.fp4_grouped_pair),
             (work.is_guess && tiling.splits_tail, self.fp4_grouped_tail),
+            (tiling.is_deep, self.fp4_deep),
         ];
         let has_four_bits = work.kernel.four_bit_weights.is_some();
         factors
@@ -247,7 +250,8 @@ impl CostModel {
         let unevenness = work.tiles_per_sm * work.sms / work.tiles - 1.0;
         let is_crowded = work.kernel.tiling.cluster.size() > 2
             && work.tiles_per_sm > (work.tiles / work.sms).ceil();
-        let stages_per_sm = work.kernel.stages as f32 * work.tiles_per_sm / work.turns;
+        let stages_per_sm =
+            (work.kernel.stages * tiling.slices()) as f32 * work.tiles_per_sm / work.turns;
         let slowdown = self.read_slowdown
             + match work.is_guess {
                 true => self.uneven_grouped_reads * unevenness,
@@ -306,14 +310,14 @@ impl CostModel {
             0 => 0.0,
             warps => (self.quantized_stage + self.quantized_token * cols) / warps as f32,
         };
-        let converting = match kernel.conversion() {
+        let converting = match kernel.conversion {
             Some(W4a8) => work.critical_slabs * (self.fp4_slab + self.fp4_column * cols),
             Some(W4a16) => work.critical_slabs * (self.fp4_16_slab + self.fp4_16_column * cols),
             Some(Restated) => self.fp4_restated_stage,
             None => 0.0,
         };
         let restating =
-            if kernel.conversion() == Some(Restated) { self.fp4_restated_extra } else { 0.0 };
+            if kernel.conversion == Some(Restated) { self.fp4_restated_extra } else { 0.0 };
         let limits = [
             sharers * converting,
             sharers * tensor_clocks(work, work.critical_slabs),
@@ -322,7 +326,7 @@ impl CostModel {
                 / 128.0,
             chain,
             quantizing,
-            refill / (kernel.stages - 1) as f32,
+            refill / ((kernel.stages - 1) * kernel.tiling.slices()) as f32,
         ];
         let waiting = match kernel.tiling.cluster {
             Cluster::SharedRows if !kernel.is_promoted => self.unpromoted_shared_rows_stage,
@@ -365,13 +369,17 @@ impl CostModel {
 }
 
 fn tensor_clocks(work: &Workload, slabs: f32) -> f32 {
-    2.0 * slabs * work.cols * work.kernel.lines(true) as f32
+    2.0 * slabs * col_lines(work)
+}
+
+fn col_lines(work: &Workload) -> f32 {
+    work.cols * work.kernel.slice_bytes[1].div_ceil(128) as f32
 }
 
 fn shared_lines(work: &Workload, slabs: f32) -> f32 {
     let kernel = &work.kernel;
     let scale_reads =
         if kernel.promotes_by_column() { work.cols / kernel.tiling.row_steps as f32 } else { 0.0 };
-    slabs * (64.0 * kernel.col_steps() as f32 + work.cols * kernel.lines(true) as f32 + scale_reads)
+    slabs * (64.0 * kernel.col_steps() as f32 + col_lines(work) + scale_reads)
         + work.stage_bytes / 128.0
 }

@@ -5,22 +5,14 @@ use crate::device::Resources;
 use crate::kernel::{LINE_BYTES, WARP_SIZE};
 use crate::ops::gemm::tiled::epilogue::common_power_of_two;
 use crate::ops::gemm::tiled::microscales::WORD_BYTES;
-use crate::ops::gemm::tiled::problem::{Problem, Schedule};
+use crate::ops::gemm::tiled::problem::{Problem, Schedule, WeightConversion};
 use crate::ops::gemm::tiled::tiling::{Cluster, Tiling};
 
 const RESTATED_COLS: u32 = 128;
+/// With more tokens, a stage's own cost counts for little.
+const WIDEST_DEEP_TILE: u32 = 64;
 /// Two boxes of 64 bytes a row.
 pub(super) const RESTATED_STAGING_BYTES: u32 = 2048;
-
-/// How four-bit weights become an operand of the tensor cores.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum WeightConversion {
-    /// To 16 bits, or to E4M3, in the consumers' registers.
-    W4a16,
-    W4a8,
-    /// To E4M3 in shared memory, once for many more tokens.
-    Restated,
-}
 
 /// Tilings that the cost model would overrate.
 pub(super) fn never_wins(problem: &Problem, tiling: &Tiling, resources: &Resources) -> bool {
@@ -33,7 +25,9 @@ pub(super) fn never_wins(problem: &Problem, tiling: &Tiling, resources: &Resourc
         && problem.feed.is_none()
         && blocks.is_some_and(|blocks| blocks <= resources.sms);
     // Its scheduler lacks the registers.
-    let spills = problem.restates_weights(tiling) && tiling.splits_tail && !is_dense;
+    let spills = problem.conversion(tiling) == Some(WeightConversion::Restated)
+        && tiling.splits_tail
+        && !is_dense;
     problem.has_four_bit_weights() && (may_crowd || spills)
 }
 
@@ -42,7 +36,13 @@ impl HopperKernel {
     /// block's loads. In W4A8's rare stages, that goes for the tokens too.
     pub(super) fn can_convert(&self, resources: &Resources) -> bool {
         let Tiling { cluster, cols, warpgroups, row_steps, is_compact, .. } = self.tiling;
-        match self.conversion() {
+        // One window serves both slices of a deep stage, so its rare ones sum in another order.
+        let may_be_deep = self.has_four_bit_rows()
+            && cols <= WIDEST_DEEP_TILE
+            && self.feed.is_none()
+            && resources.may_split_k;
+        match self.conversion {
+            _ if self.tiling.is_deep && !may_be_deep => false,
             None => true,
             Some(WeightConversion::W4a16) => cluster != Cluster::SharedRows,
             Some(WeightConversion::W4a8) => !cluster.shares_an_operand() && row_steps == 1,
@@ -59,39 +59,31 @@ impl HopperKernel {
         }
     }
 
-    pub(crate) fn conversion(&self) -> Option<WeightConversion> {
-        self.four_bit_weights.map(|_| match (self.tiling.is_swapped, self.is_scaled()) {
-            (true, false) => WeightConversion::W4a16,
-            (true, true) => WeightConversion::W4a8,
-            (false, _) => WeightConversion::Restated,
-        })
-    }
-
     pub(super) fn has_four_bit_rows(&self) -> bool {
         self.four_bit_weights.is_some() && self.tiling.is_swapped
     }
 
     /// A thread for each column.
     pub(super) fn restating_warps(&self) -> u32 {
-        let restates = self.conversion() == Some(WeightConversion::Restated);
+        let restates = self.conversion == Some(WeightConversion::Restated);
         u32::from(restates) * RESTATED_COLS / WARP_SIZE
     }
 
     /// The bytes of one of an operand's lines.
     pub(super) fn line_bytes(&self, is_b: bool) -> u32 {
-        let is_four_bit = self.four_bit_weights.is_some() && is_b != self.tiling.is_swapped;
-        if is_four_bit { LINE_BYTES / 2 } else { LINE_BYTES }
+        self.row_bytes(is_b).min(LINE_BYTES)
     }
 
     /// The lines that each of an operand's rows has in a stage.
     pub(super) fn lines(&self, is_b: bool) -> u32 {
-        1 + u32::from(is_b && self.conversion() == Some(WeightConversion::W4a16))
+        self.row_bytes(is_b).div_ceil(LINE_BYTES)
     }
 
     /// Its products' widths are the multiples of this. Each width takes a mainloop of its own.
     pub(super) fn width_step(&self) -> u32 {
         let cols = self.mma_cols();
-        match self.conversion() {
+        match self.conversion {
+            _ if self.tiling.is_deep && self.schedule == Schedule::RowGroups && cols <= 32 => 8,
             Some(WeightConversion::W4a8) => cols.min(16),
             Some(WeightConversion::W4a16) if self.schedule == Schedule::RowGroups => {
                 common_power_of_two(cols, if cols > 96 { 32 } else { 16 })
@@ -100,8 +92,8 @@ impl HopperKernel {
         }
     }
 
-    /// For the scales and zero points of one stage's four-bit weights. The spare bytes put the next
-    /// stage's in other banks.
+    /// For the scales and zero points of one slice's four-bit weights. The spare bytes put the next
+    /// slice's in other banks.
     pub(super) fn scale_word_bytes(&self) -> u32 {
         self.four_bit_weights.map_or(0, |format| {
             let of_scales = LINE_BYTES as usize / format.block()[1] * format.scale().size();

@@ -6,7 +6,7 @@ use crate::device::Resources;
 use crate::kernel::{BARRIER_BYTES, LINE_BYTES, WARP_SIZE};
 use crate::ops::gemm::feed::{Feed, MOST_QUANTIZED_TOKENS};
 use crate::ops::gemm::tiled::epilogue::{Epilogue, common_power_of_two, output_bytes_per_warp};
-use crate::ops::gemm::tiled::problem::{Problem, Schedule};
+use crate::ops::gemm::tiled::problem::{Problem, Schedule, WeightConversion};
 use crate::ops::gemm::tiled::tiling::{Cluster, SLAB_ROWS, Tiling};
 use crate::{DType, Format};
 
@@ -34,9 +34,10 @@ pub struct HopperKernel {
     pub(crate) a_scales_tile: bool,
     pub(crate) b_scales_tile: bool,
     pub(crate) is_promoted: bool,
-    /// Consumers convert these in registers if they are the rows, and further warps restate them in
-    /// shared memory if they are the columns.
     pub(crate) four_bit_weights: Option<Format>,
+    pub(crate) conversion: Option<WeightConversion>,
+    /// Of a row of the tile, and of a column, in one slice of K.
+    pub(crate) slice_bytes: [u32; 2],
     pub(crate) feed: Option<Feed>,
     /// The type of the labels, if it reads any itself, and the rows of a window of them.
     pub(crate) label: Option<DType>,
@@ -52,6 +53,8 @@ impl HopperKernel {
     pub(crate) fn new(problem: &Problem, tiling: Tiling, resources: &Resources) -> Option<Self> {
         let (a, b) = problem.sides(tiling.is_swapped);
         let epilogue = Epilogue::new(problem, &tiling)?;
+        let (conversion, mut slice_bytes) = (problem.conversion(&tiling), problem.slice_bytes());
+        slice_bytes.rotate_left(tiling.is_swapped.into());
         let mut kernel = Self {
             tiling,
             schedule: problem.schedule,
@@ -68,9 +71,11 @@ impl HopperKernel {
                 common_power_of_two(tiling.cols / col_steps(problem.is_promoted, tiling.cols), 128)
             },
             a_scales_tile: a.scales_tile,
-            b_scales_tile: b.scales_tile || problem.restates_weights(&tiling),
+            b_scales_tile: b.scales_tile || conversion == Some(WeightConversion::Restated),
             is_promoted: problem.is_promoted,
             four_bit_weights: problem.four_bit_weights,
+            conversion,
+            slice_bytes,
             feed: problem.feed,
             label: problem.labels.map(|labels| labels.dtype),
             window_rows: problem.window_rows(&tiling),
@@ -198,7 +203,9 @@ impl HopperKernel {
         let col_scales = if self.promotes_by_column() { self.mma_cols() / 4 } else { 8 };
         // The operand, and each row's window and scales.
         let converting = if self.has_four_bit_rows() { 20 } else { 0 };
-        totals + self.mma_cols() / 2 + col_scales + converting + BOOKKEEPING
+        totals
+            + self.tiling.slices() * (self.mma_cols() / 2 + col_scales + converting)
+            + BOOKKEEPING
     }
 
     /// Whether there is room for a third set of values beside the totals and the partial sums.
@@ -218,8 +225,13 @@ impl HopperKernel {
     }
 
     pub(crate) fn operand_bytes(&self) -> u32 {
-        self.tiling.rows() * self.line_bytes(false)
+        self.tiling.rows() * self.row_bytes(false)
             + self.tiling.cols * self.lines(true) * LINE_BYTES
+    }
+
+    /// What each of an operand's rows has in a stage.
+    pub(super) fn row_bytes(&self, is_b: bool) -> u32 {
+        self.slice_bytes[usize::from(is_b)] * self.tiling.slices()
     }
 
     /// The bytes of the scales that come once for a tile, or else of those in each stage.
@@ -237,8 +249,7 @@ impl HopperKernel {
 
     fn stage_bytes(&self) -> u32 {
         self.operand_bytes()
-            + self.scale_bytes(false)
-            + 2 * self.scale_word_bytes()
+            + self.tiling.slices() * (self.scale_bytes(false) + 2 * self.scale_word_bytes())
             + self.note_bytes()
             + (2 + u32::from(self.feed == Some(Feed::Gather) || self.restating_warps() > 0))
                 * BARRIER_BYTES

@@ -74,9 +74,10 @@ pub(super) fn tilings(problem: &Problem) -> impl Iterator<Item = Tiling> + use<>
     let shapes = families.iter().flat_map(|&(warpgroups, row_steps, widths)| {
         widths.iter().map(move |&cols| (warpgroups, row_steps, cols))
     });
-    shapes.flat_map(|(warpgroups, row_steps, cols)| {
+    let flag_sets = if problem.has_four_bit_weights() { 32 } else { 16 };
+    shapes.flat_map(move |(warpgroups, row_steps, cols)| {
         CLUSTERS.iter().flat_map(move |&cluster| {
-            (0..16).map(move |flags| Tiling {
+            (0..flag_sets).map(move |flags| Tiling {
                 is_swapped: flags & 1 != 0,
                 warpgroups,
                 row_steps,
@@ -85,6 +86,7 @@ pub(super) fn tilings(problem: &Problem) -> impl Iterator<Item = Tiling> + use<>
                 is_compact: flags & 2 != 0,
                 stages_whole_output: flags & 4 != 0,
                 splits_tail: flags & 8 != 0,
+                is_deep: flags & 16 != 0,
             })
         })
     })

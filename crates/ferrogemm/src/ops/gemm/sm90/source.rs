@@ -1,12 +1,12 @@
 //! Prints a GEMM kernel as a C++ struct with named fields.
 
-use super::four_bit::WeightConversion;
 use super::kernel::HopperKernel;
 use crate::jit::KernelSpec;
 use crate::kernel::source::{Constants, Source, member_templates};
 use crate::kernel::wgmma::Wgmma;
 use crate::ops::gemm::feed::Feed;
 use crate::ops::gemm::tiled::epilogue::Epilogue;
+use crate::ops::gemm::tiled::problem::WeightConversion;
 use crate::ops::gemm::tiled::tiling::Cluster;
 use crate::{DType, Format};
 
@@ -34,7 +34,7 @@ impl KernelSpec for HopperKernel {
             None => self.schedule.header_and_type(),
         };
         let (epilogue_header, epilogue) = self.epilogue.header_and_type();
-        let (sum_header, sum) = match (self.conversion(), self.is_promoted) {
+        let (sum_header, sum) = match (self.conversion, self.is_promoted) {
             (Some(WeightConversion::W4a16), _) => ("w4a16_mainloop", "W4a16Sum"),
             (Some(WeightConversion::W4a8), _) => ("w4a8_mainloop", "W4a8Sum"),
             (_, true) => ("mainloop", "PromotedSum"),
@@ -61,6 +61,7 @@ impl KernelSpec for HopperKernel {
             ("a_line_bytes", &self.line_bytes(false)),
             ("b_line_bytes", &self.line_bytes(true)),
             ("b_lines", &self.lines(true)),
+            ("slices", &tiling.slices()),
             ("width_step", &self.width_step()),
             ("scale_word_bytes", &self.scale_word_bytes()),
             ("has_4_bit_rows", &self.has_four_bit_rows()),

@@ -12,7 +12,7 @@ const FLAG_BYTES: usize = 8;
 /// A flag and a counter, in a line of their own.
 const COUNTER_BYTES: usize = 128;
 /// Stages that hide the drawing of a ticket, and the reading of any labels.
-const TICKET_STAGES: i32 = 5;
+const TICKET_STAGES: u32 = 5;
 /// Stages that take as long as handing on a tile's sums.
 const HANDOVER_STAGES: u32 = 4;
 /// Equal tiles gain from tickets only once blocks have had this many stages to drift apart.
@@ -81,7 +81,7 @@ pub(super) fn tail_may_pay(problem: &Problem, tiling: &Tiling, resources: &Resou
 pub(crate) fn next_kernel_lead(problem: &Problem, tiling: &Tiling, blocks: u32) -> i32 {
     let has_one_turn = problem.schedule == Schedule::Dense
         && problem.cluster_tiles(tiling) == Some(blocks / tiling.cluster.size());
-    let stages = problem.k_stages() / tiling.cluster.k_splits();
+    let stages = problem.k_stages() / tiling.slices() / tiling.cluster.k_splits();
     if has_one_turn { (stages / DRIFT_SHARE) as i32 } else { 0 }
 }
 
@@ -98,8 +98,13 @@ pub(crate) fn set_turns(
     let flags_bytes = sharers * tiling.warpgroups as usize * 4 * FLAG_BYTES;
     let address = allocate(COUNTER_BYTES + sums_bytes + flags_bytes)?;
     let (sums, most_parts) = (address + COUNTER_BYTES as u64, most_parts(problem));
-    parameters.tickets = Tickets { address, lead_stages: TICKET_STAGES };
-    parameters.tail =
-        Tail { flags: sums + sums_bytes as u64, sums, most_parts, lead_stages: HANDOVER_STAGES };
+    let in_stages = |slices: u32| slices.div_ceil(tiling.slices());
+    parameters.tickets = Tickets { address, lead_stages: in_stages(TICKET_STAGES) as i32 };
+    parameters.tail = Tail {
+        flags: sums + sums_bytes as u64,
+        sums,
+        most_parts,
+        lead_stages: in_stages(HANDOVER_STAGES),
+    };
     Ok(())
 }

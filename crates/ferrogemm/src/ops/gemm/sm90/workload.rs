@@ -17,6 +17,7 @@ const GROUP_SIZES: &[f32] = &[0.78, 0.93, 1.08, 1.23];
 const MEAN_TAIL_PARTS: f32 = 1.45;
 
 /// The work of one launch. "Tile" means one block's turn, so a share of K counts as one.
+/// A deep stage counts as two.
 #[derive(Clone, Copy, Debug)]
 pub struct Workload {
     pub(super) kernel: HopperKernel,
@@ -110,17 +111,16 @@ impl Workload {
 
         let (a, b) = problem.sides(tiling.is_swapped);
         let lines = |len: u32, extent: u32| if is_guess { extent } else { len.min(extent) };
-        let a_bytes = lines(a.len, tiling.rows()) * kernel.line_bytes(false);
+        let a_bytes = lines(a.len, tiling.rows()) * kernel.slice_bytes[0];
         let b_bytes = match kernel.has_four_bit_rows() {
             true => mean_cols as u32,
             false => lines(b.len, tiling.cols),
-        } * kernel.line_bytes(true)
-            * kernel.lines(true);
+        } * kernel.slice_bytes[1];
         let fetched =
             |bytes: u32, sharing| if tiling.cluster == sharing { bytes / 2 } else { bytes };
         let (a_fetched, b_fetched) =
             (fetched(a_bytes, Cluster::SharedRows), fetched(b_bytes, Cluster::SharedCols));
-        let value_bytes = |is_b| match kernel.line_bytes(is_b) < LINE_BYTES {
+        let value_bytes = |is_b| match kernel.slice_bytes[usize::from(is_b)] < LINE_BYTES {
             true => 0.5,
             false => problem.input.size() as f32,
         };
@@ -134,7 +134,10 @@ impl Workload {
             tiles_per_sm,
             tail_parts,
             turns,
-            stages_per_tile: problem.k_stages().div_ceil(tiling.cluster.k_splits()) as f32,
+            stages_per_tile: problem
+                .k_stages()
+                .div_ceil(tiling.cluster.k_splits())
+                .next_multiple_of(tiling.slices()) as f32,
             mean_slabs,
             critical_slabs: mean_slabs
                 + (most_slabs - mean_slabs) / if is_guess { 1.0 } else { turns },

@@ -1,6 +1,6 @@
 //! How a finished tile leaves the registers, on the paths that have TMA.
 
-use super::problem::{Addend, Problem, Schedule};
+use super::problem::{Addend, Problem, Schedule, WeightConversion};
 use super::tiling::{Cluster, Tiling};
 use crate::DType;
 
@@ -38,7 +38,8 @@ impl Epilogue {
             Cluster::SplitK(_) => Self::SplitK,
             _ if b.has_output_lines && line_bytes.is_multiple_of(32) => {
                 // Narrower boxes leave room for a fourth stage of restated weights.
-                let widest = if problem.restates_weights(tiling) { 64 } else { 128 };
+                let restates = problem.conversion(tiling) == Some(WeightConversion::Restated);
+                let widest = if restates { 64 } else { 128 };
                 Self::Staged { row_bytes: common_power_of_two(line_bytes, widest), adds_to_output }
             }
             _ if problem.has_four_bit_weights()

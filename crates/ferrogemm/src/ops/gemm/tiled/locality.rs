@@ -43,9 +43,11 @@ impl Locality {
         let quantizes = matches!(problem.feed, Some(Feed::Quantize(_)));
         let for_each_sm = PREFETCH_BYTES_PER_SM + u32::from(quantizes) * QUANTIZING_BYTES_PER_SM;
         let prefetch_bytes = for_each_sm * resources.sms / blocks.max(resources.sms);
+        let [_, weight_bytes] = problem.slice_bytes();
+        let stage_bytes = weight_bytes * tiling.slices();
         let weights = |lines: u32, is_read_once| OperandReuse {
             is_read_once,
-            prefetch_stages: (prefetch_bytes / problem.weight_line_bytes() + lines / 2) / lines,
+            prefetch_stages: (prefetch_bytes / stage_bytes + lines / 2) / lines,
         };
         let rows_are_weights =
             if problem.has_four_bit_weights() { tiling.is_swapped } else { a.len > b.len };
@@ -63,7 +65,7 @@ impl Locality {
         };
 
         // A band's rows stay in L2, in both of its halves, while the columns stream past once.
-        let line_bytes = if tiling.is_swapped { problem.weight_line_bytes() } else { LINE_BYTES };
+        let line_bytes = if tiling.is_swapped { weight_bytes } else { LINE_BYTES };
         let row_bytes = u64::from(problem.k_stages().max(1)) * u64::from(line_bytes);
         // An output that is read and written takes that room.
         let room = if problem.addend == Addend::Output { 0 } else { l2_bytes / 6 };

@@ -49,8 +49,7 @@ pub(crate) fn four_bit_weights(product: &Product, path: KernelPath) -> Option<Fo
     let suits_tokens = match a.scales {
         Some(scales) => scales.has_fp8_blocks() && format == Format::MXFP4,
         None => {
-            format == Format::NVFP4
-                || (format, a.values.dtype) == (Format::MXFP4, DType::BF16)
+            [Format::MXFP4, Format::NVFP4].contains(&format)
                 || (format.block()[0] == 1 && product.b.rounding_under(a).is_some())
         }
     };

@@ -40,6 +40,16 @@ pub(crate) enum Addend {
     Other(DType),
 }
 
+/// How four-bit weights become an operand of the tensor cores.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum WeightConversion {
+    /// To 16 bits, or to E4M3, in the consumers' registers.
+    W4a16,
+    W4a8,
+    /// To E4M3 in shared memory, once for many more tokens.
+    Restated,
+}
+
 /// What yields the tiles.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Schedule {
@@ -205,14 +215,19 @@ impl Problem {
         }
     }
 
+    /// The slices of K. Only a deep stage holds more than one.
     pub fn k_stages(&self) -> u32 {
-        let line = LINE_BYTES / self.input.size() as u32 * self.input.values_per_element() as u32;
-        self.k.div_ceil(line * self.token_lines())
+        let values = self.slice_bytes()[0] / self.input.size() as u32;
+        self.k.div_ceil(values * self.input.values_per_element() as u32)
     }
 
-    /// The lines that one token has in a stage. Four-bit weights come 128 along K at a time.
-    pub fn token_lines(&self) -> u32 {
-        if self.has_four_bit_weights() { self.input.size() as u32 } else { 1 }
+    /// The bytes that a row of `a`, and one of `b`, has in a slice of K. That is a line, or 128 values
+    /// if the weights have four bits.
+    pub fn slice_bytes(&self) -> [u32; 2] {
+        match self.four_bit_weights {
+            Some(_) => [LINE_BYTES * self.input.size() as u32, LINE_BYTES / 2],
+            None => [LINE_BYTES; 2],
+        }
     }
 
     /// The rows of one turn, if blocks go through the labels window by window.
@@ -229,14 +244,12 @@ impl Problem {
         self.four_bit_weights.is_some()
     }
 
-    /// Whether they lie along the tile's columns, and so have to be converted in shared memory.
-    pub fn restates_weights(&self, tiling: &Tiling) -> bool {
-        self.has_four_bit_weights() && !tiling.is_swapped
-    }
-
-    /// The bytes of one weight's row in a stage.
-    pub fn weight_line_bytes(&self) -> u32 {
-        if self.has_four_bit_weights() { LINE_BYTES / 2 } else { LINE_BYTES }
+    pub fn conversion(&self, tiling: &Tiling) -> Option<WeightConversion> {
+        self.four_bit_weights.map(|_| match (tiling.is_swapped, self.is_scaled()) {
+            (true, false) => WeightConversion::W4a16,
+            (true, true) => WeightConversion::W4a8,
+            (false, _) => WeightConversion::Restated,
+        })
     }
 
     pub fn is_scaled(&self) -> bool {

@@ -64,6 +64,8 @@ pub struct Tiling {
     pub stages_whole_output: bool,
     /// Cuts the tiles of a last wave that is at most half full along K (stream-K).
     pub splits_tail: bool,
+    /// Takes two slices of four-bit rows in each stage, which halves what the stages themselves cost.
+    pub is_deep: bool,
 }
 
 impl Tiling {
@@ -85,6 +87,11 @@ impl Tiling {
     pub(crate) fn tokens_of_cluster(&self) -> u32 {
         let (rows, cols) = self.cluster_extent();
         if self.is_swapped { cols } else { rows }
+    }
+
+    /// The slices of K in a stage.
+    pub(crate) fn slices(&self) -> u32 {
+        1 + u32::from(self.is_deep)
     }
 
     pub(crate) fn blocks_per_sm(&self) -> u32 {
@@ -110,6 +117,7 @@ impl fmt::Display for Tiling {
             (self.is_swapped, "_swapped"),
             (self.is_compact, "_compact"),
             (self.stages_whole_output, "_whole"),
+            (self.is_deep, "_deep"),
             (self.splits_tail, "_tail"),
         ];
         flags
