@@ -98,6 +98,23 @@ pub fn check_groups_of_any_size(target: &Target, formats: [Format; 2], tiling: &
     }));
 }
 
+/// Gives MXFP4 weights one scale, but blocks of zeros another. NaN then stays in its column.
+pub fn check_extreme_scale(stream: &Stream, case: &Case, [a, mut b]: [Coded; 2], exponent: i32) {
+    let ([_, n, k], scales) = (case.shape, &mut b.scales.as_mut().unwrap().values);
+    scales.fill(2_f64.powi(exponent));
+    for block in (0..scales.len()).step_by(7).chain(24..40) {
+        b.values.values[block * 32..][..32].fill(0.0);
+        scales[block] = 2_f64.powi(-127);
+    }
+    let mut operands = [a, b];
+    let (expected, clean) = case.run(stream, &operands);
+    expected.check(&clean, Data::Exact);
+
+    operands[1].scales.as_mut().unwrap().values[3 * k / 32 + 1] = f64::NAN;
+    let spoilt = |at| if at % n == 3 { f64::NAN } else { clean.values[at] };
+    case.run(stream, &operands).1.assert_equals(&Array::from_fn(F32, &clean.shape, spoilt));
+}
+
 /// Aligned rows of scales need no copy though they end inside a word, and the last ends its allocation.
 pub fn check_partial_words(target: &Target, formats: [Format; 2], tiling: &str) {
     let case = Case { batch: Some(2), ..Case::new(formats, [40, 133, 800]) };

@@ -5,8 +5,8 @@ use ferrogemm_suite::oracle::round;
 use ferrogemm_suite::{Array, Data, Format, Kind, Layout, Rng, Target, Test, tests};
 
 use crate::four_bit::{
-    check, check_groups_of_any_size, check_largest_tiles, check_partial_words, check_plans,
-    check_tilings, with_tiling,
+    check, check_extreme_scale, check_groups_of_any_size, check_largest_tiles, check_partial_words,
+    check_plans, check_tilings, with_tiling,
 };
 use crate::mixed::Case;
 
@@ -118,24 +118,10 @@ fn f16_takes_any_scales(target: &Target) {
     });
 }
 
-/// Blocks of zeros have any scale, and NaN stays in its column.
 fn f16_takes_the_ends_of_e8m0(target: &Target) {
     let case = Case::new(F16_MXFP4, [21, 70, 384]);
     target.each([-124, -8, 110], |target, &exponent| {
-        let (stream, [a, mut b]) = (&with_tiling(target, SMALL, None), case.generate());
-        let scales = &mut b.scales.as_mut().unwrap().values;
-        scales.fill(2_f64.powi(exponent));
-        for block in (0..scales.len()).step_by(7).chain(24..40) {
-            b.values.values[block * 32..][..32].fill(0.0);
-            scales[block] = 2_f64.powi(-127);
-        }
-        let mut operands = [a, b];
-        let (expected, clean) = case.run(stream, &operands);
-        expected.check(&clean, Data::Exact);
-
-        operands[1].scales.as_mut().unwrap().values[3 * 12 + 1] = f64::NAN;
-        let spoilt = |at| if at % 70 == 3 { f64::NAN } else { clean.values[at] };
-        case.run(stream, &operands).1.assert_equals(&Array::from_fn(F32, &clean.shape, spoilt));
+        check_extreme_scale(&with_tiling(target, SMALL, None), &case, case.generate(), exponent)
     });
 }
 

@@ -7,8 +7,8 @@ use ferrogemm_suite::{Array, Coded, Data, Format, Kind, Layout, Placed, Rng, Tar
 
 use crate::faults::{assert_blames, assert_lacks_kernel};
 use crate::four_bit::{
-    check, check_groups_of_any_size, check_largest_tiles, check_partial_words, check_plans,
-    check_tilings, invariant, with_tiling,
+    check, check_extreme_scale, check_groups_of_any_size, check_largest_tiles, check_partial_words,
+    check_plans, check_tilings, invariant, with_tiling,
 };
 use crate::mixed::Case;
 
@@ -90,27 +90,14 @@ fn extreme_scales(target: &Target) {
         .flat_map(|pair| ["64x32_swapped", DEEP, RESTATING].map(|tiling| (pair, tiling)));
     target.each(trials, |target, &((of_tokens, of_weights), tiling)| {
         let stream = &with_tiling(target, tiling, None);
-        let [mut a, mut b] = case.generate();
+        let [mut a, b] = case.generate();
         a.scales
             .as_mut()
             .unwrap()
             .values
             .iter_mut()
             .for_each(|scale| *scale *= 2_f64.powi(of_tokens));
-        let scales = &mut b.scales.as_mut().unwrap().values;
-        scales.fill(2_f64.powi(of_weights));
-        for block in (0..scales.len()).step_by(7).chain(24..40) {
-            b.values.values[block * 32..][..32].fill(0.0);
-            scales[block] = 2_f64.powi(-127);
-        }
-        let mut operands = [a, b];
-        let (expected, clean) = case.run(stream, &operands);
-        expected.check(&clean, Data::Exact);
-
-        operands[1].scales.as_mut().unwrap().values[3 * 12 + 1] = f64::NAN;
-        let spoil = |at| if at % 70 == 3 { f64::NAN } else { clean.values[at] };
-        let spoilt = Array::from_fn(F32, &clean.shape, spoil);
-        case.run(stream, &operands).1.assert_equals(&spoilt);
+        check_extreme_scale(stream, &case, [a, b], of_weights);
     });
 }
 
