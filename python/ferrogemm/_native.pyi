@@ -213,6 +213,16 @@ def linear(
     out_dtype: torch.dtype,
     settings: Settings | None,
 ) -> Tensor: ...
+def sublayer(
+    x: Tensor,
+    residual: Tensor | None,
+    norm_weight: Tensor | None,
+    eps: float,
+    weight: Operand,
+    bias: Tensor | None,
+    down: Operand | None,
+    settings: Settings | None,
+) -> Any: ...
 def call_layer(
     layer: torch.nn.Module, args: tuple[object, ...], forward: object
 ) -> Tensor | None: ...

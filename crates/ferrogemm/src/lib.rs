@@ -64,5 +64,6 @@ pub mod internals {
     pub use crate::ops::rms_norm::sample::NormLayer;
     pub use crate::ops::route::sample::{RouteLayer, RouteScores};
     pub use crate::ops::samples;
+    pub use crate::ops::sublayer::Sublayer;
     pub use crate::sample::{Array, Rig, Sample, Search, decode, encode};
 }

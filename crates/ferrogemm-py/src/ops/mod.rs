@@ -33,5 +33,6 @@ operations! {
     rms_norm { rms_norm, call_norm }
     route { route }
     moe { moe, moe_step }
+    sublayer { sublayer }
     attention { attention, attention_tilings }
 }

@@ -1,8 +1,10 @@
 // RMSNorm. LANES threads share a row, and each holds HELD chunks of it, LANES chunks apart. A longer row is
 // several such sections.
 #pragma once
+#include "common/block_scale.cuh"
 #include "common/chunk.cuh"
 #include "ptx/dependent_launch.cuh"
+#include "ptx/small_copies.cuh"
 
 // A row's place along the leading axes.
 struct RowPlace {
@@ -36,6 +38,20 @@ template <u32 LANES> DEVICE f32 sum_of_row(f32 value) {
     return value;
 }
 
+// With the bits of `quantize/block_fp8.cuh`. The whole warp calls it.
+template <class Config, class Values>
+DEVICE void store_quantized(const Parameters& parameters, const RowPlace& place, u32 cols, u32 col, Values values) {
+    constexpr u32 BLOCK = 128;
+    auto amax = Amax<typename Config::Input>::of(values.words);
+    amax.template merge_lanes<BLOCK / Config::CHUNK>();
+    const BlockScale scale = BlockScale::of(amax, false);
+    const GlobalMatrix<e4m3, Config::VECTORS> out = {place.address(parameters.out), 0, 1, 1, cols};
+    out.store(0, col, Chunk<e4m3, Config::CHUNK>::rounded([&](u32 index) { return scale.apply(values[index]); }));
+    const RowSteps& scales = parameters.out_scales;
+    if (col < cols && col % BLOCK == 0)
+        *global_pointer<f32>(place.address(scales) + col / BLOCK * scales.col_bytes) = scale.scale;
+}
+
 template <class Config> DEVICE void rms_norm(const Parameters& parameters) {
     using Input = typename Config::Input;
     using Weight = typename Config::Weight;
@@ -55,6 +71,12 @@ template <class Config> DEVICE void rms_norm(const Parameters& parameters) {
     const auto x = row_of(parameters.x), residual = row_of(parameters.residual);
     const GlobalMatrix<Weight, Config::VECTORS> weight = {
         parameters.weight.address, 0, parameters.weight.col_bytes, 1, cols};
+    // A model's weights have left L2 since its last step.
+    if (Config::VECTORS && row == 0) {
+        UNROLL for (u32 at = 0; at < HELD; ++at)
+            if (first_col + at * STEP < cols)
+                prefetch_to_l2(parameters.weight.address + (first_col + at * STEP) * sizeof(Weight));
+    }
     wait_for_previous_kernel();
     allow_next_kernel();
 
@@ -101,7 +123,9 @@ template <class Config> DEVICE void rms_norm(const Parameters& parameters) {
             const auto normalized = [&](u32 index) {
                 return to_f32(values[at][index]) * scale * (parameters.offset + to_f32(weights[at][index]));
             };
-            out.store(0, col + at * STEP, Values::rounded(normalized));
+            const Values result = Values::rounded(normalized);
+            if constexpr (Config::QUANTIZES) store_quantized<Config>(parameters, place, cols, col + at * STEP, result);
+            else out.store(0, col + at * STEP, result);
         }
     }
 }

@@ -124,16 +124,20 @@ pub(crate) fn activations(x: Operand<'static>, tokens: usize) -> Result<Operand<
     Ok(Operand { values: with_tokens(x.values, tokens)?, scales, ..x })
 }
 
-/// Makes a call on placeholders, whose result has this type.
+/// Makes a call on placeholders, whose results have this type.
 ///
 /// # Safety
 /// The stream must only record.
-pub(crate) unsafe fn record(call: &impl Operation<1>, stream: &Stream, dtype: DType) -> Result<()> {
-    let [Output { shape, .. }] = call.outputs()?;
-    let strides = Layout::row_major(&shape)?;
-    // SAFETY: passed on from the caller. No placeholder lies this low.
-    let out = unsafe {
-        TensorMut::from_raw_parts(1 << 55, dtype, stream.device(), &shape, strides.strides())?
-    };
-    call.dispatch(stream, [out])
+pub(crate) unsafe fn record<const OUTPUTS: usize>(
+    call: &impl Operation<OUTPUTS>,
+    stream: &Stream,
+    dtype: DType,
+) -> Result<()> {
+    let outputs = (1..).zip(call.outputs()?).map(|(place, Output { shape, .. }): (u64, _)| {
+        let (device, layout) = (stream.device(), Layout::row_major(&shape)?);
+        // SAFETY: passed on from the caller. No placeholder lies this low.
+        unsafe { TensorMut::from_raw_parts(place << 54, dtype, device, &shape, layout.strides()) }
+    });
+    let outputs: Vec<_> = outputs.collect::<Result<_>>()?;
+    call.dispatch(stream, outputs.try_into().expect("there is one for each output"))
 }

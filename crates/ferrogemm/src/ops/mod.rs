@@ -32,5 +32,6 @@ operations! {
     rms_norm { RmsNorm }
     route { Route }
     moe { Moe, Activation }
+    sublayer {}
     attention { Attention, Causal }
 }

@@ -35,7 +35,7 @@ pub(crate) use gating::Gating;
 pub use grouped::{GroupedGemm, RowGroups};
 pub(crate) use job::{GatedOutput, GemmJob, Grouping, Groups, Product, RowForm};
 pub use k_grouped::{KGroupedGemm, KGroups};
-pub(crate) use pre_pass::quantize::replace_a;
+pub(crate) use pre_pass::quantize::{quantize_rows, replace_a};
 
 use crate::cuda::queue::Queue;
 use crate::op::Job;

@@ -13,7 +13,8 @@ use crate::ops::gemm::{GemmJob, Planned, Product};
 use crate::tensor::{Matrices, check};
 use crate::{DType, Device, Error, Format, Operand, Result, Stream, Tensor, TensorMut};
 
-const WEIGHT: Role = Role { values: "weight", scales: "weight's scales", k_is_last: true };
+pub(crate) const WEIGHT: Role =
+    Role { values: "weight", scales: "weight's scales", k_is_last: true };
 
 /// `out = x @ weight.T + bias`, with `x` quantized on the way. On a GPU that adds at most one
 /// launch to those of [`Gemm`](crate::Gemm), and on Hopper none for block FP8 and up to 16 tokens.

@@ -15,6 +15,8 @@ const SLOTS_PER_REPEAT: usize = 10;
 const MOST_UNSORTED_SLOTS: usize = 32;
 /// Gathering is slower than TMA, which stays hidden while experts have at most this many rows.
 const MOST_GATHERED_ROWS: usize = 128;
+/// Every block of a dense product activates all tokens for itself, which stays hidden up to here.
+const MOST_ACTIVATED_TOKENS: usize = 4;
 
 const NAMES: [(&str, Chain); 4] = [
     ("short", Chain::Short),
@@ -67,20 +69,25 @@ fn nearest(chain: Chain, path: KernelPath) -> Chain {
 
 fn suits(layer: &Layer, chain: Chain) -> bool {
     match chain {
-        Chain::Unfused | Chain::Dense => true,
+        Chain::Unfused => true,
         _ if !layer.is_fp8_swiglu() => false,
         Chain::Fused => {
             layer.gate_up.weights.scales.is_some_and(|scales| scales.rows_per_scale() > 1)
                 && layer.intermediate.is_multiple_of(SCALE_BLOCK)
         }
-        Chain::Gathering => suits(layer, Chain::Fused) && layer.hidden.is_multiple_of(SCALE_BLOCK),
+        Chain::Gathering => {
+            suits(layer, Chain::Fused)
+                && layer.hidden.is_multiple_of(SCALE_BLOCK)
+                && !layer.is_dense
+        }
         Chain::Short => {
             let x = &layer.x.values;
             let projected = Workspace::at(0, layer, chain).0.projected;
-            layer.x.scales.is_none()
-                && layer.down.is_block_fp8()
+            let feeds_tokens = layer.x.scales.is_none()
                 && layer.slot_ids().is_some()
-                && Feed::Quantize(x.dtype).can_read(x, layer.hidden)
+                && Feed::Quantize(x.dtype).can_read(x, layer.hidden);
+            (feeds_tokens || layer.is_dense)
+                && layer.down.is_block_fp8()
                 && Feed::Activate.can_read(&projected, layer.intermediate)
         }
     }
@@ -88,7 +95,12 @@ fn suits(layer: &Layer, chain: Chain) -> bool {
 
 fn cheapest(layer: &Layer, resources: &Resources, settings: Settings) -> Chain {
     let is_open = |chain| nearest(chain, resources.path) == chain && suits(layer, chain);
-    if has_few_repeats(layer) && settings.forced.is_none() && is_open(Chain::Short) {
+    let is_short = match layer.is_dense {
+        // Its other chain rounds gates and ups, so the bits would depend on the number of tokens.
+        true => layer.tokens <= MOST_ACTIVATED_TOKENS && !settings.batch_invariant,
+        false => has_few_repeats(layer),
+    };
+    if is_short && settings.forced.is_none() && is_open(Chain::Short) {
         return Chain::Short;
     }
     // The estimates depend on the number of tokens.
@@ -119,8 +131,9 @@ fn fusing_pays(layer: &Layer, resources: &Resources, settings: Settings) -> bool
         let job = Workspace::at(0, layer, chain).0.gate_up_job(layer);
         job.plan(resources, settings).map_or(f32::INFINITY, |plan| plan.microseconds())
     };
-    // FP32 gates and ups go out and come back, and FP8 activations go out.
-    let bytes = 17.0 * layer.expected_rows as f32 * layer.intermediate as f32;
+    // Gates and ups go out and come back, and FP8 activations go out.
+    let value_bytes = 4 * layer.projected_type.size() + 1;
+    let bytes = value_bytes as f32 * layer.expected_rows as f32 * layer.intermediate as f32;
     let pass = ACTIVATION_START_US + bytes / (1000.0 * resources.memory_gb_per_s as f32);
     estimate(Chain::Fused) < estimate(Chain::Unfused) + pass
 }

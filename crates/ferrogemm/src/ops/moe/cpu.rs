@@ -56,10 +56,10 @@ impl Steps<'_> {
 
     /// The token's slots that have rows, with those rows.
     fn live_slots(&self, token: usize) -> impl Iterator<Item = (usize, usize)> {
-        let row = move |slot| match self.workspace.chain {
-            Chain::Dense => token,
+        let row = move |slot| match self.layer.is_dense {
+            true => token,
             // SAFETY: the table has an entry for each slot.
-            _ => unsafe { *self.row_of_slot(token, slot) as usize },
+            false => unsafe { *self.row_of_slot(token, slot) as usize },
         };
         let slots = (0..self.layer.top_k).map(move |slot| (slot, row(slot)));
         slots.filter(|&(_, row)| row < self.workspace.placement.rows)

@@ -13,7 +13,7 @@ use crate::{Result, Settings};
 /// # Safety
 /// The layer must describe memory of the queue's device.
 pub(crate) unsafe fn run(queue: &Queue, settings: Settings, layer: &Layer) -> Result<()> {
-    let results_are_zero = layer.intermediate == 0 && layer.down.bias.is_none();
+    let results_are_zero = layer.intermediate == 0 && layer.down.bias.is_none() && !layer.is_dense;
     let without_slots;
     let (layer, (chain, settings)) = if layer.top_k == 0 || layer.experts == 0 || results_are_zero {
         without_slots = Layer { top_k: 0, ..*layer };

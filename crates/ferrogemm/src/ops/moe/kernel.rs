@@ -5,7 +5,7 @@ use super::layer::Layer;
 use super::rows::RowFormat;
 use super::steps::MoeStep;
 use super::validate::MAX_LOCAL_EXPERTS;
-use super::workspace::{Chain, Workspace};
+use super::workspace::Workspace;
 use crate::cuda::driver::Launch;
 use crate::jit::{KernelSpec, kernel_struct};
 use crate::kernel::source::{Constants, Source};
@@ -243,7 +243,8 @@ pub(crate) fn step(
     settings: Settings,
 ) -> KernelCall<StepKernel, Parameters> {
     let (placement, chunk) = (&workspace.placement, StepKernel::chunk(step));
-    let mut kernel = StepKernel { is_sorted: workspace.chain.is_sorted(), ..StepKernel::new(step) };
+    let is_sorted = workspace.chain.is_sorted(layer);
+    let mut kernel = StepKernel { is_sorted, ..StepKernel::new(step) };
     let (sorts, variant) = (kernel.sorts(), &mut Variant::usual(step));
     let mut parameters = Parameters {
         slots: SlotTable {
@@ -337,7 +338,7 @@ pub(crate) fn step(
         (variant.bias, parameters.bias) = (Some(bias.dtype), bias.into());
         kernel.has_vectors &= has_vectors(&bias, parameters.cols as usize, chunk);
     }
-    let reads_ids = sorts || workspace.chain == Chain::Short || bias.is_some();
+    let reads_ids = sorts || !(is_sorted || layer.is_dense) || bias.is_some();
     (kernel.id, kernel.variant) = (reads_ids.then_some(layer.ids.dtype), *variant);
     let launch = Launch {
         grid: [blocks as u32, parts as u32, 1],

@@ -60,6 +60,10 @@ pub(crate) struct Layer {
     pub is_interleaved: bool,
     pub weighs_input: bool,
     pub shared: Option<SharedExpert>,
+    /// Whether there is one expert, which each token takes once. No id is read, and nothing is sorted.
+    pub is_dense: bool,
+    /// What gates and ups are rounded to where they go through memory.
+    pub projected_type: DType,
 }
 
 impl Layer {
@@ -104,7 +108,12 @@ impl Layer {
         })
     }
 
-    /// The shared expert as a layer of its own, in which each token has one slot and no id is read.
+    /// Whether the tokens already are the rows of the first product.
+    pub fn reads_tokens_in_place(&self) -> bool {
+        self.is_dense && self.x.values.dtype == self.gate_up.rows.element()
+    }
+
+    /// The shared expert as a layer of its own.
     pub fn of_shared(&self, shared: &SharedExpert) -> Self {
         let &SharedExpert { intermediate, gate_up, down, .. } = shared;
         Self {
@@ -115,6 +124,7 @@ impl Layer {
             down,
             weighs_input: false,
             shared: None,
+            is_dense: true,
             ..*self
         }
     }

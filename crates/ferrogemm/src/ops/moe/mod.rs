@@ -17,6 +17,7 @@ mod workspace;
 use std::sync::Arc;
 
 pub use activation::Activation;
+pub(crate) use layer::Layer;
 use workspace::{Chain, Workspace};
 
 use crate::op::rehearsal::LayerCall;
@@ -195,6 +196,16 @@ impl<'a> Moe<'a> {
     pub fn run(&self, stream: &Stream, out: TensorMut<'_>) -> Result<()> {
         self.dispatch(stream, [out])
     }
+}
+
+/// Validates `down @ swiglu(gate @ x, up @ x)` for each row of `x`, which is one expert's work.
+pub(crate) fn dense_layer(
+    x: Tensor<'_>,
+    [gate_up, down]: [Operand<'_>; 2],
+    out: &Tensor<'_>,
+    device: Device,
+) -> Result<Layer> {
+    Moe::new(x, x, x, gate_up, down).dense_layer(out, device)
 }
 
 impl Operation<1> for Moe<'_> {

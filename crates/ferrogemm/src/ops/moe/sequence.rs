@@ -31,7 +31,7 @@ impl Sequence<'_> {
                 let settings = Settings { forced: None, ..self.settings };
                 Sequence { queue: self.queue, settings, layer, workspace }.run_experts()?;
             }
-            self.step(MoeStep::Combine)
+            if self.layer.is_dense { Ok(()) } else { self.step(MoeStep::Combine) }
         }
     }
 
@@ -40,13 +40,13 @@ impl Sequence<'_> {
         // SAFETY: passed on from the caller.
         unsafe {
             match workspace.chain {
+                _ if layer.reads_tokens_in_place() => {}
+                _ if layer.is_dense => self.step(MoeStep::Gather)?,
                 Chain::Short => {}
-                Chain::Dense if workspace.chain.reads_tokens_in_place(layer) => {}
-                Chain::Dense => self.step(MoeStep::Gather)?,
                 _ => self.step(MoeStep::SortAndGather)?,
             }
             workspace.gate_up_job(layer).run(queue, settings)?;
-            if matches!(workspace.chain, Chain::Unfused | Chain::Dense) {
+            if workspace.chain == Chain::Unfused {
                 self.step(MoeStep::Activate)?;
             }
             workspace.down_job(layer).run(queue, settings)

@@ -81,6 +81,47 @@ impl Moe<'_> {
             is_interleaved: self.is_interleaved,
             weighs_input: self.weighs_input,
             shared,
+            is_dense: false,
+            projected_type: DType::F32,
+        })
+    }
+
+    /// For single matrices of weights, with the routing and the options left aside.
+    pub(super) fn dense_layer(&self, out: &Tensor<'_>, device: Device) -> Result<Layer> {
+        let [tokens, hidden] = check::sizes("tokens", &self.tokens.values, "[T, H]")?;
+        let (x, weights) = (self.token_factor(device)?, [&self.gate_up, &self.down]);
+        let intermediate = self.intermediate(weights, ROUTED, false, hidden)?;
+        let [gate_up, down] = self.projections(weights, ROUTED, None, device)?;
+        check::output("out", out, device, check::FLOATS)?;
+        check::shape("out", out, &[tokens, hidden])?;
+        self.check_disjoint(out)?;
+        if hidden.max(intermediate) > MAX_WIDTH {
+            let found = format!("shape {:?}", self.gate_up.values.shape());
+            return Err(Error::unsupported("gate_up", format!("up to {MAX_WIDTH} columns"), found));
+        }
+        let unread = Matrices::rows(0, DType::I32, 0);
+        Ok(Layer {
+            tokens,
+            top_k: 1,
+            hidden,
+            intermediate,
+            experts: 1,
+            first_expert: 0,
+            expected_rows: tokens,
+            x,
+            ids: unread,
+            weights: unread,
+            gate_up,
+            down,
+            out: Matrices::of(out),
+            activation: self.activation,
+            limit: None,
+            up_first: false,
+            is_interleaved: false,
+            weighs_input: false,
+            shared: None,
+            is_dense: true,
+            projected_type: x.values.dtype,
         })
     }
 

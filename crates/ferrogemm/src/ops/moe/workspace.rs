@@ -11,7 +11,7 @@ use crate::tensor::Matrices;
 pub(crate) const ROW_PADDING: usize = 16;
 const BUFFER_ALIGNMENT: usize = 256;
 
-/// The kernels of a layer. Each chain ends with the one that combines the results.
+/// The kernels of a layer. Unless that is dense, one more combines the results.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Chain {
     /// Sort and gather, the first product, the activation and the second product.
@@ -22,8 +22,6 @@ pub(crate) enum Chain {
     Gathering,
     /// Only the two products, on unsorted slots. They quantize and activate what they read.
     Short,
-    /// That of a shared expert: unfused, with dense products and nothing to sort.
-    Dense,
 }
 
 impl Chain {
@@ -32,13 +30,8 @@ impl Chain {
     }
 
     /// Otherwise each slot has the row of its own number.
-    pub fn is_sorted(self) -> bool {
-        !matches!(self, Self::Short | Self::Dense)
-    }
-
-    /// Whether the tokens already are the rows of the first product.
-    pub fn reads_tokens_in_place(self, layer: &Layer) -> bool {
-        self == Self::Dense && layer.x.values.dtype == layer.gate_up.rows.element()
+    pub fn is_sorted(self, layer: &Layer) -> bool {
+        self != Self::Short && !layer.is_dense
     }
 }
 
@@ -134,29 +127,31 @@ impl Workspace {
         let offsets = arena.bytes((layer.experts + 1) * size_of::<u32>());
         let activated = arena.rows(layer.down.rows, layer.intermediate);
         let mut reused = arena;
-        let gathered_cols = if chain.reads_tokens_in_place(layer) { 0 } else { layer.hidden };
+        let gathered_cols = if layer.reads_tokens_in_place() { 0 } else { layer.hidden };
         let gathered = if gathers {
             arena.tokens(layer)
         } else {
             arena.rows(layer.gate_up.rows, gathered_cols)
         };
-        let projected =
-            arena.matrix(DType::F32, if chain.is_gated() { 0 } else { layer.projected_cols() });
+        let projected = match chain {
+            Chain::Unfused => arena.matrix(layer.projected_type, layer.projected_cols()),
+            Chain::Short => arena.matrix(DType::F32, layer.projected_cols()),
+            Chain::Fused | Chain::Gathering => arena.matrix(DType::F32, 0),
+        };
         // The results take the place of what the activation has used up, if it comes before them.
         if chain == Chain::Short {
             reused = arena;
         }
-        reused.rows = match (chain, &layer.shared) {
-            (Chain::Dense, _) => 0,
-            (_, Some(_)) => rows + layer.tokens,
-            (_, None) => rows,
+        reused.rows = rows + if layer.shared.is_some() { layer.tokens } else { 0 };
+        let results = match layer.is_dense {
+            true => layer.out,
+            false => reused.matrix(layer.result_type(), layer.hidden),
         };
-        let results = reused.matrix(layer.result_type(), layer.hidden);
         let shared_buffers = arena.next.max(reused.next);
         let shared_bytes = layer
             .shared
             .as_ref()
-            .map_or(0, |shared| Self::at(0, &layer.of_shared(shared), Chain::Dense).1);
+            .map_or(0, |shared| Self::at(0, &layer.of_shared(shared), Chain::Unfused).1);
         let placement = Placement { rows, matrix_rows: rows.max(1), alignment: 1, least_rows: 0 };
         let workspace = Self {
             chain,
@@ -177,7 +172,7 @@ impl Workspace {
     pub fn of_shared(&self, shared: &Layer) -> Self {
         let address = self.results.address_of(0, self.placement.rows, 0);
         let results = Matrices { address, ..self.results };
-        Self { results, ..Self::at(self.shared_buffers, shared, Chain::Dense).0 }
+        Self { results, ..Self::at(self.shared_buffers, shared, Chain::Unfused).0 }
     }
 
     pub fn gate_up_job(&self, layer: &Layer) -> GemmJob {
@@ -187,7 +182,8 @@ impl Workspace {
             .then_some(GatedOutput { gating: layer.gating(), scales: self.activated.scales });
         let out = if gated.is_some() { self.activated.values } else { self.projected };
         let tokens = match self.chain {
-            Chain::Unfused | Chain::Fused | Chain::Dense => None,
+            _ if layer.is_dense => None,
+            Chain::Unfused | Chain::Fused => None,
             Chain::Gathering => Some(TokenFeed {
                 table: self.row_tokens,
                 ..TokenFeed::new(Feed::Gather, self.gathered.values)
@@ -200,7 +196,7 @@ impl Workspace {
                 })
             }
         };
-        let in_place = self.chain.reads_tokens_in_place(layer);
+        let in_place = layer.reads_tokens_in_place();
         let a = if in_place { layer.x } else { self.gathered.factor() };
         let shape = [layer.projected_cols(), layer.hidden];
         GemmJob { gated, tokens, ..self.job(layer, (a, layer.gate_up.weights), shape, out, false) }
@@ -235,7 +231,7 @@ impl Workspace {
         is_settled: bool,
     ) -> GemmJob {
         let product = Product::plain([layer.experts, layer.slots(), n, k], a, b, out);
-        if self.chain == Chain::Dense {
+        if layer.is_dense {
             return product.job();
         }
         let (form, entries, first_label) =

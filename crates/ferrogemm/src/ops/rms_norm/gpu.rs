@@ -3,6 +3,7 @@
 use super::Normalizing;
 use super::rows::Rows;
 use crate::cuda::driver::Launch;
+use crate::format::SCALE_BLOCK;
 use crate::jit::{KernelSpec, kernel_struct};
 use crate::kernel::source::{Constants, Source};
 use crate::kernel::strided::Strided;
@@ -41,6 +42,7 @@ kernel_struct! {
         x: RowSteps,
         weight: RowSteps,
         out: RowSteps,
+        out_scales: RowSteps,
         residual: RowSteps,
         sum: RowSteps,
         rows: u32,
@@ -60,6 +62,7 @@ pub(crate) struct NormKernel {
     input: DType,
     weight: DType,
     has_residual: bool,
+    quantizes: bool,
     /// Whether every chunk is one aligned access.
     vectors: bool,
     /// The threads of one row: a power of two, or whole warps.
@@ -79,7 +82,8 @@ impl NormKernel {
 impl KernelSpec for NormKernel {
     fn name(&self) -> String {
         let residual = if self.has_residual { "_residual" } else { "" };
-        format!("ferrogemm_rms_norm{residual}_{}_{}x{}", self.input, self.lanes, self.held)
+        let fp8 = if self.quantizes { "_to_fp8" } else { "" };
+        format!("ferrogemm_rms_norm{residual}_{}{fp8}_{}x{}", self.input, self.lanes, self.held)
     }
 
     fn source(&self) -> String {
@@ -92,9 +96,12 @@ impl KernelSpec for NormKernel {
             ("IS_LONG", &self.is_long),
             ("VECTORS", &self.vectors),
             ("HAS_RESIDUAL", &self.has_residual),
+            ("QUANTIZES", &self.quantizes),
         ];
         // Two of the largest blocks hide each other's sums, where 64 registers are enough.
-        let is_lean = self.vectors && !self.has_residual && self.weight.size() <= self.input.size();
+        let is_lean = self.vectors
+            && !(self.has_residual || self.quantizes)
+            && self.weight.size() <= self.input.size();
         let blocks_per_sm = if is_lean { (2 * MOST_LANES / self.threads()).min(16) } else { 1 };
         Source::new()
             .declare::<Strided>()
@@ -109,7 +116,23 @@ fn chunk_of(dtype: DType) -> usize {
     VECTOR_BYTES / dtype.size()
 }
 
-/// The order of a row's sum follows from its width and type alone.
+/// The threads of a row and the chunks that each holds. They set the order of the row's sum, and
+/// follow from its width and type alone.
+fn lanes_and_held(job: &Normalizing) -> (u32, u32) {
+    let chunks = job.width.div_ceil(chunk_of(job.x.first.dtype)) as u32;
+    let held = if (MOST_LANES + 1..=4 * MOST_LANES).contains(&chunks) { 4 } else { 2 };
+    let lanes = match chunks.div_ceil(held) {
+        few @ ..=WARP_SIZE => few.next_power_of_two(),
+        many => many.next_multiple_of(WARP_SIZE).min(MOST_LANES),
+    };
+    (lanes, held)
+}
+
+/// Whether neighbouring lanes hold each block of scales between them.
+pub(super) fn holds_whole_blocks(job: &Normalizing) -> bool {
+    (lanes_and_held(job).0 as usize * chunk_of(job.x.first.dtype)).is_multiple_of(SCALE_BLOCK)
+}
+
 pub(super) fn plan(
     job: &Normalizing,
     settings: Settings,
@@ -120,12 +143,7 @@ pub(super) fn plan(
         return Err(Error::unsupported("x", taken, format!("{rows} rows")));
     }
     let chunk = chunk_of(job.x.first.dtype);
-    let chunks = job.width.div_ceil(chunk) as u32;
-    let held = if (MOST_LANES + 1..=4 * MOST_LANES).contains(&chunks) { 4 } else { 2 };
-    let lanes = match chunks.div_ceil(held) {
-        few @ ..=WARP_SIZE => few.next_power_of_two(),
-        many => many.next_multiple_of(WARP_SIZE).min(MOST_LANES),
-    };
+    let (chunks, (lanes, held)) = (job.width.div_ceil(chunk) as u32, lanes_and_held(job));
     let is_aligned = |rows: &Rows| {
         let along = |&row_stride: &usize| Matrices { row_stride, ..rows.first };
         rows.strides.iter().all(|stride| has_vectors(&along(stride), job.width, chunk))
@@ -134,6 +152,7 @@ pub(super) fn plan(
         input: job.x.first.dtype,
         weight: job.weight.first.dtype,
         has_residual: job.added.is_some(),
+        quantizes: job.out_scales.is_some(),
         vectors: [job.x, job.weight, job.out]
             .iter()
             .chain(job.added.iter().flatten())
@@ -152,6 +171,7 @@ pub(super) fn plan(
             x: job.x.into(),
             weight: job.weight.into(),
             out: job.out.into(),
+            out_scales: job.out_scales.map(RowSteps::from).unwrap_or_default(),
             residual,
             sum,
             rows,

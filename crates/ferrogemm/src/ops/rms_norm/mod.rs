@@ -8,6 +8,7 @@ pub(crate) mod sample;
 use rows::{RowAxes, Rows};
 
 use crate::cuda::queue::Queue;
+use crate::format::Factor;
 use crate::op::{Job, Operation, Output};
 use crate::tensor::check;
 use crate::{Device, Error, Result, Settings, Stream, Tensor, TensorMut};
@@ -69,9 +70,10 @@ impl<'a> RmsNorm<'a> {
         ResidualNorm { norm: self, residual }
     }
 
-    fn job(
+    /// Without an `out`, the job has yet to get one from [`Normalizing::writing`].
+    pub(crate) fn job(
         &self,
-        out: &Tensor<'_>,
+        out: Option<&Tensor<'_>>,
         added: Option<[&Tensor<'_>; 2]>,
         device: Device,
     ) -> Result<Normalizing> {
@@ -98,13 +100,14 @@ impl<'a> RmsNorm<'a> {
             let inputs = [("x", x), ("residual", residual), ("weight", Some(weight))];
             check::disjoint(name, output, &inputs)
         };
-        check_output("out", out)?;
+        out.map_or(Ok(()), |out| check_output("out", out))?;
         if let Some([residual, sum]) = added {
             check::input("residual", residual, device, &[x.dtype()])?;
             check::shape("residual", residual, x.shape())?;
             check_output("sum", sum)?;
-            check::disjoint("sum", sum, &[("out", Some(out))])?;
+            check::disjoint("sum", sum, &[("out", out)])?;
         }
+        let out = out.unwrap_or(x);
         let [residual, sum] = added.unwrap_or([x, out]);
         let axes = RowAxes::shared_by(&[x, out, residual, sum]);
         Ok(Normalizing {
@@ -115,6 +118,7 @@ impl<'a> RmsNorm<'a> {
             x: axes.rows(x),
             weight: Rows::repeated(weight),
             out: axes.rows(out),
+            out_scales: None,
             added: added.map(|tensors| tensors.map(|tensor| axes.rows(tensor))),
         })
     }
@@ -127,7 +131,7 @@ impl Operation<1> for RmsNorm<'_> {
     }
 
     fn validate(&self, [out]: [&Tensor<'_>; 1], device: Device) -> Result<impl Job> {
-        self.job(out, None, device)
+        self.job(Some(out), None, device)
     }
 }
 
@@ -142,13 +146,13 @@ impl Operation<2> for ResidualNorm<'_> {
     }
 
     fn validate(&self, [out, sum]: [&Tensor<'_>; 2], device: Device) -> Result<impl Job> {
-        self.norm.job(out, Some([&self.residual, sum]), device)
+        self.norm.job(Some(out), Some([&self.residual, sum]), device)
     }
 }
 
 /// A validated [`RmsNorm`].
 #[derive(Clone, Copy, Debug)]
-struct Normalizing {
+pub(crate) struct Normalizing {
     axes: RowAxes,
     width: usize,
     eps: f32,
@@ -156,8 +160,22 @@ struct Normalizing {
     x: Rows,
     weight: Rows,
     out: Rows,
+    /// With them, the rounded result is quantized to [`Format::FP8_TOKEN`](crate::Format::FP8_TOKEN).
+    out_scales: Option<Rows>,
     /// The residual, and where the sum goes.
     added: Option<[Rows; 2]>,
+}
+
+impl Normalizing {
+    /// For a matrix `x`. The target has its type, or on a GPU is block FP8 if [`Self::can_quantize`].
+    pub fn writing(self, target: &Factor) -> Self {
+        let out_scales = target.scales.map(|scales| Rows::of_matrix(scales.entries));
+        Self { out: Rows::of_matrix(target.values), out_scales, ..self }
+    }
+
+    pub fn can_quantize(&self) -> bool {
+        gpu::holds_whole_blocks(self)
+    }
 }
 
 impl Job for Normalizing {

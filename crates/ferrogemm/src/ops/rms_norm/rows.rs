@@ -57,8 +57,13 @@ pub(super) struct Rows {
 impl Rows {
     /// The tensor's first row, for every index.
     pub fn repeated(tensor: &Tensor<'_>) -> Self {
-        let first = Matrices { batch_stride: 0, row_stride: 0, ..Matrices::of(tensor) };
-        Self { first, strides: [0; MAX_AXES] }
+        Self::of_matrix(Matrices { row_stride: 0, ..Matrices::of(tensor) })
+    }
+
+    /// Along the first axis alone.
+    pub fn of_matrix(matrix: Matrices) -> Self {
+        let first = Matrices { batch_stride: 0, row_stride: 0, ..matrix };
+        Self { first, strides: [matrix.row_stride, 0, 0, 0] }
     }
 
     pub fn row(&self, axes: &RowAxes, mut index: usize) -> Matrices {

@@ -7,14 +7,26 @@ use crate::ops::quantize::Quantization;
 use crate::tensor::Matrices;
 use crate::{DType, Format, Result, ScaleRule};
 
-/// Points the product at a quantized `a` in the memory that `allocate` gives, and returns the work
-/// that fills it. The format is FP8, with blocks along K.
+/// Points the product at the result of [`quantize_rows`], and returns the work that fills it.
 pub(crate) fn replace_a(
     product: &mut Product,
     format: Format,
     allocate: impl FnOnce(usize) -> Result<u64>,
 ) -> Result<Quantization> {
-    let (x, m, k) = (product.a.values, product.m, product.k);
+    let (a, quantization) =
+        quantize_rows(product.a.values, [product.m, product.k], format, allocate)?;
+    product.a = a;
+    Ok(quantization)
+}
+
+/// A quantized `x` in the memory that `allocate` gives, and the work that fills it. The format is
+/// FP8, with blocks along K.
+pub(crate) fn quantize_rows(
+    x: Matrices,
+    [m, k]: [usize; 2],
+    format: Format,
+    allocate: impl FnOnce(usize) -> Result<u64>,
+) -> Result<(Factor, Quantization)> {
     let [_, blocks] = format.scale_shape(m, k);
     let (room, [row_stride, col_stride]) = match format.scale() {
         // A GEMM fetches the scales of a tile's rows together.
@@ -28,10 +40,9 @@ pub(crate) fn replace_a(
     let scales = Matrices::rows(address + (m * row_bytes) as u64, format.scale(), row_stride);
     let scales = Matrices { col_stride, ..scales }.window([0; 3], [1, m, blocks]);
     let padded = Scales { is_padded: format.scale() == DType::E8M0, ..Scales::of(scales, format) };
-    product.a = Factor { values, scales: Some(padded) };
     // The OCP rule would clip a block's largest values.
     let (shape, rule) = ([1, m, k], ScaleRule::Ceil);
-    Ok(Quantization {
+    let quantization = Quantization {
         shape,
         format,
         x,
@@ -42,5 +53,6 @@ pub(crate) fn replace_a(
         tensor_scale: None,
         zero_points: None,
         word_order: None,
-    })
+    };
+    Ok((Factor { values, scales: Some(padded) }, quantization))
 }
