@@ -1,0 +1,1 @@
+"""Plugins for serving engines: a folder for each, and beside them what they share."""
