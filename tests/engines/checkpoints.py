@@ -1,4 +1,4 @@
-"""Small random checkpoints in each layout that engines load, with the models that they stand for."""
+"""Small random checkpoints in each layout that engines load, with their exact models."""
 
 from functools import partial
 

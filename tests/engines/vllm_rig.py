@@ -1,8 +1,10 @@
 """Loads models with vLLM's own code, as any one rank of a group, with or without a GPU.
 
-Without one, vLLM is told that the CPU is a Hopper card. Its kernels are then absent, and ours run on
-their CPU back end.
+Without one, vLLM is told that the CPU is a Hopper card. Its kernels are then absent, and ours run
+on their CPU back end.
 """
+
+# ruff: noqa: E402
 
 import contextlib
 import os

@@ -6,6 +6,7 @@ tokens, on all cores, and waits for them.
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -31,7 +32,7 @@ def linear(x: Tensor, weight: Weight, bias: Tensor | None, batch_invariant: bool
 def rehearse_linear(weight: Weight, x: Tensor, bias: Tensor | None, batch_invariant: bool) -> None:
     """Raises what a call with the one token `x` would, and starts compiling in the background."""
     arguments = x, None, None, 0.0, weight.operand, bias, None, SETTINGS[batch_invariant]
-    Backlog.rehearse(lambda: _native.sublayer(*arguments))
+    _rehearse(lambda: _native.sublayer(*arguments))
 
 
 def experts(
@@ -53,7 +54,7 @@ def rehearse_experts(x: Tensor, top_k: int, gate_up: Weight, down: Weight, **opt
     """As `rehearse_linear`, with the types of routing that `route` gives."""
     routing = (x.new_zeros(1, top_k, dtype=dtype) for dtype in (torch.int32, torch.float32))
     ids, weights = routing
-    Backlog.rehearse(lambda: _native.moe(x, ids, weights, gate_up.operand, down.operand, **options))
+    _rehearse(lambda: _native.moe(x, ids, weights, gate_up.operand, down.operand, **options))
 
 
 def _sublayer(
@@ -103,8 +104,13 @@ def _kind(weight: Weight) -> Hashable:
     return weight.format, values.shape, values.dtype, values.device
 
 
+def _rehearse(call_for_one_token: Callable[[], object]) -> None:
+    is_lazy = os.environ.get("FERROGEMM_COMPILE_AHEAD") == "0"
+    Backlog.rehearse(call_for_one_token, 1 if is_lazy else None)
+
+
 def _prepare(kind: Hashable, call_for_one_token: Callable[[], object]) -> None:
-    Backlog.rehearse(call_for_one_token)
+    _rehearse(call_for_one_token)
     Backlog.wait()
     _prepared.add(kind)
 

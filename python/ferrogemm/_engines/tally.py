@@ -16,7 +16,7 @@ class Tally:
         self._left: Counter[str] = Counter()
 
     def offer(self, kind: str, take: Callable[[], str]) -> bool:
-        """`take` names the format of a layer that it has moved, or raises why it changed nothing."""
+        """`take` moves a layer and names its format, or raises why it changed nothing."""
         try:
             self._taken[f"{kind} ({take()})"] += 1
         except Error as reason:

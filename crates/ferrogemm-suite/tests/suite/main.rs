@@ -50,6 +50,7 @@ suite! {
     moe
     moe_variants
     rms_norm
+    sublayer
     route
     indexer
     attention

@@ -15,8 +15,6 @@ const SLOTS_PER_REPEAT: usize = 10;
 const MOST_UNSORTED_SLOTS: usize = 32;
 /// Gathering is slower than TMA, which stays hidden while experts have at most this many rows.
 const MOST_GATHERED_ROWS: usize = 128;
-/// Every block of a dense product activates all tokens for itself, which stays hidden up to here.
-const MOST_ACTIVATED_TOKENS: usize = 4;
 
 const NAMES: [(&str, Chain); 4] = [
     ("short", Chain::Short),
@@ -75,19 +73,16 @@ fn suits(layer: &Layer, chain: Chain) -> bool {
             layer.gate_up.weights.scales.is_some_and(|scales| scales.rows_per_scale() > 1)
                 && layer.intermediate.is_multiple_of(SCALE_BLOCK)
         }
-        Chain::Gathering => {
-            suits(layer, Chain::Fused)
-                && layer.hidden.is_multiple_of(SCALE_BLOCK)
-                && !layer.is_dense
-        }
+        // There is nothing to gather, and activating in the second product gains no time.
+        Chain::Gathering | Chain::Short if layer.is_dense => false,
+        Chain::Gathering => suits(layer, Chain::Fused) && layer.hidden.is_multiple_of(SCALE_BLOCK),
         Chain::Short => {
             let x = &layer.x.values;
             let projected = Workspace::at(0, layer, chain).0.projected;
-            let feeds_tokens = layer.x.scales.is_none()
-                && layer.slot_ids().is_some()
-                && Feed::Quantize(x.dtype).can_read(x, layer.hidden);
-            (feeds_tokens || layer.is_dense)
+            layer.x.scales.is_none()
                 && layer.down.is_block_fp8()
+                && layer.slot_ids().is_some()
+                && Feed::Quantize(x.dtype).can_read(x, layer.hidden)
                 && Feed::Activate.can_read(&projected, layer.intermediate)
         }
     }
@@ -95,12 +90,7 @@ fn suits(layer: &Layer, chain: Chain) -> bool {
 
 fn cheapest(layer: &Layer, resources: &Resources, settings: Settings) -> Chain {
     let is_open = |chain| nearest(chain, resources.path) == chain && suits(layer, chain);
-    let is_short = match layer.is_dense {
-        // Its other chain rounds gates and ups, so the bits would depend on the number of tokens.
-        true => layer.tokens <= MOST_ACTIVATED_TOKENS && !settings.batch_invariant,
-        false => has_few_repeats(layer),
-    };
-    if is_short && settings.forced.is_none() && is_open(Chain::Short) {
+    if has_few_repeats(layer) && settings.forced.is_none() && is_open(Chain::Short) {
         return Chain::Short;
     }
     // The estimates depend on the number of tokens.

@@ -133,11 +133,8 @@ impl Workspace {
         } else {
             arena.rows(layer.gate_up.rows, gathered_cols)
         };
-        let projected = match chain {
-            Chain::Unfused => arena.matrix(layer.projected_type, layer.projected_cols()),
-            Chain::Short => arena.matrix(DType::F32, layer.projected_cols()),
-            Chain::Fused | Chain::Gathering => arena.matrix(DType::F32, 0),
-        };
+        let projected_cols = if chain.is_gated() { 0 } else { layer.projected_cols() };
+        let projected = arena.matrix(layer.projected_type, projected_cols);
         // The results take the place of what the activation has used up, if it comes before them.
         if chain == Chain::Short {
             reused = arena;
@@ -182,7 +179,6 @@ impl Workspace {
             .then_some(GatedOutput { gating: layer.gating(), scales: self.activated.scales });
         let out = if gated.is_some() { self.activated.values } else { self.projected };
         let tokens = match self.chain {
-            _ if layer.is_dense => None,
             Chain::Unfused | Chain::Fused => None,
             Chain::Gathering => Some(TokenFeed {
                 table: self.row_tokens,

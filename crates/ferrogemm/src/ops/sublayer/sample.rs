@@ -12,7 +12,6 @@ pub(crate) const SAMPLES: &[Sample] = &[
     // A rounding of the norm or of the exponential can move a value by one step of E4M3.
     Sample::within(0.03, "sublayer, fused", |rig| mlp(rig, "fused", 9)),
     Sample::within(0.03, "sublayer, unfused", |rig| mlp(rig, "unfused", 9)),
-    Sample::within(0.03, "sublayer, few tokens", |rig| mlp(rig, "short", 2)),
 ];
 
 fn mlp(rig: &mut Rig, chain: &'static str, tokens: usize) -> Result<()> {
