@@ -1,9 +1,9 @@
 """The entry point that each of vLLM's processes calls. Only the modules beside it import vLLM."""
 
 import logging
-import os
 
 from ..._native import VERSION
+from ..switch import is_on
 
 SWITCH = "VLLM_USE_FERROGEMM"
 # vLLM shows only the records of its own loggers.
@@ -11,7 +11,7 @@ logger = logging.getLogger("vllm.ferrogemm")
 
 
 def register() -> None:
-    if not _is_on():
+    if not is_on(SWITCH):
         return
     import vllm
 
@@ -28,7 +28,3 @@ def register() -> None:
             "ferrogemm %s does not fit vLLM %s, which keeps its own kernels: %s",
             *(VERSION, vllm.__version__, misfit),
         )
-
-
-def _is_on() -> bool:
-    return os.environ.get(SWITCH, "").strip().lower() in ("1", "true")

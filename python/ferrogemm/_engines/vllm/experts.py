@@ -15,8 +15,8 @@ from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 
 from ..._errors import UnsupportedError
 from .. import calls
+from ..interface import check_overrides
 from ..weights import Shape, Weight
-from .interface import check_overrides
 from .schemes import Stored
 
 _PREFIXES = "w13_", "w2_"

@@ -11,8 +11,8 @@ from vllm.model_executor.layers.linear import LinearBase, LinearMethodBase, Unqu
 
 from ..._errors import UnsupportedError
 from .. import calls
+from ..interface import check_overrides
 from ..weights import Shape, Weight
-from .interface import check_overrides
 from .schemes import Stored
 
 # With one of these, a model would hand the layer its input quantized for vLLM's kernel.

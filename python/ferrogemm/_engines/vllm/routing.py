@@ -15,7 +15,7 @@ from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from ..._errors import UnsupportedError
 from ..._native import Backlog
 from ..._ops.route import route
-from .interface import check_overrides
+from ..interface import check_overrides
 
 
 def check_interface() -> None:

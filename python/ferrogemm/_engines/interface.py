@@ -1,4 +1,4 @@
-"""Checks that vLLM calls the plugin's methods with the arguments that they were written for."""
+"""Checks that an engine calls a plugin's methods with the arguments that they were written for."""
 
 from __future__ import annotations
 
