@@ -43,6 +43,9 @@ def experts(
     def call(x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         return _native.moe(x, ids, weights, gate_up.operand, down.operand, **options)
 
+    # A compiler could not trace the wait, so there the rehearsal at start-up must do.
+    if torch.compiler.is_compiling():
+        return call(x, ids, weights)
     chosen = (value.dtype if isinstance(value, Tensor) else value for value in options.values())
     kind = x.dtype, ids.dtype, ids.shape[1], weights.dtype, _kind(gate_up), _kind(down), *chosen
     if kind not in _prepared and len(x):

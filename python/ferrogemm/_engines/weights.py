@@ -6,7 +6,6 @@ takes one matrix or a stack of experts, and raises `UnsupportedError` for what n
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -21,6 +20,8 @@ _BLOCK = 128
 _CODES_PER_WORD = 8
 # Where AWQ puts each of a word's eight columns.
 _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]
+
+_formats: dict[str, Format] = {}
 
 
 class Weight(NamedTuple):
@@ -140,4 +141,8 @@ def _expect(tensor: Tensor, types: Sequence[torch.dtype], rows: float, cols: flo
         raise UnsupportedError(f"{tensor.dtype} of shape {list(tensor.shape)}")
 
 
-_format = functools.cache(Format)
+def _format(name: str) -> Format:
+    # torch.compile can trace this, unlike `functools.cache`.
+    if name not in _formats:
+        _formats[name] = Format(name)
+    return _formats[name]
