@@ -8,6 +8,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 import four_bit
 from folders import FP8, in_dialect, read, write
 
+# Activations in FP8 cost a few percent. A wrong scale, shard or expert costs far more.
+TOLERANCES = {"block": 0.07, "row": 0.07}
 HIDDEN = 256
 _SIZES = {
     "vocab_size": 128,
@@ -28,7 +30,7 @@ MODELS = {
         **_EXPERTS,
         **{"n_routed_experts": 8, "n_group": 4, "topk_group": 2, "first_k_dense_replace": 1},
         **{"q_lora_rank": 128, "num_key_value_heads": 4},
-        **{"scoring_func": "sigmoid", "topk_method": "noaux_tc"},
+        **{"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1},
     },
     "gpt_oss": {
         **{"num_local_experts": 4, "num_experts_per_tok": 2, "num_key_value_heads": 2},
@@ -147,9 +149,10 @@ OTHER_LAYOUTS = {
 }
 
 
-def checkpoint(path, layout, kind="qwen3_moe"):
+def checkpoint(path, layout, kind="qwen3_moe", **changes):
     """A folder, and transformers' model in FP32 with the numbers that its tensors stand for."""
-    config = AutoConfig.for_model(kind, **_SIZES | MODELS[kind], initializer_range=HIDDEN**-0.5)
+    sizes = _SIZES | MODELS[kind] | changes
+    config = AutoConfig.for_model(kind, **sizes, initializer_range=HIDDEN**-0.5)
     model = AutoModelForCausalLM.from_config(config)
     for name, tensor in model.state_dict().items():
         if name.endswith(("bias", "norm.weight")):
@@ -162,6 +165,12 @@ def checkpoint(path, layout, kind="qwen3_moe"):
     fields |= {"dtype": "float16" if layout == "awq" else "bfloat16"}
     write(path / "stored", stored, fields | ({"quantization_config": scheme} if scheme else {}))
     return path / "stored", AutoModelForCausalLM.from_pretrained(path / "wide", dtype=torch.float32)
+
+
+def assert_close(found, expected, format, layers=1):
+    """Over most tokens, since a near tie in a router may send one to another expert."""
+    errors = (found.float().cpu() - expected).norm(dim=-1) / expected.norm(dim=-1)
+    assert errors.quantile(0.8) < layers * TOLERANCES.get(format, 0.015)
 
 
 def _quantized(layout, numbers):

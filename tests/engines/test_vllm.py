@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from checkpoints import LAYOUTS, checkpoint
+from checkpoints import LAYOUTS, assert_close, checkpoint
 from vllm_rig import DEVICE, attend_without_a_cache, loaded
 
 # isort: split
@@ -18,8 +18,6 @@ from ferrogemm import _native
 from ferrogemm._engines.vllm import logger, register
 from folders import read
 
-# Activations in FP8 cost a few percent. A wrong scale, shard or expert costs far more.
-TOLERANCES = {"block": 0.07, "row": 0.07}
 PARALLELISMS = {
     "one rank": {},
     "tensor": {"ranks": 2},
@@ -33,12 +31,6 @@ def said(monkeypatch):
     lines = []
     monkeypatch.setattr(logger, "handle", lambda record: lines.append(record.getMessage()))
     return lines
-
-
-def assert_close(found, expected, format, layers=1):
-    """Over most tokens, since a near tie in a router may send one to another expert."""
-    errors = (found.float().cpu() - expected).norm(dim=-1) / expected.norm(dim=-1)
-    assert errors.quantile(0.8) < layers * TOLERANCES.get(format, 0.015)
 
 
 def feed_forwards(model, x):
