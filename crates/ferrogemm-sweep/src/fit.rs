@@ -48,25 +48,32 @@ fn coefficients<'m>(
     all
 }
 
-/// Reads the lines that `time` printed. Tilings that the planner no longer offers are passed over.
+/// Reads the lines that `time` printed. A line with only the name of a GPU starts that one's times.
+/// Tilings that the planner no longer offers are passed over.
 fn read(
     lines: impl Iterator<Item = std::io::Result<String>>,
     device: &DeviceSpec,
 ) -> Result<Vec<(Case, Timings)>, Box<dyn Error>> {
-    let mut cases: Vec<(Case, HashMap<String, f32>)> = Vec::new();
+    let mut devices = vec![device.clone()];
+    let mut cases: Vec<((Case, usize), HashMap<String, f32>)> = Vec::new();
     for line in lines {
-        if let [case, tiling, microseconds] = line?.split('\t').collect::<Vec<_>>()[..] {
-            let case: Case = case.parse()?;
-            let index = cases.iter().position(|(known, _)| *known == case).unwrap_or_else(|| {
-                cases.push((case, HashMap::new()));
-                cases.len() - 1
-            });
-            cases[index].1.insert(tiling.into(), microseconds.parse()?);
+        match line?.split('\t').collect::<Vec<_>>()[..] {
+            [gpu] if !gpu.is_empty() => devices.push(DeviceSpec::named(gpu)?),
+            [case, tiling, microseconds] => {
+                let key = (case.parse()?, devices.len() - 1);
+                let index =
+                    cases.iter().position(|(known, _)| *known == key).unwrap_or_else(|| {
+                        cases.push((key, HashMap::new()));
+                        cases.len() - 1
+                    });
+                cases[index].1.insert(tiling.into(), microseconds.parse()?);
+            }
+            _ => {}
         }
     }
     let mut measured = Vec::new();
-    for (case, times) in cases {
-        let [plans, _] = case.candidates(device)?;
+    for ((case, device), times) in cases {
+        let [plans, _] = case.candidates(&devices[device])?;
         let timings: Timings = plans
             .iter()
             .filter_map(|plan| Some((plan.pricing(), *times.get(&plan.name())?, plan.name())))

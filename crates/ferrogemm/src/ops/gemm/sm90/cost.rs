@@ -45,35 +45,37 @@ cost_model! { CostModel {
     /// The latter, where the products of the scales are formed while the tensor cores work.
     prepared_promotion: 3.17,
     /// With FP4 weights: the instructions of one slab's stage, and those for each of its columns.
-    fp4_slab: 248.0,
-    fp4_column: 1.6,
+    fp4_slab: 255.0,
+    fp4_column: 1.68,
     /// A warpgroup's time from one such stage to the next, and that for each column.
-    fp4_step: 308.0,
-    fp4_step_column: 2.77,
+    fp4_step: 298.0,
+    fp4_step_column: 2.52,
     /// The same four under 16-bit tokens.
-    fp4_16_slab: 332.0,
-    fp4_16_column: 1.86,
-    fp4_16_step: 678.0,
-    fp4_16_step_column: 0.996,
+    fp4_16_slab: 268.0,
+    fp4_16_column: 2.41,
+    fp4_16_step: 735.0,
+    fp4_16_step_column: 1.06,
     /// A factor on the power that those products draw.
     fp4_16_energy: 0.695,
     /// For restating a stage in shared memory: what it adds to the products' time, and the least it takes.
     fp4_restated_extra: 410.0,
     fp4_restated_stage: 688.0,
     /// Extra for reads of FP4, whose lines are half as long and whose scales are gathered.
-    fp4_reads: 0.0357,
+    fp4_reads: 0.0206,
     /// More in groups, for each 128 further rows of weights that a multiprocessor reads at once. Their
     /// half lines then wait longer in L2.
-    fp4_open_rows: 0.05,
-    /// Factors for four-bit weights: two blocks of one warpgroup on a multiprocessor, and in groups, a
-    /// pair that shares its tokens and a last wave that may be cut.
+    fp4_open_rows: 0.0136,
+    /// Factors for four-bit weights: two shallow blocks of one warpgroup on a multiprocessor, and in groups, a
+    /// pair that shares many tokens and a last wave that may be cut.
     fp4_thin_blocks: 1.08,
-    fp4_grouped_pair: 0.951,
+    fp4_grouped_pair: 0.943,
     fp4_grouped_tail: 0.995,
-    /// Another for deep stages.
-    fp4_deep: 1.05,
+    /// Factors on W4A8's and W4A16's conversion in deep stages, and what their whole lines cost to read.
+    fp4_deep: 0.904,
+    fp4_16_deep: 0.933,
+    fp4_deep_reads: 0.0105,
     /// For transposing and storing 16 columns of a slab.
-    fp4_store: 142.0,
+    fp4_store: 121.0,
     /// Between one tile's products and the next's.
     tile_change: 500.0,
     /// For each of a warp's boxes, when it has staging for all of them and when it has not.
@@ -220,11 +222,12 @@ impl CostModel {
 
     fn four_bit_shape(&self, work: &Workload) -> f32 {
         let tiling = &work.kernel.tiling;
+        let are_thin_blocks = tiling.warpgroups == 1 && work.tiles_per_sm > work.turns;
+        let is_grouped_pair = work.is_guess && tiling.cluster.shares_an_operand();
         let factors = [
-            (tiling.warpgroups == 1 && work.tiles_per_sm > work.turns, self.fp4_thin_blocks),
-            (work.is_guess && tiling.cluster.shares_an_operand(), self.fp4_grouped_pair),
+            (are_thin_blocks && !tiling.is_deep, self.fp4_thin_blocks),
+            (is_grouped_pair && work.cols >= 128.0, self.fp4_grouped_pair),
             (work.is_guess && tiling.splits_tail, self.fp4_grouped_tail),
-            (tiling.is_deep, self.fp4_deep),
         ];
         let has_four_bits = work.kernel.four_bit_weights.is_some();
         factors
@@ -273,6 +276,9 @@ impl CostModel {
         let (kernel, sharers) = (&work.kernel, work.tiles_per_sm / work.turns);
         let open_rows = (sharers * kernel.tiling.rows() as f32 / 128.0 - 1.0).max(0.0);
         match kernel.four_bit_weights {
+            Some(_) if kernel.tiling.is_deep => {
+                self.fp4_deep_reads + self.fp4_open_rows * open_rows
+            }
             Some(_) if work.is_guess && kernel.tiling.is_swapped => {
                 self.fp4_reads + self.fp4_open_rows * open_rows
             }
@@ -318,13 +324,18 @@ impl CostModel {
         };
         let restating =
             if kernel.conversion == Some(Restated) { self.fp4_restated_extra } else { 0.0 };
+        let depth = match kernel.conversion {
+            Some(W4a8) if kernel.tiling.is_deep => self.fp4_deep,
+            Some(W4a16) if kernel.tiling.is_deep => self.fp4_16_deep,
+            _ => 1.0,
+        };
         let limits = [
-            sharers * converting,
+            sharers * converting * depth,
             sharers * tensor_clocks(work, work.critical_slabs),
             sharers * shared_lines(work, work.critical_slabs) * self.shared_line,
             sharers * (work.fetched_bytes * self.fetched_line + work.cold_bytes * self.cold_line)
                 / 128.0,
-            chain,
+            chain * depth,
             quantizing,
             refill / ((kernel.stages - 1) * kernel.tiling.slices()) as f32,
         ];
