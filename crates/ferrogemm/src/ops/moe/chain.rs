@@ -15,6 +15,8 @@ const SLOTS_PER_REPEAT: usize = 10;
 const MOST_UNSORTED_SLOTS: usize = 32;
 /// Gathering is slower than TMA, which stays hidden while experts have at most this many rows.
 const MOST_GATHERED_ROWS: usize = 128;
+/// Up to here, the activation's pass over one expert's rows is shorter than what wide tiles lose.
+const MOST_UNFUSED_DENSE_ROWS: usize = 64;
 
 const NAMES: [(&str, Chain); 4] = [
     ("short", Chain::Short),
@@ -95,6 +97,7 @@ fn cheapest(layer: &Layer, resources: &Resources, settings: Settings) -> Chain {
     }
     // The estimates depend on the number of tokens.
     if settings.batch_invariant
+        || (layer.is_dense && layer.tokens <= MOST_UNFUSED_DENSE_ROWS)
         || !is_open(Chain::Fused)
         || !fusing_pays(layer, resources, settings)
     {
