@@ -16,6 +16,7 @@ from oracle import (
     operands,
     packed,
     product,
+    run_python,
     scaled_integers,
 )
 
@@ -293,3 +294,16 @@ def test_metadata_names_the_wrong_argument():
 )
 def test_probes_for_what_we_lack_find_nothing(name):
     assert not hasattr(deep_gemm, name)
+
+
+def test_without_their_switches_the_plugins_import_no_engine():
+    code = """
+        import importlib.metadata, sys
+
+        points = importlib.metadata.distribution("ferrogemm").entry_points
+        plugins = [point for point in points if "plugins" in point.group]
+        for plugin in plugins:
+            plugin.load()()
+        print(len(plugins), *{"vllm", "sglang", "torch"} & set(sys.modules))
+    """
+    assert run_python("-c", code, VLLM_USE_FERROGEMM="0").split() == ["2"]

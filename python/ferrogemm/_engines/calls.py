@@ -119,13 +119,13 @@ def _prepare(kind: Hashable, call_for_one_token: Callable[[], object]) -> None:
 
 
 # `torch.library.custom_op` would add tens of microseconds to each call.
-_LIBRARY = torch.library.Library("ferrogemm", "FRAGMENT")  # type: ignore[no-untyped-call]
+_LIBRARY = torch.library.Library("ferrogemm", "FRAGMENT")
 
 
 def _operator(run: Callable[..., Any], results: Callable[..., Any]) -> Any:
     name = run.__name__.lstrip("_")
-    _LIBRARY.define(name + torch.library.infer_schema(run, mutates_args=()))  # type: ignore[no-untyped-call]
-    _LIBRARY.impl(name, run, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
+    _LIBRARY.define(name + torch.library.infer_schema(run, mutates_args=()))
+    _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"ferrogemm::{name}", results, lib=_LIBRARY)
     return getattr(torch.ops.ferrogemm, name).default
 

@@ -129,7 +129,7 @@ def _codes(words: Tensor) -> Tensor:
 
 
 def _awq_codes(words: Tensor) -> Tensor:
-    return _codes(words).unflatten(-1, (-1, _CODES_PER_WORD))[..., _AWQ_PLACES].flatten(-2)
+    return _codes(words).view(*words.shape, _CODES_PER_WORD)[..., _AWQ_PLACES].flatten(-2)
 
 
 def _matrices(stack: Tensor) -> Sequence[Tensor]:

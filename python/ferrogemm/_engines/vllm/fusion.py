@@ -5,7 +5,9 @@ It follows the graph's edges, so it assumes nothing about a model's structure.
 
 from __future__ import annotations
 
+import inspect
 import operator
+import sys
 from typing import Any
 
 import torch
@@ -17,7 +19,6 @@ from vllm.model_executor.layers.activation import SiluAndMul
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.platforms import current_platform
 
-from ..._native import VERSION
 from ..calls import ADD_RMS_NORM, SUBLAYER
 from .linear import LinearMethod
 
@@ -37,6 +38,7 @@ def expose_activations(model: Module) -> None:
         layers = [child for child in block.children() if isinstance(child, LinearBase)]
         are_ours = [isinstance(layer.quant_method, LinearMethod) for layer in layers]
         if are_ours == [True, True] and all(layer.bias is None for layer in layers):
+            child: Any
             for child in block.children():
                 if type(child) is SiluAndMul:
                     child.forward = child.forward_cuda
@@ -47,7 +49,8 @@ class SublayerFusion(InductorPass):
         self.earlier = earlier
 
     def uuid(self) -> Any:
-        return self.hash_source(VERSION, self, self.earlier.uuid() if self.earlier else "")
+        source = inspect.getsource(sys.modules[__name__])
+        return self.hash_source(source, self.earlier.uuid() if self.earlier else "")
 
     def __call__(self, graph: Graph) -> None:
         if self.earlier:
@@ -158,6 +161,6 @@ def _update(node: Node, **arguments: Any) -> None:
     node.meta.pop("eager_input_vals", None)
 
 
-def _erase(*nodes: Node) -> None:
+def _erase(*nodes: Any) -> None:
     for node in nodes:
         node.graph.erase_node(node)

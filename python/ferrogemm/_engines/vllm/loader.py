@@ -36,13 +36,9 @@ def register_loaders() -> None:
     registry_log.setLevel(logging.ERROR)
     for name, loader in loaders.items():
         if not isinstance(loader, _TakingLayers):
-            model_loader.register_model_loader(name)(_taking_layers(type(loader)))
+            taking = type(type(loader).__name__, (_TakingLayers, type(loader)), {})
+            model_loader.register_model_loader(name)(taking)
     registry_log.setLevel(level)
-
-
-@functools.cache
-def _taking_layers(loader: type) -> type:
-    return type(loader.__name__, (_TakingLayers, loader), {})
 
 
 class _TakingLayers(model_loader.BaseModelLoader):

@@ -83,7 +83,8 @@ def _modelopt_nvfp4(stored: Stored, _: Any, shape: Shape) -> Weight:
     names = dict(stored.layer.named_parameters(recurse=False))
     if not stored.prefix and not {*known[:3]} <= {*names} <= {*known}:
         raise UnsupportedError("another of ModelOpt's formats than plain NVFP4")
-    return weights.nvfp4(*(stored.tensor(name) for name in known[:3]), shape)
+    values, scales, tensor_scales = map(stored.tensor, known[:3])
+    return weights.nvfp4(values, scales, tensor_scales, shape)
 
 
 def _compressed_int4(stored: Stored, scheme: Any, shape: Shape) -> Weight:
@@ -109,7 +110,8 @@ def _gptq(stored: Stored, method: Any, shape: Shape) -> Weight:
 def _awq(stored: Stored, method: Any, shape: Shape) -> Weight:
     if not method.quant_config.zero_point:
         raise UnsupportedError("AWQ without zero points")
-    return weights.awq(*(stored.tensor(name) for name in ("qweight", "scales", "qzeros")), shape)
+    words, scales, zero_words = map(stored.tensor, ("qweight", "scales", "qzeros"))
+    return weights.awq(words, scales, zero_words, shape)
 
 
 _READERS: dict[str, Callable[[Stored, Any, Shape], Weight]] = {
