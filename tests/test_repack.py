@@ -4,7 +4,6 @@ import copy
 
 import pytest
 import torch
-from safetensors.torch import save
 
 import ferrogemm as fg
 from ferrogemm._models.experts import FrozenExperts
@@ -70,28 +69,32 @@ def test_other_operands_pass_through_and_others_are_refused():
         fg.repack("weights")
 
 
-@pytest.mark.parametrize("format", FORMATS)
-def test_a_frozen_layer_stays_repacked_and_saves_plain_tensors(device, format):
-    stored = fg.quantize(torch.randn(24, 352), format)
-    layer = fg.nn.FrozenLinear(stored)
-    assert is_aligned(layer.quantized_weight)
-    state = layer.state_dict()
-    assert save(state) == save(dict(zip(state, tensors(stored))))
-    blank = copy.deepcopy(layer).to("meta").to_empty(device="cpu")
-    blank.load_state_dict(state)
-    assigned = copy.deepcopy(layer).to("meta")
-    assigned.load_state_dict(state, assign=True)
-    for each in blank, assigned, copy.deepcopy(layer), layer.to(device).half():
-        assert is_aligned(each.quantized_weight)
-        assert save(each.cpu().state_dict()) == save(state)
+def test_a_frozen_linear_layer_keeps_the_tensors_that_it_was_given():
+    stored = fg.quantize(torch.randn(24, 352), "mxfp4")
+    state = fg.nn.FrozenLinear(stored).state_dict()
+    assert [part.data_ptr() for part in state.values()] == [part.data_ptr() for part in stored]
 
 
-def test_frozen_experts_do_too():
+def frozen_experts(format):
     model = tiny(width=96)
-    fg.optimize_model(model, {"precision": "mxfp4"})
-    experts = next(module for module in model.modules() if isinstance(module, FrozenExperts))
-    down = experts.stack("down_proj")
-    assert down.scales.shape[-1] % 4
-    assert is_aligned(down)
-    assert is_aligned(copy.deepcopy(experts).stack("down_proj"))
-    assert all(part.is_contiguous() for part in experts.state_dict().values())
+    fg.optimize_model(model, {"precision": format})
+    return next(module for module in model.modules() if isinstance(module, FrozenExperts))
+
+
+@pytest.mark.parametrize("format", ["mxfp4", "nvfp4", "int4"])
+def test_frozen_experts_stay_repacked_however_they_are_filled(device, format):
+    source = frozen_experts(format)
+    expected, state = source.stack("down_proj"), source.state_dict()
+    assert not expected.scales.is_contiguous()
+    plain = {name: part.contiguous() for name, part in state.items()}
+    blank = copy.deepcopy(source).to("meta").to_empty(device="cpu")
+    blank.load_state_dict(plain)
+    assigned = copy.deepcopy(source).to("meta")
+    assigned.load_state_dict(plain, assign=True)
+    # As torch.distributed.checkpoint does.
+    written = frozen_experts(format)
+    for name, part in written.state_dict().items():
+        part.copy_(state[name])
+    for each in blank, assigned, written, copy.deepcopy(source).to(device).half():
+        assert is_aligned(each.stack("down_proj"))
+        assert_same_operand(each.cpu().stack("down_proj"), expected)

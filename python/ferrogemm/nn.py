@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, Callable
 
 import torch
@@ -22,7 +22,6 @@ from ._models.precision import (
     obstacle,
     precision_of,
 )
-from ._models.repack import RepackedLayer
 from ._models.state import mismatch, newer_version, take_stored_parts
 from ._models.weights import keeping_bits
 from ._ops.quantize import QuantizedInt4, quantize
@@ -116,7 +115,7 @@ def _is_guarded(tensor: object) -> bool:
     return isinstance(tensor, _WeightCopy) and not isinstance(tensor, torch.nn.Parameter)
 
 
-class FrozenLinear(EagerLayer, RepackedLayer, Linear):
+class FrozenLinear(EagerLayer, Linear):
     """A linear layer over a weight that is quantized already. Gradients reach its input and bias.
 
     Casts such as `half()` leave the quantized buffers alone. `weight` is a dequantized copy in
@@ -160,7 +159,6 @@ class FrozenLinear(EagerLayer, RepackedLayer, Linear):
             bias = torch.nn.Parameter(bias, requires_grad=bias.requires_grad)
         self.register_parameter("bias", bias)
         self._dtype = dtype
-        self._repack()
 
     @property
     def quantized_weight(self) -> tuple[Any, ...]:
@@ -174,9 +172,6 @@ class FrozenLinear(EagerLayer, RepackedLayer, Linear):
 
     def _tensors(self) -> tuple[Any, ...]:
         return tuple([self._buffers[name] for name in self._names])
-
-    def _named_weights(self) -> Iterator[tuple[tuple[str, ...], Any]]:
-        yield self._names, self.quantized_weight
 
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
@@ -196,7 +191,7 @@ class FrozenLinear(EagerLayer, RepackedLayer, Linear):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         parts = self._tensors()
         self._dtype = fn(parts[0].new_empty(0, dtype=self._dtype)).dtype
-        return super()._apply(keeping_bits(fn, parts), recurse)
+        return super()._apply(keeping_bits(fn, parts), recurse)  # type: ignore[no-untyped-call]
 
     def _load_from_state_dict(
         self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any

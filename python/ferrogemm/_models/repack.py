@@ -1,4 +1,4 @@
-"""`ferrogemm.repack`, and the layers that keep their weights as it lays them out."""
+"""`ferrogemm.repack`, and the base of experts that keep their weights as it lays them out."""
 
 from __future__ import annotations
 
@@ -63,7 +63,10 @@ def _with_aligned_rows(rows: Tensor, alignment: int) -> Tensor:
 
 
 class RepackedLayer(Module):
-    """Repacks its weights whenever torch has replaced them. State dicts have no gaps in theirs."""
+    """Repacks its weights whenever torch has replaced them.
+
+    Its state dict has the same views, so that whatever is written there reaches the layer.
+    """
 
     def _named_weights(self) -> Iterator[tuple[tuple[str, ...], Any]]:
         """Each weight, after the names under which it holds that weight's tensors."""
@@ -94,11 +97,3 @@ class RepackedLayer(Module):
     def _load_from_state_dict(self, *args: Any) -> None:
         super()._load_from_state_dict(*args)
         self._repack()
-
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        # safetensors refuses any other strides.
-        for names, _ in () if keep_vars else self._four_bit_weights():
-            for key in destination.keys() & {prefix + name for name in names}:
-                part = destination[key]
-                destination[key] = as_bits(part).contiguous().view(part.dtype)

@@ -1,8 +1,12 @@
 //! Four-bit weights by 16-bit tokens in Hopper's tiled GEMM, which dequantizes them in registers.
 
 use ferrogemm::DType::{BF16, F16, F32, I32, U8};
+use ferrogemm::internals::Cluster;
+use ferrogemm::{DeviceSpec, Gemm};
 use ferrogemm_suite::oracle::round;
-use ferrogemm_suite::{Array, Data, Format, Kind, Layout, Rng, Target, Test, tests};
+use ferrogemm_suite::{
+    Array, Coded, Data, Format, Kind, Layout, Placed, Rng, Target, Test, tests, tiled_plans,
+};
 
 use crate::four_bit::{
     check, check_extreme_scale, check_groups_of_any_size, check_largest_tiles, check_partial_words,
@@ -14,7 +18,7 @@ pub fn tests() -> Vec<Test> {
     tests![Kind::ALL => every_byte_of_codes, layouts_and_ragged_edges, scales_far_apart, groups_of_any_size,
         scales_end_inside_a_word, f16_takes_any_scales, f16_takes_the_ends_of_e8m0;
         Kind::KERNELS => every_tiling;
-        &[Kind::Cpu] => every_shape_has_a_plan, the_largest_tiles_compile_cleanly]
+        &[Kind::Cpu] => every_shape_has_a_plan, f16_shares_no_tokens, the_largest_tiles_compile_cleanly]
 }
 
 const MXFP4: [Format; 2] = [Format::BF16, Format::MXFP4];
@@ -116,6 +120,21 @@ fn f16_takes_any_scales(target: &Target) {
             check(&with_tiling(target, tiling, None), &case, &operands);
         }
     });
+}
+
+/// Such scales make warps read the tokens themselves, which raced with a pair's multicast.
+fn f16_shares_no_tokens(target: &Target) {
+    let (stream, [m, n, k]) = (&target.stream, [512, 512, 128]);
+    let b = Coded::random(Format::MXFP4, &[n, k], &mut Rng::with_seed(0))
+        .place(stream, [Layout::ROWS; 2]);
+    let [in_bf16, in_f16] = [BF16, F16].map(|dtype| {
+        let [a, out] = [k, n].map(|cols| Placed::blank(stream, dtype, &[m, cols], Layout::ROWS));
+        let (product, h100) =
+            (Gemm::new(a.tensor(), b.operand().t()), DeviceSpec::named("h100").unwrap());
+        let plans = tiled_plans(&product, &h100, stream.settings(), &out.tensor());
+        plans.iter().any(|plan| plan.tiling.cluster == Cluster::SharedCols)
+    });
+    assert!(in_bf16 && !in_f16);
 }
 
 fn f16_takes_the_ends_of_e8m0(target: &Target) {

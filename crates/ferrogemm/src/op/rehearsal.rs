@@ -124,7 +124,7 @@ pub(crate) fn activations(x: Operand<'static>, tokens: usize) -> Result<Operand<
     Ok(Operand { values: with_tokens(x.values, tokens)?, scales, ..x })
 }
 
-/// Makes a call on placeholders, whose results have this type.
+/// Makes a call on placeholders, whose first result has this type.
 ///
 /// # Safety
 /// The stream must only record.
@@ -133,7 +133,8 @@ pub(crate) unsafe fn record<const OUTPUTS: usize>(
     stream: &Stream,
     dtype: DType,
 ) -> Result<()> {
-    let outputs = (1..).zip(call.outputs()?).map(|(place, Output { shape, .. }): (u64, _)| {
+    let outputs = (1..).zip(call.outputs()?).map(|(place, output): (u64, Output)| {
+        let (dtype, shape) = (if place == 1 { dtype } else { output.dtype }, output.shape);
         let (device, layout) = (stream.device(), Layout::row_major(&shape)?);
         // SAFETY: passed on from the caller. No placeholder lies this low.
         unsafe { TensorMut::from_raw_parts(place << 54, dtype, device, &shape, layout.strides()) }

@@ -93,15 +93,12 @@ class LoadedLinear(FrozenLinear):
     def hold(self, weight: Weight) -> None:
         for name, part in zip(self._names, parts_of(weight).values()):
             setattr(self, name, Parameter(part, requires_grad=False))
-        self._repack()
 
     def part_names(self) -> dict[str, str]:
         return dict(zip(self._parts, self._names))
 
     def _tensors(self) -> tuple[Any, ...]:
-        # They are buffers until `hold` is first called.
-        held = self._parameters if self._names[0] in self._parameters else self._buffers
-        return tuple([held[name] for name in self._names])
+        return tuple([self._parameters[name] for name in self._names])
 
     @property
     def weight(self) -> Tensor:  # type: ignore[override]

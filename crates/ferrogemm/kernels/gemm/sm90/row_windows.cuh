@@ -83,7 +83,7 @@ private:
             codes[slice] = slab.read_scale(half, slice * STAGE_BLOCKS + own);
             counts[slice] =
                 slab.needs_scale(half, slice * STAGE_BLOCKS + own) && i32(lane_row() + half * 8) < live_rows;
-            low = smaller(low, counts[slice] ? codes[slice] : 0xff),
+            low = smaller(low, counts[slice] ? codes[slice] : 0xff);
             high = larger(high, counts[slice] ? codes[slice] : 0);
         }
         UNROLL for (u32 partner = 1; partner < STAGE_BLOCKS; partner *= 2) {

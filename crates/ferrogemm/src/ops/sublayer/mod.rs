@@ -36,7 +36,7 @@ enum Weights<'a> {
 }
 
 impl<'a> Sublayer<'a> {
-    /// It has the bits of [`Linear`].
+    /// In batch-invariant mode it has the bits of [`Linear`].
     pub fn linear(x: Tensor<'a>, weight: Operand<'a>, bias: Option<Tensor<'a>>) -> Self {
         Self { x, norm: None, weights: Weights::Linear(weight, bias) }
     }
@@ -132,11 +132,11 @@ impl Operation<2> for ResidualSublayer<'_> {
         self.sublayer.job(out, Some([&self.residual, sum]), device)
     }
 
-    fn as_layer(&self, [_, sum]: [&Tensor<'_>; 2]) -> Option<Arc<dyn LayerCall>> {
+    fn as_layer(&self, [out, _]: [&Tensor<'_>; 2]) -> Option<Arc<dyn LayerCall>> {
         Some(Arc::new(rehearsal::SublayerCall::new(
             &self.sublayer,
             Some(self.residual),
-            sum.dtype(),
+            out.dtype(),
         )))
     }
 }

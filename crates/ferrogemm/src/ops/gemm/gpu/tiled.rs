@@ -47,7 +47,7 @@ pub(super) fn bind(
         batch: batch as i32,
         rows: m as i32,
         cols: n as i32,
-        k_stages: problem.k_stages().div_ceil(plan.tiling.slices()) as i32,
+        k_stages: problem.k_slices().div_ceil(plan.tiling.slices()) as i32,
         band_height: plan.locality.band_height,
     };
     parameters.a = hints(&product.a.values, plan.locality.a);

@@ -52,7 +52,7 @@ pub(super) fn microseconds(
         scaling,
         REFILL / (kernel.stages - 1) as f32,
     ]);
-    let products = problem.k_stages().div_ceil(tiling.cluster.k_splits()) as f32 * stage;
+    let products = problem.k_slices().div_ceil(tiling.cluster.k_splits()) as f32 * stage;
 
     let epilogue = 300.0
         + cols
@@ -71,7 +71,7 @@ pub(super) fn microseconds(
         _ => overlapped([products, epilogue]),
     };
 
-    let operand_lines = (a.len as f32 + b.len as f32) * problem.k_stages() as f32;
+    let operand_lines = (a.len as f32 + b.len as f32) * problem.k_slices() as f32;
     let output_bytes = a.len as f32 * b.len as f32 * problem.output.size() as f32;
     let bytes = problem.batch as f32 * (operand_lines * LINE_BYTES as f32 + output_bytes);
     let memory = CLOCKS_PER_MICROSECOND * bytes / (1e3 * resources.memory_gb_per_s as f32);

@@ -49,7 +49,7 @@ pub(super) fn is_plausible(problem: &Problem, tiling: &Tiling, _: &Resources) ->
         || (b.len <= tiling.cols && b.len <= 128 && b.len < a.len)
         || (b.has_output_lines && !a.has_output_lines);
     let cluster_helps = match tiling.cluster {
-        Cluster::SplitK(blocks) => problem.k_stages() >= 2 * blocks && tiling.cols <= 128,
+        Cluster::SplitK(blocks) => problem.k_slices() >= 2 * blocks && tiling.cols <= 128,
         Cluster::SharedCols => a.len > tiling.rows() && tiling.cols >= 128,
         Cluster::Single | Cluster::SharedRows => true,
     };

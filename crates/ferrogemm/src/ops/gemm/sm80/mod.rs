@@ -138,6 +138,6 @@ fn microseconds(problem: &Problem, kernel: &PortableKernel, resources: &Resource
     let turns = (tiles_per_sm / tiling.blocks_per_sm() as f32).ceil();
     let stage = (tiles_per_sm * busy).max(turns * waiting) + turns * BARRIER;
     let stores = results * if kernel.stores_vectors { 0.05 } else { 0.25 };
-    let cycles = problem.k_stages() as f32 * stage + turns * MEMORY_LATENCY + tiles_per_sm * stores;
+    let cycles = problem.k_slices() as f32 * stage + turns * MEMORY_LATENCY + tiles_per_sm * stores;
     cycles / CYCLES_PER_MICROSECOND
 }

@@ -1,6 +1,7 @@
 //! What four-bit weights change in a Hopper GEMM kernel.
 
 use super::HopperKernel;
+use crate::DType;
 use crate::device::Resources;
 use crate::kernel::{LINE_BYTES, WARP_SIZE};
 use crate::ops::gemm::tiled::epilogue::common_power_of_two;
@@ -33,10 +34,12 @@ pub(super) fn never_wins(problem: &Problem, tiling: &Tiling, resources: &Resourc
 
 impl HopperKernel {
     /// Warps read four-bit stages themselves, which a pair's signals would not order before the other
-    /// block's loads. In W4A8's rare stages, that goes for the tokens too.
+    /// block's loads. Where scales may lie too far apart, as under FP8 or FP16, that goes for the tokens too.
     pub(super) fn can_convert(&self, resources: &Resources) -> bool {
         let Tiling { cluster, cols, warpgroups, row_steps, is_compact, .. } = self.tiling;
-        // One window serves both slices of a deep stage, so its rare ones sum in another order.
+        let has_windows = self.input == DType::F16
+            && self.four_bit_weights.is_some_and(|format| format.scale() == DType::E8M0);
+        // One window serves both slices of a deep stage, so like split-K it may change the sums' order.
         let may_be_deep = self.has_four_bit_rows()
             && cols <= WIDEST_DEEP_TILE
             && self.feed.is_none()
@@ -44,6 +47,7 @@ impl HopperKernel {
         match self.conversion {
             _ if self.tiling.is_deep && !may_be_deep => false,
             None => true,
+            Some(WeightConversion::W4a16) if has_windows => !cluster.shares_an_operand(),
             Some(WeightConversion::W4a16) => cluster != Cluster::SharedRows,
             Some(WeightConversion::W4a8) => !cluster.shares_an_operand() && row_steps == 1,
             // Its rare stages sum in another order than those of swapped tiles.

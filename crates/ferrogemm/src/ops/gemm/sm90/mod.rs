@@ -119,7 +119,7 @@ fn suits(problem: &Problem, tiling: &Tiling) -> bool {
         Cluster::SharedCols => {
             a.len > tiling.rows() && b.len > 32 && tiling.cols > 32 && !tiling.is_compact
         }
-        Cluster::SplitK(blocks) => problem.k_stages() >= 2 * blocks && tiling.cols <= 128,
+        Cluster::SplitK(blocks) => problem.k_slices() >= 2 * blocks && tiling.cols <= 128,
     };
     let fits_rows = tiling.rows() < a.len + 64;
     let fits_cols = tiling.cols < 2 * b.len.max(8) || (!b.is_k_major && tiling.cols == 64);

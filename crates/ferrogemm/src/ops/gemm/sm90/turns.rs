@@ -39,7 +39,7 @@ pub(super) fn draws_tickets(problem: &Problem, tiling: &Tiling, resources: &Reso
         Schedule::RowGroups => waves > 1 && problem.feed.and_then(Feed::token_type).is_none(),
         Schedule::Dense | Schedule::KGroups => {
             waves > 2
-                && u64::from(waves) * u64::from(problem.k_stages()) >= DRIFT_STAGES
+                && u64::from(waves) * u64::from(problem.k_slices()) >= DRIFT_STAGES
                 && tiling.rows() * tiling.cols >= LARGE_TILE
         }
     };
@@ -48,7 +48,7 @@ pub(super) fn draws_tickets(problem: &Problem, tiling: &Tiling, resources: &Reso
 
 /// The most parts worth cutting a tile into. Adding up one more takes about as long as two stages.
 fn most_parts(problem: &Problem) -> u32 {
-    (problem.k_stages() / 2).isqrt().clamp(2, 8)
+    (problem.k_slices() / 2).isqrt().clamp(2, 8)
 }
 
 /// Into how many parts a kernel that splits its last wave cuts each of those tiles.
@@ -63,12 +63,12 @@ pub(super) fn tail_may_pay(problem: &Problem, tiling: &Tiling, resources: &Resou
         // While memory sets the pace, a few blocks keep it busy. Counting the tiles costs time too.
         Schedule::RowGroups => {
             problem.a.len >= MANY_ROWS
-                && problem.k_stages() >= 8 * HANDOVER_STAGES
+                && problem.k_slices() >= 8 * HANDOVER_STAGES
                 && waves(problem, tiling, resources) <= FEW_WAVES
         }
         Schedule::Dense | Schedule::KGroups => tail_parts(problem, tiling, resources) > 1,
     };
-    problem.k_stages() >= 4 * HANDOVER_STAGES
+    problem.k_slices() >= 4 * HANDOVER_STAGES
         && tiling.rows() * tiling.cols >= LARGE_TILE
         && tiling.warpgroups > 1
         && !(tiling.is_compact || tiling.stages_whole_output)
@@ -81,7 +81,7 @@ pub(super) fn tail_may_pay(problem: &Problem, tiling: &Tiling, resources: &Resou
 pub(crate) fn next_kernel_lead(problem: &Problem, tiling: &Tiling, blocks: u32) -> i32 {
     let has_one_turn = problem.schedule == Schedule::Dense
         && problem.cluster_tiles(tiling) == Some(blocks / tiling.cluster.size());
-    let stages = problem.k_stages() / tiling.slices() / tiling.cluster.k_splits();
+    let stages = problem.k_slices() / tiling.slices() / tiling.cluster.k_splits();
     if has_one_turn { (stages / DRIFT_SHARE) as i32 } else { 0 }
 }
 

@@ -135,7 +135,7 @@ impl Workload {
             tail_parts,
             turns,
             stages_per_tile: problem
-                .k_stages()
+                .k_slices()
                 .div_ceil(tiling.cluster.k_splits())
                 .next_multiple_of(tiling.slices()) as f32,
             mean_slabs,

@@ -66,7 +66,7 @@ impl Locality {
 
         // A band's rows stay in L2, in both of its halves, while the columns stream past once.
         let line_bytes = if tiling.is_swapped { weight_bytes } else { LINE_BYTES };
-        let row_bytes = u64::from(problem.k_stages().max(1)) * u64::from(line_bytes);
+        let row_bytes = u64::from(problem.k_slices().max(1)) * u64::from(line_bytes);
         // An output that is read and written takes that room.
         let room = if problem.addend == Addend::Output { 0 } else { l2_bytes / 6 };
         let band_rows = (room / row_bytes).max(LOWEST_BAND) as u32;

@@ -216,7 +216,7 @@ impl Problem {
     }
 
     /// The slices of K. Only a deep stage holds more than one.
-    pub fn k_stages(&self) -> u32 {
+    pub fn k_slices(&self) -> u32 {
         let values = self.slice_bytes()[0] / self.input.size() as u32;
         self.k.div_ceil(values * self.input.values_per_element() as u32)
     }
