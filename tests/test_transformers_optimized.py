@@ -39,6 +39,9 @@ def with_rounded_experts(original, optimized):
         *[("qwen3_moe", 128, precision) for precision in PRECISIONS],
         *[("gpt_oss", 128, precision) for precision in ["bf16", "fp8", "mxfp4"]],
         ("mixtral", 160, "fp8"),
+        # Experts repack such rows of scales.
+        ("gpt_oss", 96, "mxfp4"),
+        ("qwen3_moe", 96, "nvfp4"),
         ("llama4_text", 128, "nvfp4"),
         ("granitemoe", 128, "fp8"),
         ("deepseek_v4", 128, "fp8"),

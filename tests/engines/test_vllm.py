@@ -1,5 +1,8 @@
 """The plugin in vLLM's real models, loaded by its real loader."""
 
+from importlib import import_module
+from importlib.util import find_spec
+
 import pytest
 import torch
 from checkpoints import LAYOUTS, assert_close, checkpoint
@@ -12,7 +15,7 @@ from vllm.model_executor import model_loader
 from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 from vllm.model_executor.model_loader import base_loader, reload
-from vllm.plugins import load_general_plugins
+from vllm.model_executor.models.qwen3_moe import Qwen3MoeSparseMoeBlock
 
 from ferrogemm import _native
 from ferrogemm._engines.vllm import logger, register
@@ -119,6 +122,18 @@ def test_batch_invariant_mode_keeps_a_tokens_bits(tmp_path, monkeypatch):
             assert torch.equal(feed_forwards(model, x[:tokens]), among_all[:, :tokens])
 
 
+def reload_weights(model, weights):
+    """As the worker of each version does."""
+    config = get_current_vllm_config()
+    if find_spec(f"{reload.__name__}.inplace"):
+        inplace = import_module(f"{reload.__name__}.inplace")
+        inplace.reload_weights_from_iterator(config, model, weights, is_checkpoint_format=True)
+    else:
+        reload.initialize_layerwise_reload(model)
+        model.load_weights(weights)
+        reload.finalize_layerwise_reload(model, config.model_config)
+
+
 @pytest.mark.parametrize("layout", ["block", "modelopt nvfp4", "int4 with zero points", "awq"])
 def test_reloaded_weights_take_the_old_ones_place(layout, tmp_path):
     first, second = (checkpoint(tmp_path / name, layout)[0] for name in "ab")
@@ -127,9 +142,7 @@ def test_reloaded_weights_take_the_old_ones_place(layout, tmp_path):
         expected = feed_forwards(model, x)
     with loaded(first) as model:
         addresses = {name: tensor.data_ptr() for name, tensor in model.named_parameters()}
-        reload.initialize_layerwise_reload(model)
-        model.load_weights(read(second).items())
-        reload.finalize_layerwise_reload(model, get_current_vllm_config().model_config)
+        reload_weights(model, read(second).items())
         assert torch.equal(feed_forwards(model, x), expected)
         assert addresses == {name: tensor.data_ptr() for name, tensor in model.named_parameters()}
 
@@ -153,9 +166,22 @@ def test_the_log_says_what_stays_and_why(layout, arguments, reason, tmp_path, mo
     assert reason in line.split("Left on vLLM")[-1]
 
 
-def test_the_switch_is_part_of_the_key_of_compiled_graphs():
-    load_general_plugins()
-    assert envs.compile_factors()["VLLM_USE_FERROGEMM"] == _native.VERSION
+def test_what_runs_where_is_part_of_the_key_of_compiled_graphs(tmp_path, said):
+    with loaded(checkpoint(tmp_path, "block")[0]):
+        assert envs.compile_factors()["VLLM_USE_FERROGEMM"].endswith(said[-1])
+
+
+def test_a_block_that_prepares_its_own_experts_keeps_them(tmp_path, monkeypatch, said):
+    monkeypatch.setattr(base_loader, "process_weights_after_loading", lambda *_: None)
+    monkeypatch.setattr(Qwen3MoeSparseMoeBlock, "process_weights_after_loading", id, raising=False)
+    with loaded(checkpoint(tmp_path, "block")[0]):
+        assert "Left on vLLM: 1 x experts (Qwen3MoeSparseMoeBlock)" in said[-1]
+
+
+def test_a_version_that_lacks_a_load_format_keeps_its_kernels(monkeypatch, said):
+    monkeypatch.delitem(model_loader._LOAD_FORMAT_TO_MODEL_LOADER, "npcache")
+    register()
+    assert "keeps its own kernels: Load format `npcache`" in said[-1]
 
 
 def test_a_version_that_does_not_fit_keeps_its_kernels(monkeypatch, said):

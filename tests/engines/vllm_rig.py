@@ -7,6 +7,7 @@ on their CPU back end.
 # ruff: noqa: E402
 
 import contextlib
+import gc
 import os
 import re
 import sys
@@ -103,6 +104,11 @@ from vllm.distributed import parallel_state
 from vllm.engine.arg_utils import EngineArgs
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.model_loader import get_model
+from vllm.model_executor.models import registry
+
+# Each of these would take seconds for every model.
+registry._run_in_subprocess = lambda inspect: inspect()
+gc.freeze()
 
 
 class Group:

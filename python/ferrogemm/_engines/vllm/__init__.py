@@ -16,14 +16,10 @@ def register() -> None:
     import vllm
 
     try:
-        from vllm import envs
-
         from .loader import register_loaders
 
-        # Its value is then part of the key of vLLM's compiled graphs, and reaches Ray's workers.
-        envs.environment_variables[SWITCH] = lambda: VERSION
         register_loaders()
-    except (ImportError, AttributeError, TypeError) as misfit:
+    except (ImportError, AttributeError, TypeError, ValueError) as misfit:
         logger.warning(
             "ferrogemm %s does not fit vLLM %s, which keeps its own kernels: %s",
             *(VERSION, vllm.__version__, misfit),

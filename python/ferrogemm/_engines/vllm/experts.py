@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Module
 from vllm import envs
 from vllm.config import VllmConfig
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
@@ -20,26 +21,25 @@ from ..weights import Shape, Weight
 from .schemes import Stored
 
 _PREFIXES = "w13_", "w2_"
-# Ours for each of vLLM's, with the slope of the sigmoid and the term beside the up that it has.
 _ACTIVATIONS = {
-    "silu": ("swiglu", 1.0, 0.0),
-    "gelu": ("geglu", 1.0, 0.0),
-    "gelu_tanh": ("geglu_tanh", 1.0, 0.0),
-    "relu2_no_mul": ("relu2", 1.0, 0.0),
-    "situ": ("situ", 1.0, 0.0),
-    "swigluoai": ("swiglu_oai", 1.702, 1.0),
-    "swigluoai_uninterleave": ("swiglu_oai", 1.702, 1.0),
+    "silu": "swiglu",
+    "gelu": "geglu",
+    "gelu_tanh": "geglu_tanh",
+    "relu2_no_mul": "relu2",
+    "situ": "situ",
+    "swigluoai_uninterleave": "swiglu_oai",
 }
-_GPT_OSS_LIMIT = 7.0
+# The sigmoid's slope, the term beside the up, and the clamp. vLLM's "swigluoai" has them built in.
+_GPT_OSS = 1.702, 1.0, 7.0
 
 
 def check_interface() -> None:
     check_overrides(FusedMoEMethodBase, ExpertsMethod, "apply", "process_weights_after_loading")
 
 
-def take(runner: MoERunner, config: VllmConfig) -> str:
+def take(runner: MoERunner, block: Module, config: VllmConfig) -> str:
     layer = runner.routed_experts
-    if obstacle := _obstacle(runner, config):
+    if obstacle := _obstacle(runner, block, config):
         raise UnsupportedError(obstacle)
     options = {
         **_activation(layer),
@@ -58,13 +58,14 @@ def take(runner: MoERunner, config: VllmConfig) -> str:
     return gate_up.name
 
 
-def _obstacle(runner: MoERunner, config: VllmConfig) -> str | None:
+def _obstacle(runner: MoERunner, block: Module, config: VllmConfig) -> str | None:
     layer = runner.routed_experts
     moe, parallel = layer.moe_config, layer.moe_config.moe_parallel_config
     obstacles = {
         # A model's own classes may hand the weights to its own kernels.
         type(runner).__name__: type(runner) is not MoERunner,
         type(layer).__name__: type(layer).__name__ not in ("RoutedExperts", "GptOssRoutedExperts"),
+        type(block).__name__: hasattr(block, "process_weights_after_loading"),
         "--moe-backend is set": config.kernel_config.moe_backend != "auto",
         "LoRA is enabled": moe.is_lora_enabled,
         "experts move between ranks": parallel.enable_eplb,
@@ -76,22 +77,19 @@ def _obstacle(runner: MoERunner, config: VllmConfig) -> str | None:
 
 
 def _activation(layer: RoutedExperts) -> dict[str, Any]:
-    theirs, limit = layer.activation.value, layer.swiglu_limit
-    name, slope, term = _ACTIVATIONS.get(theirs, (None, None, None))
-    is_gpt_oss = theirs == "swigluoai"
-    # What each stands for where a model leaves it out.
-    default_slope, default_term = (slope, term) if is_gpt_oss else (1.0, 0.0)
-    has_constants = (
-        (default_slope if layer.swiglu_alpha is None else layer.swiglu_alpha) == slope
-        and (default_term if layer.swiglu_beta is None else layer.swiglu_beta) == term
-        and (limit is None or name in ("swiglu", "swiglu_oai"))
-        and (limit in (None, _GPT_OSS_LIMIT) or not is_gpt_oss)
-    )
-    if not has_constants:
+    theirs, name = layer.activation.value, _ACTIVATIONS.get(layer.activation.value)
+    constants = slope, term, limit = layer.swiglu_alpha, layer.swiglu_beta, layer.swiglu_limit
+    if theirs == "swigluoai" and all(
+        given in (None, own) for given, own in zip(constants, _GPT_OSS)
+    ):
+        return {"activation": "swiglu_oai", "clamp": _GPT_OSS[2], "interleaved": True}
+    if name == "swiglu_oai":
+        has_our_constants = (slope, term) == _GPT_OSS[:2]
+    else:
+        has_our_constants = slope in (None, 1) and not term and (limit is None or name == "swiglu")
+    if name is None or not has_our_constants:
         raise UnsupportedError(f"the activation {theirs}, or its constants")
     options = {"activation": name, "clamp": limit}
-    if is_gpt_oss:
-        options |= {"clamp": _GPT_OSS_LIMIT, "interleaved": True}
     if name == "situ":
         betas = layer.moe_config.activation_situ_beta, layer.moe_config.activation_situ_linear_beta
         if None in betas:

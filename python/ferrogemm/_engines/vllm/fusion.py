@@ -23,6 +23,14 @@ from ..calls import ADD_RMS_NORM, SUBLAYER
 from .linear import LinearMethod
 
 
+def check_interface() -> None:
+    rest = ["weight", "epsilon", "variance_size"]
+    norms = {torch.ops.vllm_ir.rms_norm.default: ["x"], _add_norm(): ["x", "x_residual"]}
+    for norm, inputs in norms.items():
+        if [argument.name for argument in norm._schema.arguments] != inputs + rest:
+            raise TypeError(f"its norm is {norm._schema}")
+
+
 def add_pass(config: VllmConfig) -> None:
     """Before the model is made, which copies these options."""
     options = config.compilation_config.inductor_compile_config

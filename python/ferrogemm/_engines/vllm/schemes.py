@@ -79,11 +79,11 @@ def _compressed_nvfp4(stored: Stored, _: Any, shape: Shape) -> Weight:
 
 def _modelopt_nvfp4(stored: Stored, _: Any, shape: Shape) -> Weight:
     # One class serves all of ModelOpt's linear layers, and some of those scale their input.
-    known = "weight", "weight_scale", "weight_scale_2", "input_scale", "bias"
-    names = dict(stored.layer.named_parameters(recurse=False))
-    if not stored.prefix and not {*known[:3]} <= {*names} <= {*known}:
+    needed, harmless = ("weight", "weight_scale", "weight_scale_2"), ("input_scale", "bias")
+    names = {name for name, _ in stored.layer.named_parameters(recurse=False)}
+    if not stored.prefix and names.difference(harmless) != {*needed}:
         raise UnsupportedError("another of ModelOpt's formats than plain NVFP4")
-    values, scales, tensor_scales = map(stored.tensor, known[:3])
+    values, scales, tensor_scales = map(stored.tensor, needed)
     return weights.nvfp4(values, scales, tensor_scales, shape)
 
 
