@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import math
 import multiprocessing
 import os
 import random
@@ -131,15 +132,15 @@ class Contestant:
         return self.connection.recv()
 
 
-def mean_gap(ours: list[Any], theirs: list[Any]) -> float:
-    """Over each pair of sequences, until they part."""
+def gap(ours: list[Any], theirs: list[Any]) -> str:
+    """The mean over each pair of sequences until they part. Wrong ones part at once."""
     gaps = []
     for first, second in zip(ours, theirs):
         for (token, logprob), (other_token, other_logprob) in zip(first, second):
             if token != other_token:
                 break
             gaps.append(abs(logprob - other_logprob))
-    return statistics.fmean(gaps) if gaps else float("nan")
+    return f"{statistics.fmean(gaps or [math.nan]):.3f} over {len(gaps) / sum(map(len, ours)):.0%}"
 
 
 def is_ready(contestant: Contestant) -> bool:
@@ -158,18 +159,16 @@ def race(contestants: list[Contestant], cases: Cases, options: argparse.Namespac
                 speeds.setdefault((contestant.name, case), []).append(contestant(*case))
     medians = {key: statistics.median(values) for key, values in speeds.items()}
     logprobs = {each.name: each("logprobs", options.batches) for each in contestants}
-    first = contestants[0].name
     print(
         f"{'':12}" + "".join(f"{f'{kind} {size}':>18}" for kind, size in cases) + "  logprob gaps"
     )
     for name in logprobs:
         cells = (
-            f"{medians[name, case]:11,.0f} {medians[name, case] / medians[first, case]:6.3f}"
+            f"{medians[name, case]:11,.0f} {medians[name, case] / medians[STOCK, case]:6.3f}"
             for case in cases
         )
         gaps = (
-            f"{part} {mean_gap(found, logprobs[first][part]):.3f}"
-            for part, found in logprobs[name].items()
+            f"{part} {gap(found, logprobs[STOCK][part])}" for part, found in logprobs[name].items()
         )
         print(f"{name:12}{''.join(cells)}  {', '.join(gaps)}", flush=True)
 
@@ -227,9 +226,11 @@ def main() -> None:
             for model in options.models
         }
         ready = {model: [*filter(is_ready, contestants)] for model, contestants in started.items()}
-        for model in filter(ready.get, ready):
-            print(f"\n{model}: tokens a second, and the ratio to the first row")
-            race(ready[model], cases, options)
+        for model, contestants in ready.items():
+            if started[model][0] not in contestants:
+                continue
+            print(f"\n{model}: tokens a second, and the ratio to stock")
+            race(contestants, cases, options)
         # A profiler may leave its process slower.
         for contestants in ready.values() if options.kernels else []:
             for contestant in contestants[:2]:

@@ -127,7 +127,7 @@ def reload_weights(model, weights):
     config = get_current_vllm_config()
     if find_spec(f"{reload.__name__}.inplace"):
         inplace = import_module(f"{reload.__name__}.inplace")
-        inplace.reload_weights_from_iterator(config, model, weights, is_checkpoint_format=True)
+        inplace.reload_weights(config, model, weights, None, True)
     else:
         reload.initialize_layerwise_reload(model)
         model.load_weights(weights)

@@ -146,5 +146,5 @@ class _Kernel:
         if scale != 1 and not config.apply_router_weight_on_input:
             factors, scale = factors * scale, 1
         # `inplace` allows a runner to overwrite `x`. Models take the result that is returned.
-        y = calls.experts(x, ids, factors, gate_up, down, **self.options(tensors))
+        y = calls.experts(x.detach(), ids, factors.detach(), gate_up, down, **self.options(tensors))
         return StandardCombineInput(y if scale == 1 else y * scale)

@@ -40,7 +40,7 @@ def take(layer: LinearBase) -> str:
     values, scales = kernel.weight().tensors
     weight = weights.fp8(values, scales, Shape(values.shape[:1], values.shape[1]), block)
     x = values.new_zeros(1, values.shape[1], dtype=layer.params_dtype)
-    bias = None if layer.skip_bias_add else layer.bias
+    bias = None if layer.skip_bias_add else getattr(layer, "bias", None)
     calls.rehearse_linear(weight, x, bias, kernel.batch_invariant)
     # The method keeps its class, by which models tell how to read the layer's tensors.
     layer.quant_method.apply = kernel.apply

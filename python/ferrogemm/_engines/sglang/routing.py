@@ -67,5 +67,7 @@ def _choose(
     renormalize: bool,
 ) -> tuple[Tensor, Tensor]:
     bias = None if config.correction_bias is None else config.correction_bias.detach()
-    ids, weights = route(gating_output, topk, bias=bias, renormalize=renormalize, **options)
+    ids, weights = route(
+        gating_output.detach(), topk, bias=bias, renormalize=renormalize, **options
+    )
     return weights, ids
