@@ -95,6 +95,8 @@ def test_every_native_operation_is_listed():
         "run_command",
         "run_layer",
         "stored_layout",
+        # The engines trace it as an operator of their own.
+        "sublayer",
     }
 
 
