@@ -55,8 +55,8 @@ def experts(
 
 def rehearse_experts(x: Tensor, top_k: int, gate_up: Weight, down: Weight, **options: Any) -> None:
     """As `rehearse_linear`, with the types of routing that `route` gives."""
-    routing = (x.new_zeros(1, top_k, dtype=dtype) for dtype in (torch.int32, torch.float32))
-    ids, weights = routing
+    ids = x.new_zeros(1, top_k, dtype=torch.int32)
+    weights = x.new_zeros(1, top_k, dtype=torch.float32)
     _rehearse(lambda: _native.moe(x, ids, weights, gate_up.operand, down.operand, **options))
 
 

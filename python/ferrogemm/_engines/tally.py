@@ -3,10 +3,15 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from .._errors import Error
 from .._native import VERSION
+
+
+def first_reason(obstacles: Mapping[str, object]) -> str | None:
+    """Of those that apply."""
+    return next((reason for reason, applies in obstacles.items() if applies), None)
 
 
 class Tally:

@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, Callable
 
 import torch
 from torch import Tensor
-from torch.nn import Parameter
+from torch.nn import Module, Parameter
 
 from .. import _native
-from .._errors import UnsupportedError
+from .._errors import ArgumentTypeError, InvalidArgumentError, UnsupportedError
 from .._ops.quantize import quantize
 from .gating import moe_options
 from .linear import linear, without_derivative
-from .precision import BLOCK, FLOAT_TYPES, Precision, frozen_weight, precision_of
-from .repack import RepackedLayer
+from .precision import BLOCK, FLOAT_TYPES, FP4_TYPES, Precision, frozen_weight, precision_of
+from .repack import repack
 from .stacks import DOWN, Stacks, is_llama4
 from .state import mismatch, newer_version
 from .weights import (
@@ -55,7 +56,7 @@ def frozen_stack(
     return joined([stacked([freeze(each) for each in piece]) for piece in master.chunk(count, 1)])
 
 
-class FrozenExperts(RepackedLayer):
+class FrozenExperts(Module):
     """Takes the original's arguments. Gradients reach the tokens, routing weights and biases."""
 
     _version = 1
@@ -101,9 +102,18 @@ class FrozenExperts(RepackedLayer):
         weight = from_parts({part: self._tensor(name + _SUFFIXES[part]) for part in parts}, format)
         return weight.mT if len(parts) == 1 and self.stacks.is_transposed else weight
 
-    def _named_weights(self) -> Iterator[tuple[tuple[str, ...], Any]]:
+    def _repack(self) -> None:
+        """Follows whatever replaces the weights. State dicts alias the results."""
         for name in self._held:
-            yield tuple(self.part_names(name).values()), self.stack(name)
+            weight = self.stack(name)
+            if isinstance(weight, Tensor) or weight[0].dtype not in FP4_TYPES:
+                continue
+            # A layer may pass through any device. Only a call has to refuse what cannot run.
+            with contextlib.suppress(ArgumentTypeError, InvalidArgumentError, UnsupportedError):
+                for key, old, new in zip(self.part_names(name).values(), weight, repack(weight)):
+                    if new is not old:
+                        is_parameter = key in self._parameters
+                        setattr(self, key, Parameter(new, False) if is_parameter else new)
 
     def _tensor(self, name: str) -> Any:
         """`getattr` takes microseconds to find a parameter."""
@@ -210,8 +220,14 @@ class FrozenExperts(RepackedLayer):
         left = quantize(rows) if _takes_fp8(weight) else _in_16_bits(rows, weight)
         return _native.grouped_gemm(left, right, labels=labels, out_dtype=rows.dtype)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        self._repack()
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        return super()._apply(keeping_bits(fn, self._tensors()), recurse)
+        super()._apply(keeping_bits(fn, self._tensors()), recurse)  # type: ignore[no-untyped-call]
+        self._repack()
+        return self
 
     def _load_from_state_dict(
         self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any
@@ -241,6 +257,7 @@ class FrozenExperts(RepackedLayer):
                 errors.append(problem)
                 return
         super()._load_from_state_dict(state, prefix, metadata, *rest)
+        self._repack()
 
     def _freezer(self, name: str) -> Callable[[Tensor], Weight]:
         format, precision = self._held[name][1], self.precision(name)

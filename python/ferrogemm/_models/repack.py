@@ -1,18 +1,13 @@
-"""`ferrogemm.repack`, and the base of experts that keep their weights as it lays them out."""
+"""`ferrogemm.repack`, which lays four-bit weights out as the kernels read them."""
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator
-from typing import Any, Callable, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch.nn import Module, Parameter
 
-from .._errors import ArgumentTypeError, InvalidArgumentError, UnsupportedError
 from .._native import Format
-from .precision import FP4_TYPES
 from .weights import as_bits
 
 Operand = TypeVar("Operand")
@@ -60,40 +55,3 @@ def _with_aligned_rows(rows: Tensor, alignment: int) -> Tensor:
     with torch.inference_mode(False):
         padded = bits.new_zeros(*outer, cols + -cols % per_step)
         return padded[..., :cols].copy_(bits).view(rows.dtype)
-
-
-class RepackedLayer(Module):
-    """Repacks its weights whenever torch has replaced them.
-
-    Its state dict has the same views, so that whatever is written there reaches the layer.
-    """
-
-    def _named_weights(self) -> Iterator[tuple[tuple[str, ...], Any]]:
-        """Each weight, after the names under which it holds that weight's tensors."""
-        raise NotImplementedError
-
-    def _four_bit_weights(self) -> list[tuple[tuple[str, ...], Any]]:
-        quantized = (named for named in self._named_weights() if not isinstance(named[1], Tensor))
-        return [(names, weight) for names, weight in quantized if weight[0].dtype in FP4_TYPES]
-
-    def _repack(self) -> None:
-        for names, weight in self._four_bit_weights():
-            # A layer may pass through any device. Only a call has to refuse what cannot run.
-            with contextlib.suppress(ArgumentTypeError, InvalidArgumentError, UnsupportedError):
-                for name, old, new in zip(names, weight, repack(weight)):
-                    if new is not old:
-                        is_parameter = name in self._parameters
-                        setattr(self, name, Parameter(new, False) if is_parameter else new)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)  # type: ignore[no-untyped-call]
-        self._repack()
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
-        self._repack()
-        return self
-
-    def _load_from_state_dict(self, *args: Any) -> None:
-        super()._load_from_state_dict(*args)
-        self._repack()

@@ -22,6 +22,7 @@ from sglang.srt.runtime_context import get_exec
 
 from ..._errors import UnsupportedError
 from .. import calls, weights
+from ..tally import first_reason
 from ..weights import Shape, Weight
 from .settings import is_batch_invariant, refuse_other_fields
 
@@ -86,7 +87,7 @@ def _obstacle(layer: FusedMoE, method: Any) -> str | None:
         type(method).__name__: type(method).__name__ not in _METHODS,
         "their runner is not Triton's": function is not fused_experts_none_to_triton,
     }
-    return next((reason for reason, applies in obstacles.items() if applies), None)
+    return first_reason(obstacles)
 
 
 def _read(tensors: TritonMoeQuantInfo, config: MoeRunnerConfig) -> tuple[Weight, Weight]:

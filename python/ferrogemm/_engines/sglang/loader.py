@@ -21,7 +21,7 @@ from sglang.srt.runtime_context import get_exec, get_lora, get_parallel, get_pla
 from torch.nn import Module
 
 from ..._native import Backlog
-from ..tally import Tally
+from ..tally import Tally, first_reason
 from . import experts, linear, logger, report_misfit, routing
 
 
@@ -60,7 +60,7 @@ def _obstacle() -> str | None:
         "results go to symmetric memory": settings.comm.enable_symm_mem,
         "results must match a trainer's bits": settings.deterministic.rl_on_policy_target,
     }
-    return next((reason for reason, applies in obstacles.items() if applies), None)
+    return first_reason(obstacles)
 
 
 def _take_layers(model: Module) -> Tally:

@@ -17,6 +17,7 @@ from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from ..._errors import UnsupportedError
 from .. import calls
 from ..interface import check_overrides
+from ..tally import first_reason
 from ..weights import Shape, Weight
 from .schemes import Stored
 
@@ -73,7 +74,7 @@ def _obstacle(runner: MoERunner, block: Module, config: VllmConfig) -> str | Non
         "shared experts are among them": layer.expert_map_manager.num_fused_shared_experts,
         "the model sums their results": getattr(moe, "use_deferred_moe_finalize", False),
     }
-    return next((reason for reason, applies in obstacles.items() if applies), None)
+    return first_reason(obstacles)
 
 
 def _activation(layer: RoutedExperts) -> dict[str, Any]:

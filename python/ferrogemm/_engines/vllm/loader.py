@@ -18,7 +18,7 @@ from vllm.model_executor.layers.linear import LinearBase
 from vllm.platforms import current_platform
 
 from ..._native import VERSION
-from ..tally import Tally
+from ..tally import Tally, first_reason
 from . import SWITCH, experts, fusion, linear, logger, routing
 
 # Those that give each tensor as the checkpoint has it.
@@ -83,7 +83,7 @@ def _obstacle(config: VllmConfig) -> str | None:
         }
     except AttributeError as missing:
         return f"this version does not fit: {missing}"
-    return next((reason for reason, applies in obstacles.items() if applies), None)
+    return first_reason(obstacles)
 
 
 def _take_layers(model: Module, config: VllmConfig) -> Tally:
