@@ -6,6 +6,7 @@ Each engine has a process. All start side by side on one card, and are then time
 from __future__ import annotations
 
 import argparse
+import itertools
 import json
 import math
 import multiprocessing
@@ -19,7 +20,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-PROMPT, STEPS, PROFILED_STEPS, SCORED = 64, 64, 8, 1024
+PROMPT, STEPS, PROFILED_STEPS, SCORED, SCORED_PROMPTS = 64, 64, 8, 1024, 8
 STOCK, OURS = "stock", "ferrogemm"
 SWITCH = "VLLM_USE_FERROGEMM"
 # A method of `Engine` that gives tokens a second, and its size.
@@ -33,10 +34,10 @@ class Engine:
         self.llm = LLM(model, **arguments)
         self.vocabulary = self.llm.llm_engine.model_config.get_vocab_size()
 
-    def generate(self, batch: int, length: int, tokens: int, **more: int) -> Any:
+    def generate(self, batch: int, length: int, tokens: int, draw: int = 0, **more: int) -> Any:
         from vllm import SamplingParams
 
-        seeded = random.Random(batch)
+        seeded = random.Random(batch + draw)
         prompts = [
             {"prompt_token_ids": seeded.choices(range(self.vocabulary // 2), k=length)}
             for _ in range(batch)
@@ -62,13 +63,16 @@ class Engine:
         return tokens / self.seconds(1, tokens, 1)
 
     def logprobs(self, batches: list[int]) -> dict[str, list[list[tuple[int, float]]]]:
-        """Sequences of tokens with their logprobs: one prompt, and greedy continuations."""
+        """Sequences of tokens with their logprobs: prompts, and greedy continuations."""
         import torch
 
         def paired(tokens: list[int], choices: list[Any]) -> list[tuple[int, float]]:
             return [(token, among[token].logprob) for token, among in zip(tokens, choices)]
 
-        (scored,) = self.generate(1, SCORED, 1, prompt_logprobs=0)
+        scored = [
+            self.generate(1, SCORED, 1, draw, prompt_logprobs=0)[0]
+            for draw in range(SCORED_PROMPTS)
+        ]
         torch.cuda.empty_cache()
         answers = (
             each.outputs[0]
@@ -76,7 +80,9 @@ class Engine:
             for each in self.generate(batch, PROMPT, 16, logprobs=0)
         )
         return {
-            "prompt": [paired(scored.prompt_token_ids[1:], scored.prompt_logprobs[1:])],
+            "prompt": [
+                paired(each.prompt_token_ids[1:], each.prompt_logprobs[1:]) for each in scored
+            ],
             "decoded": [paired(answer.token_ids, answer.logprobs) for answer in answers],
         }
 
@@ -133,14 +139,17 @@ class Contestant:
 
 
 def gap(ours: list[Any], theirs: list[Any]) -> str:
-    """The mean over each pair of sequences until they part. Wrong ones part at once."""
+    """The mean and its standard error, until two sequences part. Wrong ones part at once."""
     gaps = []
     for first, second in zip(ours, theirs):
         for (token, logprob), (other_token, other_logprob) in zip(first, second):
             if token != other_token:
                 break
             gaps.append(abs(logprob - other_logprob))
-    return f"{statistics.fmean(gaps or [math.nan]):.3f} over {len(gaps) / sum(map(len, ours)):.0%}"
+    if len(gaps) < 2:
+        return "none in common"
+    error, share = statistics.stdev(gaps) / math.sqrt(len(gaps)), len(gaps) / sum(map(len, ours))
+    return f"{statistics.fmean(gaps):.4f} +- {error:.4f} over {share:.0%}"
 
 
 def is_ready(contestant: Contestant) -> bool:
@@ -159,18 +168,17 @@ def race(contestants: list[Contestant], cases: Cases, options: argparse.Namespac
                 speeds.setdefault((contestant.name, case), []).append(contestant(*case))
     medians = {key: statistics.median(values) for key, values in speeds.items()}
     logprobs = {each.name: each("logprobs", options.batches) for each in contestants}
-    print(
-        f"{'':12}" + "".join(f"{f'{kind} {size}':>18}" for kind, size in cases) + "  logprob gaps"
-    )
+    print(f"{'':12}" + "".join(f"{f'{kind} {size}':>18}" for kind, size in cases))
     for name in logprobs:
         cells = (
             f"{medians[name, case]:11,.0f} {medians[name, case] / medians[STOCK, case]:6.3f}"
             for case in cases
         )
-        gaps = (
-            f"{part} {gap(found, logprobs[STOCK][part])}" for part, found in logprobs[name].items()
-        )
-        print(f"{name:12}{''.join(cells)}  {', '.join(gaps)}", flush=True)
+        print(f"{name:12}{''.join(cells)}")
+    print("Logprob gaps")
+    for (first, ours), (second, theirs) in itertools.combinations(logprobs.items(), 2):
+        gaps = (f"{part} {gap(ours[part], theirs[part])}" for part in ours)
+        print(f"{first:12}{second:12}{', '.join(gaps)}", flush=True)
 
 
 def list_kernels(contestant: Contestant, cases: Cases) -> None:
