@@ -15,6 +15,7 @@ mod kernel;
 mod memo;
 mod op;
 mod ops;
+mod page_table;
 mod sample;
 mod settings;
 mod tensor;
@@ -28,6 +29,7 @@ pub use error::{Error, Result};
 pub use format::{Format, Operand};
 pub use half::{bf16, f16};
 pub use ops::public::*;
+pub use page_table::PageTable;
 pub use settings::Settings;
 pub use tensor::{Device, Tensor, TensorMut};
 

@@ -33,5 +33,5 @@ operations! {
     route { Route }
     moe { Moe, Activation }
     sublayer {}
-    attention { Attention, Causal }
+    attention { Attention, Causal, PagedAttention, LatentAttention }
 }

@@ -1,9 +1,10 @@
 //! What the attention kernels are told.
 
-use super::job::{Heads, Offsets};
+use super::job::Heads;
 use crate::DType;
 use crate::cuda::tensor_map::TensorMap;
 use crate::jit::kernel_struct;
+use crate::tensor::Matrices;
 
 kernel_struct! {
     pub(crate) struct HeadsView {
@@ -32,8 +33,8 @@ kernel_struct! {
     }
 }
 
-impl From<Offsets> for OffsetsView {
-    fn from(Offsets { entries, .. }: Offsets) -> Self {
+impl From<Matrices> for OffsetsView {
+    fn from(entries: Matrices) -> Self {
         let entry_bytes = (entries.col_stride * entries.dtype.size()) as u64;
         Self { address: entries.address, entry_bytes, is_i64: (entries.dtype == DType::I64).into() }
     }

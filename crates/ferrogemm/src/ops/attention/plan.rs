@@ -3,7 +3,7 @@
 use super::kernel::{AttentionKernel, AttentionTiling};
 use super::parameters::Work;
 
-use super::job::{AttentionJob, Heads};
+use super::job::{AttentionJob, Heads, KeyIndex};
 use crate::cuda::driver::Launch;
 use crate::device::{KernelPath, Resources};
 use crate::kernel::VECTOR_BYTES;
@@ -34,9 +34,14 @@ pub(crate) fn plan(
     resources: &Resources,
     settings: Settings,
 ) -> Result<AttentionPlan> {
+    let is_cached = matches!(job.keys, KeyIndex::Paged(_) | KeyIndex::Sparse(_));
+    let has_options = job.window.is_some() || job.soft_cap.is_some() || job.sinks.is_some();
+    if is_cached || has_options || ![64, 128].contains(&job.head_size) {
+        return Err(Error::Unsupported("this form of attention runs only on the CPU".into()));
+    }
     let tiling = choose_tiling(job, resources, settings.forced)?;
     let [batch, heads, queries] = job.query.shape;
-    let sequences = job.offsets.map_or(0, |[offsets, _]| offsets.sequences);
+    let sequences = job.query_offsets.map_or(0, |_| job.sequences);
     let units_of = |rows: usize| {
         let per_head =
             if sequences == 0 { queries.div_ceil(rows) } else { sequences + queries / rows };
@@ -68,8 +73,11 @@ pub(crate) fn plan(
         ..Launch::new(blocks, tiling.threads(), settings)
     };
 
-    let [query_offsets, key_offsets] =
-        job.offsets.map(|offsets| offsets.map(Into::into)).unwrap_or_default();
+    let query_offsets = job.query_offsets.map(Into::into).unwrap_or_default();
+    let key_offsets = match job.keys {
+        KeyIndex::Ragged(offsets) => offsets.into(),
+        _ => Default::default(),
+    };
     let work = Work {
         out: job.out.into(),
         lse: job.lse.map(Into::into).unwrap_or_default(),
@@ -110,10 +118,10 @@ fn choose_tiling(
     let [batch, heads, queries] = job.query.shape;
     let time = |tiling: &AttentionTiling| {
         let rows = tiling.rows as usize;
-        let per_head = match job.offsets {
+        let per_head = match job.query_offsets {
             None => queries.div_ceil(rows),
             // A sequence's last tile is half full on average.
-            Some([offsets, _]) => (queries / rows + offsets.sequences / 2).max(offsets.sequences),
+            Some(_) => (queries / rows + job.sequences / 2).max(job.sequences),
         };
         let rounds = per_head.saturating_mul(batch * heads).div_ceil(resources.sms as usize);
         rounds.saturating_mul(tiling.cost as usize)
