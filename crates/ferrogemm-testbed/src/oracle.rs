@@ -161,3 +161,29 @@ pub fn dequantize(factor: &Factor, dtype: DType) -> Array {
     let scaled = factor.scaled();
     Array::from_fn(dtype, &scaled.shape, |index| round(scaled.values[index], DType::F32))
 }
+
+/// What attention gives one query.
+pub struct Attended {
+    pub exact: Vec<f64>,
+    /// With the weights and the result, and nothing else, rounded to 16 bits.
+    pub rounded: Vec<f64>,
+    pub log_sum_exp: f64,
+}
+
+impl Attended {
+    /// Each of the `values` has a score and `size` elements. A `sink` of -inf is none.
+    pub fn new(scores: &[f64], sink: f64, values: &[&[f64]], size: usize, dtype: DType) -> Self {
+        let largest = scores.iter().copied().fold(sink.max(f64::MIN), f64::max);
+        let weight_of = |score: &f64| (score - largest).exp();
+        let sum = scores.iter().map(weight_of).sum::<f64>() + weight_of(&sink);
+        let (mut exact, mut rounded) = (vec![0.0; size], vec![0.0; size]);
+        for (weight, value) in scores.iter().map(weight_of).zip(values) {
+            for (totals, weight) in [(&mut exact, weight), (&mut rounded, round(weight, dtype))] {
+                let share = weight / sum;
+                totals.iter_mut().zip(*value).for_each(|(total, value)| *total += share * value);
+            }
+        }
+        rounded.iter_mut().for_each(|total| *total = round(*total, dtype));
+        Self { exact, rounded, log_sum_exp: largest + sum.ln() }
+    }
+}

@@ -1,213 +1,207 @@
-//! One attention call, and what float64 makes of it.
+//! One attention call, and its data apart from any layout.
 
 use std::ops::Range;
 
-use ferrogemm::DType::{F16, F32, I32};
+use ferrogemm::DType::{BF16, E4M3, F16, F32};
 use ferrogemm::internals::AttentionTiling;
-use ferrogemm::{Attention, Causal, DType, Stream, Tensor};
-use ferrogemm_suite::oracle::round;
-use ferrogemm_suite::{Array, Data, Layout, Placed, Rng, forcing};
+use ferrogemm::{Causal, DType};
+use ferrogemm_suite::{Array, Data, Layout, Rng};
 
-/// Ragged tensors have this many tokens of NaN before the first sequence and after the last.
-const MARGIN: usize = 3;
+use super::cache::{Cache, Stored, Table};
+
+/// The latent values of an MLA key, and those with its RoPE.
+pub const LATENT: usize = 512;
+pub const JOINED: usize = 576;
+/// The values that share a scale in [`Stored::ScaledFp8`].
+const SCALED: usize = 128;
 
 #[derive(Clone, Debug)]
 pub struct Case {
     pub dtype: DType,
+    /// Of the queries and keys. [`JOINED`] means MLA.
     pub head_size: usize,
-    /// `None` for ragged sequences.
-    pub batch: Option<usize>,
     /// Of queries, and of keys.
     pub heads: [usize; 2],
-    /// Queries and keys of each ragged sequence, or of all the batch.
+    /// Queries and keys of each sequence. A sparse one has one query, and so many indices.
     pub lengths: Vec<[usize; 2]>,
+    /// Whether offsets divide the sequences, instead of a batch axis.
+    pub is_ragged: bool,
+    pub cache: Option<Cache>,
     pub causal: Option<Causal>,
     pub scale: Option<f32>,
-    /// Of the query, key, value and both outputs.
+    pub window: Option<usize>,
+    pub soft_cap: Option<f32>,
+    /// The type of the sinks.
+    pub sinks: Option<DType>,
+    pub lse_base2: bool,
+    /// Of the query, key, value and both outputs. With a cache, the middle two are the table's.
     pub layouts: [Layout; 4],
     pub tiling: Option<AttentionTiling>,
 }
 
-impl Case {
-    pub fn dense(head_size: usize, lengths: [usize; 2]) -> Self {
-        Self { batch: Some(1), ..Self::ragged(head_size, &[lengths]) }
-    }
+/// Each tensor is `[tokens, heads, size]`, and holds what is stored.
+#[derive(Clone)]
+pub struct Sequence {
+    pub query: Array,
+    pub key: Array,
+    /// Without elements in MLA.
+    pub value: Array,
+    /// Those of [`Stored::ScaledFp8`], and otherwise without elements.
+    pub key_scales: Array,
+    /// The key at each place in the sequence. Only sparse ones skip or repeat any.
+    pub picks: Vec<Option<usize>>,
+}
 
+impl Sequence {
+    pub fn lengths(&self) -> [usize; 2] {
+        [self.query.shape[0], self.key.shape[0]]
+    }
+}
+
+impl Case {
     pub fn ragged(head_size: usize, lengths: &[[usize; 2]]) -> Self {
-        let (lengths, layouts) = (lengths.to_vec(), [Layout::ROWS; 4]);
-        let (batch, causal, scale, tiling) = (None, None, None, None);
         Self {
             dtype: F16,
             head_size,
-            batch,
             heads: [1, 1],
-            lengths,
-            causal,
-            scale,
-            layouts,
-            tiling,
+            lengths: lengths.to_vec(),
+            is_ragged: true,
+            cache: None,
+            causal: None,
+            scale: None,
+            window: None,
+            soft_cap: None,
+            sinks: None,
+            lse_base2: false,
+            layouts: [Layout::ROWS; 4],
+            tiling: None,
         }
     }
 
-    /// Of the queries for side 0, and of the keys for side 1.
-    fn offsets(&self, side: usize) -> Vec<usize> {
-        let mut offsets = vec![if self.batch.is_none() { MARGIN } else { 0 }];
-        self.lengths
-            .iter()
-            .for_each(|lengths| offsets.push(offsets.last().unwrap() + lengths[side]));
-        offsets
+    pub fn dense(head_size: usize, lengths: [usize; 2]) -> Self {
+        Self::ragged(head_size, &[]).batch(1, lengths)
     }
 
-    /// The query, key and value. A dense batch and its heads share the first axis.
-    pub fn generate(&self) -> [Array; 3] {
+    /// BF16 in a cache, without sequences yet.
+    pub fn paged(head_size: usize, heads: [usize; 2], cache: Cache) -> Self {
+        let is_sparse = matches!(cache.table, Table::Indices { .. });
+        let causal = (!is_sparse).then_some(Causal::BottomRight);
+        Self { dtype: BF16, heads, cache: Some(cache), causal, ..Self::ragged(head_size, &[]) }
+    }
+
+    pub fn latent(heads: usize, cache: Cache) -> Self {
+        Self { scale: Some(0.05), ..Self::paged(JOINED, [heads, 1], cache) }
+    }
+
+    /// With a batch of equal sequences.
+    pub fn batch(&self, batch: usize, lengths: [usize; 2]) -> Self {
+        self.decoding(lengths[0], &vec![lengths[1]; batch])
+    }
+
+    /// With a batch of sequences that have `tokens` queries each.
+    pub fn decoding(&self, tokens: usize, keys: &[usize]) -> Self {
+        let lengths = keys.iter().map(|&keys| [tokens, keys]).collect();
+        Self { lengths, is_ragged: false, ..self.clone() }
+    }
+
+    /// With ragged sequences.
+    pub fn mixing(&self, lengths: &[[usize; 2]]) -> Self {
+        Self { lengths: lengths.to_vec(), is_ragged: true, ..self.clone() }
+    }
+
+    pub fn is_latent(&self) -> bool {
+        self.head_size == JOINED
+    }
+
+    pub fn is_sparse(&self) -> bool {
+        matches!(self.cache, Some(Cache { table: Table::Indices { .. }, .. }))
+    }
+
+    pub fn value_size(&self) -> usize {
+        match self.head_size {
+            JOINED => LATENT,
+            192 => 128,
+            size => size,
+        }
+    }
+
+    pub fn stored(&self) -> Stored {
+        self.cache.map_or(Stored::Half, |cache| cache.stored)
+    }
+
+    /// What the stored keys and values are multiplied by.
+    pub fn cache_scales(&self) -> [f32; 2] {
+        match self.stored() {
+            Stored::Fp8 if self.is_latent() => [0.7; 2],
+            Stored::Fp8 => [0.7, -0.9],
+            Stored::Half | Stored::ScaledFp8 => [1.0; 2],
+        }
+    }
+
+    /// Among the first four heads' are one that is absent and one that outweighs every key.
+    pub fn sink(&self, head: usize) -> f64 {
+        let sinks = [1.5, f64::NEG_INFINITY, 8.0, -2.25, 3.0];
+        self.sinks.map_or(f64::NEG_INFINITY, |_| sinks[head % sinks.len()])
+    }
+
+    /// The places in a sequence of these `lengths` that one of its queries sees.
+    pub fn visible(&self, [queries, keys]: [usize; 2], query: usize) -> Range<usize> {
+        let end = match self.causal {
+            None => keys,
+            Some(Causal::TopLeft) => query + 1,
+            Some(_) => (keys + query + 1).saturating_sub(queries),
+        };
+        self.window.map_or(0, |window| end.saturating_sub(window)).min(keys)..end.min(keys)
+    }
+
+    pub fn generate(&self) -> Vec<Sequence> {
         let rng = &mut Rng::with_seed(0);
-        [0, 1, 1].map(|side| {
-            let (heads, end) = (self.heads[side], *self.offsets(side).last().unwrap());
-            let shape = match self.batch {
-                Some(batch) => [batch * heads, end, self.head_size],
-                None => [end + MARGIN, heads, self.head_size],
-            };
-            let mut array = Array::random(self.dtype, &shape, Data::Gaussian, rng);
-            if self.batch.is_none() {
-                array.values[..MARGIN * heads * self.head_size].fill(f64::NAN);
-                array.values[end * heads * self.head_size..].fill(f64::NAN);
+        let stored = if self.stored() == Stored::Half { self.dtype } else { E4M3 };
+        let value_size = if self.is_latent() { 0 } else { self.value_size() };
+        let scales = if self.stored() == Stored::ScaledFp8 { LATENT / SCALED } else { 0 };
+        let sequence = |&[queries, keys]: &[usize; 2]| {
+            let mut random = |dtype, shape: [_; 3]| Array::random(dtype, &shape, Data::Gaussian, rng);
+            Sequence {
+                query: random(self.dtype, [queries, self.heads[0], self.head_size]),
+                key: random(stored, [keys, self.heads[1], self.head_size]),
+                value: random(stored, [keys, self.heads[1], value_size]),
+                key_scales: Array::from_fn(F32, &[keys, 1, scales], |_| 0.25 + rng.f64()),
+                picks: self.picks(keys, rng),
             }
-            array
-        })
+        };
+        self.lengths.iter().map(sequence).collect()
     }
 
-    /// The shape and strides that give a dense tensor its batch axis back.
-    fn unfolded(&self, tensor: &Tensor<'_>, side: usize) -> [Vec<usize>; 2] {
-        let (mut shape, mut strides) = (tensor.shape().to_vec(), tensor.strides().to_vec());
-        if let Some(batch) = self.batch {
-            shape.splice(..1, [batch, self.heads[side]]);
-            strides.insert(0, self.heads[side] * strides[0]);
+    fn picks(&self, keys: usize, rng: &mut Rng) -> Vec<Option<usize>> {
+        if !self.is_sparse() {
+            return (0..keys).map(Some).collect();
         }
-        [shape, strides]
+        // A run of absent keys that covers whole tiles, at the start or further on.
+        let start = if rng.bool() { 0 } else { rng.usize(..=keys) };
+        let gap = start..start + if keys > 150 { 130 } else { 0 };
+        let pick = |place| match rng.u8(..8) {
+            _ if gap.contains(&place) => None,
+            0 => None,
+            1 => Some(rng.usize(..keys)),
+            _ => Some(place),
+        };
+        (0..keys).map(pick).collect()
     }
 
-    /// The output and the log-sum-exp.
-    pub fn run(&self, stream: &Stream, inputs: &[Array; 3]) -> [Array; 2] {
-        let placed =
-            [0, 1, 2].map(|index| Placed::input(stream, &inputs[index], self.layouts[index]));
-        let [query, key, value] = [0, 1, 2].map(|index| {
-            let tensor = placed[index].tensor();
-            let [shape, strides] = self.unfolded(&tensor, index.min(1));
-            tensor.as_strided(0, &shape, &strides).unwrap()
-        });
-        let offsets = [0, 1].map(|side| {
-            let offsets = self.offsets(side);
-            let array = Array::from_fn(I32, &[offsets.len()], |index| offsets[index] as f64);
-            Placed::input(stream, &array, self.layouts[side])
-        });
-        let mut attention = Attention::new(query, key, value);
-        if self.batch.is_none() {
-            attention = attention.ragged(offsets[0].tensor(), offsets[1].tensor());
-        }
-        attention = self.causal.map_or(attention, |causal| attention.causal(causal));
-        attention = self.scale.map_or(attention, |scale| attention.scale(scale));
-
-        let mut outputs = [(self.dtype, 3), (F32, 2)].map(|(dtype, rank)| {
-            Placed::blank(stream, dtype, &inputs[0].shape[..rank], self.layouts[3])
-        });
-        let [out, lse] = outputs.each_mut().map(|output| {
-            let [shape, strides] = self.unfolded(&output.tensor(), 0);
-            output.tensor_mut().as_strided(0, &shape, &strides).unwrap()
-        });
-        attention.run_with_lse(&forcing(stream, self.tiling), out, lse).unwrap();
-        outputs.each_ref().map(Placed::read)
-    }
-
-    /// Each query, as the index of its row, with its head of keys and the keys that it sees.
-    fn queries(&self) -> Vec<(usize, usize, Range<usize>)> {
-        let (offsets, mut queries) = ([0, 1].map(|side| self.offsets(side)), Vec::new());
-        for head in 0..self.batch.unwrap_or(1) * self.heads[0] {
-            for (sequence, &[rows, keys]) in self.lengths.iter().enumerate() {
-                queries.extend((0..rows).map(|row| {
-                    let visible = match self.causal {
-                        None => keys,
-                        Some(Causal::TopLeft) => keys.min(row + 1),
-                        Some(_) => (keys + row + 1).saturating_sub(rows),
-                    };
-                    let (index, first) =
-                        (self.row_index(0, head, offsets[0][sequence] + row), offsets[1][sequence]);
-                    (index, head / (self.heads[0] / self.heads[1]), first..first + visible)
-                }));
+    /// The keys and values that the stored ones stand for, unrounded.
+    pub fn dequantize(&self, sequence: &Sequence) -> [Array; 2] {
+        let mut arrays = [sequence.key.clone(), sequence.value.clone()];
+        for (array, scale) in arrays.iter_mut().zip(self.cache_scales()) {
+            if scale != 1.0 {
+                array.values.iter_mut().for_each(|value| *value *= f64::from(scale));
             }
         }
-        queries
-    }
-
-    fn row_index(&self, side: usize, head: usize, token: usize) -> usize {
-        if self.batch.is_some() {
-            head * self.lengths[0][side] + token
-        } else {
-            token * self.heads[side] + head
-        }
-    }
-
-    /// The error may be twice that of rounding the weights and the result, and nothing else, to 16 bits.
-    pub fn check(&self, stream: &Stream) {
-        let (inputs, size) = (self.generate(), self.head_size);
-        let ([out, lse], [query, key, value]) = (self.run(stream, &inputs), &inputs);
-        let scale = self.scale.map_or((size as f64).powf(-0.5), f64::from);
-        let (mut errors, mut rounding_errors) = (Vec::new(), Vec::new());
-        let queries = self.queries();
-        for (index, key_head, keys) in queries.iter().cloned() {
-            let rows = keys.map(|token| self.row_index(1, key_head, token) * size);
-            let dot = |at: usize| {
-                key.values[at..][..size]
-                    .iter()
-                    .zip(&query.values[index * size..])
-                    .map(|(a, b)| a * b)
-                    .sum::<f64>()
-            };
-            let scores: Vec<_> = rows.clone().map(|at| scale * dot(at)).collect();
-            let largest = scores.iter().copied().fold(f64::MIN, f64::max);
-            let sum: f64 = scores.iter().map(|score| (score - largest).exp()).sum();
-            let (mut exact, mut rounded) = (vec![0.0; size], vec![0.0; size]);
-            for (at, score) in rows.zip(scores) {
-                let weight = (score - largest).exp();
-                for (totals, share) in
-                    [(&mut exact, weight / sum), (&mut rounded, round(weight, self.dtype) / sum)]
-                {
-                    totals
-                        .iter_mut()
-                        .zip(&value.values[at..])
-                        .for_each(|(total, value)| *total += share * value);
-                }
-            }
-            let (found, expected) = (lse.values[index], largest + sum.ln());
-            let is_close =
-                (found - expected).abs() <= 1e-4 * (1.0 + scale.abs()) && expected.is_finite();
-            assert!(
-                found == expected || is_close,
-                "row {index} has a log-sum-exp of {found}, not {expected}"
-            );
-            for ((found, exact), rounded) in
-                out.values[index * size..].iter().zip(exact).zip(rounded)
-            {
-                let tolerance = if self.dtype == F16 { 1e-3 } else { 8e-3 } * (1.0 + exact.abs());
-                assert!((found - exact).abs() <= tolerance, "row {index} has {found}, not {exact}");
-                errors.push(found - exact);
-                rounding_errors.push(round(rounded, self.dtype) - exact);
+        let scales = sequence.key_scales.values.chunks(LATENT / SCALED);
+        for (key, scales) in arrays[0].values.chunks_mut(JOINED).zip(scales) {
+            for (values, scale) in key.chunks_mut(SCALED).zip(scales) {
+                values.iter_mut().for_each(|value| *value *= scale);
             }
         }
-        for power in [2, 16] {
-            let norm = |errors: &[f64]| {
-                errors
-                    .iter()
-                    .map(|error| error.powi(power))
-                    .sum::<f64>()
-                    .powf(1.0 / f64::from(power))
-            };
-            let (found, least) = (norm(&errors), norm(&rounding_errors));
-            assert!(
-                found <= 2.0 * least,
-                "the error's {power}-norm is {found}; rounding gives {least}"
-            );
-        }
-        let written = |array: &Array| array.values.iter().filter(|value| !value.is_nan()).count();
-        assert_eq!([written(&out), written(&lse)], [queries.len() * size, queries.len()]);
+        arrays
     }
 }
