@@ -166,7 +166,10 @@ impl Workspace {
             // SAFETY: the row is one of the queries.
             unsafe { read_row(&job.query, query_rope, CacheFormat::Plain, place_of(row), line) };
         }
-        let totals = &mut totals[..rows * value_size];
+        // Small products are summed in other orders, so each has whole steps of keys and two rows
+        // or more. A row's bits then depend on nothing but its own keys.
+        let padded_rows = rows.max(2);
+        let totals = &mut totals[..padded_rows * value_size];
         totals.fill(0.0);
         let mut softmaxes = [Softmax { largest: f32::MIN, sum: 0.0 }; TILE_ROWS];
 
@@ -186,24 +189,25 @@ impl Workspace {
                     // SAFETY: places lie inside the keys.
                     unsafe { read_row(source, rope, format, [batch, key_head, row], line) };
                 }
+                operand[count * size..TILE_KEYS * size].fill(0.0);
             };
             read(&job.key, key_rope, head_size, operand);
-            let scores = &mut scores[..rows * count];
+            let scores = &mut scores[..padded_rows * TILE_KEYS];
             scores.fill(0.0);
             let by_rows = [head_size, 1];
             add_product(
-                [rows, count, head_size],
+                [padded_rows, TILE_KEYS, head_size],
                 (queries, by_rows),
                 (operand, by_rows),
                 scores,
-                count,
+                TILE_KEYS,
             );
             if let Some(factor) = job.cap_factor() {
                 scores.iter_mut().for_each(|score| *score = (*score * factor).tanh());
             } else if job.negates() {
                 scores.iter_mut().for_each(|score| *score = -*score);
             }
-            for (row, scores) in scores.chunks_exact_mut(count).enumerate() {
+            for (row, scores) in scores.chunks_exact_mut(TILE_KEYS).take(rows).enumerate() {
                 // Absent keys shift the others, but only where none is hidden.
                 let visible = tile.visible(job, tile.rows.start + row);
                 let [from, to] =
@@ -219,8 +223,8 @@ impl Workspace {
             if key_rope.is_none() {
                 read(&job.value, None, value_size, operand);
             }
-            let (weights, values) = ((&*scores, [count, 1]), (&operand[..], [1, stride]));
-            add_product([rows, value_size, count], weights, values, totals, value_size);
+            let (weights, values) = ((&*scores, [TILE_KEYS, 1]), (&operand[..], [1, stride]));
+            add_product([padded_rows, value_size, TILE_KEYS], weights, values, totals, value_size);
         }
 
         let results = totals.chunks_exact_mut(value_size).zip(softmaxes);
