@@ -6,7 +6,7 @@ use std::sync::Arc;
 use ferrogemm::DType::{BF16, E4M3, F32, I32};
 use ferrogemm::internals::Recorder;
 use ferrogemm::{
-    Block, Buffer, DType, Dequantize, DeviceSpec, Einsum, Element, Error, GappedGemm, Gemm,
+    Attention, Causal, LatentAttention, PageTable, PagedAttention, Block, Buffer, DType, Dequantize, DeviceSpec, Einsum, Element, Error, GappedGemm, Gemm,
     GroupedGemm, KGroupedGemm, KGroups, Moe, Operand, PrenormGemm, Quantize, Result, RmsNorm,
     Route, RowGroups, Stream, Tensor, TensorMut, bf16,
 };
@@ -53,6 +53,8 @@ struct Draw<'s> {
     /// Each output's memory, and where its elements lie there.
     outputs: Vec<(usize, Vec<usize>)>,
     next_address: u64,
+    /// Whether the next view's rows are contiguous and aligned.
+    is_cache: bool,
 }
 
 fn places(shape: &[usize], strides: &[usize], offset: usize) -> Vec<usize> {
@@ -68,7 +70,7 @@ impl<'s> Draw<'s> {
     fn new(stream: &'s Stream, is_vast: bool, seed: u64, layout_seed: u64) -> Self {
         let [rng, layouts] = [seed, !layout_seed].map(Rng::with_seed);
         let (memories, outputs) = (Vec::new(), Vec::new());
-        Self { stream, is_vast, rng, layouts, memories, outputs, next_address: 0 }
+        Self { stream, is_vast, rng, layouts, memories, outputs, next_address: 0, is_cache: false }
     }
 
     fn sizes<const COUNT: usize>(&mut self) -> [usize; COUNT] {
@@ -83,20 +85,26 @@ impl<'s> Draw<'s> {
     /// `None` if no device has room for it. The view must not outlive `self`.
     fn view(&mut self, dtype: DType, shape: &[usize], is_output: bool) -> Option<Tensor<'s>> {
         let is_empty = shape.contains(&0);
-        let repeats: Vec<_> = shape.iter().map(|_| !is_output && self.rng.u8(..5) == 0).collect();
+        let mut repeats: Vec<_> = shape.iter().map(|_| !is_output && self.rng.u8(..5) == 0).collect();
         let mut order: Vec<_> = (0..shape.len()).collect();
         self.layouts.shuffle(&mut order);
+        let is_cache = std::mem::take(&mut self.is_cache);
+        if is_cache {
+            order.sort_by_key(|axis| axis + 1 != shape.len());
+            repeats[shape.len() - 1] = false;
+        }
         let (mut strides, mut span) = (vec![0; shape.len()], usize::from(!is_empty));
         for axis in order {
             if is_empty || shape[axis] == 1 {
                 strides[axis] = self.layouts.choice(WILD_STRIDES).unwrap();
             } else if !repeats[axis] {
                 let alignment = if span == 1 { [1, 1, 1, 2] } else { [1, 16, 16, 16] };
-                strides[axis] = span.next_multiple_of(self.layouts.choice(alignment).unwrap());
+                let alignment = if is_cache { 1 } else { self.layouts.choice(alignment).unwrap() };
+ strides[axis] = span.next_multiple_of(alignment);
                 span += strides[axis].checked_mul(shape[axis] - 1)?.min(MOST_ELEMENTS);
             }
         }
-        let offset = usize::from(self.layouts.u8(..4) == 0);
+        let offset = usize::from(!is_cache && self.layouts.u8(..4) == 0);
         if self.is_vast {
             self.next_address += 1 << 44;
             let address = self.next_address + (offset * dtype.size()) as u64;
@@ -146,6 +154,11 @@ impl<'s> Draw<'s> {
         self.view(dtype, shape, false)
     }
 
+    fn cache(&mut self, shape: &[usize]) -> Option<Tensor<'s>> {
+        self.is_cache = true;
+        self.input(BF16, shape)
+    }
+
     fn output(&mut self, dtype: DType, shape: &[usize]) -> Option<TensorMut<'s>> {
         // SAFETY: the memory is this view's alone.
         self.view(dtype, shape, true).map(|view| unsafe { TensorMut::assume_writable(view) })
@@ -178,7 +191,7 @@ impl<'s> Draw<'s> {
 type Call = fn(&mut Draw<'_>) -> Option<Result<()>>;
 
 /// With how far results may differ, relative to the largest.
-const CALLS: [(&str, Call, f32); 11] = [
+const CALLS: [(&str, Call, f32); 14] = [
     ("gemm", gemm, 0.0),
     ("grouped", grouped, 0.0),
     ("k_grouped", k_grouped, 0.0),
@@ -190,6 +203,9 @@ const CALLS: [(&str, Call, f32); 11] = [
     ("rms_norm", rms_norm, 1e-6),
     ("route", route, 1e-6),
     ("moe", moe, 0.1),
+    ("attention", attention, 0.02),
+    ("paged_attention", paged_attention, 0.02),
+    ("sparse_attention", sparse_attention, 0.02),
 ];
 
 fn gemm(draw: &mut Draw<'_>) -> Option<Result<()>> {
@@ -307,6 +323,33 @@ fn moe(draw: &mut Draw<'_>) -> Option<Result<()>> {
         draw.operand(E4M3, &[experts, hidden, inner], 128)?,
     );
     Some(moe.run(draw.stream, draw.output(F32, &[tokens, hidden])?))
+}
+
+fn attention(draw: &mut Draw<'_>) -> Option<Result<()>> {
+    let (batch, group, [queries, keys]) = (draw.count(), draw.count(), draw.sizes());
+    let (shape, of_keys) = ([batch, group, queries, 128], [batch, 1, keys, 128]);
+    let (query, key) = (draw.input(BF16, &shape)?, draw.input(BF16, &of_keys)?);
+    let attention = Attention::new(query, key, draw.input(BF16, &of_keys)?).causal(Causal::BottomRight);
+    Some(attention.run(draw.stream, draw.output(BF16, &shape)?))
+}
+
+fn paged_attention(draw: &mut Draw<'_>) -> Option<Result<()>> {
+    let (tokens, group, pages, [batch, size, listed]) = (draw.count(), draw.count(), draw.count(), draw.sizes());
+    // A length of i32::MAX takes every listed page.
+    let listed = if draw.is_vast { listed } else { listed.min(3) };
+    let batch = if draw.is_vast { batch } else { batch.min(16) };
+    let (shape, of_cache) = ([batch, tokens, group, 128], [pages, size.max(1), 1, 128]);
+    let table = PageTable::dense(draw.input(I32, &[batch, listed])?, draw.input(I32, &[batch])?);
+    let (query, keys) = (draw.input(BF16, &shape)?, draw.cache(&of_cache)?);
+    let attention = PagedAttention::new(query, keys, draw.cache(&of_cache)?, table).sinks(draw.input(F32, &[group])?);
+    Some(attention.run(draw.stream, draw.output(BF16, &shape)?))
+}
+
+fn sparse_attention(draw: &mut Draw<'_>) -> Option<Result<()>> {
+    let (tokens, pages, [heads, size, k]) = (draw.count(), draw.count(), draw.sizes());
+    let (query, cache) = (draw.input(BF16, &[tokens, heads, 576])?, draw.cache(&[pages, size.min(1 << 24), 576])?);
+    let attention = LatentAttention::sparse(query, cache, draw.input(I32, &[tokens, k])?, 0.02);
+    Some(attention.run(draw.stream, draw.output(BF16, &[tokens, heads, 512])?))
 }
 
 /// The target, under one layout, against the CPU under another.

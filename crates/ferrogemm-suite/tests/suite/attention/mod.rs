@@ -3,7 +3,6 @@
 //! Each type, head size, cache format and option is a kernel to compile, as is having more than 64
 //! rows of tokens and grouped heads. So cases share few of those, and vary all else.
 
-mod bad_input;
 mod bound;
 mod cache;
 mod call;
@@ -12,8 +11,10 @@ mod dense;
 mod latent;
 mod paged;
 mod random;
+mod refusals;
 mod splitting;
 mod tilings;
+mod wild_indices;
 
 use std::env;
 
@@ -22,7 +23,7 @@ use ferrogemm::Stream;
 use ferrogemm::internals::KernelPath;
 use ferrogemm_suite::{Kind, Target, Test, tests};
 
-use self::{bad_input::*, dense::*, latent::*, paged::*, random::*, splitting::*, tilings::*};
+use self::{refusals::*, wild_indices::*, dense::*, latent::*, paged::*, random::*, splitting::*, tilings::*};
 
 pub fn tests() -> Vec<Test> {
     tests![
@@ -31,8 +32,8 @@ pub fn tests() -> Vec<Test> {
             paged_head_sizes, paged_windows_and_sinks, paged_strides, latent_heads_and_phases,
             latent_formats, sparse_indices, split_keys_are_merged, more_sequences_than_threads,
             results_repeat, batch_invariance, random_calls, bad_offsets_stay_inside,
-            bad_calls_are_refused;
-        Kind::KERNELS => every_tiling_gives_the_same_bits;
+            wild_tables_stay_inside, bad_calls_are_refused, bad_options_are_refused, bad_paged_calls_are_refused, bad_latent_calls_are_refused;
+        Kind::KERNELS => every_tiling_gives_the_same_bits, misaligned_caches_are_refused;
         &[Kind::Sim] => heads_in_bands;
         &[Kind::Cpu] => kernels_compile_cleanly, narrow_heads_fit_ada;
     ]

@@ -76,6 +76,7 @@ pub fn batch_invariance(target: &Target) {
         gqa().mixing(&[[1, 140], [20, 530], [2, 3]]),
         windowed().mixing(&[[1, 140], [9, 520]]),
         ragged().mixing(&[[1, 140], [40, 530]]),
+        Case { heads: [1, 1], ..ragged() }.mixing(&[[2, 9], [70, 258]]),
         latent(Table::Csr).mixing(&[[1, 40], [3, 130]]),
         latent(Table::Indices { has_counts: false }).decoding(1, &[200, 100]),
     ];
