@@ -6,9 +6,10 @@ use std::sync::Arc;
 use ferrogemm::DType::{BF16, E4M3, F32, I32};
 use ferrogemm::internals::Recorder;
 use ferrogemm::{
-    Attention, Causal, LatentAttention, PageTable, PagedAttention, Block, Buffer, DType, Dequantize, DeviceSpec, Einsum, Element, Error, GappedGemm, Gemm,
-    GroupedGemm, KGroupedGemm, KGroups, Moe, Operand, PrenormGemm, Quantize, Result, RmsNorm,
-    Route, RowGroups, Stream, Tensor, TensorMut, bf16,
+    Attention, Block, Buffer, Causal, DType, Dequantize, DeviceSpec, Einsum, Element, Error,
+    GappedGemm, Gemm, GroupedGemm, KGroupedGemm, KGroups, LatentAttention, Moe, Operand, PageTable,
+    PagedAttention, PrenormGemm, Quantize, Result, RmsNorm, Route, RowGroups, Stream, Tensor,
+    TensorMut, bf16,
 };
 use ferrogemm_sim::Simulator;
 use ferrogemm_suite::{Kind, Rng, Target, Test, tests};
@@ -85,7 +86,8 @@ impl<'s> Draw<'s> {
     /// `None` if no device has room for it. The view must not outlive `self`.
     fn view(&mut self, dtype: DType, shape: &[usize], is_output: bool) -> Option<Tensor<'s>> {
         let is_empty = shape.contains(&0);
-        let mut repeats: Vec<_> = shape.iter().map(|_| !is_output && self.rng.u8(..5) == 0).collect();
+        let mut repeats: Vec<_> =
+            shape.iter().map(|_| !is_output && self.rng.u8(..5) == 0).collect();
         let mut order: Vec<_> = (0..shape.len()).collect();
         self.layouts.shuffle(&mut order);
         let is_cache = std::mem::take(&mut self.is_cache);
@@ -100,7 +102,7 @@ impl<'s> Draw<'s> {
             } else if !repeats[axis] {
                 let alignment = if span == 1 { [1, 1, 1, 2] } else { [1, 16, 16, 16] };
                 let alignment = if is_cache { 1 } else { self.layouts.choice(alignment).unwrap() };
- strides[axis] = span.next_multiple_of(alignment);
+                strides[axis] = span.next_multiple_of(alignment);
                 span += strides[axis].checked_mul(shape[axis] - 1)?.min(MOST_ELEMENTS);
             }
         }
@@ -329,25 +331,29 @@ fn attention(draw: &mut Draw<'_>) -> Option<Result<()>> {
     let (batch, group, [queries, keys]) = (draw.count(), draw.count(), draw.sizes());
     let (shape, of_keys) = ([batch, group, queries, 128], [batch, 1, keys, 128]);
     let (query, key) = (draw.input(BF16, &shape)?, draw.input(BF16, &of_keys)?);
-    let attention = Attention::new(query, key, draw.input(BF16, &of_keys)?).causal(Causal::BottomRight);
+    let attention =
+        Attention::new(query, key, draw.input(BF16, &of_keys)?).causal(Causal::BottomRight);
     Some(attention.run(draw.stream, draw.output(BF16, &shape)?))
 }
 
 fn paged_attention(draw: &mut Draw<'_>) -> Option<Result<()>> {
-    let (tokens, group, pages, [batch, size, listed]) = (draw.count(), draw.count(), draw.count(), draw.sizes());
+    let (tokens, group, pages, [batch, size, listed]) =
+        (draw.count(), draw.count(), draw.count(), draw.sizes());
     // A length of i32::MAX takes every listed page.
     let listed = if draw.is_vast { listed } else { listed.min(3) };
     let batch = if draw.is_vast { batch } else { batch.min(16) };
     let (shape, of_cache) = ([batch, tokens, group, 128], [pages, size.max(1), 1, 128]);
     let table = PageTable::dense(draw.input(I32, &[batch, listed])?, draw.input(I32, &[batch])?);
     let (query, keys) = (draw.input(BF16, &shape)?, draw.cache(&of_cache)?);
-    let attention = PagedAttention::new(query, keys, draw.cache(&of_cache)?, table).sinks(draw.input(F32, &[group])?);
+    let attention = PagedAttention::new(query, keys, draw.cache(&of_cache)?, table)
+        .sinks(draw.input(F32, &[group])?);
     Some(attention.run(draw.stream, draw.output(BF16, &shape)?))
 }
 
 fn sparse_attention(draw: &mut Draw<'_>) -> Option<Result<()>> {
     let (tokens, pages, [heads, size, k]) = (draw.count(), draw.count(), draw.sizes());
-    let (query, cache) = (draw.input(BF16, &[tokens, heads, 576])?, draw.cache(&[pages, size.min(1 << 24), 576])?);
+    let (query, cache) =
+        (draw.input(BF16, &[tokens, heads, 576])?, draw.cache(&[pages, size.min(1 << 24), 576])?);
     let attention = LatentAttention::sparse(query, cache, draw.input(I32, &[tokens, k])?, 0.02);
     Some(attention.run(draw.stream, draw.output(BF16, &[tokens, heads, 512])?))
 }

@@ -50,13 +50,15 @@ impl Case {
 
     fn attend(&self, sequence: &Sequence, [key, value]: &[Array; 2], at: [usize; 2]) -> Attended {
         let ([token, head], size) = (at, self.head_size);
-        let (query, key_head) = (sequence.query.row(token, head), head * self.heads[1] / self.heads[0]);
+        let (query, key_head) =
+            (sequence.query.row(token, head), head * self.heads[1] / self.heads[0]);
         let scale = self.scale.map_or((size as f64).powf(-0.5), f64::from);
         let value = if self.is_latent() { key } else { value };
         let (mut scores, mut values) = (Vec::new(), Vec::new());
         for &pick in sequence.picks[self.visible(sequence.lengths(), token)].iter().flatten() {
             let score = scale * dot(query, key.row(pick, key_head));
-            scores.push(self.soft_cap.map(f64::from).map_or(score, |cap| cap * (score / cap).tanh()));
+            scores
+                .push(self.soft_cap.map(f64::from).map_or(score, |cap| cap * (score / cap).tanh()));
             values.push(value.row(pick, key_head));
         }
         Attended::new(&scores, self.sink(head), &values, self.value_size(), self.dtype)
@@ -73,7 +75,8 @@ impl Case {
         for Expected { place: [sequence, token, head], exact, half } in expected {
             let place = || format!("sequence {sequence}, token {token}, head {head} ({context})");
             let [out, lse] = results[*sequence].each_ref().map(|array| array.row(*token, *head));
-            let (found, lse) = (lse[0] * if self.lse_base2 { LN_2 } else { 1.0 }, exact.log_sum_exp);
+            let (found, lse) =
+                (lse[0] * if self.lse_base2 { LN_2 } else { 1.0 }, exact.log_sum_exp);
             assert!(
                 found == lse || (found - lse).abs() <= lse_tolerance,
                 "{} has a log-sum-exp of {found}, not {lse}",
@@ -93,7 +96,11 @@ impl Case {
         }
         for power in [2, 16] {
             let norm = |errors: &[f64]| {
-                errors.iter().map(|error| error.powi(power)).sum::<f64>().powf(1.0 / f64::from(power))
+                errors
+                    .iter()
+                    .map(|error| error.powi(power))
+                    .sum::<f64>()
+                    .powf(1.0 / f64::from(power))
             };
             let (found, least) = (norm(&errors), norm(&half_errors));
             let worst = || {

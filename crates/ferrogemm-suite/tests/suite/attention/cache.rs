@@ -22,7 +22,9 @@ pub enum Table {
     Csr,
     /// Without last-page lengths, so for sequences that fill their pages.
     CsrOfFullPages,
-    Indices { has_counts: bool },
+    Indices {
+        has_counts: bool,
+    },
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -127,7 +129,10 @@ impl PlacedCache {
         };
         Self {
             table: cache.table,
-            memories: images.iter().map(|image| Placed::input(stream, image, Layout::ROWS)).collect(),
+            memories: images
+                .iter()
+                .map(|image| Placed::input(stream, image, Layout::ROWS))
+                .collect(),
             views,
             entries: place(shape, rows.concat(), case.layouts[1]),
             offsets: place(vec![offsets.len()], offsets, case.layouts[2]),
@@ -187,7 +192,11 @@ fn blank(case: &Case, cache: Cache, count: usize) -> (Vec<Array>, Vec<View>) {
             views.push(View { memory: images.len(), offset, shape, strides, axes });
             offset += size * heads * width;
         }
-        images.push(Array { dtype, shape: vec![count * page], values: vec![f64::NAN; count * page] });
+        images.push(Array {
+            dtype,
+            shape: vec![count * page],
+            values: vec![f64::NAN; count * page],
+        });
     }
     (images, views)
 }

@@ -116,7 +116,8 @@ impl Case {
         let query = place(0, self.head_size, |sequence| &sequence.query);
         let query = queries.unfold(&query);
         let [query_offsets, key_offsets] = [0, 1].map(|side| {
-            let (offsets, dtype) = (&packings[side].offsets, self.cache.map_or(I32, |c| c.index_type));
+            let (offsets, dtype) =
+                (&packings[side].offsets, self.cache.map_or(I32, |c| c.index_type));
             let array = Array::from_fn(dtype, &[offsets.len()], |index| offsets[index] as f64);
             Placed::input(stream, &array, self.layouts[side])
         });
@@ -144,7 +145,8 @@ impl Case {
         if let Some(cache) = self.cache {
             let placed = PlacedCache::new(stream, self, cache, sequences);
             let (tensors, table) = (placed.tensors(), placed.page_table());
-            let ([key_scale, value_scale], is_causal) = (self.cache_scales(), self.causal.is_some());
+            let ([key_scale, value_scale], is_causal) =
+                (self.cache_scales(), self.causal.is_some());
             let has_scales = cache.stored == Stored::Fp8;
             if self.is_latent() {
                 let ([latent, rope], scale) = (split_rope(query), self.scale.unwrap());
@@ -165,7 +167,8 @@ impl Case {
                 let call = PagedAttention::new(query, tensors[0], tensors[1], table);
                 let call = call.heads_first(cache.heads_first).causal(is_causal);
                 let call = self.scale.map_or(call, |scale| call.scale(scale));
-                let call = if has_scales { call.cache_scales(key_scale, value_scale) } else { call };
+                let call =
+                    if has_scales { call.cache_scales(key_scale, value_scale) } else { call };
                 finish!(offsets.map_or(call, |offsets| call.query_offsets(offsets)));
             }
         } else {
@@ -182,7 +185,11 @@ impl Case {
         let results = (0..sequences.len()).map(take).collect();
         for output in outputs {
             let written = output.values.iter().position(|value| !value.is_nan());
-            assert_eq!(written.map(|at| output.position(at)), None, "written outside every sequence");
+            assert_eq!(
+                written.map(|at| output.position(at)),
+                None,
+                "written outside every sequence"
+            );
         }
         results
     }

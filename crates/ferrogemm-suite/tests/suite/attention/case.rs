@@ -160,7 +160,8 @@ impl Case {
         let value_size = if self.is_latent() { 0 } else { self.value_size() };
         let scales = if self.stored() == Stored::ScaledFp8 { LATENT / SCALED } else { 0 };
         let sequence = |&[queries, keys]: &[usize; 2]| {
-            let mut random = |dtype, shape: [_; 3]| Array::random(dtype, &shape, Data::Gaussian, rng);
+            let mut random =
+                |dtype, shape: [_; 3]| Array::random(dtype, &shape, Data::Gaussian, rng);
             Sequence {
                 query: random(self.dtype, [queries, self.heads[0], self.head_size]),
                 key: random(stored, [keys, self.heads[1], self.head_size]),

@@ -66,16 +66,27 @@ pub fn any_scale(target: &Target) {
 }
 
 pub fn dense_head_sizes(target: &Target) {
-    let base = |dtype, size| Case { dtype, heads: [2, 1], causal: Some(BottomRight), ..Case::ragged(size, &[]) };
-    let cases = [(base(F16, 96), 40), (base(BF16, 192), 70), (base(F16, 256), 9)].map(|(case, tokens)| {
-        [case.batch(1, [tokens, 140]), case.mixing(&[[tokens, 135], [2, 0], [0, 3], [1, 33]])]
-    });
+    let base = |dtype, size| Case {
+        dtype,
+        heads: [2, 1],
+        causal: Some(BottomRight),
+        ..Case::ragged(size, &[])
+    };
+    let cases =
+        [(base(F16, 96), 40), (base(BF16, 192), 70), (base(F16, 256), 9)].map(|(case, tokens)| {
+            [case.batch(1, [tokens, 140]), case.mixing(&[[tokens, 135], [2, 0], [0, 3], [1, 33]])]
+        });
     target.each(stretched(target, cases.concat()), check);
 }
 
 pub fn dense_windows_caps_and_sinks(target: &Target) {
     let sunk = Case { heads: [4, 2], sinks: Some(F32), ..Case::ragged(64, &[]) };
-    let base = |window, causal| Case { window: Some(window), causal: Some(causal), soft_cap: Some(2.5), ..sunk.clone() };
+    let base = |window, causal| Case {
+        window: Some(window),
+        causal: Some(causal),
+        soft_cap: Some(2.5),
+        ..sunk.clone()
+    };
     let cases = [
         sunk.batch(2, [5, 0]),
         Case { sinks: Some(F16), lse_base2: true, ..sunk.mixing(&[[3, 140], [2, 0], [40, 9]]) },

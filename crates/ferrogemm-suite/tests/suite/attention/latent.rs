@@ -30,7 +30,10 @@ pub fn latent_formats(target: &Target) {
     let odd = Cache { is_joined: false, heads_first: true, page_size: 3, ..scaled };
     let cases = [
         Case { dtype: F16, ..Case::latent(16, fp8).decoding(1, &[130, 0, 7]) },
-        Case { dtype: F16, ..Case::latent(8, Cache { is_joined: false, ..fp8 }).decoding(5, &[66]) },
+        Case {
+            dtype: F16,
+            ..Case::latent(8, Cache { is_joined: false, ..fp8 }).decoding(5, &[66])
+        },
         Case::latent(16, scaled).decoding(1, &[130, 0, 7]),
         Case::latent(8, odd).decoding(5, &[66]),
     ];

@@ -23,7 +23,10 @@ use ferrogemm::Stream;
 use ferrogemm::internals::KernelPath;
 use ferrogemm_suite::{Kind, Target, Test, tests};
 
-use self::{refusals::*, wild_indices::*, dense::*, latent::*, paged::*, random::*, splitting::*, tilings::*};
+use self::{
+    dense::*, latent::*, paged::*, random::*, refusals::*, splitting::*, tilings::*,
+    wild_indices::*,
+};
 
 pub fn tests() -> Vec<Test> {
     tests![

@@ -8,7 +8,8 @@ use super::case::Case;
 use super::{check, stretched};
 
 /// Decoding, speculation and a chunk of prefill, between sequences that lack queries, keys or both.
-const MIXED: &[[usize; 2]] = &[[0, 0], [1, 130], [0, 9], [3, 66], [2, 0], [35, 150], [5, 2], [0, 0]];
+const MIXED: &[[usize; 2]] =
+    &[[0, 0], [1, 130], [0, 9], [3, 66], [2, 0], [35, 150], [5, 2], [0, 0]];
 
 pub fn paged_layouts(target: &Target) {
     let caches = [

@@ -16,7 +16,12 @@ const SPARSE: Option<Table> = Some(Table::Indices { has_counts: false });
 fn kernel(table: Option<Table>, head_size: usize, stored: Stored) -> Case {
     let dtype = if head_size == 64 { F16 } else { BF16 };
     let cache = table.map(|table| Cache { stored, ..Cache::new(1, table) });
-    Case { dtype, cache, scale: (head_size == JOINED).then_some(0.05), ..Case::ragged(head_size, &[]) }
+    Case {
+        dtype,
+        cache,
+        scale: (head_size == JOINED).then_some(0.05),
+        ..Case::ragged(head_size, &[])
+    }
 }
 
 /// Those that other tests compile too.
@@ -37,7 +42,8 @@ fn all_kernels() -> Vec<Case> {
     let with_options = |case: Case| {
         (0..16).filter_map(move |bits| {
             let [is_f16, has_window, has_cap, negates] = [1, 2, 4, 8].map(|bit| bits & bit != 0);
-            let is_refused = is_f16 && case.stored() == Stored::ScaledFp8 || has_window && case.is_sparse();
+            let is_refused =
+                is_f16 && case.stored() == Stored::ScaledFp8 || has_window && case.is_sparse();
             (!is_refused).then(|| Case {
                 dtype: if is_f16 { F16 } else { BF16 },
                 window: has_window.then_some(1),

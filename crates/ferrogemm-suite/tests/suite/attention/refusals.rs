@@ -2,7 +2,9 @@
 
 use ferrogemm::Causal::TopLeft;
 use ferrogemm::DType::{BF16, E4M3, E5M2, F16, F32, I32, U8};
-use ferrogemm::{Attention, DType, Error, LatentAttention, PageTable, PagedAttention, Stream, Tensor, TensorMut};
+use ferrogemm::{
+    Attention, DType, Error, LatentAttention, PageTable, PagedAttention, Stream, Tensor, TensorMut,
+};
 use ferrogemm_suite::{Array, Data, Layout, Placed, Rng, Target};
 
 use crate::faults::{assert_blames, assert_lacks_kernel};
@@ -12,17 +14,25 @@ struct Zeros(Vec<Placed>);
 
 impl Zeros {
     fn new(stream: &Stream) -> Self {
-        let place = |dtype| Placed::input(stream, &Array::filled(dtype, &[1 << 13], 0.0), Layout::ROWS);
+        let place =
+            |dtype| Placed::input(stream, &Array::filled(dtype, &[1 << 13], 0.0), Layout::ROWS);
         Self([BF16, F16, F32, E4M3, E5M2, U8, I32].map(place).into())
     }
 
-    fn strided(&self, dtype: DType, offset: usize, shape: &[usize], strides: &[usize]) -> Tensor<'_> {
+    fn strided(
+        &self,
+        dtype: DType,
+        offset: usize,
+        shape: &[usize],
+        strides: &[usize],
+    ) -> Tensor<'_> {
         let memory = self.0.iter().find(|placed| placed.initial.dtype == dtype).unwrap();
         memory.tensor().as_strided(offset, shape, strides).unwrap()
     }
 
     fn of(&self, dtype: DType, shape: &[usize]) -> Tensor<'_> {
-        let strides: Vec<_> = (1..=shape.len()).map(|axis| shape[axis..].iter().product()).collect();
+        let strides: Vec<_> =
+            (1..=shape.len()).map(|axis| shape[axis..].iter().product()).collect();
         self.strided(dtype, 0, shape, &strides)
     }
 
@@ -86,7 +96,6 @@ pub fn bad_calls_are_refused(target: &Target) {
     out.read().assert_equals(&out.initial);
 }
 
-
 pub fn bad_options_are_refused(target: &Target) {
     let (stream, zeros) = (&target.stream, Zeros::new(&target.stream));
     let x = zeros.of(F16, &[4, 5, 64]);
@@ -116,14 +125,17 @@ pub fn bad_options_are_refused(target: &Target) {
 pub fn bad_paged_calls_are_refused(target: &Target) {
     let (stream, zeros) = (&target.stream, Zeros::new(&target.stream));
     let integers = |shape: &[usize]| zeros.of(I32, shape);
-    let (query, cache, table) = (zeros.of(F16, &[2, 4, 64]), zeros.of(F16, &[3, 5, 2, 64]), zeros.table());
+    let (query, cache, table) =
+        (zeros.of(F16, &[2, 4, 64]), zeros.of(F16, &[3, 5, 2, 64]), zeros.table());
     let with_query = |query| PagedAttention::new(query, cache, cache, table);
     let with_cache = |cache| PagedAttention::new(query, cache, cache, table);
     let with_values = |values| PagedAttention::new(query, cache, values, table);
     let with_table = |table| PagedAttention::new(query, cache, cache, table);
     let dense = |pages, lengths| with_table(PageTable::dense(pages, lengths));
-    let csr = |offsets, pages, last| with_table(PageTable::csr(integers(offsets), integers(pages), last));
-    let (call, spaced) = (with_query(query), zeros.strided(F16, 0, &[3, 5, 2, 64], &[0, 256, 128, 2]));
+    let csr =
+        |offsets, pages, last| with_table(PageTable::csr(integers(offsets), integers(pages), last));
+    let (call, spaced) =
+        (with_query(query), zeros.strided(F16, 0, &[3, 5, 2, 64], &[0, 256, 128, 2]));
     let calls = [
         ("query", with_query(zeros.of(F32, &[2, 4, 64]))),
         ("query", with_query(zeros.of(F16, &[4, 64]))),
@@ -170,8 +182,10 @@ pub fn bad_paged_calls_are_refused(target: &Target) {
 
 pub fn bad_latent_calls_are_refused(target: &Target) {
     let (stream, zeros) = (&target.stream, Zeros::new(&target.stream));
-    let (half, integers) = (|shape: &[usize]| zeros.of(BF16, shape), |shape: &[usize]| zeros.of(I32, shape));
-    let (query, cache, scaled) = (half(&[2, 4, 576]), half(&[3, 2, 576]), zeros.of(U8, &[3, 2, 656]));
+    let (half, integers) =
+        (|shape: &[usize]| zeros.of(BF16, shape), |shape: &[usize]| zeros.of(I32, shape));
+    let (query, cache, scaled) =
+        (half(&[2, 4, 576]), half(&[3, 2, 576]), zeros.of(U8, &[3, 2, 656]));
     let paged = |query, cache| LatentAttention::paged(query, cache, zeros.table(), 0.1);
     let sparse = |query, cache, indices| LatentAttention::sparse(query, cache, indices, 0.1);
     let (indices, apart) = (integers(&[2, 7]), half(&[3, 2, 512]));
@@ -189,7 +203,10 @@ pub fn bad_latent_calls_are_refused(target: &Target) {
         ("cache", paged(query, zeros.of(F16, &[3, 2, 576]))),
         ("cache", paged(query, zeros.of(U8, &[3, 2, 576]))),
         ("cache", paged(query, zeros.strided(U8, 0, &[3, 2, 656], &[1314, 657, 1]))),
-        ("cache", sparse(query, zeros.strided(BF16, 0, &[1 << 16, 1 << 16, 576], &[0, 0, 1]), indices)),
+        (
+            "cache",
+            sparse(query, zeros.strided(BF16, 0, &[1 << 16, 1 << 16, 576], &[0, 0, 1]), indices),
+        ),
         ("cache_rope", paged(query, apart).cache_rope(half(&[3, 1, 64]))),
         ("cache_rope", paged(query, apart).cache_rope(zeros.of(E4M3, &[3, 2, 64]))),
         ("cache_rope", paged(query, scaled).cache_rope(half(&[3, 2, 64]))),

@@ -18,7 +18,7 @@ pub fn bad_offsets_stay_inside(target: &Target) {
     ];
     target.each(0..offsets.len(), |target, &index| {
         for stream in streams(target, None) {
- let stream = &stream;
+            let stream = &stream;
             let ones = Placed::input(stream, &Array::filled(F16, &[150, 1, 64], 1.0), Layout::ROWS);
             let [of_queries, of_keys] = [index, (index + 1) % offsets.len()].map(|index| {
                 let (dtype, values) = offsets[index];
@@ -44,7 +44,22 @@ pub fn bad_offsets_stay_inside(target: &Target) {
 /// The same for every kind of table, in caches of five pages and of none.
 pub fn wild_tables_stay_inside(target: &Target) {
     const TOKENS: usize = 4;
-    let integers = [0.0, 1.0, 2.0, 3.0, 4.0, 5.0, 9.0, 17.0, 80.0, -1.0, 2147483647.0, -2147483648.0, 4294967297.0, -9e18];
+    let integers = [
+        0.0,
+        1.0,
+        2.0,
+        3.0,
+        4.0,
+        5.0,
+        9.0,
+        17.0,
+        80.0,
+        -1.0,
+        2147483647.0,
+        -2147483648.0,
+        4294967297.0,
+        -9e18,
+    ];
     target.each(0..18, |target, &seed| {
         let (is_latent, pages) = (seed % 3 == 2, if seed >= 14 { 0 } else { 5 });
         let [size, value_size] = if is_latent { [JOINED, LATENT] } else { [128; 2] };
@@ -56,11 +71,14 @@ pub fn wild_tables_stay_inside(target: &Target) {
                     let array = Array::from_fn(dtype, shape, |_| rng.choice(integers).unwrap());
                     Placed::input(&stream, &array, Layout::ROWS)
                 });
-            let [query, cache] = [[TOKENS, 8, size], [pages, 16, size]]
-                .map(|shape| Placed::input(&stream, &Array::filled(BF16, &shape, 1.0), Layout::ROWS));
+            let [query, cache] = [[TOKENS, 8, size], [pages, 16, size]].map(|shape| {
+                Placed::input(&stream, &Array::filled(BF16, &shape, 1.0), Layout::ROWS)
+            });
             let [query, cache, entries, lengths, page_offsets, query_offsets] =
-                [&query, &cache, &entries, &lengths, &page_offsets, &query_offsets].map(Placed::tensor);
-            let cache = cache.as_strided(0, &[pages, 16, 1, size], &[16 * size, size, 0, 1]).unwrap();
+                [&query, &cache, &entries, &lengths, &page_offsets, &query_offsets]
+                    .map(Placed::tensor);
+            let cache =
+                cache.as_strided(0, &[pages, 16, 1, size], &[16 * size, size, 0, 1]).unwrap();
             let flat = entries.as_strided(0, &[TOKENS * 9], &[1]).unwrap();
             let table = match seed % 2 {
                 0 => PageTable::dense(entries, lengths),
@@ -68,11 +86,16 @@ pub fn wild_tables_stay_inside(target: &Target) {
             };
             let zeros = Array::filled(BF16, &[TOKENS, 8, value_size], 0.0);
             let mut placed = Placed::output(&stream, &zeros, Layout::ROWS);
-            let (out, paged) = (placed.tensor_mut(), PagedAttention::new(query, cache, cache, table));
+            let (out, paged) =
+                (placed.tensor_mut(), PagedAttention::new(query, cache, cache, table));
             match seed % 9 {
-                2 => LatentAttention::sparse(query, cache, entries, 0.01).counts(lengths).run(&stream, out),
+                2 => LatentAttention::sparse(query, cache, entries, 0.01)
+                    .counts(lengths)
+                    .run(&stream, out),
                 5 => LatentAttention::paged(query, cache, table, 0.01).run(&stream, out),
-                8 => LatentAttention::paged(query, cache, table, 0.01).query_offsets(query_offsets).run(&stream, out),
+                8 => LatentAttention::paged(query, cache, table, 0.01)
+                    .query_offsets(query_offsets)
+                    .run(&stream, out),
                 0 | 1 => paged.run(&stream, out),
                 _ => paged.query_offsets(query_offsets).run(&stream, out),
             }
