@@ -45,13 +45,30 @@ impl<'a> PageTable<'a> {
         [(pages, Some(&self.pages)), offsets, (lengths, self.lengths.as_ref())]
     }
 
+    /// The pages that one sequence can have. It means nothing for shapes that are refused.
+    pub(crate) fn listed(&self) -> usize {
+        self.pages.shape().last().copied().unwrap_or(0)
+    }
+
     /// For so many sequences in a cache of `count` pages that each hold `size` keys.
     pub(crate) fn validate(
         &self,
         sequences: usize,
-        [count, size]: [usize; 2],
+        sizes: [usize; 2],
         device: Device,
     ) -> Result<Pages> {
+        self.validate_by_step(sequences, None, sizes, device).map(|(pages, _)| pages)
+    }
+
+    /// The same, where a dense table may have a length for each of a sequence's `steps` queries.
+    /// Also says whether it has.
+    pub(crate) fn validate_by_step(
+        &self,
+        sequences: usize,
+        steps: Option<usize>,
+        [count, size]: [usize; 2],
+        device: Device,
+    ) -> Result<(Pages, bool)> {
         let tensors @ [(pages_name, _), (offsets_name, _), (lengths_name, _)] = self.tensors();
         for (name, tensor) in tensors {
             tensor.map_or(Ok(()), |tensor| check::input(name, tensor, device, check::INDICES))?;
@@ -67,20 +84,32 @@ impl<'a> PageTable<'a> {
                 check::sizes::<1>(pages_name, &self.pages, "[listed pages]")?[0]
             }
         };
-        if let Some(lengths) = &self.lengths {
-            check::shape(lengths_name, lengths, &[sequences])?;
-        }
+        let is_by_step = match (&self.lengths, steps.filter(|_| self.offsets.is_none())) {
+            (Some(lengths), Some(steps)) if lengths.shape() != [sequences] => {
+                if lengths.shape() != [sequences, steps] {
+                    let expected = format!("shape [{sequences}] or [{sequences}, {steps}]");
+                    return Err(check::wrong_shape(lengths_name, expected, lengths));
+                }
+                true
+            }
+            (Some(lengths), _) => {
+                check::shape(lengths_name, lengths, &[sequences]).map(|()| false)?
+            }
+            (None, _) => false,
+        };
+        let lengths = self.lengths.as_ref().map(Matrices::of);
         if size == 0 {
             return Err(Error::invalid("cache", "pages of at least one key", "pages of none"));
         }
-        Ok(Pages {
+        let pages = Pages {
             table: Matrices::of(&self.pages),
             listed: if count == 0 { 0 } else { listed },
             offsets: self.offsets.as_ref().map(Matrices::of),
-            lengths: self.lengths.as_ref().map(Matrices::of),
+            lengths: lengths.map(|lengths| if is_by_step { lengths.transposed() } else { lengths }),
             size,
             count,
-        })
+        };
+        Ok((pages, is_by_step))
     }
 }
 
@@ -92,7 +121,8 @@ pub(crate) struct Pages {
     /// The entries of a row.
     pub listed: usize,
     pub offsets: Option<Matrices>,
-    /// With `offsets`, those of the last pages. Without lengths, every listed page is full.
+    /// A column for each sequence, and perhaps a row for each step. With `offsets`, they are those
+    /// of the last pages. Without lengths, every listed page is full.
     pub lengths: Option<Matrices>,
     /// The keys in a page, and the pages in the cache.
     pub size: usize,
@@ -105,15 +135,37 @@ impl Pages {
         self.listed.saturating_mul(self.size).min(check::MAX_AXIS)
     }
 
+    /// The same table from one of its sequences on, with the lengths of one step first.
+    pub fn starting_at(&self, sequence: usize, step: usize) -> Self {
+        let from =
+            |all: Matrices, row, col| Matrices { address: all.address_of(0, row, col), ..all };
+        Self {
+            table: from(self.table, sequence, 0),
+            offsets: self.offsets.map(|offsets| from(offsets, 0, sequence)),
+            lengths: self.lengths.map(|lengths| from(lengths, step, sequence)),
+            ..*self
+        }
+    }
+
     /// A sequence's first entry in its row of the table, and its number of keys.
     ///
     /// # Safety
     /// The table must be host memory, and have that sequence.
     pub unsafe fn extent(&self, sequence: usize) -> [usize; 2] {
         // SAFETY: passed on from the caller.
+        let [first_entry, keys] = unsafe { self.unclamped_extent(sequence) };
+        [first_entry, keys.min(self.capacity())]
+    }
+
+    /// The same, but a dense table's length may pass the [`Pages::capacity`].
+    ///
+    /// # Safety
+    /// As for [`Pages::extent`].
+    pub unsafe fn unclamped_extent(&self, sequence: usize) -> [usize; 2] {
+        // SAFETY: passed on from the caller.
         let read = |row: &Matrices, index| unsafe { element::read_count(row, [0, index]) };
         let length = self.lengths.map_or(usize::MAX, |lengths| read(&lengths, sequence));
-        let Some(offsets) = &self.offsets else { return [0, length.min(self.capacity())] };
+        let Some(offsets) = &self.offsets else { return [0, length] };
         let [start, end] = [0, 1].map(|next| read(offsets, sequence + next).min(self.listed));
         let keys = match (Range { start, end }).len() {
             0 => 0,

@@ -146,8 +146,15 @@ fn machine_code_uses_tensor_memory(target: &Target) {
         assert_machine_code(&plan("b200", case, Some(*tiling)).kernel, (10, 0), &[mma, "LDTM"]);
     });
     let (source, path) = (KeySource::Matrix, KernelPath::Blackwell);
-    let problem =
-        LogitsProblem { heads: 64, head_size: 128, steps: None, source, output: F32, path };
+    let problem = LogitsProblem {
+        heads: 64,
+        head_size: 128,
+        steps: None,
+        source,
+        is_csr: false,
+        output: F32,
+        path,
+    };
     assert_machine_code(&LogitsKernel::new(&problem, 227 << 10), (10, 0), &["UTCQMMA", "LDTM"]);
     if takes_all_tilings() {
         let device = &DeviceSpec::named("b200").unwrap();

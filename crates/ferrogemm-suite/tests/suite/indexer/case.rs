@@ -1,7 +1,9 @@
 //! Indexer inputs, and their logits in float64.
 
 use ferrogemm::DType::{self, E4M3, F32, I32};
-use ferrogemm::{Buffer, IndexerKeys, IndexerLogits, IndexerTopK, Operand, Stream, Tensor};
+use ferrogemm::{
+    Buffer, IndexerKeys, IndexerLogits, IndexerTopK, Operand, PageTable, Stream, Tensor,
+};
 use ferrogemm_suite::oracle::round;
 use ferrogemm_suite::{Array, Data, Layout, Placed, Rng};
 
@@ -31,13 +33,47 @@ pub struct Paging {
     pub ids: Option<Vec<i32>>,
     /// Whether some page numbers lie outside the cache.
     pub wild: bool,
+    pub csr: Option<Csr>,
+}
+
+/// A CSR table, which lists only the pages that the lengths reach. Those are by sequence.
+#[derive(Clone, Copy, Debug)]
+pub enum Csr {
+    LastLengths,
+    /// Without those, for lengths that fill their pages.
+    FullPages,
 }
 
 impl Paging {
     pub fn new(page: usize, next_n: usize, lengths: &[i32]) -> Self {
         let listed = (*lengths.iter().max().unwrap_or(&0) as usize).div_ceil(page);
         let lengths = lengths.to_vec();
-        Self { page, gap: 0, listed, next_n, lengths, per_sequence: false, ids: None, wild: false }
+        Self {
+            page,
+            gap: 0,
+            listed,
+            next_n,
+            lengths,
+            per_sequence: false,
+            ids: None,
+            wild: false,
+            csr: None,
+        }
+    }
+
+    pub fn csr(csr: Csr, page: usize, next_n: usize, lengths: &[i32]) -> Self {
+        Self { per_sequence: true, csr: Some(csr), ..Self::new(page, next_n, lengths) }
+    }
+
+    /// The offsets, pages and last pages' lengths that a dense table becomes.
+    fn compressed(&self, table: &[i32]) -> [Vec<i32>; 3] {
+        let (mut offsets, mut pages, mut last) = (vec![1], vec![-1], Vec::new());
+        for (sequence, &length) in self.lengths.iter().enumerate() {
+            pages.extend(&table[sequence * self.listed..][..(length as usize).div_ceil(self.page)]);
+            offsets.push(pages.len() as i32);
+            last.push((length - 1).rem_euclid(self.page as i32) + 1);
+        }
+        [offsets, pages, last]
     }
 
     fn sequences(&self) -> usize {
@@ -294,10 +330,19 @@ impl Inputs {
             }
             Form::Paged(paging) => {
                 let shape = [paging.sequences(), paging.next_n];
-                let mut parts = vec![
-                    integers(&[shape[0], paging.listed], &self.table),
-                    integers(&shape[..if paging.per_sequence { 1 } else { 2 }], &paging.lengths),
-                ];
+                let mut parts = match paging.csr {
+                    Some(_) => paging
+                        .compressed(&self.table)
+                        .map(|part| integers(&[part.len()], &part))
+                        .into(),
+                    None => vec![
+                        integers(&[shape[0], paging.listed], &self.table),
+                        integers(
+                            &shape[..if paging.per_sequence { 1 } else { 2 }],
+                            &paging.lengths,
+                        ),
+                    ],
+                };
                 parts.extend(paging.ids.iter().map(|ids| integers(&shape[..1], ids)));
                 let spare = usize::from(self.case.sliced_queries);
                 let unused = vec![f64::NAN; spare * heads * head_size];
@@ -363,14 +408,18 @@ impl PlacedInputs {
     }
 
     pub fn keys(&self) -> IndexerKeys<'_> {
-        match self.parts.iter().map(Placed::tensor).collect::<Vec<_>>()[..] {
-            [table, lengths] => IndexerKeys::paged(self.cache(), table, lengths),
-            [table, lengths, ids] => {
-                IndexerKeys::paged(self.cache(), table, lengths).sequence_ids(ids)
+        let parts: Vec<_> = self.parts.iter().map(Placed::tensor).collect();
+        let Form::Paged(paging) = &self.case.form else {
+            return IndexerKeys::ranged(parts[0], parts[1], parts[2], parts[3]);
+        };
+        let keys = match paging.csr {
+            None => IndexerKeys::paged(self.cache(), parts[0], parts[1]),
+            Some(csr) => {
+                let last = matches!(csr, Csr::LastLengths).then_some(parts[2]);
+                IndexerKeys::from_page_table(self.cache(), PageTable::csr(parts[0], parts[1], last))
             }
-            [values, scales, starts, ends] => IndexerKeys::ranged(values, scales, starts, ends),
-            _ => unreachable!(),
-        }
+        };
+        paging.ids.as_ref().map_or(keys, |_| keys.sequence_ids(*parts.last().unwrap()))
     }
 
     pub fn logits(&self, shape: &[usize]) -> Array {

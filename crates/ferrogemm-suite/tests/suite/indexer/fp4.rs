@@ -1,7 +1,7 @@
 //! FP4 queries and keys.
 
 use ferrogemm::DType::{F32, I32, U8};
-use ferrogemm::{IndexerKeys, IndexerLogits, Operand, Tensor};
+use ferrogemm::{IndexerKeys, IndexerLogits, Operand, PageTable, Tensor};
 use ferrogemm_suite::{Array, Coded, Data, Format, Kind, Layout, Placed, Rng, Target};
 
 const FORMAT: Format = Format::new(U8, I32, [1, 32]);
@@ -27,7 +27,8 @@ fn viewed<'a>(placed: &'a Placed, shape: &[usize], strides: &[usize]) -> Tensor<
 }
 
 pub fn fp4_inputs(target: &Target) {
-    target.each([(128, false), (64, true)], |target, &(size, is_paged)| {
+    target.each([(128, "ranged"), (64, "paged"), (64, "csr")], |target, &(size, form)| {
+        let is_paged = form != "ranged";
         let (stream, rng, bytes) = (&target.stream, &mut Rng::with_seed(0), size / 2);
         let (queries, mut keys) = (rows(4 * HEADS, size, rng), rows(KEYS, size, rng));
         keys.scales.as_mut().unwrap().values[7 * size / 32 + 1] = f64::NAN;
@@ -35,7 +36,9 @@ pub fn fp4_inputs(target: &Target) {
         let ints = |shape: &[usize], values: &[usize]| {
             Placed::input(stream, &Array::from_fn(I32, shape, |at| values[at] as f64), Layout::ROWS)
         };
-        let (table, lengths) = ([4, 0, 5, 0, 2, 1], [47, 48, 0, 19]);
+        let (table, lengths) =
+            ([4, 0, 5, 0, 2, 1], [47, 48, if form == "csr" { 18 } else { 0 }, 19]);
+        let csr = [&[0, 3, 5][..], &table, &[16, 3]].map(|part| ints(&[part.len()], part));
         let [q, stored] = [&queries, &keys].map(|side| side.place(stream, [Layout::ROWS; 2]));
         let (q_words, key_words) = (q.scales.as_ref().unwrap(), stored.scales.as_ref().unwrap());
 
@@ -66,7 +69,15 @@ pub fn fp4_inputs(target: &Target) {
             );
             (
                 Operand::scaled(values, viewed(q_words, &[2, 2, HEADS], &[2 * HEADS, HEADS, 1])),
-                IndexerKeys::paged(cache, listed.tensor(), viewed(&ends, &[2, 2], &[2, 1])),
+                IndexerKeys::from_page_table(
+                    cache,
+                    match form {
+                        "csr" => {
+                            PageTable::csr(csr[0].tensor(), csr[1].tensor(), Some(csr[2].tensor()))
+                        }
+                        _ => PageTable::dense(listed.tensor(), viewed(&ends, &[2, 2], &[2, 1])),
+                    },
+                ),
             )
         } else {
             let values = viewed(&q.values, &[4, HEADS, bytes], &[HEADS * bytes, bytes, 1]);

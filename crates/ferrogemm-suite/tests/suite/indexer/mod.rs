@@ -1,10 +1,12 @@
 //! Indexer logits and their top k, against float64.
 
 mod case;
+mod csr;
 mod fp4;
 mod mxfp8;
 
 use case::{Case, Form, Paging};
+use csr::{bad_csr_tables, csr_tables, wild_csr_tables};
 use ferrogemm::DType::{BF16, F16, F32, I32, I64};
 use ferrogemm::{Error, IndexerKeys, IndexerLogits, IndexerTopK};
 use ferrogemm_suite::{Array, Data, Kind, Layout, Placed, Rng, Target, Test, tests};
@@ -17,7 +19,7 @@ pub fn tests() -> Vec<Test> {
             indices_outside_the_keys, nothing_to_score, ones_give_2048, gaussian_data,
             a_nan_spoils_only_its_row, fp4_inputs, mxfp8_inputs, mxfp8_top_k,
             top_k_with_ties, top_k_in_chunks, top_k_of_extreme_logits, top_k_of_long_rows,
-            bad_arguments;
+            csr_tables, wild_csr_tables, bad_csr_tables, bad_arguments;
         Kind::KERNELS => bits_do_not_depend_on_the_division;
         // On a GPU, other tests load kernels at the same time.
         &[Kind::Sim] => batch_sizes_share_one_kernel;

@@ -94,6 +94,8 @@ struct Row<'s> {
     sequence: usize,
     step: usize,
     index: usize,
+    /// Where the sequence starts in a page table.
+    first_entry: usize,
     keys: Range<usize>,
 }
 
@@ -108,28 +110,37 @@ impl<'s> Row<'s> {
     /// The row must exist.
     unsafe fn new(scoring: &'s Scoring, sequence: usize, step: usize) -> Self {
         let ranges = &scoring.ranges;
-        // SAFETY: every row has its bounds.
-        let bound = |bounds: &Matrices| unsafe { read_count(bounds, [sequence, step]) };
-        let start = ranges.starts.as_ref().map_or(0, bound).min(ranges.keys);
-        let shortfall = ranges.shortfall.map_or(0, |first| first - step);
-        let end = bound(&ranges.ends).saturating_sub(shortfall).clamp(start, ranges.keys);
+        // SAFETY: every row has its bounds, or its length.
+        let ([start, end], first_entry) = unsafe {
+            match &scoring.store {
+                Store::Matrix { bounds, .. } => {
+                    (bounds.map(|side| read_count(&side, [0, step])), 0)
+                }
+                Store::Pages { pages, .. } => {
+                    let [first_entry, keys] = pages.starting_at(sequence, step).unclamped_extent(0);
+                    ([0, keys], first_entry)
+                }
+            }
+        };
+        let (start, shortfall) =
+            (start.min(ranges.keys), ranges.shortfall.map_or(0, |first| first - step));
+        let end = end.saturating_sub(shortfall).clamp(start, ranges.keys);
         let keys = start..end.min(start + ranges.longest);
-        Self { scoring, sequence, step, index: sequence * scoring.steps + step, keys }
+        Self { scoring, sequence, step, index: sequence * scoring.steps + step, first_entry, keys }
     }
 
     /// The key must be one of the row's.
     unsafe fn locate(&self, key: usize) -> Key {
         match self.scoring.store {
-            Store::Matrix { values, scales } => Key {
+            Store::Matrix { values, scales, .. } => Key {
                 index: key,
                 values: Matrices { address: values.address_of(0, key, 0), ..values },
                 scale: scales.address_of(0, 0, key),
             },
-            Store::Pages { address, step_bytes, size, count, table } => {
+            Store::Pages { address, step_bytes, pages } => {
                 // SAFETY: ranges end within the table.
-                let page =
-                    unsafe { read_count(&table, [self.sequence, key / size]) }.min(count - 1);
-                let (offset, dtype) = (key % size, self.scoring.q.dtype);
+                let [page, offset] = unsafe { pages.place(self.sequence, self.first_entry, key) };
+                let (size, dtype) = (pages.size, self.scoring.q.dtype);
                 let key_bytes = self.scoring.head_size / dtype.values_per_element();
                 let at = |byte: usize| address + (page * step_bytes + byte) as u64;
                 Key {

@@ -1,6 +1,6 @@
 //! Launches the indexer's logits, alone or in turns with the selection of their top k.
 
-use super::job::{Logits, Scoring, Selection, Store};
+use super::job::{Logits, Scoring, Selection, Store, StoreKind};
 use super::logits_kernel::{KeySource, LogitsKernel, LogitsProblem};
 use super::restate::in_e4m3;
 use super::top_k_kernel::{self, TopKKernel};
@@ -15,6 +15,7 @@ use crate::kernel::plain_map::PlainMap;
 use crate::kernel::repack::{self, repack};
 use crate::kernel::strided::Strided;
 use crate::kernel::{LINE_BYTES, tma};
+use crate::page_table::Pages;
 use crate::tensor::Matrices;
 use crate::{DType, Result, Settings};
 
@@ -48,8 +49,7 @@ pub(super) unsafe fn top_k(
     let (scoring, _copies) = &unsafe { in_e4m3(queue, settings, scoring)? };
     // SAFETY: likewise, and the copies are released in stream order.
     let scorer = unsafe { Scorer::new(queue, settings, scoring, DType::F32)? };
-    let is_paged = matches!(scoring.store, Store::Pages { .. });
-    let function = queue.gpu.function(&TopKKernel { is_paged })?;
+    let function = queue.gpu.function(&TopKKernel { store: scoring.store.kind() })?;
     let cols = scoring.scratch_cols();
     let scratch = Scratch::new(queue, selection.chunk_rows * cols * size_of::<f32>())?;
     let out = Matrices::rows(scratch.address(), DType::F32, cols);
@@ -85,19 +85,23 @@ unsafe fn with_i32_indices<'q>(
     queue: &'q Queue,
     settings: Settings,
     scoring: &Scoring,
-) -> Result<(Scoring, Scratches<'q, 2>)> {
+) -> Result<(Scoring, Scratches<'q, 3>)> {
     let (mut scoring, mut copies) = (*scoring, Scratches::new(queue));
     let Scoring { sequences, steps, ranges, store, .. } = &mut scoring;
     // SAFETY: passed on from the caller.
-    let mut narrow = |indices: &mut Matrices, cols| unsafe {
-        narrow(queue, settings, indices, [*sequences, cols], |bytes| copies.allocate(bytes))
+    let mut narrow = |indices: &mut Matrices, shape| unsafe {
+        narrow(queue, settings, indices, shape, |bytes| copies.allocate(bytes))
     };
-    narrow(&mut ranges.ends, if ranges.shortfall.is_some() { 1 } else { *steps })?;
-    if let Some(starts) = &mut ranges.starts {
-        narrow(starts, *steps)?;
-    }
-    if let Store::Pages { size, table, .. } = store {
-        narrow(table, ranges.keys.div_ceil(*size))?;
+    match store {
+        Store::Matrix { bounds, .. } => {
+            bounds.iter_mut().try_for_each(|side| narrow(side, [1, *steps]))?
+        }
+        Store::Pages { pages: Pages { table, listed, offsets, lengths, .. }, .. } => {
+            narrow(table, [if offsets.is_some() { 1 } else { *sequences }, *listed])?;
+            offsets.iter_mut().try_for_each(|offsets| narrow(offsets, [1, *sequences + 1]))?;
+            let rows = if ranges.shortfall.is_some() { 1 } else { *steps };
+            lengths.iter_mut().try_for_each(|lengths| narrow(lengths, [rows, *sequences]))?;
+        }
     }
     Ok((scoring, copies))
 }
@@ -182,7 +186,7 @@ impl<'q> RowScaledScorer<'q> {
             Store::Matrix { values, .. } => {
                 (values, [1, scoring.ranges.keys, head_size], KeySource::Matrix)
             }
-            Store::Pages { address, step_bytes, size, count, .. } => {
+            Store::Pages { address, step_bytes, pages: Pages { size, count, .. } } => {
                 let pages = Matrices {
                     address,
                     dtype: DType::E4M3,
@@ -199,8 +203,9 @@ impl<'q> RowScaledScorer<'q> {
         let is_fixed = source != KeySource::Matrix && scoring.ids.is_none();
         let steps = is_fixed.then_some(scoring.steps);
         let resources = queue.resources(&settings)?;
+        let is_csr = scoring.store.kind() == StoreKind::Csr;
         let problem =
-            LogitsProblem { heads, head_size, steps, source, output, path: resources.path };
+            LogitsProblem { heads, head_size, steps, source, is_csr, output, path: resources.path };
         let kernel = LogitsKernel::new(&problem, resources.shared_bytes);
         let function = queue.gpu.function(&kernel)?;
 

@@ -1,5 +1,6 @@
 //! The form that validation reduces an indexer's inputs to.
 
+use crate::page_table::Pages;
 use crate::tensor::Matrices;
 
 /// Queries come in sequences of `steps` rows. Ranged keys make one sequence.
@@ -22,15 +23,40 @@ pub(crate) struct Scoring {
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Store {
-    Matrix { values: Matrices, scales: Matrices },
-    Pages { address: u64, step_bytes: usize, size: usize, count: usize, table: Matrices },
+    /// The `bounds` are each step's start and end.
+    Matrix {
+        values: Matrices,
+        scales: Matrices,
+        bounds: [Matrices; 2],
+    },
+    Pages {
+        address: u64,
+        step_bytes: usize,
+        pages: Pages,
+    },
 }
 
-/// The bounds of each row's keys, by sequence and step.
+/// How a kernel finds a row's keys.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum StoreKind {
+    Ranged,
+    Paged,
+    Csr,
+}
+
+impl Store {
+    pub fn kind(&self) -> StoreKind {
+        match self {
+            Self::Matrix { .. } => StoreKind::Ranged,
+            Self::Pages { pages: Pages { offsets: None, .. }, .. } => StoreKind::Paged,
+            Self::Pages { .. } => StoreKind::Csr,
+        }
+    }
+}
+
+/// What limits the rows' keys, besides the store's own bounds or lengths.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Ranges {
-    pub starts: Option<Matrices>,
-    pub ends: Matrices,
     /// With one end for a whole sequence: how far its first row falls short of that.
     pub shortfall: Option<usize>,
     /// No range ends later than this.
@@ -40,13 +66,8 @@ pub(crate) struct Ranges {
 }
 
 impl Ranges {
-    pub fn new(
-        starts: Option<Matrices>,
-        ends: Matrices,
-        shortfall: Option<usize>,
-        keys: usize,
-    ) -> Self {
-        Self { starts, ends, shortfall, keys, longest: keys }
+    pub fn new(shortfall: Option<usize>, keys: usize) -> Self {
+        Self { shortfall, keys, longest: keys }
     }
 }
 
@@ -105,12 +126,11 @@ impl Scoring {
         rest.q_scales = (self.q_scales)
             .map(|words| Matrices { address: words.address_of(sequence, step, 0), ..words });
         rest.weights = from(self.weights, sequence * self.steps + step, 0);
-        rest.ranges.starts = self.ranges.starts.map(|starts| from(starts, sequence, step));
-        rest.ranges.ends = from(self.ranges.ends, sequence, step);
         rest.ranges.shortfall = self.ranges.shortfall.map(|shortfall| shortfall - step);
         rest.ids = self.ids.map(|ids| from(ids, 0, sequence));
-        if let Store::Pages { table, .. } = &mut rest.store {
-            *table = from(*table, sequence, 0);
+        match &mut rest.store {
+            Store::Matrix { bounds, .. } => *bounds = bounds.map(|side| from(side, 0, step)),
+            Store::Pages { pages, .. } => *pages = pages.starting_at(sequence, step),
         }
         rest
     }

@@ -1,9 +1,9 @@
 //! The keys that an indexer scores, and the checks of all its inputs.
 
-use super::job::{Ranges, Scoring, Store};
+use super::job::{Ranges, Scoring, Store, StoreKind};
 use crate::format::{Factor, MX_BLOCK, Role};
 use crate::tensor::{Matrices, check};
-use crate::{DType, Device, Error, Format, Operand, Result, Tensor};
+use crate::{DType, Device, Error, Format, Operand, PageTable, Result, Tensor};
 
 pub(super) const MAX_HEADS: usize = 128;
 const HEAD_SIZES: [usize; 3] = [32, 64, 128];
@@ -29,7 +29,7 @@ pub struct IndexerKeys<'a> {
 #[allow(clippy::large_enum_variant)]
 enum Form<'a> {
     Ranged { values: Tensor<'a>, scales: Tensor<'a>, starts: Tensor<'a>, ends: Tensor<'a> },
-    Paged { cache: Tensor<'a>, block_table: Tensor<'a>, lengths: Tensor<'a> },
+    Paged { cache: Tensor<'a>, table: PageTable<'a> },
 }
 
 impl<'a> IndexerKeys<'a> {
@@ -47,16 +47,23 @@ impl<'a> IndexerKeys<'a> {
     /// For decoding, with queries `[B, next_n, H, D]`.
     ///
     /// `cache` is `[pages, page_size, 1, D + 4]` in bytes. Despite that shape, a page holds all its
-    /// keys and then all their scales. Row `b` of `block_table` lists the pages of sequence `b`.
-    /// `lengths` is `[B, next_n]`, or `[B]` with the length of each sequence's last query, where
-    /// each query before it sees one key fewer.
+    /// keys and then all their scales. A sequence's length in `table` is that of its last query,
+    /// and each query before it sees one key fewer. The lengths of a dense table may instead be
+    /// `[B, next_n]`.
+    ///
+    /// Any sequence of a CSR table could have all its pages, so logits and scratch are sized for that.
+    pub fn from_page_table(cache: Tensor<'a>, table: PageTable<'a>) -> Self {
+        Self { form: Form::Paged { cache, table }, sequence_ids: None }
+    }
+
+    /// Short for [`IndexerKeys::from_page_table`] with [`PageTable::dense`].
     pub fn paged(cache: Tensor<'a>, block_table: Tensor<'a>, lengths: Tensor<'a>) -> Self {
-        Self { form: Form::Paged { cache, block_table, lengths }, sequence_ids: None }
+        Self::from_page_table(cache, PageTable::dense(block_table, lengths))
     }
 
     /// For paged keys with a `next_n` of one, where sequences differ in their number of queries.
     /// Neighbours with equal entries in `ids`, which is `[B]`, must have equal rows in the block
-    /// table, and then share the reading of their pages if the ids are `i32`.
+    /// table, and then share the reading of their pages if the ids are `i32` and the table is dense.
     pub fn sequence_ids(self, ids: Tensor<'a>) -> Self {
         Self { sequence_ids: Some(ids), ..self }
     }
@@ -66,9 +73,7 @@ impl<'a> IndexerKeys<'a> {
         let size = |tensor: &Tensor<'_>, axis| tensor.shape().get(axis).copied().unwrap_or(0);
         match &self.form {
             Form::Ranged { values, .. } => size(values, 0),
-            Form::Paged { cache, block_table, .. } => {
-                size(cache, 1).saturating_mul(size(block_table, 1))
-            }
+            Form::Paged { cache, table } => size(cache, 1).saturating_mul(table.listed()),
         }
     }
 
@@ -148,35 +153,20 @@ impl<'a> IndexerKeys<'a> {
                 let store = Store::Matrix {
                     values: Matrices { dtype: queries.element(), ..Matrices::of(values) },
                     scales,
+                    bounds: [starts, ends].map(Matrices::of),
                 };
-                (store, Ranges::new(Some(Matrices::of(starts)), Matrices::of(ends), None, keys))
+                (store, Ranges::new(None, keys))
             }
-            Form::Paged { cache, block_table, lengths } => {
+            Form::Paged { cache, table } => {
                 input("cache", cache, &[DType::U8, DType::E4M3, DType::E2M1x2])?;
-                let [count, size] = check_pages(cache, key_bytes)?;
-                input("block_table", block_table, check::INDICES)?;
-                let [_, listed] = check::sizes("block_table", block_table, "[B, pages]")?;
-                check::shape("block_table", block_table, &[sequences, listed])?;
-                input("lengths", lengths, check::INDICES)?;
-                let (ends, shortfall) = match *lengths.shape() {
-                    [count] if count == sequences => {
-                        (Matrices::of(lengths).transposed(), Some(steps.saturating_sub(1)))
-                    }
-                    _ if lengths.shape() == [sequences, steps] => (Matrices::of(lengths), None),
-                    _ => {
-                        let expected = format!("shape [{sequences}] or [{sequences}, {steps}]");
-                        return Err(check::wrong_shape("lengths", expected, lengths));
-                    }
-                };
-                let store = Store::Pages {
-                    address: cache.address(),
-                    step_bytes: if count > 1 { cache.strides()[0] } else { 0 },
-                    size,
-                    count,
-                    table: Matrices::of(block_table),
-                };
-                let keys = if count == 0 { 0 } else { (listed * size).min(check::MAX_AXIS) };
-                (store, Ranges::new(None, ends, shortfall, keys))
+                let sizes = check_pages(cache, key_bytes)?;
+                let (pages, is_by_step) =
+                    table.validate_by_step(sequences, Some(steps), sizes, device)?;
+                check::disjoint("out", out, &table.tensors())?;
+                let step_bytes = if pages.count > 1 { cache.strides()[0] } else { 0 };
+                let shortfall = (!is_by_step).then_some(steps.saturating_sub(1));
+                let store = Store::Pages { address: cache.address(), step_bytes, pages };
+                (store, Ranges::new(shortfall, pages.capacity()))
             }
         };
 
@@ -203,8 +193,13 @@ impl<'a> IndexerKeys<'a> {
             weights: Matrices::of(weights),
             store,
             ranges,
-            // Narrowing could make different ids equal, and they only save time.
-            ids: self.sequence_ids.as_ref().map(Matrices::of).filter(|ids| ids.dtype == DType::I32),
+            // They only save time. Narrowing could make different ids equal, and in CSR equal
+            // pages have different entries.
+            ids: self
+                .sequence_ids
+                .as_ref()
+                .map(Matrices::of)
+                .filter(|ids| ids.dtype == DType::I32 && store.kind() != StoreKind::Csr),
         })
     }
 }

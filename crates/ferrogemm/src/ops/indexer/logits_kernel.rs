@@ -1,12 +1,13 @@
 //! The shape of the logits kernel, and its source.
 
+use super::job::StoreKind;
 use super::parameters::logits::Parameters;
 use crate::DType;
 use crate::device::KernelPath;
 use crate::jit::KernelSpec;
 use crate::kernel::LINE_BYTES;
 use crate::kernel::plain_map::PlainMap;
-use crate::kernel::source::{Source, member_templates};
+use crate::kernel::source::member_templates;
 use crate::kernel::tcgen05::{TMEM_LANES, Tcgen05Mma, allocated_columns};
 use crate::kernel::wgmma::Wgmma;
 
@@ -49,6 +50,8 @@ pub struct LogitsProblem {
     pub steps: Option<usize>,
     /// Where the keys lie.
     pub source: KeySource,
+    /// Whether their page table is CSR.
+    pub is_csr: bool,
     /// The logits' type.
     pub output: DType,
     /// Whose instructions to use.
@@ -62,6 +65,7 @@ pub struct LogitsKernel {
     heads: u32,
     head_size: u32,
     source: KeySource,
+    store: StoreKind,
     has_ids: bool,
     output: DType,
     /// Queries in one product.
@@ -99,6 +103,11 @@ impl LogitsKernel {
             heads,
             head_size: problem.head_size as u32,
             source: problem.source,
+            store: match is_paged {
+                false => StoreKind::Ranged,
+                true if problem.is_csr => StoreKind::Csr,
+                true => StoreKind::Paged,
+            },
             has_ids: is_paged && problem.steps.is_none(),
             output: problem.output,
             mma_rows,
@@ -164,12 +173,15 @@ impl KernelSpec for LogitsKernel {
         };
         let Self { heads, head_size, output, .. } = self;
         let (rows, ids) = (self.tile_rows(), if self.has_ids { "_ids" } else { "" });
+        let csr = if self.store == StoreKind::Csr { "_csr" } else { "" };
         let path = match self.path {
             KernelPath::Portable => "portable_",
             KernelPath::Hopper => "",
             KernelPath::Blackwell => "blackwell_",
         };
-        format!("ferrogemm_{path}indexer_logits_{keys}{ids}_{rows}x{heads}x{head_size}_{output}")
+        format!(
+            "ferrogemm_{path}indexer_logits_{keys}{csr}{ids}_{rows}x{heads}x{head_size}_{output}"
+        )
     }
 
     fn shared_bytes(&self) -> u32 {
@@ -211,7 +223,8 @@ impl KernelSpec for LogitsKernel {
             is_packed: false,
         };
         let tmem_columns = self.accumulators() * allocated_columns(self.mma_rows * self.heads);
-        Source::new()
+        self.store
+            .source()
             .declare::<PlainMap>()
             .declare::<Parameters>()
             .include("indexer/logits")

@@ -16,6 +16,7 @@ pub use keys::IndexerKeys;
 
 use crate::cuda::queue::Queue;
 use crate::op::{Job, Operation, Output};
+use crate::page_table::Pages;
 use crate::tensor::{Matrices, check};
 use crate::{DType, Device, Error, Operand, Result, Settings, Stream, Tensor, TensorMut};
 
@@ -143,8 +144,8 @@ impl<'a> IndexerTopK<'a> {
     }
 
     /// The most temporary memory for logits, 256 MiB by default. A row takes four bytes for each
-    /// ranged key, or for each key that a row of the block table can list. One row, rounded up
-    /// to 16 bytes, must fit.
+    /// ranged key, or for each key that the page table can list for a sequence. One row,
+    /// rounded up to 16 bytes, must fit.
     pub fn scratch_bytes(self, scratch_bytes: usize) -> Self {
         Self { scratch_bytes, ..self }
     }
@@ -166,7 +167,7 @@ impl Operation<1> for IndexerTopK<'_> {
         let [_, k] = check::sizes("out", out, "[queries, k]")?;
         check_cols("k", self.k, k)?;
         check::shape("out", out, &[scoring.rows(), k])?;
-        if let Store::Pages { size, count, .. } = scoring.store
+        if let Store::Pages { pages: Pages { size, count, .. }, .. } = scoring.store
             && self.physical
             && size * count > 1 << 31
         {

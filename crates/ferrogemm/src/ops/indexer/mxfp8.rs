@@ -1,11 +1,10 @@
 //! The kernel that scores MXFP8 queries and keys.
 
-use super::job::{Logits, Scoring, Store};
+use super::job::{Logits, Scoring, Store, StoreKind};
 use super::keys::MAX_HEADS;
 use super::parameters::{Pages, Ranges};
 use crate::cuda::driver::Launch;
 use crate::jit::{KernelSpec, kernel_struct};
-use crate::kernel::source::Source;
 use crate::kernel::strided::Strided;
 use crate::kernel::{KernelCall, VECTOR_BYTES, has_vectors};
 use crate::{DType, Settings};
@@ -43,7 +42,7 @@ kernel_struct! {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Mxfp8Kernel {
     pub head_size: usize,
-    pub is_paged: bool,
+    pub store: StoreKind,
     /// Whether every head and key is contiguous and aligned to 16 bytes.
     pub has_vectors: bool,
     pub output: DType,
@@ -51,13 +50,14 @@ pub(crate) struct Mxfp8Kernel {
 
 impl KernelSpec for Mxfp8Kernel {
     fn name(&self) -> String {
-        let keys = if self.is_paged { "paged" } else { "ranged" };
+        let keys = self.store.name();
         let access = if self.has_vectors { "" } else { "_strided" };
         format!("ferrogemm_indexer_mxfp8_{keys}{access}_{}_{}", self.head_size, self.output)
     }
 
     fn source(&self) -> String {
-        Source::new()
+        self.store
+            .source()
             .declare::<Parameters>()
             .config(
                 "Config",
@@ -66,7 +66,7 @@ impl KernelSpec for Mxfp8Kernel {
                     ("HEAD_SIZE", &self.head_size),
                     ("MAX_HEADS", &MAX_HEADS),
                     ("THREADS", &THREADS),
-                    ("IS_PAGED", &self.is_paged),
+                    ("IS_PAGED", &(self.store != StoreKind::Ranged)),
                     ("VECTORS", &self.has_vectors),
                 ],
                 "",
@@ -93,7 +93,7 @@ pub(super) fn plan(
     let &Scoring { head_size, q_sequence_stride, .. } = scoring;
     let is_aligned = |bytes: usize| bytes.is_multiple_of(VECTOR_BYTES);
     let (keys, key_scales, keys_have_vectors) = match scoring.store {
-        Store::Matrix { values, scales } => {
+        Store::Matrix { values, scales, .. } => {
             (values.into(), scales.into(), has_vectors(&values, head_size, VECTOR_BYTES))
         }
         Store::Pages { address, step_bytes, .. } => {
@@ -102,7 +102,7 @@ pub(super) fn plan(
     };
     let kernel = Mxfp8Kernel {
         head_size,
-        is_paged: matches!(scoring.store, Store::Pages { .. }),
+        store: scoring.store.kind(),
         has_vectors: keys_have_vectors
             && has_vectors(&scoring.q, head_size, VECTOR_BYTES)
             && is_aligned(q_sequence_stride),

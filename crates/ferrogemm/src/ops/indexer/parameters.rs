@@ -1,12 +1,31 @@
 //! What the indexer's kernels are told at launch.
 
-use super::job::{Scoring, Store};
+use super::job::{Scoring, Store, StoreKind};
 use crate::cuda::tensor_map::TensorMap;
 use crate::jit::kernel_struct;
+use crate::kernel::source::Source;
 use crate::kernel::strided::Strided;
+use crate::tensor::Matrices;
+
+impl StoreKind {
+    /// Its part of a kernel's name.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Ranged => "ranged",
+            Self::Paged => "paged",
+            Self::Csr => "csr",
+        }
+    }
+
+    /// The start of a kernel that includes `indexer/keys.cuh`.
+    pub fn source(self) -> Source {
+        Source::new().config("Table", &[], &[("IS_CSR", &(self == Self::Csr))], "")
+    }
+}
 
 kernel_struct! {
     pub(crate) struct Ranges {
+        /// Both by sequence and step. In CSR they are the offsets and the last pages' lengths.
         starts: Strided,
         ends: Strided,
         steps: u32,
@@ -14,26 +33,38 @@ kernel_struct! {
         shortfall_step: i32,
         keys: i32,
         longest: i32,
+        /// For CSR.
+        listed: i32,
+        page_size: i32,
     }
 }
 
 impl From<&Scoring> for Ranges {
     fn from(scoring: &Scoring) -> Self {
         let ranges = &scoring.ranges;
-        let mut ends = Strided::from(ranges.ends);
+        let (bounds, [listed, page_size]) = match scoring.store {
+            Store::Matrix { bounds, .. } => (bounds.map(Some), [0; 2]),
+            Store::Pages { pages, .. } => (
+                [pages.offsets, pages.lengths].map(|side| side.map(Matrices::transposed)),
+                [pages.listed as i32, pages.size as i32],
+            ),
+        };
+        let [starts, mut ends] = bounds.map(|side| side.map(Strided::from).unwrap_or_default());
         let mut shortfall = ranges.shortfall;
         if scoring.ids.is_some() {
             // The later rows of a tile are then the sequences after its first.
             (ends.col_bytes, shortfall) = (ends.row_bytes, None);
         }
         Self {
-            starts: ranges.starts.map(Strided::from).unwrap_or_default(),
+            starts,
             ends,
             steps: scoring.steps as u32,
             first_shortfall: shortfall.unwrap_or(0) as i32,
             shortfall_step: i32::from(shortfall.is_some()),
             keys: ranges.keys as i32,
             longest: ranges.longest as i32,
+            listed,
+            page_size,
         }
     }
 }
@@ -47,17 +78,27 @@ kernel_struct! {
         size_reciprocal: u64,
         size: u32,
         count: i32,
+        /// For CSR.
+        offsets: Strided,
+        listed: i32,
     }
 }
 
 impl From<Store> for Pages {
     fn from(store: Store) -> Self {
-        let Store::Pages { address, step_bytes, size, count, table } = store else {
+        let Store::Pages { address, step_bytes, pages } = store else {
             return Self::default();
         };
-        let (step_bytes, size, count) = (step_bytes as u64, size as u32, count as i32);
-        let size_reciprocal = (1_u64 << 63).div_ceil(size.into());
-        Self { table: table.into(), address, step_bytes, size_reciprocal, size, count }
+        Self {
+            table: pages.table.into(),
+            address,
+            step_bytes: step_bytes as u64,
+            size_reciprocal: (1_u64 << 63).div_ceil(pages.size as u64),
+            size: pages.size as u32,
+            count: pages.count as i32,
+            offsets: pages.offsets.map(Strided::from).unwrap_or_default(),
+            listed: pages.listed as i32,
+        }
     }
 }
 

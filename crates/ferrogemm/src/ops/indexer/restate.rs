@@ -1,13 +1,12 @@
 //! The kernels that restate FP4 queries and keys in E4M3.
 
-use super::job::{Scoring, Store};
+use super::job::{Scoring, Store, StoreKind};
 use super::parameters::{Pages, Ranges};
 use crate::cuda::driver::Launch;
 use crate::cuda::queue::Queue;
 use crate::cuda::scratch::Scratch;
 use crate::format::MX_BLOCK;
 use crate::jit::{KernelSpec, kernel_struct};
-use crate::kernel::source::Source;
 use crate::kernel::strided::Strided;
 use crate::tensor::Matrices;
 use crate::{DType, Error, Result, Settings};
@@ -45,8 +44,8 @@ kernel_struct! {
 pub(crate) struct RestateKernel {
     /// Values in each row.
     pub head_size: usize,
-    /// Whether it reads a cache of pages.
-    pub is_paged: bool,
+    /// Queries count as ranged.
+    pub store: StoreKind,
 }
 
 impl RestateKernel {
@@ -55,17 +54,19 @@ impl RestateKernel {
     }
 
     fn function(&self) -> &'static str {
-        if self.is_paged { "restate_pages" } else { "restate_rows" }
+        if self.store == StoreKind::Ranged { "restate_rows" } else { "restate_pages" }
     }
 }
 
 impl KernelSpec for RestateKernel {
     fn name(&self) -> String {
-        format!("ferrogemm_indexer_{}_{}", self.function(), self.head_size)
+        let csr = if self.store == StoreKind::Csr { "_csr" } else { "" };
+        format!("ferrogemm_indexer_{}{csr}_{}", self.function(), self.head_size)
     }
 
     fn source(&self) -> String {
-        Source::new()
+        self.store
+            .source()
             .declare::<Parameters>()
             .config("Config", &[], &[("HEAD_SIZE", &self.head_size), ("THREADS", &THREADS)], "")
             .include("indexer/restate")
@@ -100,7 +101,7 @@ pub(super) unsafe fn in_e4m3<'q>(
         ..Default::default()
     })?;
     let (keys, store) = match scoring.store {
-        Store::Matrix { values, scales } => {
+        Store::Matrix { values, scales, bounds } => {
             let (scratch, values, scales) = restater.rows(Parameters {
                 values: values.into(),
                 scales: scales.into(),
@@ -110,13 +111,13 @@ pub(super) unsafe fn in_e4m3<'q>(
                 heads: scoring.ranges.keys as u32,
                 ..Default::default()
             })?;
-            (scratch, Store::Matrix { values, scales })
+            (scratch, Store::Matrix { values, scales, bounds })
         }
-        Store::Pages { size, count, table, .. } => {
-            let step_bytes = (size * (head_size + SCALE_BYTES)).next_multiple_of(128);
-            let scratch = restater.pages(scoring, count, step_bytes)?;
+        Store::Pages { pages, .. } => {
+            let step_bytes = (pages.size * (head_size + SCALE_BYTES)).next_multiple_of(128);
+            let scratch = restater.pages(scoring, pages.count, step_bytes)?;
             let address = scratch.address();
-            (scratch, Store::Pages { address, step_bytes, size, count, table })
+            (scratch, Store::Pages { address, step_bytes, pages })
         }
     };
     let scoring = Scoring {
@@ -145,7 +146,7 @@ impl<'q> Restater<'q> {
         let scratch = Scratch::new(self.queue, rows.saturating_mul(head_size + SCALE_BYTES))?;
         let values = Matrices::rows(scratch.address(), DType::E4M3, head_size);
         let scales = Matrices::rows(values.address_of(0, rows, 0), DType::F32, 0);
-        let kernel = RestateKernel { head_size, is_paged: false };
+        let kernel = RestateKernel { head_size, store: StoreKind::Ranged };
         let parameters =
             Parameters { target: values.address, target_scales: scales.address, ..parameters };
         self.launch(kernel, rows.div_ceil(kernel.rows_of_block()), &parameters)?;
@@ -154,7 +155,7 @@ impl<'q> Restater<'q> {
 
     fn pages(self, scoring: &Scoring, count: usize, step_bytes: usize) -> Result<Scratch<'q>> {
         let scratch = Scratch::new(self.queue, count.saturating_mul(step_bytes))?;
-        let kernel = RestateKernel { head_size: self.head_size, is_paged: true };
+        let kernel = RestateKernel { head_size: self.head_size, store: scoring.store.kind() };
         // Lengths differ, so several waves of blocks share the work more evenly than one.
         let room = 4 * (self.queue.gpu.spec().sm_count * BLOCKS_PER_SM) as usize;
         let parts = room

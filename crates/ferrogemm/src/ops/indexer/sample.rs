@@ -2,6 +2,7 @@
 
 use fastrand::Rng;
 
+use super::job::StoreKind;
 use super::logits_kernel::{KeySource, LogitsKernel, LogitsProblem};
 use super::mxfp8::Mxfp8Kernel;
 use super::top_k_kernel::TopKKernel;
@@ -10,7 +11,7 @@ use crate::DType::{BF16, E4M3, E8M0, F32, I32, U8};
 use crate::device::KernelPath;
 use crate::format::PER_WORD;
 use crate::sample::{Array, Rig, Sample, draw};
-use crate::{DeviceSpec, Operand, Result};
+use crate::{DeviceSpec, Operand, PageTable, Result};
 
 const PAGE_KEYS: usize = 64;
 /// The most queries that a sequence has in one step of speculative decoding.
@@ -20,6 +21,7 @@ const USUAL: IndexerLayer = IndexerLayer { heads: 32, head_size: 128 };
 pub(crate) const SAMPLES: &[Sample] = &[
     Sample::exact("indexer, ranged keys", |rig| USUAL.ranged(rig, Scaling::Rows, logits)),
     Sample::exact("indexer, paged top k", |rig| USUAL.paged(rig, Scaling::Rows, 1, top_k)),
+    Sample::exact("indexer, top k by a CSR table", |rig| USUAL.csr(rig, top_k)),
     Sample::exact("indexer, ranged MXFP8 keys", |rig| USUAL.ranged(rig, Scaling::Blocks, logits)),
     Sample::exact("indexer, paged MXFP8 keys", |rig| USUAL.paged(rig, Scaling::Blocks, 2, logits)),
     Sample::compiled("indexer, every source of keys", every_source),
@@ -105,16 +107,32 @@ impl IndexerLayer {
         self.query(rig, scaling, &[rows], keys, call)
     }
 
-    fn paged(self, rig: &mut Rig, scaling: Scaling, steps: usize, call: Call) -> Result<()> {
+    fn cache(self, rig: &mut Rig, scaling: Scaling) -> Result<Array> {
         let (head_size, pages) = (self.head_size, 6);
-        let cache =
-            rig.filled(U8, &[pages, PAGE_KEYS, 1, head_size + size_of::<f32>()], |random, _| {
-                let page = |_| {
-                    let keys = draw(random, E4M3, PAGE_KEYS * head_size, &[-2.0, -1.0, 1.0, 3.0]);
-                    [keys, scaling.draw(random, PAGE_KEYS)].concat()
-                };
-                (0..pages).flat_map(page).collect()
-            })?;
+        rig.filled(U8, &[pages, PAGE_KEYS, 1, head_size + size_of::<f32>()], |random, _| {
+            let page = |_| {
+                let keys = draw(random, E4M3, PAGE_KEYS * head_size, &[-2.0, -1.0, 1.0, 3.0]);
+                [keys, scaling.draw(random, PAGE_KEYS)].concat()
+            };
+            (0..pages).flat_map(page).collect()
+        })
+    }
+
+    fn csr(self, rig: &mut Rig, call: Call) -> Result<()> {
+        let (cache, offsets) = (self.cache(rig, Scaling::Rows)?, rig.indices(&[3], &[0, 3, 5])?);
+        let (pages, last) = (rig.indices(&[5], &[4, 0, 3, 1, 5])?, rig.indices(&[2], &[62, 6])?);
+        let table = PageTable::csr(offsets.view(), pages.view(), Some(last.view()));
+        self.query(
+            rig,
+            Scaling::Rows,
+            &[2, 1],
+            IndexerKeys::from_page_table(cache.view(), table),
+            call,
+        )
+    }
+
+    fn paged(self, rig: &mut Rig, scaling: Scaling, steps: usize, call: Call) -> Result<()> {
+        let cache = self.cache(rig, scaling)?;
         let (table, lengths) =
             (rig.indices(&[2, 3], &[4, 0, 3, 1, 5, 2])?, rig.indices(&[2], &[190, 70])?);
         let keys = IndexerKeys::paged(cache.view(), table.view(), lengths.view());
@@ -134,12 +152,13 @@ fn every_source(rig: &mut Rig) -> Result<()> {
         (32, None, KeySource::Boxes(16), F32),
     ];
     rig.load(problems.map(|(heads, steps, source, output)| {
-        let problem = LogitsProblem { heads, head_size: 128, steps, source, output, path };
+        let problem =
+            LogitsProblem { heads, head_size: 128, steps, source, is_csr: false, output, path };
         LogitsKernel::new(&problem, shared_bytes)
     }))?;
-    let strided =
-        |is_paged| Mxfp8Kernel { head_size: 128, is_paged, has_vectors: false, output: BF16 };
-    rig.load([false, true].map(strided))?;
-    rig.load([false, true].map(|is_paged| Mxfp8Kernel { has_vectors: true, ..strided(is_paged) }))?;
-    rig.load([false, true].map(|is_paged| TopKKernel { is_paged }))
+    let stores = [StoreKind::Ranged, StoreKind::Paged];
+    let strided = |store| Mxfp8Kernel { head_size: 128, store, has_vectors: false, output: BF16 };
+    rig.load(stores.map(strided))?;
+    rig.load(stores.map(|store| Mxfp8Kernel { has_vectors: true, ..strided(store) }))?;
+    rig.load(stores.map(|store| TopKKernel { store }))
 }
