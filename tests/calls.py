@@ -44,9 +44,13 @@ def _ranged(m, device):
     return q, _floats(m, HEADS, device=device), values, _floats(3 * m, device=device), *bounds
 
 
+def _table(m, device):
+    return _ints([[2, 0]] * m, device), _ints(range(60, 60 + m), device)
+
+
 def _paged(m, device):
     q = integers(m, 2, HEADS, HEAD_SIZE, dtype=E4M3, device=device)
-    table, lengths = _ints([[2, 0]] * m, device), _ints(range(60, 60 + m), device)
+    table, lengths = _table(m, device)
     return q, _floats(2 * m, HEADS, device=device), paged_cache(3, device)[0], table, lengths
 
 
@@ -90,6 +94,22 @@ def _ragged_attention(x, offsets):
     options = {"query_offsets": offsets, "key_offsets": offsets, "return_lse": True}
     out, lse = fg.attention(x, x, x, **options)
     return out, lse, *fg.attention(out, x, x, **options, out=(out.clone(), lse.clone()))
+
+
+def _paged_attention(query, cache, block_table, lengths, sinks):
+    arguments = query, *cache.unbind(1), fg.PageTable(block_table, lengths)
+    out, lse = fg.paged_attention(*arguments, sinks=sinks, value_scale=0.5, return_lse=True)
+    return lse, fg.paged_attention(*arguments, out=out.clone()), out
+
+
+def _mla_attention(query, cache, query_offsets, *csr):
+    table = fg.PageTable.csr(*csr)
+    return fg.mla_attention(query, cache, table, scale=0.01, query_offsets=query_offsets)
+
+
+def _sparse_attention(query, rope, cache, indices, counts):
+    options = {"query_rope": rope, "counts": counts, "return_lse": True}
+    return fg.sparse_attention(query, cache, indices, scale=0.01, **options)
 
 
 def _cast_into(x, values, scales):
@@ -239,6 +259,24 @@ def calls(m, device):
             (bf16(2, 4, m, 64), bf16(2, 2, 150, 64), bf16(2, 2, 150, 64)),
         ),
         "ragged attention": (_ragged_attention, (bf16(m, 2, 128), _ints([0, 3, m], device))),
+        "paged_attention": (
+            _paged_attention,
+            (bf16(m, 4, 128), bf16(3, 2, PAGE, 2, 128), *_table(m, device), floats(4)),
+        ),
+        "mla_attention": (
+            _mla_attention,
+            (
+                *(bf16(m, 8, 576), bf16(5, 16, 576), _ints([0, 1, m], device)),
+                *(_ints(part, device) for part in ([0, 1, 4], [2, 0, 4, 1], [9, 12])),
+            ),
+        ),
+        "sparse_attention": (
+            _sparse_attention,
+            (
+                *(bf16(m, 8, 512), bf16(m, 8, 64), bf16(5, 16, 576)),
+                *(_ints([[7, -1, 70, 3, 18, 9]] * m, device), _ints(range(m), device)),
+            ),
+        ),
         "dg fp8": (_accumulate, (*wgrad, floats(m, N))),
         "dg bf16": (_writing(dg.bf16_gemm_nn), (a16, torch.nn.Parameter(b16.T), bf16(m, N))),
         "dg cublaslt": (_writing(dg.cublaslt_gemm_nt), (a[0], b[0], bf16(m, N))),

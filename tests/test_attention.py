@@ -7,6 +7,7 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 import ferrogemm
+from attention_oracle import assert_accurate
 from ferrogemm import ArgumentTypeError, InvalidArgumentError, UnsupportedError, attention
 
 
@@ -54,6 +55,37 @@ def test_error_is_at_most_twice_torchs(device, settings, dtype, head_size, is_ca
         assert_close(ours, expected)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "sizes", "options"),
+    [
+        (torch.float16, (64, 64), {"window": 50, "sinks": torch.linspace(-2, 6, 4)}),
+        (torch.bfloat16, (96, 96), {"is_causal": False}),
+        (torch.bfloat16, (192, 128), {}),
+        (torch.bfloat16, (256, 256), {"soft_cap": 2.0}),
+    ],
+)
+def test_head_sizes_and_options(device, dtype, sizes, options):
+    queries, keys = (70, 150) if device == "cpu" else (300, 700)
+    shapes = (queries, 4, sizes[0]), (keys, 2, sizes[0]), (keys, 2, sizes[1])
+    tensors = [gaussian(2, *shape, device="cpu", dtype=dtype) for shape in shapes]
+    moved = {name: x.to(device) if name == "sinks" else x for name, x in options.items()}
+    results = attention(
+        *(x.to(device).transpose(1, 2) for x in tensors),
+        **{"is_causal": True} | moved,
+        enable_gqa=True,
+        alignment="bottom_right",
+        return_lse=True,
+    )
+    assert_accurate([x.transpose(1, 2) for x in results], zip(*tensors), **options)
+
+
+def test_one_query_on_many_keys(device):
+    keys = 900 if device == "cpu" else 32768
+    tensors = [gaussian(n, 2, 128, device="cpu", dtype=torch.bfloat16) for n in (1, keys, keys)]
+    results = attention(*(x.to(device).transpose(0, 1) for x in tensors), return_lse=True)
+    assert_accurate([x.transpose(0, 1) for x in results], [tensors])
+
+
 def test_ragged_sequences_of_one_fused_projection(device, settings):
     lengths = [(3, 140), (0, 2), (130, 130), (9, 4)]
     starts = torch.tensor([(0, 0), *lengths]).cumsum(0)
@@ -86,6 +118,7 @@ def test_broadcast_and_missing_axes(device, settings):
         assert_close(
             attention(query, keys, values, settings=settings), exact(query, keys, values)[0]
         )
+    settings = ferrogemm.Settings(portable=settings.portable, batch_invariant=True)
     whole = attention(query, key, key, settings=settings)
     assert torch.equal(attention(query[1], key[0], key[0], settings=settings), whole[1])
     assert torch.equal(attention(query[1, 1], key[0, 0], key[0, 0], settings=settings), whole[1, 1])
@@ -143,6 +176,8 @@ def test_refusals():
         (InvalidArgumentError, "key: .* enable_gqa", {"key": x[:, :2], "value": x[:, :2]}),
         (InvalidArgumentError, "alignment: ", {"alignment": "upper_left"}),
         (InvalidArgumentError, "scale: ", {"scale": 1e300}),
+        (UnsupportedError, ".*window", {"window": 2}),
+        (InvalidArgumentError, "window: ", {"window": 0, "is_causal": True}),
         (InvalidArgumentError, "key_offsets: ", {"query_offsets": offsets}),
         (InvalidArgumentError, "query_offsets: ", {"key_offsets": offsets}),
         (InvalidArgumentError, "out: .* overlaps query", {"out": x}),

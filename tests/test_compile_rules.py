@@ -18,6 +18,7 @@ NAMES = [*get_args(Block), "nvfp4"]
 INT4 = get_args(Int4Name)
 HALVES = [torch.bfloat16, torch.float16]
 FLOATS = [*HALVES, torch.float32]
+HEAD_SIZES = [(64, 64), (192, 128)]
 ROUNDS = 150
 
 
@@ -127,8 +128,46 @@ class Draw(random.Random):
 
     def attention(self):
         leading, dtype = self.choice([(), (2,), (1, 2)]), self.choice(HALVES)
-        query, key = (zeros(*leading, self.size(), 64, dtype=dtype) for _ in range(2))
-        return {"query": query, "key": key, "value": key, "return_lse": self.maybe(True)}
+        size, value_size = self.choice(HEAD_SIZES)
+        query, key = (zeros(*leading, self.size(), size, dtype=dtype) for _ in range(2))
+        value = key[..., :value_size]
+        return {"query": query, "key": key, "value": value, "return_lse": self.maybe(True)}
+
+    def cached_queries(self, size):
+        batch, tokens = self.randint(0, 3), self.randint(0, 5)
+        rows, offsets = self.choice(
+            [((batch,), None), ((batch, tokens), None), ((tokens,), zeros(batch + 1))]
+        )
+        tables = (
+            fg.PageTable(zeros(batch, 2), zeros(batch)),
+            fg.PageTable.csr(zeros(batch + 1), zeros(3)),
+        )
+        return {
+            "query": self.floats(*rows, 2, size, types=HALVES),
+            "query_offsets": offsets,
+            "page_table": self.choice(tables),
+            "return_lse": self.maybe(True),
+        }
+
+    def paged_attention(self):
+        size, value_size = self.choice(HEAD_SIZES)
+        cache = zeros(3, 4, 1, size, dtype=E4M3)
+        caches = {"key_cache": cache, "value_cache": cache[..., :value_size]}
+        return self.cached_queries(size) | caches
+
+    def latent(self, query):
+        query, rope = self.choice([(query, None), query.split(512, -1)])
+        cache = zeros(3, 4, 576, dtype=query.dtype)
+        return {"query": query, "query_rope": rope, "cache": cache, "scale": 0.1}
+
+    def mla_attention(self):
+        named = self.cached_queries(576)
+        return named | self.latent(named["query"])
+
+    def sparse_attention(self):
+        query = self.floats(self.randint(0, 3), 2, 576, types=HALVES)
+        indices = zeros(len(query), self.randint(0, 3))
+        return self.latent(query) | {"indices": indices, "return_lse": self.maybe(True)}
 
     def scoring(self):
         rows, count = self.size(), self.randint(1, 5)

@@ -5,6 +5,8 @@ import torch
 from torch import Tensor
 from typing_extensions import TypeAlias
 
+from ._page_table import PageTable
+
 VERSION: str
 LOGITS_ROW_STEP: int
 
@@ -342,6 +344,9 @@ def attention(
     alignment: Literal["top_left", "bottom_right"] = "top_left",
     query_offsets: Tensor | None = None,
     key_offsets: Tensor | None = None,
+    window: int | None = None,
+    soft_cap: float | None = None,
+    sinks: Tensor | None = None,
     return_lse: Literal[False] = False,
     lse_base2: bool = False,
     out: Tensor | None = None,
@@ -363,6 +368,139 @@ def attention(
     alignment: Literal["top_left", "bottom_right"] = "top_left",
     query_offsets: Tensor | None = None,
     key_offsets: Tensor | None = None,
+    window: int | None = None,
+    soft_cap: float | None = None,
+    sinks: Tensor | None = None,
+    return_lse: Literal[True],
+    lse_base2: bool = False,
+    out: Pair | None = None,
+    settings: Settings | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Also returns each query's FP32 log-sum-exp."""
+
+@overload
+def paged_attention(
+    query: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    page_table: PageTable,
+    *,
+    query_offsets: Tensor | None = None,
+    layout: Literal["NHD", "HND"] = "NHD",
+    is_causal: bool = True,
+    scale: float | None = None,
+    key_scale: float = 1.0,
+    value_scale: float = 1.0,
+    window: int | None = None,
+    soft_cap: float | None = None,
+    sinks: Tensor | None = None,
+    return_lse: Literal[False] = False,
+    lse_base2: bool = False,
+    out: Tensor | None = None,
+    settings: Settings | None = None,
+) -> Tensor:
+    """Attention over a paged cache, for decoding, speculation, prefill and mixed batches."""
+
+@overload
+def paged_attention(
+    query: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    page_table: PageTable,
+    *,
+    query_offsets: Tensor | None = None,
+    layout: Literal["NHD", "HND"] = "NHD",
+    is_causal: bool = True,
+    scale: float | None = None,
+    key_scale: float = 1.0,
+    value_scale: float = 1.0,
+    window: int | None = None,
+    soft_cap: float | None = None,
+    sinks: Tensor | None = None,
+    return_lse: Literal[True],
+    lse_base2: bool = False,
+    out: Pair | None = None,
+    settings: Settings | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Also returns each query's FP32 log-sum-exp."""
+
+@overload
+def mla_attention(
+    query: Tensor,
+    cache: Tensor,
+    page_table: PageTable,
+    *,
+    scale: float,
+    query_rope: Tensor | None = None,
+    cache_rope: Tensor | None = None,
+    query_offsets: Tensor | None = None,
+    is_causal: bool = True,
+    cache_scale: float = 1.0,
+    window: int | None = None,
+    soft_cap: float | None = None,
+    sinks: Tensor | None = None,
+    return_lse: Literal[False] = False,
+    lse_base2: bool = False,
+    out: Tensor | None = None,
+    settings: Settings | None = None,
+) -> Tensor:
+    """Multi-head latent attention (MLA) with absorbed projections, over a paged cache."""
+
+@overload
+def mla_attention(
+    query: Tensor,
+    cache: Tensor,
+    page_table: PageTable,
+    *,
+    scale: float,
+    query_rope: Tensor | None = None,
+    cache_rope: Tensor | None = None,
+    query_offsets: Tensor | None = None,
+    is_causal: bool = True,
+    cache_scale: float = 1.0,
+    window: int | None = None,
+    soft_cap: float | None = None,
+    sinks: Tensor | None = None,
+    return_lse: Literal[True],
+    lse_base2: bool = False,
+    out: Pair | None = None,
+    settings: Settings | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Also returns each query's FP32 log-sum-exp."""
+
+@overload
+def sparse_attention(
+    query: Tensor,
+    cache: Tensor,
+    indices: Tensor,
+    *,
+    scale: float,
+    query_rope: Tensor | None = None,
+    cache_rope: Tensor | None = None,
+    counts: Tensor | None = None,
+    cache_scale: float = 1.0,
+    soft_cap: float | None = None,
+    sinks: Tensor | None = None,
+    return_lse: Literal[False] = False,
+    lse_base2: bool = False,
+    out: Tensor | None = None,
+    settings: Settings | None = None,
+) -> Tensor:
+    """DeepSeek's sparse attention: `mla_attention` over the keys that each query has chosen."""
+
+@overload
+def sparse_attention(
+    query: Tensor,
+    cache: Tensor,
+    indices: Tensor,
+    *,
+    scale: float,
+    query_rope: Tensor | None = None,
+    cache_rope: Tensor | None = None,
+    counts: Tensor | None = None,
+    cache_scale: float = 1.0,
+    soft_cap: float | None = None,
+    sinks: Tensor | None = None,
     return_lse: Literal[True],
     lse_base2: bool = False,
     out: Pair | None = None,

@@ -1,22 +1,33 @@
-"""Fused attention."""
+"""Fused attention, over plain tensors and over caches."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Callable
 
-from .._native import attention
+from .._native import attention, mla_attention, paged_attention, sparse_attention
 from .._rules import Named, Rule, new
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-__all__ = ["attention"]
+__all__ = ["attention", "mla_attention", "paged_attention", "sparse_attention"]
+
+_LATENT_SIZE = 512
 
 
-def _results(named: Named) -> list[Tensor]:
-    query = named["query"]
-    lse = [new(query, query.shape[:-1], "float32")] if named["return_lse"] else []
-    return [query.new_empty(query.shape), *lse]
+def _rule(value_size: Callable[[Named], int]) -> Rule:
+    def results(named: Named) -> list[Tensor]:
+        query = named["query"]
+        rows = query.shape[:-1]
+        lse = [new(query, rows, "float32")] if named["return_lse"] else []
+        return [query.new_empty((*rows, value_size(named))), *lse]
+
+    return Rule(("out",), results, refuses_gradients=True)
 
 
-RULES = {"attention": Rule(("out",), _results, refuses_gradients=True)}
+RULES = {
+    "attention": _rule(lambda named: named["value"].shape[-1]),
+    "paged_attention": _rule(lambda named: named["value_cache"].shape[-1]),
+    "mla_attention": _rule(lambda _: _LATENT_SIZE),
+    "sparse_attention": _rule(lambda _: _LATENT_SIZE),
+}

@@ -1,6 +1,8 @@
-//! One call from Python. This file reads its tensors, `operand` its tuples, and `run` runs it.
+//! One call from Python. This file reads its tensors, `operand` and `page_table` its tuples, and
+//! `run` runs it.
 
 mod operand;
+mod page_table;
 mod run;
 
 use std::cell::{Cell, OnceCell, RefCell};

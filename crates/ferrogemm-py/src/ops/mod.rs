@@ -34,5 +34,5 @@ operations! {
     route { route }
     moe { moe, moe_step }
     sublayer { sublayer }
-    attention { attention, attention_tilings }
+    attention { attention, paged_attention, mla_attention, sparse_attention, attention_tilings }
 }

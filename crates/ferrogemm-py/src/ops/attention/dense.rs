@@ -1,9 +1,9 @@
 //! `ferrogemm.attention`.
 
-use ferrogemm::internals::AttentionTiling;
 use ferrogemm::{Attention, Causal, Tensor};
 use pyo3::prelude::*;
 
+use super::{Shared, number};
 use crate::call::{Call, Gradients, Object};
 use crate::error::{Failure, Result};
 use crate::options::{Given, choice, flag, scalar};
@@ -13,18 +13,21 @@ const ALIGNMENTS: &[(&str, Causal)] =
 
 /// The forward pass of torch's `scaled_dot_product_attention`, without masks or dropout.
 ///
-/// Tensors are [batch, heads, length, head size] in FP16 or BF16, with a head size of 64 or 128.
-/// With `query_offsets` and `key_offsets` they are ragged (varlen), [tokens, heads, head size]. A
-/// causal mask's `alignment` is "top_left" or "bottom_right". With `return_lse` the result, and
-/// `out` if it is given, is a pair whose second item is each query's FP32 log-sum-exp.
+/// Tensors are [batch, heads, length, head size] in FP16 or BF16, with a head size of 64, 96, 128
+/// or 256, or 192 with values of 128. With `query_offsets` and `key_offsets` they are ragged
+/// (varlen), [tokens, heads, head size]. A causal mask's `alignment` is "top_left" or "bottom_right",
+/// and under it a query sees only its last `window` keys. `soft_cap` turns each score s into
+/// `cap * tanh(s / cap)`, and `sinks` [heads] are one more score each, whose value is zero. With
+/// `return_lse` the result, and `out` if it is given, is a pair whose second item is each query's
+/// FP32 log-sum-exp.
 #[pyfunction]
 #[pyo3(signature = (
     query, key, value, attn_mask=None, dropout_p=None, is_causal=None, *, scale=None,
-    enable_gqa=None, alignment=None, query_offsets=None, key_offsets=None, return_lse=None,
-    lse_base2=None, out=None, settings=None
+    enable_gqa=None, alignment=None, query_offsets=None, key_offsets=None, window=None,
+    soft_cap=None, sinks=None, return_lse=None, lse_base2=None, out=None, settings=None
 ))]
 #[pyo3(
-    text_signature = "(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, *, scale=None, enable_gqa=False, alignment='top_left', query_offsets=None, key_offsets=None, return_lse=False, lse_base2=False, out=None, settings=None)"
+    text_signature = "(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, *, scale=None, enable_gqa=False, alignment='top_left', query_offsets=None, key_offsets=None, window=None, soft_cap=None, sinks=None, return_lse=False, lse_base2=False, out=None, settings=None)"
 )]
 pub fn attention<'py>(
     query: &Object<'py>,
@@ -38,6 +41,9 @@ pub fn attention<'py>(
     alignment: Option<&Object<'py>>,
     query_offsets: Option<&Object<'py>>,
     key_offsets: Option<&Object<'py>>,
+    window: Option<&Object<'py>>,
+    soft_cap: Option<&Object<'py>>,
+    sinks: Option<&Object<'py>>,
     return_lse: Option<&Object<'py>>,
     lse_base2: Option<&Object<'py>>,
     out: Option<&Object<'py>>,
@@ -58,23 +64,13 @@ pub fn attention<'py>(
         let offsets = read_offsets(call, query_offsets, key_offsets)?;
         let attention = attention
             .given(causal, Attention::causal)
-            .given(scalar("scale", scale, "a number")?, Attention::scale)
-            .given(offsets, |attention, [queries, keys]| attention.ragged(queries, keys))
-            .given(flag("lse_base2", lse_base2)?, Attention::lse_base2);
+            .given(number("scale", scale)?, Attention::scale)
+            .given(offsets, |attention, [queries, keys]| attention.ragged(queries, keys));
         if flag("enable_gqa", enable_gqa)? != Some(true) {
             check_equal_heads(&query, &key, offsets.is_some())?;
         }
-        match flag("return_lse", return_lse)? {
-            Some(true) => call.run(&attention, ["out", "lse"], out, None),
-            _ => call.run(&attention, ["out"], out, None),
-        }
+        Shared { window, soft_cap, sinks, return_lse, lse_base2, out }.run(call, attention)
     })
-}
-
-/// For benchmarks: the names of one kernel's plans, for `Settings._forcing`.
-#[pyfunction]
-pub fn attention_tilings(portable: bool, head_size: u32) -> Vec<String> {
-    AttentionTiling::all(portable, head_size).map(|tiling| tiling.to_string()).collect()
 }
 
 fn read_offsets<'a, 'py>(
