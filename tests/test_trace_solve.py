@@ -98,9 +98,10 @@ def run(logits, bias, *rest):
     return layer((factor * shares / shares.sum(1, keepdim=True))[:, start : start + 8], *rest)
 """
 ATTENTION = """
-def run(q, k, v, q_starts, k_starts, scale):
+def attend(q, k, v, q_starts, k_starts, scale):
     outputs, sums = [], []
-    k, v = (x.repeat_interleave(2, 1).double().split(k_starts.diff().tolist()) for x in (k, v))
+    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    k, v = (x.double().split(k_starts.diff().tolist()) for x in (k, v))
     for q, k, v in zip(q.double().split(q_starts.diff().tolist()), k, v):
         scores = torch.einsum("qhd,khd->hqk", q, k) * scale
         scores += torch.full_like(scores, -torch.inf).triu(len(k) - len(q) + 1)
@@ -108,6 +109,53 @@ def run(q, k, v, q_starts, k_starts, scale):
         sums.append(scores.exp().sum(2).log2().T)
     return torch.cat(outputs).bfloat16(), torch.cat(sums).float()
 """
+CACHES = """
+def gather(k, v, starts, pages, last=None):
+    rows = []
+    for index, own in enumerate(pages.split(starts.diff().tolist())):
+        slots = (own[:, None] * k.shape[1] + torch.arange(k.shape[1]).to(own)).flatten()
+        rows.append(slots if last is None else slots[: len(slots) - k.shape[1] + last[index]])
+    return select(k, v, rows)
+
+def select(k, v, rows):
+    starts = torch.tensor([0, *map(len, rows)]).cumsum(0)
+    return *(x.flatten(0, 1)[torch.cat(rows)] for x in (k, v)), starts
+
+def prefill(q, k, v, q_starts, *rest):
+    k, v, k_starts = gather(k, v, *rest[:-1])
+    return attend(q, k, v, q_starts, k_starts, rest[-1])
+
+def decode(q, k, v, *rest):
+    return prefill(q, k, v, torch.arange(len(q) + 1), *rest)
+
+def sparse(q, k, v, indices, scale):
+    k, v, k_starts = select(k, v, [row[row >= 0] for row in indices])
+    return attend(q, k, v, torch.arange(len(q) + 1), k_starts, scale)
+
+def joined(q, q_rope, cache, rope):
+    return torch.cat([q, q_rope], 2), torch.cat([cache, rope], 2)[:, :, None], cache[:, :, None]
+"""
+GQA = "q bfloat16 T H D, k bfloat16 P S G D, v bfloat16 P S G D"
+MLA = "q bfloat16 T H V, qr bfloat16 T H R, c bfloat16 P S V, cr bfloat16 P S R"
+CSR = "ks int32 B, pages int32 N"
+PAGES = [5, 0, 3, 6, 1] * 8
+
+
+def attention_kind(op_type, inputs, function, given, **sizes):
+    """`given` are the tensors of indices, which stand between the floats and the scale."""
+    floats = inputs.count("bfloat16")
+    arguments = "*joined(*inputs[:4]), *inputs[4:]" if floats == 4 else "*inputs"
+    return (
+        op_type,
+        f"{inputs}, s float32 -> out bfloat16 T H V, lse float32 T H",
+        f"{ATTENTION}{CACHES}\ndef run(*inputs): return {function}({arguments})",
+        {"H": 4, "G": 2, "D": 128, "V": 512 if floats == 4 else 128, "R": 64, "P": 7, "N": 40}
+        | sizes,
+        dict(enumerate([*given, 0.1], floats)),
+        5e-3,
+    )
+
+
 LAYER = """x float8_e4m3fn T H, xs float32 h T, w1 float8_e4m3fn L J H, s1 float32 L j h,
     w2 float8_e4m3fn L H I, s2 float32 L h i"""
 SIZES = {"E": 16, "L": 8, "H": 256, "h": 2, "I": 128, "i": 1, "J": 256, "j": 2}
@@ -145,14 +193,44 @@ KINDS = {
         {8: 4, 9: 2.5},
         0.05,
     ),
-    "gqa_ragged_prefill_causal": (
-        "gqa_ragged",
-        """q bfloat16 T H D, k bfloat16 K G D, v bfloat16 K G D, qs int32 B, ks int32 B, s float32
-            -> out bfloat16 T H D, lse float32 T H""",
-        ATTENTION,
-        {"H": 4, "G": 2, "D": 128, "K": 50, "B": 3},
-        {3: [0, 7, 33], 4: [0, 20, 50], 5: 0.1},
-        5e-3,
+    **{
+        f"{op_type}_prefill_causal": attention_kind(
+            op_type,
+            "q bfloat16 T H D, k bfloat16 K G D, v bfloat16 K G V, qs int32 B, ks int32 B",
+            "attend",
+            [[0, 7, 33], [0, 20, 50]],
+            **{"K": 50, "B": 3, "D": size},
+        )
+        for op_type, size in (("gqa_ragged", 128), ("mla_ragged", 192))
+    },
+    "gqa_paged_decode_ps1": attention_kind(
+        "gqa_paged", f"{GQA}, {CSR}", "decode", [[*range(33), 40], PAGES], S=1, B=34
+    ),
+    # As in some public definitions, there is one last length too many.
+    "gqa_paged_prefill_causal_ps16": attention_kind(
+        "gqa_paged",
+        f"{GQA}, qs int32 B, {CSR}, last int32 B",
+        "prefill",
+        [[0, 7, 33], [0, 2, 40], PAGES, [3, 16, 9]],
+        **{"S": 16, "B": 3},
+    ),
+    "mla_paged_decode_ps16": attention_kind(
+        "mla_paged",
+        f"{MLA}, {CSR}, last int32 T",
+        "decode",
+        [[*range(33), 40], PAGES, [3, 16, 9] * 11],
+        **{"S": 16, "B": 34},
+    ),
+    "mla_paged_prefill_causal_ps1": attention_kind(
+        "mla_paged",
+        f"{MLA}, qs int32 B, {CSR}",
+        "prefill",
+        [[0, 7, 33], [0, 9, 40], PAGES],
+        S=1,
+        B=3,
+    ),
+    "dsa_sparse_attention": attention_kind(
+        "dsa_paged", f"{MLA}, i int32 T K", "sparse", [[[99, -1, t] for t in range(33)]], S=16, K=3
     ),
 }
 
@@ -175,6 +253,23 @@ def test_flashinfer_bench_builds_our_solutions_and_they_are_right(
     expected = builder.build_reference(definition)(*inputs)
     for x, y in zip(found, expected) if isinstance(found, tuple) else [(found, expected)]:
         assert (x.double() - y.double()).norm() < tolerance * y.double().norm()
+
+
+def test_attention_that_no_recipe_fits_is_left_unsolved(tmp_path):
+    unfit = [
+        ("gqa_paged_decode_ps1", "gqa_paged_prefill_ps1", {}, "the only paged attention is"),
+        ("gqa_paged_decode_ps1", "gqa_paged_decode_ps4", {"S": 4}, "lengths of last pages"),
+        ("gqa_paged_prefill_causal_ps16", None, {"S": 2, "G": 4}, "the page size of the name"),
+        ("mla_ragged_prefill_causal", None, {"V": 192}, "128 with keys of 192"),
+        ("mla_paged_decode_ps16", None, {"R": 32}, "`R` is 32"),
+        ("dsa_sparse_attention", "dsa_other", {}, "the only sparse kinds"),
+    ]
+    for kind, name, changes, _ in unfit:
+        op_type, signature, reference, constants, *_ = KINDS[kind]
+        add_definition(tmp_path, name or kind, op_type, signature, reference, **constants | changes)
+    printed = trace("solve", tmp_path)
+    assert "Solved 0 of 6" in printed
+    assert [reason for *_, reason in unfit if reason not in printed] == []
 
 
 INDEXER = """

@@ -1,5 +1,7 @@
 //! `ferrogemm trace solve`.
 
+mod attention;
+mod program;
 mod recipes;
 mod signature;
 

@@ -2,32 +2,13 @@
 //!
 //! A program takes only numbers from its definition, never text.
 
-use super::signature::{Axes, Parameter, SCALAR, bind};
-use crate::schema::{Definition, Tensor};
-
-type Solved = Result<Program, String>;
-
-const HALVES: &[&str] = &["float16", "bfloat16"];
-const FLOATS: &[&str] = &["float16", "bfloat16", "float32"];
-const E4M3: &[&str] = &["float8_e4m3fn"];
-const F32: &[&str] = &["float32"];
-const I32: &[&str] = &["int32"];
-const INDICES: &[&str] = &["int32", "int64"];
-
-pub struct Program {
-    pub description: &'static str,
-    pub source: String,
-}
-
-impl Program {
-    fn new(description: &'static str, parameters: &[Parameter], body: &str) -> Self {
-        let names: Vec<_> = parameters.iter().map(|parameter| parameter.0).collect();
-        let body: String = body.lines().map(|line| format!("    {}\n", line.trim())).collect();
-        let torch = if body.contains("torch.") { "import torch\n" } else { "" };
-        let source = format!("import ferrogemm\n{torch}\n\ndef run({}):\n{body}", names.join(", "));
-        Self { description, source }
-    }
-}
+use super::attention;
+use super::program::{Program, Solved};
+use super::signature::{
+    Axes, E4M3, F32, FLOATS, HALVES, I32, INDICES, Parameter, SCALAR, bind, number_in_name,
+    same_dtype,
+};
+use crate::schema::Definition;
 
 pub fn program(definition: &Definition) -> Solved {
     let name = &definition.name;
@@ -40,18 +21,11 @@ pub fn program(definition: &Definition) -> Solved {
         "moe" if name.starts_with("moe_fp8_block_scale_renorm") => softmax_moe(definition),
         "moe" => Err("the only MoE layers are moe_fp8_block_scale_{ds_routing,renorm}_*".into()),
         _ if definition.is_top_k_indexer() => indexer(definition),
-        "gqa_ragged" if name.contains("prefill_causal") => attention(definition),
-        "gqa_ragged" => Err("the only ragged attention is *prefill_causal*".into()),
-        "dsa_paged" => Err("of sparse attention, ferrogemm has only the top-k indexer".into()),
+        "gqa_ragged" | "mla_ragged" => attention::ragged(definition),
+        "gqa_paged" => attention::paged(definition),
+        "mla_paged" => attention::latent(definition),
+        "dsa_paged" => attention::sparse(definition),
         other => Err(format!("ferrogemm has no operation of the type {other}")),
-    }
-}
-
-fn same_dtype<'a>(mut tensors: impl Iterator<Item = &'a Tensor>) -> Result<(), String> {
-    let Some(first) = tensors.next() else { return Ok(()) };
-    match tensors.find(|other| other.dtype.name != first.dtype.name) {
-        Some(other) => Err(format!("`{}` and `{}` differ in type", first.name, other.name)),
-        None => Ok(()),
     }
 }
 
@@ -132,13 +106,6 @@ fn moe_top_k(definition: &Definition, axes: &Axes, all_experts: char) -> Result<
     }
 }
 
-/// Routing constants stand only in the name, as in `topk8_ng8_kg4`, and in the reference.
-fn number_in_name(definition: &Definition, prefix: &str) -> Result<u64, String> {
-    let number =
-        definition.name.split('_').find_map(|word| word.strip_prefix(prefix)?.parse().ok());
-    number.ok_or_else(|| format!("the name has no part such as {prefix}8"))
-}
-
 fn deepseek_moe(definition: &Definition) -> Solved {
     let routing = [Parameter("logits", FLOATS, "TE"), Parameter("bias", FLOATS, "E")];
     let rest = [
@@ -189,26 +156,4 @@ fn indexer(definition: &Definition) -> Solved {
         ferrogemm.indexer_topk(q[:, None], weights, keys, out.shape[1], physical=True, out=out)";
     let description = "Paged logits and their top k, listed in the order of the sequence.";
     Ok(Program::new(description, &parameters, body))
-}
-
-fn attention(definition: &Definition) -> Solved {
-    let parameters = [
-        Parameter("q", HALVES, "QHD"),
-        Parameter("k", HALVES, "KGD"),
-        Parameter("v", HALVES, "KGD"),
-        Parameter("query_offsets", INDICES, "B"),
-        Parameter("key_offsets", INDICES, "B"),
-        Parameter("scale", FLOATS, SCALAR),
-        Parameter("out", HALVES, "QHD"),
-        Parameter("lse", F32, "QH"),
-    ];
-    let axes = bind(definition, &parameters, 2)?;
-    same_dtype(definition.tensors().take(3).chain(&definition.outputs[..1]))?;
-    axes.require('D', |size| [64, 128].contains(&size), "64 or 128")?;
-    let heads = axes.size('H')?;
-    axes.require('G', |shared| heads.is_multiple_of(shared), "a divisor of the query heads")?;
-    let body = "batch = dict(query_offsets=query_offsets, key_offsets=key_offsets, enable_gqa=True)
-        scores = dict(scale=scale, is_causal=True, alignment=\"bottom_right\", lse_base2=True)
-        ferrogemm.attention(q, k, v, **batch, **scores, return_lse=True, out=(out, lse))";
-    Ok(Program::new("Fused causal attention over a ragged batch.", &parameters, body))
 }

@@ -2,7 +2,14 @@
 
 use std::collections::HashMap;
 
-use crate::schema::Definition;
+use crate::schema::{Definition, Tensor};
+
+pub const HALVES: &[&str] = &["float16", "bfloat16"];
+pub const FLOATS: &[&str] = &["float16", "bfloat16", "float32"];
+pub const E4M3: &[&str] = &["float8_e4m3fn"];
+pub const F32: &[&str] = &["float32"];
+pub const I32: &[&str] = &["int32"];
+pub const INDICES: &[&str] = &["int32", "int64"];
 
 pub const SCALAR: &str = "a scalar";
 
@@ -53,6 +60,21 @@ pub fn bind<'a>(
         }
     }
     Ok(Axes { definition, names })
+}
+
+pub fn same_dtype<'a>(mut tensors: impl Iterator<Item = &'a Tensor>) -> Result<(), String> {
+    let Some(first) = tensors.next() else { return Ok(()) };
+    match tensors.find(|other| other.dtype.name != first.dtype.name) {
+        Some(other) => Err(format!("`{}` and `{}` differ in type", first.name, other.name)),
+        None => Ok(()),
+    }
+}
+
+/// Some constants stand only in the name, as in `topk8_ng8_kg4`, and in the reference.
+pub fn number_in_name(definition: &Definition, prefix: &str) -> Result<u64, String> {
+    let number =
+        definition.name.split('_').find_map(|word| word.strip_prefix(prefix)?.parse().ok());
+    number.ok_or_else(|| format!("the name has no part such as {prefix}8"))
 }
 
 impl Axes<'_> {
