@@ -108,7 +108,11 @@ class Batch:
         shape = self.first_page + self.table.numel(), case.page, *rows_of_bytes.shape[1:]
         # Set bits are NaN in every type.
         cache = rows_of_bytes.new_full(shape, 0xFF)
-        cache[self.first_page :].flatten(0, 1)[used] = rows_of_bytes
+        slots = cache[self.first_page :].flatten(0, 1)
+        slots[used] = rows_of_bytes
+        if window := self.options.get("window"):
+            for own, queries in zip(self.slots, self.counts):
+                slots[own[: max(0, len(own) - queries + 1 - window)]] = 0xFF
         return cache.view(rows.dtype), numbers.split(self.lengths)
 
     def _paged(self):
