@@ -112,6 +112,10 @@ def _sparse_attention(query, rope, cache, indices, counts):
     return fg.sparse_attention(query, cache, indices, scale=0.01, **options)
 
 
+def _logits_by_page_table(q, weights, cache, *table):
+    return fg.indexer_logits(q, weights, fg.PagedKeys(cache, fg.PageTable(*table)))
+
+
 def _cast_into(x, values, scales):
     quantized = fg.quantize(x, "token", power_of_two=True, out=(values, scales))
     return *quantized, fg.dequantize(quantized, out_dtype=torch.float32)
@@ -254,6 +258,7 @@ def calls(m, device):
             lambda q, weights, *keys: fg.indexer_topk(q, weights, fg.PagedKeys(*keys), 8),
             _paged(m, device),
         ),
+        "indexer by page table": (_logits_by_page_table, _paged(m, device)),
         "attention": (
             lambda q, k, v: fg.attention(q, k, v, None, 0.0, True, scale=0.25, enable_gqa=True),
             (bf16(2, 4, m, 64), bf16(2, 2, 150, 64), bf16(2, 2, 150, 64)),

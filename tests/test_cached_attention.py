@@ -89,7 +89,9 @@ def test_a_batch_of_empty_sequences_gives_zeros(device, name):
 def test_the_indexer_chooses_the_keys_of_sparse_attention(device):
     _, (q, weights, keys, table, lengths) = calls(8, device)["indexer_topk"]
     lengths[0] = 9
-    choose = partial(fg.indexer_topk, q, weights, fg.PagedKeys(keys, table, lengths), 32)
+    choose = partial(
+        fg.indexer_topk, q, weights, fg.PagedKeys(keys, fg.PageTable(table, lengths)), 32
+    )
     case = CASES["sparse 656 bytes"]
     cache, numbers = stored(torch.randn(*keys.shape[:2], 1, 576), case, None)
     query = torch.randn(len(weights), case.heads, 576).bfloat16()

@@ -176,7 +176,9 @@ class Draw(random.Random):
             keys = False, (stored, torch.ones(count), zeros(rows), zeros(rows))
         else:
             q, cache = (rows, 1, 4, 32), zeros(2, 8, 1, 36, dtype=torch.uint8)
-            keys = True, (cache, zeros(rows, count), zeros(rows), None)
+            dense, csr = (zeros(rows, count), zeros(rows)), (zeros(rows + 1), zeros(count))
+            tables = dense, (fg.PageTable(*dense), None), (fg.PageTable.csr(*csr), None)
+            keys = True, (cache, *self.choice(tables), None)
         return {"q": zeros(*q, dtype=E4M3), "weights": torch.ones(rows, 4), "keys": keys}
 
     def indexer_logits(self):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import ferrogemm
-from ferrogemm import PagedKeys, RangedKeys, deep_gemm
+from ferrogemm import PagedKeys, PageTable, RangedKeys, deep_gemm
 from oracle import E4M3, exact, integers
 
 HEADS, SIZE, PAGE, KEYS = 32, 64, 32, 200
@@ -266,3 +266,18 @@ def test_mistakes_name_the_argument(device):
         with pytest.raises(ferrogemm.Error, match=f"^{name}: "):
             call()
     assert not out.any()
+
+
+def test_a_page_table_stands_for_the_block_table_and_lengths(device):
+    q, weights, keys = paged(device, ((99, 100), (1, 2), (127, 128)))
+    cache, table, lengths, _ = keys
+    pages = torch.cat([table[0], table[1, :1], table[2]])
+    csr = PageTable.csr(int32([0, 4, 5, 9], device), pages, int32([4, 2, 32], device))
+    for page_table, cols in ((PageTable(table, lengths), 4 * PAGE), (csr, 9 * PAGE)):
+        inputs = q, weights, PagedKeys(cache, page_table)
+        assert_logits(ferrogemm.indexer_logits(*inputs), expected_logits(q, weights, keys, cols))
+        chosen = ferrogemm.indexer_topk(*inputs, 16, physical=True)
+        assert torch.equal(chosen.cpu(), expected_topk(q, weights, keys, 16, physical=True))
+    for wrong in (PagedKeys(cache, csr, lengths), PagedKeys(cache, table)):
+        with pytest.raises(ferrogemm.ArgumentTypeError, match=r"^lengths: "):
+            ferrogemm.indexer_logits(q, weights, wrong)

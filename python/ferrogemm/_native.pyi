@@ -16,7 +16,7 @@ Triple: TypeAlias = tuple[Tensor, Tensor, Tensor]
 Stated: TypeAlias = tuple[Tensor, Tensor, Format] | tuple[Tensor, Tensor, Tensor | None, Format]
 Operand: TypeAlias = Tensor | Pair | Triple | Stated
 Recipe: TypeAlias = Sequence[int] | None
-Keys: TypeAlias = tuple[bool, Sequence[Tensor | None]]
+Keys: TypeAlias = tuple[bool, Sequence[Tensor | PageTable | None]]
 
 @final
 class Settings:

@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     import torch
     from torch import Tensor
 
+    from .._page_table import PageTable
+
 __all__ = ["PagedKeys", "RangedKeys", "indexer_logits", "indexer_topk"]
 
 
@@ -34,11 +36,13 @@ class PagedKeys(NamedTuple):
     Row b of `block_table` lists the pages of sequence b. `lengths` is [B, next_n], or [B] with the
     length of each sequence's last query. With a next_n of 1, neighbours that have equal
     `sequence_ids` must have equal rows in the table, and share the reading of their pages.
+
+    A `PageTable` may take the place of both `block_table` and `lengths`.
     """
 
     cache: Tensor
-    block_table: Tensor
-    lengths: Tensor
+    block_table: Tensor | PageTable
+    lengths: Tensor | None = None
     sequence_ids: Tensor | None = None
 
 
@@ -98,7 +102,8 @@ def indexer_topk(
 
 def _capacity(named: Named) -> Any:
     is_paged, (keys, table, *_) = named["keys"]
-    return keys.shape[1] * table.shape[1] if is_paged else keys.shape[0]
+    pages = table[0] if isinstance(table, tuple) else table
+    return keys.shape[1] * pages.shape[-1] if is_paged else keys.shape[0]
 
 
 def _logits(named: Named) -> list[Tensor]:

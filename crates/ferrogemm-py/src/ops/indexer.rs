@@ -1,8 +1,9 @@
 //! The indexer's calls, under their own names and DeepGEMM's.
 
 use ferrogemm::internals::{Operation, Output};
-use ferrogemm::{IndexerKeys, IndexerLogits, IndexerTopK, Operand, Tensor};
+use ferrogemm::{IndexerKeys, IndexerLogits, IndexerTopK, Operand, PageTable, Tensor};
 use pyo3::prelude::*;
+use pyo3::types::PyTuple;
 
 use crate::call::{Call, Gradients, Names, Object};
 use crate::deep_gemm::LOGITS_ROW_STEP;
@@ -39,7 +40,15 @@ fn read_inputs<'a, 'py>(
     let names = if *is_paged { names.paged } else { names.ranged };
     let field = |index: usize| call.tensor(names[index], &objects[index]);
     let keys = if *is_paged {
-        IndexerKeys::paged(field(0)?, field(1)?, field(2)?).given(
+        let cache = field(0)?;
+        let table = if !objects[1].is_instance_of::<PyTuple>() {
+            PageTable::dense(field(1)?, field(2)?)
+        } else if objects[2].is_none() {
+            call.page_table(names[1], &objects[1])?
+        } else {
+            return Err(Failure::wrong_class(names[2], "None with a PageTable", &objects[2]));
+        };
+        IndexerKeys::from_page_table(cache, table).given(
             (!objects[3].is_none()).then(|| field(3)).transpose()?,
             IndexerKeys::sequence_ids,
         )
