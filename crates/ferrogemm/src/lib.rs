@@ -50,7 +50,7 @@ pub mod internals {
     pub use crate::op::rehearsal::is_rehearsing;
     pub use crate::op::{Operation, Output};
     pub use crate::ops::attention::internals::*;
-    pub use crate::ops::attention::sample::AttentionLayer;
+    pub use crate::ops::attention::sample::{AttentionForm, AttentionLayer};
     pub use crate::ops::gapped::sample::GappedLayer;
     pub use crate::ops::gemm::internals::*;
     pub use crate::ops::indexer::internals::*;

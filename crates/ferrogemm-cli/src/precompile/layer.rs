@@ -4,9 +4,9 @@ use std::fmt;
 use std::str::FromStr;
 
 use ferrogemm::internals::{
-    AttentionLayer, BlockDiagonalLayer, GappedLayer, GemmLayer, IndexerLayer, LinearLayer,
-    MoeLayer, MoeVariant, NormLayer, PrenormLayer, ProductKind, Rig, RouteLayer, RouteScores,
-    pack_scales_as_engines_do,
+    AttentionForm, AttentionLayer, BlockDiagonalLayer, GappedLayer, GemmLayer, IndexerLayer,
+    LinearLayer, MoeLayer, MoeVariant, NormLayer, PrenormLayer, ProductKind, Rig, RouteLayer,
+    RouteScores, pack_scales_as_engines_do,
 };
 use ferrogemm::{DType, Result, Stream};
 
@@ -185,9 +185,18 @@ impl fmt::Display for Layer {
             Self::Indexer(IndexerLayer { heads, head_size }) => {
                 return write!(formatter, "indexer with {heads} heads of {head_size}");
             }
-            Self::Attention(AttentionLayer { head_size, float }) => {
-                write!(formatter, "attention with heads of {head_size}")?;
-                vec![of_float(float)]
+            Self::Attention(AttentionLayer { form, float, has_window, has_cap }) => {
+                match form {
+                    AttentionForm::Dense(size) => {
+                        write!(formatter, "attention with heads of {size}")
+                    }
+                    AttentionForm::Paged(size) => {
+                        write!(formatter, "paged_attention with heads of {size}")
+                    }
+                    AttentionForm::Latent => write!(formatter, "mla_attention"),
+                    AttentionForm::Sparse => write!(formatter, "sparse_attention"),
+                }?;
+                vec![of_float(float), when(has_window, "windowed"), when(has_cap, "capped")]
             }
             Self::Prenorm(PrenormLayer { shape: [n, k] }) => {
                 return write!(formatter, "prenorm {n}x{k}");

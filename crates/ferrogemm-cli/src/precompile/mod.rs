@@ -1,6 +1,7 @@
 //! `ferrogemm precompile`.
 
 mod architecture;
+mod attention;
 mod config;
 mod experts;
 mod kernels;

@@ -3,14 +3,14 @@
 use std::path::Path;
 
 use ferrogemm::Format;
-use ferrogemm::internals::{AttentionLayer, IndexerLayer, NormLayer, PrenormLayer, ProductKind};
+use ferrogemm::internals::{IndexerLayer, NormLayer, PrenormLayer, ProductKind};
 use ferrogemm_checkpoint::{Checkpoint, declared_formats};
 
 use super::config::Config;
 use super::layer::Layer;
 use super::matrix::{Model, has_four_bits, in_16_bits, usual_kind};
 use super::projections::{Parallelism, Projections, share};
-use super::{architecture, experts, tensors};
+use super::{architecture, attention, experts, tensors};
 use crate::{Failure, Result};
 
 /// Without `ops`, the checkpoint's formats choose. Layers may repeat.
@@ -101,17 +101,9 @@ fn of_device(config: &Config, model: &Model, parallelism: Parallelism) -> Result
         let head_size = config.size(&["index_head_dim"])?;
         layers.push(Layer::Indexer(IndexerLayer { heads, head_size }));
     }
-    // Latent and compressed attention have other sizes than the usual fields state.
-    if ["kv_lora_rank", "o_lora_rank"].iter().all(|name| config.get(name).is_none()) {
-        let taken = heads
-            .iter()
-            .flatten()
-            .filter(|heads| heads.size == heads.value_size && AttentionLayer::takes(heads.size));
-        let float = in_16_bits(model.float);
-        layers.extend(
-            taken.map(|heads| Layer::Attention(AttentionLayer { head_size: heads.size, float })),
-        );
-    }
+    layers.extend(
+        attention::layers(config, in_16_bits(model.float))?.into_iter().map(Layer::Attention),
+    );
     if ["rms_norm_eps", "norm_eps", "layer_norm_epsilon"]
         .iter()
         .any(|name| config.get(name).is_some())

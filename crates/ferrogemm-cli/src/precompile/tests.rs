@@ -5,13 +5,14 @@ use std::sync::Arc;
 
 use fastrand::Rng;
 use ferrogemm::internals::{
-    AttentionLayer, BlockDiagonalLayer, GappedLayer, GemmLayer, KernelSpec, LinearLayer, MoeLayer,
-    MoeVariant, NormLayer, PrenormLayer, ProductKind, RecordedKernel, Recorder, RouteLayer,
-    RouteScores, SharedExpertLayer,
+    AttentionForm, AttentionLayer, BlockDiagonalLayer, GappedLayer, GemmLayer, KernelSpec,
+    LinearLayer, MoeLayer, MoeVariant, NormLayer, PrenormLayer, ProductKind, RecordedKernel,
+    Recorder, RouteLayer, RouteScores, SharedExpertLayer,
 };
 use ferrogemm::{
-    Attention, Causal, DType, Device, DeviceSpec, Einsum, Format, GappedGemm, Linear, Moe, Operand,
-    PrenormGemm, Result, RmsNorm, Route, Settings, Stream, Tensor, TensorMut,
+    Attention, Causal, DType, Device, DeviceSpec, Einsum, Format, GappedGemm, LatentAttention,
+    Linear, Moe, Operand, PageTable, PagedAttention, PrenormGemm, Result, RmsNorm, Route, Settings,
+    Stream, Tensor, TensorMut,
 };
 
 use super::kernels;
@@ -221,20 +222,114 @@ fn routing_with_any_top_k() {
     });
 }
 
-#[test]
-fn attention_at_any_batch_and_length() {
-    let memory = Addresses::default();
-    for (index, gpu) in GPUS.into_iter().enumerate() {
-        let (head_size, float) = ([128, 64][index / 2], [DType::BF16, DType::F16][index % 2]);
-        let layer = Layer::Attention(AttentionLayer { head_size, float });
-        assert_covered(layer, gpu, 1, (1..9000).step_by(97), |stream, m| {
-            let [queries, keys] = [32, 8].map(|heads| [1 + m % 5, heads, m, head_size]);
-            let [query, key, value] =
-                [queries, keys, keys].map(|shape| memory.tensor(float, &shape));
-            let call = Attention::new(query, key, value).causal(Causal::BottomRight);
-            call.run(stream, memory.output(float, &queries))
+/// Decoding, speculation and prefill, over short and long contexts. `call` gets a seed's generator,
+/// and the batch, the queries and the keys.
+fn assert_attention_covered(
+    forms: &[AttentionForm],
+    call: impl Fn(&Stream, AttentionLayer, &mut Rng, [usize; 3]) -> Result<()>,
+) {
+    let random = &mut Rng::with_seed(1);
+    for (&form, gpu) in forms.iter().flat_map(|form| ["h100", "a100", "l4"].map(|gpu| (form, gpu)))
+    {
+        let float = [DType::BF16, DType::F16][random.usize(..2)];
+        let has_window = random.bool() && form != AttentionForm::Sparse;
+        let layer = AttentionLayer { form, float, has_window, has_cap: random.bool() };
+        assert_covered(Layer::Attention(layer), gpu, 1, 0..150, |stream, seed| {
+            let random = &mut Rng::with_seed(seed as u64);
+            let [batch, queries, context] = [6, 13, 17].map(|most_bits| {
+                let bits = random.usize(..=most_bits);
+                random.usize(1..=1 << bits)
+            });
+            call(stream, layer, random, [batch, queries, queries + context])
         });
     }
+}
+
+/// The three builders share these methods, but no trait.
+macro_rules! with_options {
+    ($layer:expr, $call:expr) => {{
+        let call = if $layer.has_window { $call.window(4096) } else { $call };
+        if $layer.has_cap { call.soft_cap(50.0) } else { call }
+    }};
+}
+
+const HEAD_SIZES: [usize; 5] = [64, 96, 128, 192, 256];
+
+fn value_size(head_size: usize) -> usize {
+    if head_size == 192 { 128 } else { head_size }
+}
+
+impl Addresses {
+    /// For pages of 64, in either form and with either type of index.
+    fn page_table(&self, random: &mut Rng, batch: usize, keys: usize) -> PageTable<'static> {
+        let (index, pages) = ([DType::I32, DType::I64][random.usize(..2)], keys.div_ceil(64));
+        let tensor = |shape: &[usize]| self.tensor(index, shape);
+        match random.bool() {
+            true => PageTable::dense(tensor(&[batch, pages]), tensor(&[batch])),
+            false => PageTable::csr(
+                tensor(&[batch + 1]),
+                tensor(&[batch * pages]),
+                Some(tensor(&[batch])),
+            ),
+        }
+    }
+}
+
+#[test]
+fn attention_at_any_batch_and_length() {
+    let forms = HEAD_SIZES.map(AttentionForm::Dense);
+    assert_attention_covered(&forms, |stream, layer, random, [batch, queries, keys]| {
+        let AttentionForm::Dense(size) = layer.form else { unreachable!() };
+        let (memory, heads) = (Addresses::default(), 2 << random.usize(..5));
+        let query = memory.tensor(layer.float, &[batch, heads, queries, size]);
+        let [key, value] = [size, value_size(size)]
+            .map(|size| memory.tensor(layer.float, &[batch, 2, keys, size]));
+        let out = memory.output(layer.float, &[batch, heads, queries, value_size(size)]);
+        with_options!(layer, Attention::new(query, key, value).causal(Causal::BottomRight))
+            .run(stream, out)
+    });
+}
+
+#[test]
+fn paged_attention_over_either_cache() {
+    let forms = HEAD_SIZES.map(AttentionForm::Paged);
+    assert_attention_covered(&forms, |stream, layer, random, [batch, queries, keys]| {
+        let AttentionForm::Paged(size) = layer.form else { unreachable!() };
+        let (memory, heads) = (Addresses::default(), 2 << random.usize(..5));
+        let stored = [layer.float, DType::E4M3][random.usize(..2)];
+        let [key, value] =
+            [size, value_size(size)].map(|size| memory.tensor(stored, &[999, 64, 2, size]));
+        let tokens = batch - 1 + queries;
+        let query = memory.tensor(layer.float, &[tokens, heads, size]);
+        let call = PagedAttention::new(query, key, value, memory.page_table(random, batch, keys));
+        let call = call.query_offsets(memory.tensor(DType::I32, &[batch + 1]));
+        with_options!(layer, call)
+            .run(stream, memory.output(layer.float, &[tokens, heads, value_size(size)]))
+    });
+}
+
+#[test]
+fn latent_attention_over_any_cache() {
+    let forms = [AttentionForm::Latent, AttentionForm::Sparse].repeat(2);
+    assert_attention_covered(&forms, |stream, layer, random, [batch, queries, keys]| {
+        let (memory, heads) = (Addresses::default(), 8 << random.usize(..5));
+        let caches = [(layer.float, 576), (DType::E4M3, 576), (DType::U8, 656)];
+        let (stored, size) = caches[random.usize(..2 + usize::from(layer.float == DType::BF16))];
+        let (cache, tokens) = (memory.tensor(stored, &[999, 64, size]), batch - 1 + queries);
+        let query = memory.tensor(layer.float, &[tokens, heads, 576]);
+        let call = if layer.form == AttentionForm::Sparse {
+            LatentAttention::sparse(
+                query,
+                cache,
+                memory.tensor(DType::I32, &[tokens, keys.min(2048)]),
+                0.1,
+            )
+        } else {
+            LatentAttention::paged(query, cache, memory.page_table(random, batch, keys), 0.1)
+                .query_offsets(memory.tensor(DType::I32, &[batch + 1]))
+        };
+        with_options!(layer, call).run(stream, memory.output(layer.float, &[tokens, heads, 512]))
+    });
 }
 
 #[test]
@@ -290,5 +385,23 @@ fn norms_of_any_rows() {
                 RmsNorm::new(x, weight, 1e-5).run(stream, memory.output(float, &[m, 3, width]))
             },
         );
+    }
+}
+
+#[test]
+fn key_lengths_ask_for_no_other_attention_kernel() {
+    let memory = Addresses::default();
+    for (gpu, queries) in GPUS.into_iter().flat_map(|gpu| [1, 32, 300, 9000].map(|m| (gpu, m))) {
+        let kernels = |keys: usize| {
+            let recorder = Arc::new(Recorder::default());
+            let stream = recorder.stream(DeviceSpec::named(gpu).unwrap());
+            let [query, key] = [queries, keys].map(|m| memory.tensor(DType::F16, &[2, m, 64]));
+            let out = memory.output(DType::F16, query.shape());
+            Attention::new(query, key, key).run(&stream, out).unwrap();
+            Vec::from_iter(recorder.kernels().iter().map(RecordedKernel::name))
+        };
+        for keys in [0, 2047, 2048, 100_000] {
+            assert_eq!(kernels(keys), kernels(1), "{queries} queries, {keys} keys, on {gpu}");
+        }
     }
 }

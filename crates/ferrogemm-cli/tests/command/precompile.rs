@@ -131,6 +131,9 @@ fn a_model_gives_its_layers_and_their_kernels() {
         "moe with 32 of 256 experts, top 8, 7168 by 2048, 2048 shared in fp8",
         "route among 256 experts by sigmoid, biased, 4 of 8 groups",
         "indexer with 64 heads of 128",
+        "attention with heads of 192",
+        "mla_attention",
+        "sparse_attention",
     ];
     expected.extend(others.map(String::from));
     assert_eq!(layers(&report), expected);
@@ -155,7 +158,9 @@ fn a_config_may_be_saved_in_many_ways() {
     ];
     for bytes in forms {
         let products = ["bf16 512x4096", "bf16 1536x4096", "bf16 4096x256", "bf16 4096x768"];
-        let expected = [&products[..], &["attention with heads of 128"]].concat();
+        let expected =
+            [&products[..], &["attention with heads of 128", "paged_attention with heads of 128"]]
+                .concat();
         assert_eq!(layers(&with_config(bytes, "--list --tp 16", 0)), expected);
     }
 }
@@ -284,6 +289,39 @@ fn models_unlike_llama_give_their_own_layers() {
 }
 
 #[test]
+fn attention_has_the_window_and_the_cap_of_its_model() {
+    let plain = ["attention with heads of 128", "paged_attention with heads of 128"];
+    let gemma = [
+        "attention with heads of 256",
+        "attention with heads of 256, capped",
+        "attention with heads of 256, windowed, capped",
+        "paged_attention with heads of 256, capped",
+        "paged_attention with heads of 256, windowed, capped",
+    ];
+    let cases: [(Value, Value, &[&str]); 6] = [
+        (
+            qwen(),
+            json!({"head_dim": 256, "sliding_window": 4096, "attn_logit_softcapping": 50.0}),
+            &gemma,
+        ),
+        (qwen(), json!({"sliding_window": 4096, "use_sliding_window": false}), &plain),
+        (qwen(), json!({"sliding_window": -1, "attn_logit_softcapping": null}), &plain),
+        (qwen(), json!({"head_dim": 80}), &[]),
+        (deepseek(), json!({"kv_lora_rank": 256}), &["attention with heads of 192"]),
+        (
+            deepseek(),
+            json!({"model_type": "deepseek_v3", "index_n_heads": null, "v_head_dim": 64}),
+            &["mla_attention"],
+        ),
+    ];
+    for (base, fields, expected) in cases {
+        let report = with_config(extended(base, fields), "--list --batch-invariant", 0);
+        let listed = layers(&report).into_iter().filter(|line| line.contains("attention"));
+        assert_eq!(Vec::from_iter(listed), expected);
+    }
+}
+
+#[test]
 fn a_scheme_gives_the_formats() {
     let packed = |weights: Value| {
         let groups = json!({"group_0": {"weights": weights}});
@@ -345,6 +383,7 @@ fn tensors_give_the_layers_of_any_model() {
         "moe with 4 of 4 experts, top 2, 256 by 96, nvfp4, geglu",
         "route among 4 experts by sigmoid, biased",
         "attention with heads of 64",
+        "paged_attention with heads of 64",
     ];
     assert_eq!(layers(&with_path(folder.path(), "--list", 0)), expected);
     // Key heads repeat, and a projection of an unknown name may be split either way.

@@ -106,6 +106,11 @@ fn larger_or_nan(a: f64, b: f64) -> f64 {
 
 pub fn extremum(d: &mut Decoder) -> Result<Op> {
     let mode = Mode::decode(d)?;
+    if d.name == "max" && d.flag("xorsign") {
+        d.one_of(&["abs"])?;
+        d.one_of(&["NaN"])?;
+        return mode.apply(d, |[a, b]| larger_or_nan(a.abs(), b.abs()) * a.signum() * b.signum());
+    }
     match (d.name, d.flag("NaN")) {
         ("max", false) => mode.apply(d, |[a, b]| larger(a, b)),
         ("max", true) => mode.apply(d, |[a, b]| larger_or_nan(a, b)),

@@ -99,6 +99,7 @@ fn floats() {
         ("sub.f32 r0, 0f7F800000, 0f7F800000", 0x7fff_ffff),
         ("max.f32 r0, 0fFFFFFFFF, -2.0", 0xc000_0000),
         ("max.NaN.f32 r0, 0fFFFFFFFF, -2.0", 0x7fff_ffff),
+        ("max.NaN.xorsign.abs.f32 r0, 1.0, -2.0", 0xc000_0000),
         ("min.f32 r0, 0f00000000, 0f80000000", 0x8000_0000),
         ("copysign.f32 r0, -1.0, 2.0", 0xc000_0000),
         ("div.rn.f32 r0, 1.0, 3.0", 0x3eaa_aaab),

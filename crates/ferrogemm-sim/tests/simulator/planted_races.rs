@@ -68,13 +68,13 @@ fn the_paged_indexer_refills_scales_that_were_read() {
 #[test]
 fn attention_refills_the_queries_that_results_left_from() {
     let attention = Sound::new("h100", 1, |stream| {
-        const SHAPE: [usize; 4] = [1, 3, 16, 64];
+        const SHAPE: [usize; 4] = [1, 3, 32, 64];
         let (input, mut out) =
-            (stream.zeros::<bf16>(3 * 16 * 64)?, stream.zeros::<bf16>(3 * 16 * 64)?);
+            (stream.zeros::<bf16>(3 * 32 * 64)?, stream.zeros::<bf16>(3 * 32 * 64)?);
         let input = input.tensor(&SHAPE)?;
         Attention::new(input, input, input).run(&stream, out.tensor_mut(&SHAPE)?)
     });
-    let words = [NO_PROXY_FENCE, "results.cuh", "sm90_stages.cuh"];
+    let words = [NO_PROXY_FENCE, "results.cuh", "sm90_tma.cuh"];
     attention.assert_races(&[(PROXY_FENCE, "")], &words);
     // A fence between the stores of the results and their loads is too early.
     attention.assert_races(

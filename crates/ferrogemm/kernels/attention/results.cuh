@@ -1,42 +1,95 @@
 // Attention's epilogue: normalises and stores a warp's 16 rows, and their log-sum-exp (LSE).
 #pragma once
+#include "attention/panels.cuh"
+#include "attention/parts.cuh"
 #include "attention/softmax.cuh"
-#include "ptx/shared.cuh"
+#include "common/quad.cuh"
 #include "ptx/tma.cuh"
 
-// Queries, keys or values in shared memory: for each 64 columns, a swizzled line for each row.
-template <u32 ROWS> struct Panels {
-    static constexpr u32 LINE = 128, CHUNK = 16, LINE_CHUNKS = LINE / CHUNK, PANEL_BYTES = ROWS * LINE;
-
-    static DEVICE u32 offset(u32 row, u32 chunk) {
-        return chunk / LINE_CHUNKS * PANEL_BYTES + swizzled<LINE>(row * LINE + chunk % LINE_CHUNKS * CHUNK);
+// Takes in the sink, stores the LSE if told to, and gives the factor of the row's totals.
+template <class Config>
+DEVICE f32 finish_row(const Work& work, i32 batch, QueryRow row, f32 largest, f32 sum, bool stores_lse) {
+    constexpr f32 LOG2_E = 1.4426950408889634f;
+    f32 share = 1.0f, top = __fmul_rn(largest, work.log2_scale), sink = hidden();
+    if (work.sinks.address != 0) {
+        u64 address = work.sinks.address + row.head * work.sinks.col_bytes;
+        sink = work.sinks_are_f32 ? *global_pointer<f32>(address)
+                                  : to_f32(*global_pointer<typename Config::Element>(address));
     }
-
-    // For `ldmatrix` and `stmatrix`: from a lane's address in the first 16 columns to that in others.
-    static DEVICE u32 at_step(u32 address, u32 step) {
-        return (address ^ step % 4 * 2 * CHUNK) + step / 4 * PANEL_BYTES;
+    if (sink != hidden()) {
+        sink = __fmul_rn(sink, LOG2_E);
+        f32 lesser = fast_exp2(-fabsf(top - sink));
+        if (top >= sink) {
+            sum += lesser;
+        } else {
+            share = lesser;
+            sum = __fmaf_rn(sum, lesser, 1.0f);
+            top = sink;
+        }
     }
+    if (stores_lse && work.lse.address != 0)
+        *global_pointer<f32>(row_address(work.lse, batch, row.head, row.token)) =
+            __fadd_rn(top, __log2f(sum)) * work.lse_factor;
+    return sum == 0.0f ? 0.0f : __fdividef(share, sum) * work.value_scale;
+}
 
-    // A lane's offset for 16 rows as an MMA's left operand, or as its result.
-    static DEVICE u32 lane_offset(u32 row) { return offset(row + lane_index() % 16, lane_index() / 16); }
-};
+// For rows that are no runs of aligned vectors.
+template <u32 PAIRS> DEVICE void store_elements(const Work& work, u64 address, const u32 (&pairs)[PAIRS]) {
+    UNROLL for (u32 col = 0; col < 2 * PAIRS; ++col, address += work.out.col_bytes)
+        *global_pointer<u16>(address) = pairs[col / 2] >> col % 2 * 16;
+}
+
+// Stores the columns from `first_col` on, straight from registers. `softmax` is summed.
+template <class Config, u32 TOTALS>
+DEVICE void store_results(const Work& work, const QueryTile& tile, i32 row, u32 first_col,
+                          const Softmax<Config>& softmax, const f32 (&totals)[TOTALS]) {
+    UNROLL for (u32 half = 0; half < 2; ++half) {
+        if (row + i32(8 * half) >= tile.rows) return;
+        i32 own_row = row + lane_row() + 8 * half;
+        bool is_live = own_row < tile.rows, leads = is_live && lane_col() == 0 && first_col == 0;
+        if (Config::gathers && tile.part != WHOLE) {
+            if (leads) *part_softmax(work.split, tile.part, own_row) = {softmax.largest[half], softmax.sum[half]};
+            u64 target = part_totals<Config>(work.split, tile.part, own_row) + (first_col + lane_col()) * sizeof(f32);
+            UNROLL for (u32 i = 2 * half; i < TOTALS; i += 4)
+                if (is_live) *global_pointer<float2>(target + value_col(i) * sizeof(f32)) = {totals[i], totals[i + 1]};
+            continue;
+        }
+        QueryRow at = Tiles<Config>::locate(work, tile, smaller(own_row, tile.rows - 1));
+        f32 factor = finish_row<Config>(work, tile.batch, at, softmax.largest[half], softmax.sum[half], leads);
+        // The four lanes of a row trade pairs, so that each has eight neighbours.
+        u64 target = row_address(work.out, tile.batch, at.head, at.token)
+                     + (first_col + lane_index() % QUAD * 8) * work.out.col_bytes;
+        UNROLL for (u32 first = 2 * half; first < TOTALS; first += 4 * QUAD, target += 8 * QUAD * work.out.col_bytes) {
+            u32 words[QUAD];
+            UNROLL for (u32 i = 0; i < QUAD; ++i)
+                words[i] = pack_pair<typename Config::Element>(
+                    totals[first + 4 * i] * factor, totals[first + 4 * i + 1] * factor);
+            transpose_quad(words, lane_index());
+            if (!is_live) continue;
+            if (work.out_has_vectors) *global_pointer<uint4>(target) = {words[0], words[1], words[2], words[3]};
+            else store_elements(work, target, words);
+        }
+    }
+}
 
 // The results pass through the rows that the warp's queries had at `queries`, to leave as whole lines.
-template <class Config>
-DEVICE void store_results(const Work& work, const QueryTile& tile, i32 row, const Softmax<Config>& softmax,
-                          const f32 (&totals)[Config::head_size / 2], u32 queries) {
+template <class Config, u32 TOTALS>
+DEVICE void store_staged_results(const Work& work, const QueryTile& tile, i32 row, const Softmax<Config>& softmax,
+                                 const f32 (&totals)[TOTALS], u32 queries) {
     using Staging = Panels<Config::tile_rows>;
-    f32 sums[2], reciprocals[2];
+    f32 factors[2];
     UNROLL for (u32 half = 0; half < 2; ++half) {
-        sums[half] = across_row(softmax.sum[half], [](f32 a, f32 b) { return a + b; });
-        reciprocals[half] = sums[half] == 0.0f ? 0.0f : __fdividef(1.0f, sums[half]);
+        i32 own_row = row + lane_row() + 8 * half;
+        factors[half] =
+            finish_row<Config>(work, tile.batch, Tiles<Config>::locate(work, tile, own_row), softmax.largest[half],
+                               softmax.sum[half], own_row < tile.rows && lane_col() == 0);
     }
     u32 lane_address = queries + Staging::lane_offset(row);
     UNROLL for (u32 step = 0; step < Config::head_size / MMA_DEPTH; ++step) {
         u32 words[4];
         UNROLL for (u32 i = 0; i < 4; ++i)
             words[i] = pack_pair<typename Config::Element>(
-                totals[8 * step + 2 * i] * reciprocals[i % 2], totals[8 * step + 2 * i + 1] * reciprocals[i % 2]);
+                totals[8 * step + 2 * i] * factors[i % 2], totals[8 * step + 2 * i + 1] * factors[i % 2]);
         if constexpr (Config::is_portable) {
             u32 address = queries + Staging::offset(row + lane_row(), 2 * step) + lane_col() * 2;
             UNROLL for (u32 i = 0; i < 4; ++i)
@@ -47,20 +100,11 @@ DEVICE void store_results(const Work& work, const QueryTile& tile, i32 row, cons
     }
     __syncwarp();
 
-    // The first two lanes of a row's four take one of its halves each.
-    u32 half = lane_index() % 4;
-    i32 own_row = row + lane_row() + 8 * half;
-    if (work.lse.address != 0 && half < 2 && own_row < tile.rows) {
-        f32 largest = half ? softmax.largest[1] : softmax.largest[0], logarithm = __log2f(half ? sums[1] : sums[0]);
-        *global_pointer<f32>(row_address(work.lse, tile.batch, tile.head, tile.row + own_row)) =
-            __fmaf_rn(largest, work.log2_scale, logarithm) * work.lse_factor;
-    }
-
     constexpr u32 CHUNK_COLS = 8, ROW_CHUNKS = Config::head_size / CHUNK_COLS, ROWS_AT_ONCE = WARP_SIZE / ROW_CHUNKS;
     u32 chunk = lane_index() % ROW_CHUNKS;
     i32 first = row + lane_index() / ROW_CHUNKS;
     u64 target =
-        row_address(work.out, tile.batch, tile.head, tile.row + first) + chunk * CHUNK_COLS * work.out.col_bytes;
+        row_address(work.out, tile.batch, tile.head, tile.token + first) + chunk * CHUNK_COLS * work.out.col_bytes;
     if (work.out_has_vectors) {
         int4 pieces[WARP_ROWS / ROWS_AT_ONCE];
         UNROLL for (u32 down = 0; down < WARP_ROWS; down += ROWS_AT_ONCE)
@@ -71,10 +115,7 @@ DEVICE void store_results(const Work& work, const QueryTile& tile, i32 row, cons
     }
     NO_UNROLL for (i32 at = first; at < smaller<i32>(tile.rows, row + WARP_ROWS); at += ROWS_AT_ONCE) {
         int4 piece = load_shared_i32x4(queries + Staging::offset(at, chunk));
-        i32 pairs[] = {piece.x, piece.y, piece.z, piece.w};
-        u64 address = target;
-        UNROLL for (u32 col = 0; col < CHUNK_COLS; ++col, address += work.out.col_bytes)
-            *global_pointer<u16>(address) = pairs[col / 2] >> col % 2 * 16;
+        store_elements(work, target, {u32(piece.x), u32(piece.y), u32(piece.z), u32(piece.w)});
         target += ROWS_AT_ONCE * work.out.row_bytes;
     }
 }

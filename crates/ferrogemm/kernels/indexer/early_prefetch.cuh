@@ -12,12 +12,12 @@ template <class Config> DEVICE void prefetch_first_keys(const Parameters& parame
     if (parameters.tiles > MOST_TILES) return;
     const Pages& pages = parameters.pages;
     u32 left = KEYS / Config::box_keys;
-    Schedule<Config>(parameters).template for_each_tile<EarlyIndex>(parameters, [&](const Tile& tile) {
+    Schedule<Config>(parameters).template for_each_tile<Early>(parameters, [&](const Tile& tile) {
         const u32 boxes = smaller(left, ceil_div<u32>(tile.end_key - tile.first_key, Config::box_keys));
         if (boxes == 0) return;
         left -= boxes;
         const u32 key = tile.first_key + smaller(lane_index(), boxes - 1) * Config::box_keys;
-        const Place own = clamped(pages, listed_place<EarlyIndex>(pages, tile.sequence, key));
+        const Place own = clamped(pages, listed_place<Early>(pages, tile.sequence, key));
         NO_UNROLL for (u32 box = 0; box < boxes; ++box) {
             const Place place{from_lane(own.page, box), from_lane(own.offset, box)};
             UNROLL for (u32 first = 0; first < BOX_BYTES; first += WARP_SIZE * LINE_BYTES) {

@@ -33,7 +33,7 @@ template <class Config> struct MatrixLoader {
 DEVICE u64 page_address(const Pages& pages, Place place) { return pages.address + place.page * pages.step_bytes; }
 
 template <class Config> DEVICE u64 scale_address(const Pages& pages, Place place) {
-    return page_address(pages, place) + u64(pages.size) * Config::head_size + place.offset * 4;
+    return page_address(pages, place) + u64(pages.list.size.value) * Config::head_size + place.offset * 4;
 }
 
 // Pages that TMA can address. Each lane looks up one of the next 32 boxes.

@@ -10,7 +10,7 @@ template <class Config> DEVICE void fill_outside(const Parameters& parameters, u
     using Output = typename Config::Output;
     u32 pieces = ceil_div(parameters.cols, PIECE), row = filler / pieces, piece = filler % pieces;
     NO_UNROLL for (; row < parameters.rows; piece += fillers, row += piece / pieces, piece %= pieces) {
-        Range range = range_of_row<Config::is_paged>(parameters.ranges, row);
+        Range range = range_of_row<Config::is_paged>(parameters, row);
         i32 start = parameters.is_relative ? 0 : range.start, first = piece * PIECE,
             end = smaller(first + PIECE, parameters.cols);
         auto fill = [&](i32 from, i32 to) {

@@ -52,7 +52,7 @@ template <class Config> struct Mxfp8Scorer {
             const Pages& pages = parameters.pages;
             const Place place = place_of(pages, sequence, key);
             const u64 page = pages.address + place.page * pages.step_bytes;
-            const u64 scales = page + u64(pages.size) * Config::HEAD_SIZE + u64(place.offset) * sizeof(u32);
+            const u64 scales = page + u64(pages.list.size.value) * Config::HEAD_SIZE + u64(place.offset) * sizeof(u32);
             read(pairs, page + u64(place.offset) * Config::HEAD_SIZE, 1, scales, true);
         } else {
             read(pairs, byte_address(parameters.keys, 0, key, 0), parameters.keys.col_bytes,
@@ -102,7 +102,7 @@ template <class Config> DEVICE void mxfp8_logits(const Parameters& parameters) {
     wait_for_previous_kernel();
     allow_next_kernel();
 
-    const Range range = range_of_row<Config::IS_PAGED>(parameters.ranges, row);
+    const Range range = range_of_row<Config::IS_PAGED>(parameters, row);
     const u32 length = range.length, first_col = Config::IS_PAGED || parameters.is_relative ? 0 : range.start;
     if (parameters.fills) {
         NO_UNROLL for (u32 col = first_of_block + threadIdx.x; col < parameters.cols; col += stride)

@@ -69,7 +69,7 @@ template <class Config> DEVICE void restate_pages(const Parameters& parameters) 
 
     u32 length = 0;
     NO_UNROLL for (u32 step = 0; step < parameters.ranges.steps; ++step)
-        length = larger<u32>(length, range_of<true>(parameters.ranges, sequence, step).length);
+        length = larger<u32>(length, range_of<true>(parameters, sequence, step).length);
     NO_UNROLL for (u32 first = part * Rows::ROWS_OF_BLOCK; first < length;
                    first += parameters.parts * Rows::ROWS_OF_BLOCK) {
         const bool is_live = first + Rows::own_row() < length;
@@ -77,9 +77,9 @@ template <class Config> DEVICE void restate_pages(const Parameters& parameters) 
         const u64 page = pages.address + place.page * pages.step_bytes,
                   target = parameters.target + place.page * parameters.target_step_bytes;
         const GlobalMatrix<Byte, true> codes{page + u64(place.offset) * KEY_BYTES, 0, 1, is_live, KEY_BYTES};
-        const u64 scales = page + u64(pages.size) * KEY_BYTES + u64(place.offset) * 4;
+        const u64 scales = page + u64(pages.list.size.value) * KEY_BYTES + u64(place.offset) * 4;
         const f32 scale = Rows::restate(codes, scales, target + u64(place.offset) * Config::HEAD_SIZE);
         if (is_live && threadIdx.x % Rows::LANES == 0)
-            global_pointer<f32>(target + u64(pages.size) * Config::HEAD_SIZE)[place.offset] = scale;
+            global_pointer<f32>(target + u64(pages.list.size.value) * Config::HEAD_SIZE)[place.offset] = scale;
     }
 }

@@ -16,7 +16,7 @@ template <class Config> DEVICE u32 stages_of(const Tile& tile) {
     return ceil_div(u32(tile.end_key - tile.first_key), Config::stage_keys);
 }
 
-template <class Config, class Index = i32> DEVICE Tile tile_at(const Parameters& parameters, u32 index) {
+template <class Config, class Volatility = Settled> DEVICE Tile tile_at(const Parameters& parameters, u32 index) {
     if (index >= parameters.tiles) return {};
     Tile tile{0, index * Config::tile_rows};
     if constexpr (Config::splits_keys || Config::has_ids) tile = {index, 0};
@@ -32,8 +32,8 @@ template <class Config, class Index = i32> DEVICE Tile tile_at(const Parameters&
     }
     i32 first = 0x7fffffff;
     UNROLL for (u32 row = 0; row < Config::tile_rows; ++row) {
-        Range range = range_of<Config::is_paged, Index>(
-            parameters.ranges, tile.sequence, tile.step + smaller(row, tile.rows - 1));
+        Range range =
+            range_of<Config::is_paged, Volatility>(parameters, tile.sequence, tile.step + smaller(row, tile.rows - 1));
         if (range.length > 0) {
             first = smaller(first, range.start);
             tile.end_key = larger(tile.end_key, range.start + range.length);
@@ -90,15 +90,15 @@ template <class Config> struct Schedule {
     DEVICE explicit Schedule(const Parameters& parameters) {
         if (is_short(parameters)) return;
         u64 cost = 0;
-        _Pragma("unroll 4") for (u32 first = 0; first < parameters.tiles; first += WARP_SIZE) cost += __reduce_add_sync(
-            ALL_LANES, cost_of<Config>(tile_at<Config, EarlyIndex>(parameters, first + lane_index())));
+        _Pragma("unroll 4") for (u32 first = 0; first < parameters.tiles; first += WARP_SIZE) cost +=
+            __reduce_add_sync(ALL_LANES, cost_of<Config>(tile_at<Config, Early>(parameters, first + lane_index())));
         take_share(parameters, cost);
     }
 
     // Called by one warp, which visits the block's part of each tile.
-    template <class Index = i32> DEVICE void for_each_tile(const Parameters& parameters, auto visit) {
+    template <class Volatility = Settled> DEVICE void for_each_tile(const Parameters& parameters, auto visit) {
         NO_UNROLL do {
-            Tile tile = tile_at<Config, Index>(parameters, first_tile + lane_index());
+            Tile tile = tile_at<Config, Volatility>(parameters, first_tile + lane_index());
             u32 cost = cost_of<Config>(tile), through = running_sum(cost), total = from_last_lane(through);
             if (is_short(parameters)) take_share(parameters, total);
             auto stages_before = [&](u64 mark) {

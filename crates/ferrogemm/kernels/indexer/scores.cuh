@@ -44,7 +44,7 @@ template <class Config> struct Scorer {
     DEVICE Scorer(const Parameters& parameters, const Tile& tile, const QuerySlots<Config>& slots, u32 first_row,
                   i32 first_key) {
         u32 row = first_row + own_row(), step = tile.step + smaller(row, tile.rows - 1);
-        Range range = range_of<Config::is_paged>(parameters.ranges, tile.sequence, step);
+        Range range = range_of<Config::is_paged>(parameters, tile.sequence, step);
         bool is_twin = ROWS == 1 && lane_index() & 2;
         length = row < tile.rows && !is_twin ? range.length : 0;
         i32 key = first_key + own_key();

@@ -137,14 +137,14 @@ template <bool PAGED> DEVICE void indexer_top_k(const Parameters& parameters) {
     __shared__ u32 above_slots[WARPS], tie_slots[WARPS];
     u32 row = blockIdx.x, warp = warp_index(), k = parameters.k;
     wait_for_previous_kernel();
-    Range range = range_of_row<PAGED>(parameters.ranges, row);
+    Range range = range_of_row<PAGED>(parameters, row);
     u32 length = range.length;
     auto chosen = [&](u32 slot) -> i32& { return element<i32>(parameters.out, 0, row, slot); };
     auto index_of = [&](u32 position) -> i32 {
         if (!parameters.is_physical) return position;
         if constexpr (!PAGED) return range.start + position;
         Place place = place_of(parameters.pages, row / parameters.ranges.steps, position);
-        return place.page * parameters.pages.size + place.offset;
+        return place.page * parameters.pages.list.size.value + place.offset;
     };
 
     if (length <= k) {

@@ -24,6 +24,18 @@ DEVICE void sync_block() {
 // The same for the block's first `WARPS` warps alone.
 template <u32 WARPS> DEVICE void sync_warps() { asm volatile("bar.sync 1, %0;" : : "n"(WARPS * WARP_SIZE) : "memory"); }
 
+// A named barrier between roles, at which `THREADS` threads meet. Those that only arrive go on at once.
+template <u32 NAME, u32 THREADS> struct Meeting {
+    static DEVICE void sync() { asm volatile("bar.sync %0, %1;" : : "n"(NAME), "n"(THREADS) : "memory"); }
+
+    static DEVICE void arrive(bool condition = true) {
+        asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p bar.arrive %0, %1; }"
+                     :
+                     : "n"(NAME), "n"(THREADS), "r"(u32(condition))
+                     : "memory");
+    }
+};
+
 // These order only what `publish_barriers` or `release_shared_to_cluster` has released before them.
 DEVICE void arrive_at_cluster() { asm volatile("barrier.cluster.arrive.relaxed.aligned;" : : : "memory"); }
 DEVICE void wait_for_cluster() { asm volatile("barrier.cluster.wait.aligned;" : : : "memory"); }
@@ -95,6 +107,22 @@ struct Barrier {
     }
 
     DEVICE void arrive() const { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" : : "r"(address) : "memory"); }
+
+    DEVICE void arrive_for(u32 count) const {
+        asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0], %1;" : : "r"(address), "r"(count) : "memory");
+    }
+
+    DEVICE void expect(u32 bytes) const {
+        asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" : : "r"(address), "r"(bytes) : "memory");
+    }
+
+    // Predicated, since a branch on the lane between two wgmmas can serialise them.
+    DEVICE void arrive_if(bool condition) const {
+        asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }"
+                     :
+                     : "r"(address), "r"(u32(condition))
+                     : "memory");
+    }
 
     // As `arrive` in this thread's own block. In another it orders no memory, and serves only to say that
     // wgmmas have ended.

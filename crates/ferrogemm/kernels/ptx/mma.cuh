@@ -87,3 +87,23 @@ DEVICE void copy_word_async_if(bool condition, u32 address, u64 global_address) 
                  : "r"(address), "l"(global_address), "r"(u32(condition))
                  : "memory");
 }
+
+// In place of an L2 policy.
+struct UsualPolicy {};
+
+// A whole vector, or zeros if it is dead. Its address must be valid either way.
+DEVICE void copy_vector_unless_dead_async(bool is_dead, u32 address, u64 global_address, UsualPolicy) {
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p; }"
+                 :
+                 : "r"(address), "l"(global_address), "r"(u32(is_dead))
+                 : "memory");
+}
+
+// The shared address must have come through `kept`, or the assembler may emit an illegal instruction.
+DEVICE void copy_vector_unless_dead_async(bool is_dead, u32 address, u64 global_address, u64 policy) {
+    asm volatile(
+        "{ .reg .pred p; setp.ne.b32 p, %2, 0; cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, p, %3; }"
+        :
+        : "r"(address), "l"(global_address), "r"(u32(is_dead)), "l"(policy)
+        : "memory");
+}

@@ -27,6 +27,20 @@ template <class T> DEVICE u32 larger_pair(u32 a, u32 b) {
     return result;
 }
 
+// The larger magnitudes, or NaN, with any signs.
+DEVICE u32 larger_bf16_magnitudes(u32 a, u32 b) {
+    u32 result;
+    asm("max.NaN.xorsign.abs.bf16x2 %0, %1, %2;" : "=r"(result) : "r"(a), "r"(b));
+    return result;
+}
+
+// One half of a word. Unlike a shift, the assembler folds this into the instruction that uses it.
+DEVICE u16 half_of(u32 word, u32 half) {
+    u16 halves[2];
+    asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(word));
+    return halves[half];
+}
+
 // One half of a pair, in both. Written this way, the assembler folds it into the instruction that uses it.
 DEVICE u32 twice(u32 pair, u32 half) {
     u32 result;

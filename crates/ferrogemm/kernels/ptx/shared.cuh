@@ -47,6 +47,26 @@ DEVICE int4 load_shared_i32x4(u32 address) {
     return value;
 }
 
+DEVICE u64 load_shared_u64(u32 address) {
+    u64 value;
+    asm volatile("ld.shared.b64 %0, [%1];" : "=l"(value) : "r"(address) : "memory");
+    return value;
+}
+
+DEVICE ulonglong2 load_shared_u64x2(u32 address) {
+    ulonglong2 value;
+    asm volatile("ld.shared.v2.b64 {%0, %1}, [%2];" : "=l"(value.x), "=l"(value.y) : "r"(address) : "memory");
+    return value;
+}
+
+DEVICE void store_shared_u64(u32 address, u64 value) {
+    asm volatile("st.shared.b64 [%0], %1;" : : "r"(address), "l"(value) : "memory");
+}
+
+DEVICE void store_shared_u64x2(u32 address, u64 x, u64 y) {
+    asm volatile("st.shared.v2.b64 [%0], {%1, %2};" : : "r"(address), "l"(x), "l"(y) : "memory");
+}
+
 DEVICE void store_shared(u32 address, u32 word) {
     asm volatile("st.shared.b32 [%0], %1;" : : "r"(address), "r"(word) : "memory");
 }

@@ -33,11 +33,12 @@ DEVICE void tma_load(u32 address, const TensorMap* map, Corner at, Barrier full,
 }
 
 // For a map with a fourth axis, along which the box is at `outermost`.
-DEVICE void tma_load_4d(u32 address, const TensorMap* map, Corner at, i32 outermost, Barrier full) {
+DEVICE void tma_load_4d(u32 address, const TensorMap* map, Corner at, i32 outermost, Barrier full, u64 policy) {
     asm volatile(
-        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4, %5}], [%6];"
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+        " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;"
         :
-        : "r"(address), "l"(map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(outermost), "r"(full.address)
+        : "r"(address), "l"(map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(outermost), "r"(full.address), "l"(policy)
         : "memory");
 }
 

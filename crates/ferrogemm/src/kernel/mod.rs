@@ -1,7 +1,9 @@
 //! What the operations share on a GPU.
 
+pub(crate) mod divisor;
 pub(crate) mod elementwise;
 pub(crate) mod narrow;
+pub(crate) mod page_list;
 pub(crate) mod plain_map;
 pub(crate) mod repack;
 pub(crate) mod scale_view;

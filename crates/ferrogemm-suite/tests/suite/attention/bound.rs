@@ -22,13 +22,20 @@ pub struct Expected {
 
 impl Case {
     pub fn check(&self, streams: impl IntoIterator<Item = Stream>) {
-        let sequences = self.generate();
-        let expected = self.expected(&sequences);
+        self.check_sequences(&self.generate(), streams);
+    }
+
+    pub fn check_sequences(
+        &self,
+        sequences: &[Sequence],
+        streams: impl IntoIterator<Item = Stream>,
+    ) {
+        let expected = self.expected(sequences);
         for stream in streams {
             let settings = stream.settings();
             let (portable, sm_limit) = (settings.portable, settings.sm_limit);
             let context = format!("portable: {portable}, sm_limit: {sm_limit:?}");
-            self.assert_close(&self.run(&stream, &sequences), &expected, &context);
+            self.assert_close(&self.run(&stream, sequences), &expected, &context);
         }
     }
 

@@ -8,7 +8,7 @@ use super::cache::{PlacedCache, Stored, Table};
 use super::case::{Case, JOINED, LATENT, Sequence};
 
 /// Ragged tensors have this many tokens of NaN before the first sequence and after the last.
-const MARGIN: usize = 3;
+pub const MARGIN: usize = 3;
 
 /// One sequence's output and log-sum-exp, both as `[tokens, heads, size]`.
 pub type Results = [Array; 2];

@@ -8,11 +8,15 @@ mod cache;
 mod call;
 mod case;
 mod dense;
+mod few_rows;
 mod latent;
 mod paged;
+mod query_range;
 mod random;
 mod refusals;
+mod score_range;
 mod splitting;
+mod stale_guesses;
 mod tilings;
 mod wild_indices;
 
@@ -24,8 +28,8 @@ use ferrogemm::internals::KernelPath;
 use ferrogemm_suite::{Kind, Target, Test, tests};
 
 use self::{
-    dense::*, latent::*, paged::*, random::*, refusals::*, splitting::*, tilings::*,
-    wild_indices::*,
+    dense::*, few_rows::*, latent::*, paged::*, query_range::*, random::*, refusals::*,
+    score_range::*, splitting::*, stale_guesses::*, tilings::*, wild_indices::*,
 };
 
 pub fn tests() -> Vec<Test> {
@@ -35,9 +39,15 @@ pub fn tests() -> Vec<Test> {
             paged_head_sizes, paged_windows_and_sinks, paged_strides, latent_heads_and_phases,
             latent_formats, sparse_indices, split_keys_are_merged, more_sequences_than_threads,
             results_repeat, batch_invariance, random_calls, bad_offsets_stay_inside,
-            wild_tables_stay_inside, bad_calls_are_refused, bad_options_are_refused, bad_paged_calls_are_refused, bad_latent_calls_are_refused;
+            few_rows_of_each_count, few_rows_in_many_short_sequences,
+            empty_sequences_let_another_exceed_few_rows, queries_of_any_magnitude,
+            heads_of_unlike_magnitudes, queries_that_are_not_finite_give_nan,
+            padding_tokens_spoil_no_others, windows_start_inside_split_tiles, caps_of_any_size,
+            steadily_rising_scores, one_key_dominates, large_scales_over_caches,
+            wild_tables_stay_inside, bad_calls_are_refused, bad_options_are_refused,
+            bad_paged_calls_are_refused, bad_latent_calls_are_refused;
         Kind::KERNELS => every_tiling_gives_the_same_bits, misaligned_caches_are_refused;
-        &[Kind::Sim] => heads_in_bands;
+        &[Kind::Sim] => heads_in_bands, stale_guesses_change_no_bit;
         &[Kind::Cpu] => kernels_compile_cleanly, narrow_heads_fit_ada;
     ]
 }

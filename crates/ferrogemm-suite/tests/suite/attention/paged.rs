@@ -5,7 +5,7 @@ use ferrogemm_suite::{Layout, Target};
 
 use super::cache::{Cache, Stored, Table};
 use super::case::Case;
-use super::{check, stretched};
+use super::{check, streams, stretched};
 
 /// Decoding, speculation and a chunk of prefill, between sequences that lack queries, keys or both.
 const MIXED: &[[usize; 2]] =
@@ -91,6 +91,21 @@ pub fn paged_windows_and_sinks(target: &Target) {
         Case { lse_base2: true, ..sunk.mixing(MIXED) },
     ];
     target.each(stretched(target, cases), check);
+}
+
+/// All tiles of a split sequence start where the first one's window does, so a later tile's first
+/// keys come in a later step, and are followed by some that TMA fetches.
+pub fn windows_start_inside_split_tiles(target: &Target) {
+    let paged = Case::paged(64, [1, 1], Cache::new(16, Table::Dense));
+    let case = Case { dtype: F16, window: Some(1000), ..paged };
+    case.decoding(512, &[2100]).check(streams(target, Some(3)).take(1));
+}
+
+/// A cap multiplies the error of its tanh.
+pub fn caps_of_any_size(target: &Target) {
+    let case = Case { dtype: F16, ..Case::paged(64, [4, 1], Cache::new(16, Table::Dense)) };
+    let capped = |cap| Case { soft_cap: Some(cap), ..case.decoding(1, &[60]) };
+    target.each([0.01, 8.0, 1e3, 1e6, 1e9, 3e38].map(capped), check);
 }
 
 /// Of the queries, the tables and the outputs.

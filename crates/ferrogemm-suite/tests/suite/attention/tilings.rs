@@ -3,7 +3,9 @@
 use ferrogemm::Causal::{BottomRight, TopLeft};
 use ferrogemm::DType::{BF16, F16};
 use ferrogemm::DeviceSpec;
-use ferrogemm::internals::{AttentionKernel, AttentionTiling, BuildOptions, KernelSpec, compile};
+use ferrogemm::internals::{
+    AttentionKernel, AttentionTiling, BuildOptions, CacheFormat, KernelSpec, compile,
+};
 use ferrogemm_sim::Simulator;
 use ferrogemm_suite::{Kind, Target};
 
@@ -38,7 +40,9 @@ pub fn every_tiling_gives_the_same_bits(target: &Target) {
             case.check([stream.clone()]);
             let (expected, is_portable) = (case.run(&stream, &inputs), stream.settings().portable);
             let tilings = AttentionTiling::all(is_portable, case.head_size as u32);
-            for tiling in tilings.filter(|tiling| tiling.suits(shared_bytes)) {
+            for tiling in
+                tilings.filter(|tiling| tiling.suits(shared_bytes) && !tiling.has_few_rows())
+            {
                 let found = Case { tiling: Some(tiling), ..case.clone() }.run(&stream, &inputs);
                 assert_same(&found, &expected, &format!("{tiling:?}"));
             }
@@ -56,23 +60,38 @@ pub fn heads_in_bands(target: &Target) {
 
 /// By default, those that are shortest of registers.
 pub fn kernels_compile_cleanly(target: &Target) {
-    let kinds = [(false, 64), (false, 128), (true, 64), (true, 128)].into_iter();
-    let tilings =
-        kinds.flat_map(|(is_portable, head_size)| AttentionTiling::all(is_portable, head_size));
-    let tilings = tilings.filter(|tiling| {
-        takes_all() || tiling.rows > 128 || tiling.rows * tiling.head_size == 128 * 128
+    let sizes = [64, 96, 128, 192, 256, 576].into_iter();
+    let tilings = sizes.flat_map(|size| [false, true].map(|path| AttentionTiling::all(path, size)));
+    let kernels = tilings.flatten().flat_map(|tiling| {
+        let plain = AttentionKernel::plain(tiling, BF16);
+        let fp8 = AttentionKernel { format: CacheFormat::Fp8, ..plain };
+        let sparse = AttentionKernel { is_sparse: true, ..plain };
+        let is_latent = tiling.head_size == 576;
+        let is_tight = tiling.rows > 128 || tiling.rows * tiling.head_size == 128 * 128;
+        let is_tuned = is_latent && !tiling.is_portable;
+        [
+            (plain, is_tight || takes_all()),
+            (AttentionKernel { has_window: true, has_cap: true, ..plain }, takes_all()),
+            (fp8, tiling.gathers && takes_all()),
+            (AttentionKernel { multiplicand: F16, ..fp8 }, is_tuned),
+            (sparse, is_latent && takes_all()),
+            (
+                AttentionKernel { format: CacheFormat::ScaledFp8, ..sparse },
+                is_latent && takes_all(),
+            ),
+        ]
     });
-    target.each(tilings, |_, &tiling| {
-        assert_compiles_cleanly(&AttentionKernel { tiling, element: F16, negates: false });
-    });
+    let kernels = kernels.filter_map(|(kernel, is_taken)| is_taken.then_some(kernel));
+    let kernels = kernels.filter(|of| !of.tiling.has_few_rows() || of.format == CacheFormat::Fp8);
+    target.each(kernels, |_, kernel| assert_compiles_cleanly(kernel));
 }
 
 pub fn narrow_heads_fit_ada(target: &Target) {
     let ada = DeviceSpec::named("l4").unwrap();
-    let tilings =
-        AttentionTiling::all(true, 64).filter(|tiling| tiling.suits(ada.shared_bytes_per_block));
+    let tilings = AttentionTiling::all(true, 64)
+        .filter(|of| !of.gathers && of.suits(ada.shared_bytes_per_block));
     target.each(tilings, |_, &tiling| {
-        let kernel = AttentionKernel { tiling, element: F16, negates: false };
+        let kernel = AttentionKernel::plain(tiling, F16);
         let report =
             compile(&kernel, ada.capability, BuildOptions::default()).unwrap().report().unwrap();
         assert!(report.is_clean() && report.registers <= 128, "{report:?}");

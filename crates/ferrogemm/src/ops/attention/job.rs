@@ -150,7 +150,7 @@ impl AttentionJob {
 
     /// What multiplies a score before its tanh is taken.
     pub fn cap_factor(&self) -> Option<f32> {
-        self.soft_cap.map(|cap| (self.scale / cap).clamp(f32::MIN / 4.0, f32::MAX / 4.0))
+        self.soft_cap.map(|cap| (self.scale / cap).clamp(f32::MIN, f32::MAX))
     }
 
     /// Whether the scores must change sign, which `log2_scale` cannot do.

@@ -1,193 +1,195 @@
-//! The attention kernels: their tilings, sizes and source.
+//! The source of the attention kernels.
 
-use std::fmt;
-
-use super::parameters::{hopper, portable};
-use crate::DType;
+use super::job::CacheFormat;
+use super::parameters::{Parameters, Split};
+use super::tiling::AttentionTiling;
+use crate::cuda::driver::Launch;
 use crate::jit::KernelSpec;
-use crate::kernel::source::{Constants, Source};
+use crate::kernel::source::{Constants, Source, member_templates};
 use crate::kernel::strided::Strided;
 use crate::kernel::wgmma::Wgmma;
+use crate::{DType, Settings};
 
-/// How a block divides its work. No choice changes the order of a row's sums.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct AttentionTiling {
-    /// Whether it is for `attention/sm80.cuh` instead of `attention/sm90.cuh`.
-    pub is_portable: bool,
-    /// 64 or 128.
-    pub head_size: u32,
-    /// Queries in a tile.
-    pub rows: u32,
-    /// Consumer warps.
-    pub warps: u32,
-    /// Tiles of keys or of values in shared memory.
-    pub stages: u32,
-    /// Whether the portable kernel reads the queries from shared memory once, not at each step.
-    pub queries_in_registers: bool,
-    /// The blocks that a multiprocessor's registers must hold.
-    pub blocks_per_sm: u32,
-    /// A multiprocessor's time for one tile, relative to the tilings that it competes with.
-    pub cost: u32,
-}
-
-/// Whether portable, head size, rows, warps, stages, queries in registers, blocks and cost.
-type Listed = (bool, u32, u32, u32, u32, bool, u32, u32);
-
-const TILINGS: &[Listed] = &[
-    (false, 64, 64, 4, 8, false, 1, 65),
-    (false, 64, 128, 8, 8, false, 1, 100),
-    (false, 64, 192, 12, 8, false, 1, 120),
-    (false, 128, 64, 4, 6, false, 1, 68),
-    (false, 128, 128, 8, 5, false, 1, 100),
-    (true, 64, 64, 4, 4, true, 4, 56),
-    (true, 64, 128, 8, 4, true, 2, 100),
-    (true, 128, 64, 4, 4, true, 2, 66),
-    (true, 128, 128, 8, 4, true, 1, 120),
-    (true, 128, 128, 4, 4, false, 2, 100),
-    (true, 128, 256, 8, 4, false, 1, 210),
-];
-
-impl AttentionTiling {
-    /// All that one kernel has for a head size.
-    pub fn all(is_portable: bool, head_size: u32) -> impl Iterator<Item = Self> {
-        let listed =
-            TILINGS.iter().filter(move |entry| (entry.0, entry.1) == (is_portable, head_size));
-        listed.map(
-            move |&(_, _, rows, warps, stages, queries_in_registers, blocks_per_sm, cost)| Self {
-                is_portable,
-                head_size,
-                rows,
-                warps,
-                stages,
-                queries_in_registers,
-                blocks_per_sm,
-                cost,
-            },
-        )
-    }
-
-    /// Whether it is worth having on a GPU that gives a block this much shared memory.
-    pub fn suits(&self, shared_bytes: u32) -> bool {
-        if self.rows == 16 * self.warps {
-            return self.shared_bytes() <= shared_bytes;
-        }
-        // Two slabs for each warp halve the reads of shared memory, but leave few warps to hide
-        // the softmax. That pays only on the large cards, whose tensor cores outrun those reads.
-        shared_bytes > 100 << 10 && self.blocks_per_sm * self.shared_bytes() <= shared_bytes
-    }
-
-    pub(crate) fn keys(&self) -> u32 {
-        if self.is_portable { 64 } else { 128 }
-    }
-
-    pub(crate) fn threads(&self) -> u32 {
-        // Only a whole warpgroup can give its registers to the others.
-        let producers = match self.registers() {
-            _ if self.is_portable => 0,
-            None => 1,
-            Some(_) => 4,
-        };
-        32 * (self.warps + producers)
-    }
-
-    /// Of a consumer thread and of a producer, where an even share is too few.
-    fn registers(&self) -> Option<[u32; 2]> {
-        match self.warps {
-            8 => Some([232, 40]),
-            12 => Some([160, 32]),
-            _ => None,
-        }
-    }
-
-    pub(crate) fn shared_bytes(&self) -> u32 {
-        let (row_bytes, operand_rows) = (2 * self.head_size, self.stages * self.keys());
-        if self.is_portable {
-            let note_bytes = if self.head_size == 128 { 16 } else { 0 };
-            return (self.rows + operand_rows) * row_bytes + note_bytes;
-        }
-        // Two tiles of queries with a description each, two barriers for each slot, and the producer's.
-        2 * (self.rows * row_bytes + 32)
-            + operand_rows * row_bytes
-            + (2 * (2 + self.stages) + 1) * 8
-    }
-}
-
-impl fmt::Display for AttentionTiling {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "{}x{}_warps{}", self.rows, self.keys(), self.warps)
-    }
-}
-
-/// A kernel of `attention/`. Lengths, strides, heads and masks are run-time values.
+/// A kernel of `attention/`. Lengths, strides, heads, masks and page tables are run-time values.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct AttentionKernel {
     /// How it divides its work.
     pub tiling: AttentionTiling,
     /// FP16 or BF16.
     pub element: DType,
+    /// What the tensor cores take, which may be FP16 where the queries are BF16.
+    pub multiplicand: DType,
+    /// Of the keys and values.
+    pub format: CacheFormat,
+    /// Whether indices choose the keys.
+    pub is_sparse: bool,
+    /// Whether there is a sliding window.
+    pub has_window: bool,
+    /// Whether there is a soft cap.
+    pub has_cap: bool,
     /// Whether the scale is negative.
     pub negates: bool,
 }
 
+impl AttentionKernel {
+    /// With keys of the queries' type, and no option.
+    pub fn plain(tiling: AttentionTiling, element: DType) -> Self {
+        let [is_sparse, has_window, has_cap, negates] = [false; 4];
+        let format = CacheFormat::Plain;
+        Self {
+            tiling,
+            element,
+            multiplicand: element,
+            format,
+            is_sparse,
+            has_window,
+            has_cap,
+            negates,
+        }
+    }
+
+    /// The wgmmas, as members of the configuration.
+    fn products(&self) -> String {
+        let is_latent = self.tiling.is_latent();
+        let score = Wgmma {
+            input: self.multiplicand,
+            cols: self.tiling.keys,
+            a_in_registers: is_latent,
+            a_is_k_major: true,
+            b_is_k_major: true,
+        };
+        let add_values = Wgmma {
+            input: self.multiplicand,
+            cols: self.tiling.value_size() / if is_latent { 2 } else { 1 },
+            a_in_registers: !is_latent,
+            a_is_k_major: !is_latent,
+            b_is_k_major: false,
+        };
+        let start_scores = Wgmma { a_in_registers: false, a_is_k_major: false, ..score };
+        let all = [("score", score), ("add_values", add_values), ("start_scores", start_scores)];
+        let taken = all.iter().take(if is_latent { 3 } else { 2 });
+        taken.map(|(name, wgmma)| format!("\n{}", wgmma.member_function(name))).collect()
+    }
+}
+
 impl KernelSpec for AttentionKernel {
     fn name(&self) -> String {
-        let AttentionTiling { head_size, rows, is_portable, .. } = self.tiling;
-        let kind = if is_portable { "portable_attention" } else { "attention" };
-        format!("ferrogemm_{kind}_{}_d{head_size}_{rows}x{}", self.element, self.tiling.keys())
+        let AttentionTiling { head_size, rows, keys, is_portable, gathers, .. } = self.tiling;
+        let path = if is_portable { "portable_" } else { "" };
+        let kind = match (self.is_sparse, gathers) {
+            (true, _) => "sparse_",
+            (false, true) => "gathering_",
+            (false, false) => "",
+        };
+        let cache = if self.format == CacheFormat::Plain { "" } else { "_e4m3" };
+        format!(
+            "ferrogemm_{path}{kind}attention_{}{cache}_d{head_size}_{rows}x{keys}",
+            self.element
+        )
     }
 
     fn shared_bytes(&self) -> u32 {
-        self.tiling.shared_bytes()
+        self.tiling.shared_bytes(self.format)
     }
 
     fn source(&self) -> String {
         let tiling = &self.tiling;
-        let [consumer_registers, producer_registers] = tiling.registers().unwrap_or_default();
+        let [most_registers, fewest_registers] = tiling.registers(self.format).unwrap_or_default();
+        let names = match tiling.is_latent() {
+            true => ["scorer_registers", "adder_registers"],
+            false => ["consumer_registers", "producer_registers"],
+        };
+        let stages_results = !tiling.gathers && [64, 128].contains(&tiling.head_size);
         let constants: &Constants<'_> = &[
             ("is_portable", &tiling.is_portable),
+            ("gathers", &tiling.gathers),
+            ("is_latent", &tiling.is_latent()),
+            ("is_sparse", &self.is_sparse),
+            ("format", &(self.format as u32)),
             ("head_size", &tiling.head_size),
+            ("value_size", &tiling.value_size()),
             ("tile_rows", &tiling.rows),
-            ("tile_keys", &tiling.keys()),
+            ("tile_keys", &tiling.keys),
             ("stages", &tiling.stages),
             ("queries_in_registers", &tiling.queries_in_registers),
+            ("stages_results", &stages_results),
+            ("has_window", &self.has_window),
+            ("has_cap", &self.has_cap),
             ("negates", &self.negates),
-            ("threads", &tiling.threads()),
-            ("shared_bytes", &tiling.shared_bytes()),
+            ("threads", &tiling.threads(self.format)),
+            ("shared_bytes", &self.shared_bytes()),
+            (names[0], &most_registers),
+            (names[1], &fewest_registers),
         ];
-        let (types, source) =
-            ([("Element", Some(self.element))], Source::new().declare::<Strided>());
-        let (source, body) = if tiling.is_portable {
-            let source = source.declare::<portable::Parameters>().include("attention/sm80");
-            (source.config("Config", &types, constants, ""), "portable_attention<Config>")
-        } else {
-            let score = Wgmma {
-                input: self.element,
-                cols: tiling.keys(),
-                a_in_registers: false,
-                a_is_k_major: true,
-                b_is_k_major: true,
-            };
-            let add_values = Wgmma {
-                cols: tiling.head_size,
-                a_in_registers: true,
-                b_is_k_major: false,
-                ..score
-            };
-            let members = format!(
-                "\n{}\n{}",
-                score.member_function("score"),
-                add_values.member_function("add_values")
-            );
-            let registers: &Constants<'_> = &[
-                ("consumer_registers", &consumer_registers),
-                ("producer_registers", &producer_registers),
-            ];
-            let source = source.declare::<hopper::Parameters>().include("attention/sm90");
-            (
-                source.config("Config", &types, &[constants, registers].concat(), &members),
-                "hopper_attention<Config>",
-            )
+        let source = Source::new().declare::<Strided>().declare::<Parameters>();
+        let with_producer = |source: Source, header: &str, producer: &str| {
+            let members = member_templates(&[("Producer", producer)]) + &self.products();
+            (source.include(header).include("attention/sm90"), members, "hopper_attention")
         };
-        source.finish(&self.name(), tiling.threads(), tiling.blocks_per_sm, body)
+        let (source, members, body) = match (tiling.is_portable, tiling.gathers) {
+            (true, false) => {
+                (source.include("attention/sm80"), String::new(), "portable_attention")
+            }
+            (true, true) => (
+                source.include("attention/sm80_gather"),
+                String::new(),
+                "portable_gathering_attention",
+            ),
+            (false, _) if tiling.has_few_rows() => {
+                (source.include("attention/few_rows"), String::new(), "few_rows_attention")
+            }
+            (false, _) if tiling.is_latent() => (
+                source.include("attention/latent_sm90"),
+                self.products(),
+                "hopper_latent_attention",
+            ),
+            (false, false) => with_producer(source, "attention/sm90_tma", "TmaProducer"),
+            (false, true) => with_producer(source, "attention/sm90_gather", "GatheringProducer"),
+        };
+        let types = [("Element", Some(self.element)), ("Multiplicand", Some(self.multiplicand))];
+        let source = source.config("Config", &types, constants, &members);
+        let body = format!("{body}<Config>");
+        source.finish(&self.name(), tiling.threads(self.format), tiling.blocks_per_sm, &body)
+    }
+}
+
+/// The kernel of `attention/merge.cuh`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct MergeKernel {
+    pub element: DType,
+    pub value_size: u32,
+}
+
+impl MergeKernel {
+    const THREADS: u32 = 128;
+    /// The values that a block reads, until there are so many blocks for each slot.
+    const MOST_SHARES: u32 = 6;
+    const SHARE: u32 = 2048;
+
+    pub fn launch(&self, split: &Split, settings: Settings) -> Launch {
+        let blocks = split.teams.value * split.team.value;
+        let grid = [
+            blocks,
+            (split.part_rows * self.value_size).div_ceil(Self::SHARE).min(Self::MOST_SHARES),
+            1,
+        ];
+        Launch { grid, ..Launch::new(blocks, Self::THREADS, settings) }
+    }
+}
+
+impl KernelSpec for MergeKernel {
+    fn name(&self) -> String {
+        format!("ferrogemm_merge_attention_{}_d{}", self.element, self.value_size)
+    }
+
+    fn source(&self) -> String {
+        let constants: &Constants<'_> =
+            &[("gathers", &true), ("value_size", &self.value_size), ("threads", &Self::THREADS)];
+        Source::new()
+            .declare::<Strided>()
+            .declare::<Parameters>()
+            .include("attention/merge")
+            .config("Config", &[("Element", Some(self.element))], constants, "")
+            .finish(&self.name(), Self::THREADS, 6, "merge_attention<Config>")
     }
 }

@@ -6,11 +6,14 @@ mod gpu;
 mod job;
 mod kernel;
 mod latent;
+mod maps;
 mod options;
 mod paged;
 mod parameters;
 mod plan;
 pub(crate) mod sample;
+mod split;
+mod tiling;
 
 pub use dense::Attention;
 use job::AttentionJob;
@@ -23,7 +26,8 @@ use crate::{Result, Settings};
 
 pub(crate) mod internals {
     pub use super::job::CacheFormat;
-    pub use super::kernel::{AttentionKernel, AttentionTiling};
+    pub use super::kernel::AttentionKernel;
+    pub use super::tiling::AttentionTiling;
 }
 
 /// Which corner of the matrix of scores a causal mask's diagonal passes through. The two agree

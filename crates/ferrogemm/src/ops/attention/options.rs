@@ -11,6 +11,9 @@ pub(super) const HALVES: &[DType] = &[DType::F16, DType::BF16];
 pub(super) const HEAD_SIZES: [[usize; 2]; 5] =
     [[64, 64], [96, 96], [128, 128], [192, 128], [256, 256]];
 
+/// From here on a cap changes no weight, and dividing by it would lose the scale.
+const IDLE_CAP: f32 = 1e18;
+
 /// The results, and perhaps the log-sum-exp.
 pub(super) type Outputs<'t> = (&'t Tensor<'t>, Option<&'t Tensor<'t>>);
 type Named<'t> = (&'static str, &'t Tensor<'t>);
@@ -138,7 +141,7 @@ impl Options<'_> {
             value_scale,
             causal: self.causal,
             window: self.window.map(|window| window.min(check::MAX_AXIS)),
-            soft_cap: self.soft_cap,
+            soft_cap: self.soft_cap.filter(|&cap| cap < IDLE_CAP),
             sinks: self.sinks.as_ref().map(Matrices::of),
             lse_base2: self.lse_base2,
         })

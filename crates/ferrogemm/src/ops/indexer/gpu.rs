@@ -85,7 +85,7 @@ unsafe fn with_i32_indices<'q>(
     queue: &'q Queue,
     settings: Settings,
     scoring: &Scoring,
-) -> Result<(Scoring, Scratches<'q, 3>)> {
+) -> Result<(Scoring, Scratches<'q, 2>)> {
     let (mut scoring, mut copies) = (*scoring, Scratches::new(queue));
     let Scoring { sequences, steps, ranges, store, .. } = &mut scoring;
     // SAFETY: passed on from the caller.
@@ -96,9 +96,11 @@ unsafe fn with_i32_indices<'q>(
         Store::Matrix { bounds, .. } => {
             bounds.iter_mut().try_for_each(|side| narrow(side, [1, *steps]))?
         }
-        Store::Pages { pages: Pages { table, listed, offsets, lengths, .. }, .. } => {
-            narrow(table, [if offsets.is_some() { 1 } else { *sequences }, *listed])?;
-            offsets.iter_mut().try_for_each(|offsets| narrow(offsets, [1, *sequences + 1]))?;
+        Store::Pages { pages: Pages { table, listed, offsets: Some(_), .. }, .. } => {
+            narrow(table, [1, *listed])?;
+        }
+        Store::Pages { pages: Pages { table, listed, lengths, .. }, .. } => {
+            narrow(table, [*sequences, *listed])?;
             let rows = if ranges.shortfall.is_some() { 1 } else { *steps };
             lengths.iter_mut().try_for_each(|lengths| narrow(lengths, [rows, *sequences]))?;
         }

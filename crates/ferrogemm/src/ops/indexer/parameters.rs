@@ -3,9 +3,9 @@
 use super::job::{Scoring, Store, StoreKind};
 use crate::cuda::tensor_map::TensorMap;
 use crate::jit::kernel_struct;
+use crate::kernel::page_list::PageList;
 use crate::kernel::source::Source;
 use crate::kernel::strided::Strided;
-use crate::tensor::Matrices;
 
 impl StoreKind {
     /// Its part of a kernel's name.
@@ -25,7 +25,7 @@ impl StoreKind {
 
 kernel_struct! {
     pub(crate) struct Ranges {
-        /// Both by sequence and step. In CSR they are the offsets and the last pages' lengths.
+        /// Both by sequence and step.
         starts: Strided,
         ends: Strided,
         steps: u32,
@@ -33,21 +33,15 @@ kernel_struct! {
         shortfall_step: i32,
         keys: i32,
         longest: i32,
-        /// For CSR.
-        listed: i32,
-        page_size: i32,
     }
 }
 
 impl From<&Scoring> for Ranges {
     fn from(scoring: &Scoring) -> Self {
         let ranges = &scoring.ranges;
-        let (bounds, [listed, page_size]) = match scoring.store {
-            Store::Matrix { bounds, .. } => (bounds.map(Some), [0; 2]),
-            Store::Pages { pages, .. } => (
-                [pages.offsets, pages.lengths].map(|side| side.map(Matrices::transposed)),
-                [pages.listed as i32, pages.size as i32],
-            ),
+        let bounds = match scoring.store {
+            Store::Matrix { bounds, .. } => bounds.map(Some),
+            Store::Pages { pages, .. } => [None, pages.lengths.map(|ends| ends.transposed())],
         };
         let [starts, mut ends] = bounds.map(|side| side.map(Strided::from).unwrap_or_default());
         let mut shortfall = ranges.shortfall;
@@ -63,24 +57,15 @@ impl From<&Scoring> for Ranges {
             shortfall_step: i32::from(shortfall.is_some()),
             keys: ranges.keys as i32,
             longest: ranges.longest as i32,
-            listed,
-            page_size,
         }
     }
 }
 
 kernel_struct! {
     pub(crate) struct Pages {
-        table: Strided,
+        list: PageList,
         address: u64,
         step_bytes: u64,
-        /// 2^63 / size, rounded up so that products give exact quotients below 2^31.
-        size_reciprocal: u64,
-        size: u32,
-        count: i32,
-        /// For CSR.
-        offsets: Strided,
-        listed: i32,
     }
 }
 
@@ -89,16 +74,7 @@ impl From<Store> for Pages {
         let Store::Pages { address, step_bytes, pages } = store else {
             return Self::default();
         };
-        Self {
-            table: pages.table.into(),
-            address,
-            step_bytes: step_bytes as u64,
-            size_reciprocal: (1_u64 << 63).div_ceil(pages.size as u64),
-            size: pages.size as u32,
-            count: pages.count as i32,
-            offsets: pages.offsets.map(Strided::from).unwrap_or_default(),
-            listed: pages.listed as i32,
-        }
+        Self { list: pages.into(), address, step_bytes: step_bytes as u64 }
     }
 }
 
