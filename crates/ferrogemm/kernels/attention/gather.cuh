@@ -73,7 +73,7 @@ template <class Config, u32 THREADS> struct Gatherer {
     using Keys = RowCopier<Config::tile_keys, THREADS>;
     static constexpr bool IS_FP8 = Config::format != PLAIN;
     static constexpr u32 KEY_COLS = Config::head_size - Config::is_latent * ROPE_SIZE;
-    static constexpr u32 ROPE = Keys::Target::bytes(KEY_COLS);
+    static constexpr u32 ROPE = Panels<Config::tile_keys>::bytes(KEY_COLS);
     // The scales of one key, and of a tile.
     static constexpr u32 KEY_SCALE_BYTES = 16,
                          SCALE_BYTES = Config::format == SCALED_FP8 ? Config::tile_keys * KEY_SCALE_BYTES : 0;

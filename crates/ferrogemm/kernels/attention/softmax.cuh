@@ -27,6 +27,12 @@ DEVICE f32 precise_tanh(f32 value) {
     return square < 0x1p-6f ? series : 1.0f - __fdividef(2.0f, fast_exp2(value * TWICE_LOG2_E) + 1.0f);
 }
 
+// Applies the soft cap, or else the scale's sign.
+template <class Config> DEVICE f32 adjusted(f32 score, const Work& work) {
+    if constexpr (Config::has_cap) return precise_tanh(score * work.cap_factor);
+    else return Config::negates ? -score : score;
+}
+
 // Which of a thread's two rows a value is in.
 DEVICE constexpr u32 value_half(u32 value) { return value_row(value) / 8; }
 
@@ -48,12 +54,9 @@ template <class Config> struct Softmax {
     // This lane's part of the sum of weights.
     f32 sum[2] = {};
 
-    // Applies the soft cap, or else the scale's sign.
     static DEVICE void adjust(f32 (&scores)[SCORES], const Work& work) {
-        UNROLL for (u32 i = 0; i < SCORES; ++i) {
-            if constexpr (Config::has_cap) scores[i] = precise_tanh(scores[i] * work.cap_factor);
-            else if constexpr (Config::negates) scores[i] = -scores[i];
-        }
+        UNROLL for (u32 i = 0; i < SCORES; ++i)
+            scores[i] = adjusted<Config>(scores[i], work);
     }
 
     // Hides what the rows from `row` on cannot see of the keys from `key` on.

@@ -40,6 +40,21 @@ pub fn latent_formats(target: &Target) {
     target.each(stretched(target, cases), check);
 }
 
+/// At most 16 rows over E4M3 have a kernel of their own.
+pub fn few_latent_rows(target: &Target) {
+    let cache = |size, table| Cache { stored: Stored::Fp8, ..Cache::new(size, table) };
+    let apart = Cache { is_joined: false, ..cache(3, Table::Csr) };
+    let options = Case { window: Some(70), soft_cap: Some(2.5), ..Case::latent(8, apart) };
+    let cases = [
+        Case::latent(16, cache(64, Table::Dense)).decoding(1, &[700, 0, 64, 65, 1]),
+        Case::latent(16, cache(1, Table::CsrOfFullPages)).decoding(1, &Vec::from_iter(1..20)),
+        Case { sinks: Some(F32), ..Case::latent(8, apart).decoding(2, &[129, 1, 0]) },
+        Case { causal: None, ..Case::latent(5, apart).decoding(3, &[200]) },
+        options.decoding(2, &[300, 70, 71, 5]),
+    ];
+    target.each(stretched(target, cases), check);
+}
+
 /// Absent keys lie anywhere, as -1 and as other slots outside the cache, and some keys repeat.
 pub fn sparse_indices(target: &Target) {
     let cache = |size, has_counts| Cache::new(size, Table::Indices { has_counts });

@@ -37,7 +37,7 @@ pub fn tests() -> Vec<Test> {
         Kind::ALL => masks_and_lengths, ragged_sequences, any_strides, any_scale, dense_head_sizes,
             dense_windows_caps_and_sinks, paged_layouts, paged_groups_and_phases, paged_fp8,
             paged_head_sizes, paged_windows_and_sinks, paged_strides, latent_heads_and_phases,
-            latent_formats, sparse_indices, split_keys_are_merged, more_sequences_than_threads,
+            latent_formats, few_latent_rows, sparse_indices, split_keys_are_merged, more_sequences_than_threads,
             results_repeat, batch_invariance, random_calls, bad_offsets_stay_inside,
             few_rows_of_each_count, few_rows_in_many_short_sequences,
             empty_sequences_let_another_exceed_few_rows, queries_of_any_magnitude,

@@ -88,7 +88,7 @@ pub fn queries_that_are_not_finite_give_nan(target: &Target) {
 
 /// With eight heads, two tokens share a warp.
 pub fn padding_tokens_spoil_no_others(target: &Target) {
-    let case = Case { heads: [8, 1], ..case(&[]).decoding(2, &[40]) };
+    let case = Case { heads: [8, 1], ..case(&[]).decoding(3, &[40]) };
     let sequences = case.generate();
     let expected = case.expected(&sequences);
     target.each([f64::NAN, 2f64.powi(100)], |target, &junk| {

@@ -10,11 +10,12 @@ use super::{check, streams};
 const BASE: usize = 16;
 
 /// MLA in 16 bits and over E4M3, sparse attention, and GQA over E4M3. Each decodes one sequence.
-fn forms(keys: usize) -> [Case; 4] {
+fn forms(keys: usize) -> [Case; 5] {
     let cache = |stored, table| Cache { stored, ..Cache::new(64, table) };
     let forms = [
         Case::latent(8, cache(Stored::Half, Table::Dense)),
         Case::latent(8, cache(Stored::Fp8, Table::Dense)),
+        Case::latent(17, cache(Stored::Fp8, Table::Dense)),
         Case::latent(8, cache(Stored::ScaledFp8, Table::Indices { has_counts: false })),
         Case::paged(128, [8, 1], cache(Stored::Fp8, Table::Dense)),
     ];
@@ -55,7 +56,8 @@ pub fn one_key_dominates(target: &Target) {
     const KEYS: usize = 2100;
     let cases = forms(KEYS).into_iter().flat_map(|case| [(case.clone(), 1), (case, KEYS - 2)]);
     target.each(cases, |target, (case, dominant)| {
-        let lead = |head| 4.0 + 2.0 * head as f64;
+        // Beyond these, weights in FP16 are subnormal.
+        let lead = |head| 4.0 + 2.0 * (head % 8) as f64;
         let mut sequence = shaped(case, lead, |key| usize::from(key == *dominant));
         sequence.picks[*dominant] = Some(*dominant);
         let values = if case.is_latent() { &mut sequence.key } else { &mut sequence.value };

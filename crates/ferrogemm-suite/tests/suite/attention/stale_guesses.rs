@@ -58,12 +58,13 @@ pub fn stale_guesses_change_no_bit(target: &Target) {
     let csr = Cache { index_type: I64, ..Cache::new(16, Table::Csr) };
     let ragged = Case { heads: [2, 1], causal: Some(BottomRight), ..Case::ragged(64, &[]) };
     let sparse = Cache::new(64, Table::Indices { has_counts: true });
-    // Each with whether it takes the portable path. Hopper's latent kernel makes no guess.
+    // Each with whether it takes the portable path.
     let cases = [
         (gqa(csr).mixing(&[[1, 257], [0, 9], [2, 3]]), false),
         (gqa(fp8).decoding(1, &[3, 385, 0]), false),
         (ragged.mixing(&[[1, 257], [2, 0], [3, 9]]), false),
         (Case::latent(8, sparse).decoding(1, &[161, 2]), true),
+        (Case::latent(8, sparse).decoding(1, &[161, 2]), false),
         (gqa(Cache::new(16, Table::Dense)).decoding(1, &[3, 193, 0]), true),
     ];
     target.each(cases, |target, (case, is_portable)| {

@@ -68,7 +68,7 @@ pub fn kernels_compile_cleanly(target: &Target) {
         let sparse = AttentionKernel { is_sparse: true, ..plain };
         let is_latent = tiling.head_size == 576;
         let is_tight = tiling.rows > 128 || tiling.rows * tiling.head_size == 128 * 128;
-        let is_tuned = is_latent && !tiling.is_portable;
+        let is_tuned = is_latent && tiling.rows == 64;
         [
             (plain, is_tight || takes_all()),
             (AttentionKernel { has_window: true, has_cap: true, ..plain }, takes_all()),
@@ -82,7 +82,8 @@ pub fn kernels_compile_cleanly(target: &Target) {
         ]
     });
     let kernels = kernels.filter_map(|(kernel, is_taken)| is_taken.then_some(kernel));
-    let kernels = kernels.filter(|of| !of.tiling.has_few_rows() || of.format == CacheFormat::Fp8);
+    let kernels = kernels
+        .filter(|of| !of.tiling.has_few_rows() || (of.format == CacheFormat::Fp8 && !of.is_sparse));
     target.each(kernels, |_, kernel| assert_compiles_cleanly(kernel));
 }
 

@@ -135,6 +135,11 @@ impl KernelSpec for AttentionKernel {
                 String::new(),
                 "portable_gathering_attention",
             ),
+            (false, _) if tiling.has_few_rows() && tiling.is_latent() => (
+                source.include("attention/few_rows_latent"),
+                String::new(),
+                "few_latent_rows_attention",
+            ),
             (false, _) if tiling.has_few_rows() => {
                 (source.include("attention/few_rows"), String::new(), "few_rows_attention")
             }

@@ -116,6 +116,7 @@ fn kernel_for(job: &AttentionJob, tiling: AttentionTiling, settings: Settings) -
     let keeps_tokens_apart = heads.is_multiple_of(16) || queries == 1;
     let restates = tiling.is_latent()
         && !tiling.is_portable
+        && !tiling.has_few_rows()
         && job.format == CacheFormat::Fp8
         && keeps_tokens_apart
         && !settings.batch_invariant
@@ -198,7 +199,9 @@ fn choose_tilings(
     let is_cached = matches!(job.keys, KeyIndex::Paged(_) | KeyIndex::Sparse(_));
     let tilings = || {
         let all = AttentionTiling::all(resources.path != KernelPath::Hopper, job.head_size as u32);
-        let takes_few_rows = job.format == CacheFormat::Fp8 && resources.may_split_k;
+        let takes_few_rows = job.format == CacheFormat::Fp8
+            && resources.may_split_k
+            && !matches!(job.keys, KeyIndex::Sparse(_));
         all.filter(move |of| (of.gathers || !is_cached) && (takes_few_rows || !of.has_few_rows()))
     };
     if let Some(name) = forced {

@@ -26,8 +26,11 @@ pub(crate) const SAMPLES: &[Sample] = &[
     Sample::within(1e-2, "attention, E4M3 decoding", |rig| {
         paged_gqa(rig, [BF16, E4M3], [2, 5, 128], &[140, 3])
     }),
-    Sample::within(1e-2, "attention, MLA", |rig| paged_latent(rig, BF16)),
-    Sample::within(1e-2, "attention, MLA over E4M3", |rig| paged_latent(rig, E4M3)),
+    Sample::within(1e-2, "attention, MLA", |rig| paged_latent(rig, BF16, 12)),
+    Sample::within(1e-2, "attention, MLA over E4M3", |rig| paged_latent(rig, E4M3, 20)),
+    Sample::within(1e-2, "attention, MLA over E4M3 with few heads", |rig| {
+        paged_latent(rig, E4M3, 12)
+    }),
     Sample::within(1e-2, "attention, sparse over 656 bytes", sparse_scaled),
 ];
 
@@ -88,6 +91,7 @@ impl AttentionLayer {
             if tiling.suits(shared_bytes) && !tiling.has_few_rows() && (tiling.gathers || is_dense)
             {
                 rig.force(&tiling.to_string());
+                decode(rig, I32, 1)?;
                 // Latent queries of two tokens in one warp are never restated as FP16.
                 decode(rig, I32, 2)?;
             }
@@ -177,9 +181,9 @@ fn paged_gqa(
     rig.run::<1>(&attention).map(drop)
 }
 
-fn paged_latent(rig: &mut Rig, stored: DType) -> Result<()> {
+fn paged_latent(rig: &mut Rig, stored: DType, heads: usize) -> Result<()> {
     let sequences = Sequences::new(rig, &[170, 3], 64)?;
-    let query = rig.reals(BF16, &[2, 12, JOINED])?;
+    let query = rig.reals(BF16, &[2, heads, JOINED])?;
     let cache = rig.reals(stored, &[sequences.page_count, 64, JOINED])?;
     let table = sequences.table();
     rig.run::<1>(&LatentAttention::paged(query.view(), cache.view(), table, LATENT_SCALE)).map(drop)

@@ -35,8 +35,10 @@ pub(super) fn terms(
 
     let part_rows = rows.min(queries * pack);
     // A part's results are written and read again in FP32. A latent tile's outweigh several steps.
-    let least_steps = if tiling.is_latent() { part_rows.div_ceil(12).max(4) } else { 1 };
-    let (overhead, tolerance) = if tiling.is_latent() { (3, 2 * least_steps) } else { (1, 1) };
+    let least_steps =
+        if tiling.is_latent() { part_rows.div_ceil(12).max(128 / tiling.keys as usize) } else { 1 };
+    let (overhead, tolerance) =
+        if tiling.is_latent() { (96 / tiling.keys as usize, 2 * least_steps) } else { (1, 1) };
     let most_tiles = (FEW_TOKENS * pack).div_ceil(rows);
     let most_tiles_in_all = if all_tiles <= 2 * blocks { 2 * blocks } else { 0 };
 
@@ -69,7 +71,8 @@ pub(super) fn terms(
     let key_values = job.head_size + if tiling.is_latent() { 0 } else { job.value_size };
     let early_keys = (EARLY_BYTES / (key_values * element_bytes)).min(MOST_EARLY_KEYS);
     // Widening sets the latent kernel's pace, and asking early would only delay its start.
-    let waits_for_memory = !tiling.is_latent() || job.format == CacheFormat::Plain;
+    let waits_for_memory =
+        !tiling.is_latent() || tiling.has_few_rows() || job.format == CacheFormat::Plain;
     Some(Split {
         part_rows: part_rows as u32,
         team: team.into(),

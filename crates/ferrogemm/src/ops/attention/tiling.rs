@@ -108,6 +108,7 @@ const TILINGS: &[AttentionTiling] = &[
     gathering(192, [128, 80], 4),
     gathering(256, [64, 48], 6),
     gathering(256, [128, 48], 4),
+    AttentionTiling { warps: 8, ..gathering(LATENT, [16, 64], 3) },
     AttentionTiling { warps: 12, ..gathering(LATENT, [64, 32], 6) },
     portable(64, 64, 4, 4, 56),
     portable(64, 128, 8, 2, 100),
@@ -146,9 +147,9 @@ impl AttentionTiling {
     }
 
     /// Whether its warps divide each step's keys, which changes the order of the sums. It takes only
-    /// E4M3.
+    /// E4M3, and no indices.
     pub fn has_few_rows(&self) -> bool {
-        self.rows == 16 && !self.is_latent()
+        self.rows == 16 && !self.is_portable
     }
 
     pub(crate) fn uses_tma(&self) -> bool {
@@ -170,8 +171,8 @@ impl AttentionTiling {
     pub(crate) fn threads(&self, format: CacheFormat) -> u32 {
         // Only a whole warpgroup can give its registers to the others.
         let producers = match self.registers(format) {
-            _ if self.is_portable || self.is_latent() => 0,
             _ if self.has_few_rows() => 1,
+            _ if self.is_portable || self.is_latent() => 0,
             Some(_) if self.warps == 4 => 8,
             None if !self.gathers => 1,
             _ => 4,
@@ -206,8 +207,18 @@ impl AttentionTiling {
                 _ if self.has_few_rows() => {
                     let notes =
                         (self.stages + 1) * (queries + TILE_NOTE_BYTES) + ring(self.stages + 1);
-                    let results = self.warps * 8 * (4 * self.head_size + 64);
-                    2 * self.stages * panels(self.keys, self.head_size / 2) + notes + results
+                    let codes = self.stages * panels(self.keys, self.head_size / 2);
+                    notes
+                        + if self.is_latent() {
+                            // The weights, two halves of the scores, and a few numbers for each row.
+                            codes
+                                + panels(self.rows, self.keys)
+                                + 2 * self.rows * 4 * (self.keys + 8)
+                                + 1024
+                        } else {
+                            // Values too, and eight rows of each warp's results.
+                            2 * codes + self.warps * 8 * (4 * self.head_size + 64)
+                        }
                 }
                 (true, true) => queries + 2 * (keys + scales),
                 (true, false) => {
