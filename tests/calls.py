@@ -70,6 +70,15 @@ def _norms(x, weight):
     return fg.rms_norm(x, weight, 1e-5), out, total
 
 
+def _ropes(qkv, table, positions, weight, cache):
+    query, key, value = qkv.split([4, 2, 2], 1)
+    turned = fg.rope(query, key, table, positions, key_weight=weight, eps=1e-6)
+    fg.append_kv(turned[1], value, (cache[0], cache[1]), positions, cache_scale=(0.5, 2.0))
+    out = fg.rope_append_kv(query, key, value, table, positions, (cache[2], cache[3]), positions)
+    fg.rope(query, key, table, positions, interleaved=True, out=(query, key))
+    return *turned, out, qkv, cache
+
+
 def _route_and_run(x, logits, gate_up, down):
     routing = fg.route(logits, 2, "sigmoid", scale=2.5)
     return fg.moe(x, *routing, gate_up, down, clamp=7.0), *routing
@@ -238,6 +247,17 @@ def calls(m, device):
         "other formats": (_other_formats, (a16, b16)),
         "int4": (_int4, (a16, b16)),
         "rms_norm": (_norms, (a16, floats(K))),
+        "rope and appends": (
+            _ropes,
+            (
+                bf16(m, 8, 64),
+                floats(m, 32),
+                _ints(range(m), device),
+                floats(64),
+                bf16(4, 3, 4, 2, 64),
+            ),
+        ),
+        "embedding": (lambda tokens, table: fg.embedding(tokens, table), (labels, b16)),
         "route and moe": (
             _route_and_run,
             (a16, floats(m, GROUPS), _stack(256, BLOCK, device), _stack(K, BLOCK, device, 128)),

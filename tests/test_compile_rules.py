@@ -111,6 +111,20 @@ class Draw(random.Random):
         x = self.floats(*self.batch(), self.size(), self.size())
         return {"x": x, "weight": self.floats(x.shape[-1]), "eps": 1e-6, "residual": self.maybe(x)}
 
+    def rope(self):
+        tokens, dtype = self.size(), self.choice(HALVES)
+        query = zeros(tokens, *self.batch(), 64, dtype=dtype)
+        key = zeros(tokens, *self.choice([(), (1,)]), 32, dtype=dtype)
+        return {"query": query, "key": key, "table": self.floats(3, 32), "positions": zeros(tokens)}
+
+    def rope_append_kv(self):
+        named, cache = self.rope(), zeros(2, 4, 1, 36, dtype=torch.uint8)
+        return named | {"cache": cache, "slots": named["positions"], "layout": "indexer"}
+
+    def embedding(self):
+        tokens = zeros(*self.batch(), self.size())
+        return {"tokens": tokens, "table": self.floats(self.size(), self.size())}
+
     def route(self):
         logits = self.floats(self.size(), 8)
         return {"logits": logits, "top_k": self.randint(0, 8), "scores": "softmax"}

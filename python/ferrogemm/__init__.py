@@ -23,6 +23,7 @@ from ._native import Settings as Settings
 from ._ops.attention import *
 from ._ops.dequantize import *
 from ._ops.einsum import *
+from ._ops.embedding import *
 from ._ops.gemm import *
 from ._ops.grouped import *
 from ._ops.indexer import *
@@ -30,6 +31,7 @@ from ._ops.k_grouped import *
 from ._ops.moe import *
 from ._ops.quantize import *
 from ._ops.rms_norm import *
+from ._ops.rope import *
 from ._ops.route import *
 from ._page_table import PageTable as PageTable
 from ._pickles import keep_released_modules as _keep_released_modules

@@ -17,6 +17,7 @@ Stated: TypeAlias = tuple[Tensor, Tensor, Format] | tuple[Tensor, Tensor, Tensor
 Operand: TypeAlias = Tensor | Pair | Triple | Stated
 Recipe: TypeAlias = Sequence[int] | None
 Keys: TypeAlias = tuple[bool, Sequence[Tensor | PageTable | None]]
+_CacheLayout: TypeAlias = Literal["NHD", "HND", "MLA", "indexer", "indexer_mxfp8", "indexer_mxfp4"]
 
 @final
 class Settings:
@@ -537,6 +538,65 @@ def rms_norm(
     settings: Settings | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Returns the norm of `x + residual`, and that sum."""
+
+def rope(
+    query: Tensor,
+    key: Tensor,
+    table: Tensor,
+    positions: Tensor,
+    *,
+    interleaved: bool = False,
+    rotate_last: bool = False,
+    query_weight: Tensor | None = None,
+    key_weight: Tensor | None = None,
+    eps: float | None = None,
+    offset: float = 0.0,
+    out: tuple[Tensor, Tensor] | None = None,
+    settings: Settings | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Returns `query` and `key`, each [tokens, heads, size], turned by their `positions`."""
+
+def append_kv(
+    key: Tensor,
+    value: Tensor | None,
+    cache: Tensor | Sequence[Tensor],
+    slots: Tensor,
+    *,
+    layout: _CacheLayout = "NHD",
+    cache_scale: float | tuple[float, float] = 1.0,
+    power_of_two: bool = False,
+    settings: Settings | None = None,
+) -> None:
+    """Stores each token's `key` and `value` at its slot of `cache`."""
+
+def rope_append_kv(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor | None,
+    table: Tensor,
+    positions: Tensor,
+    cache: Tensor | Sequence[Tensor],
+    slots: Tensor,
+    *,
+    interleaved: bool = False,
+    rotate_last: bool = False,
+    query_weight: Tensor | None = None,
+    key_weight: Tensor | None = None,
+    value_weight: Tensor | None = None,
+    eps: float | None = None,
+    offset: float = 0.0,
+    layout: _CacheLayout = "NHD",
+    cache_scale: float | tuple[float, float] = 1.0,
+    power_of_two: bool = False,
+    out: Tensor | None = None,
+    settings: Settings | None = None,
+) -> Tensor:
+    """`rope` and then `append_kv`, in one launch. Returns the query."""
+
+def embedding(
+    tokens: Tensor, table: Tensor, *, out: Tensor | None = None, settings: Settings | None = None
+) -> Tensor:
+    """Returns the row of `table` for each of the `tokens`, or zeros for one outside the table."""
 
 def call_norm(
     norm: torch.nn.Module, args: tuple[object, ...], forward: object, allows_cpu: bool

@@ -18,7 +18,7 @@ Named = Mapping[str, Any]
 
 
 class Rule(NamedTuple):
-    # The parameters whose tensors are written.
+    # The parameters whose tensors are written. Where there are results, the first takes them.
     writes: tuple[str, ...]
     # Makes empty results for a call that was given nothing to write.
     results: Callable[[Named], list[Tensor]] | None = None

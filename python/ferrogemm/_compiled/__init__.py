@@ -63,6 +63,11 @@ def _stand_in(name: str, rule: Rule) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
         named = {**dict(zip(parameters, args)), **kwargs}
         outputs = [named[key] for key in written if named.get(key) is not None]
+        if outputs and rule.results is not None and named.get(written[0]) is None:
+            # An operator that writes its arguments returns nothing, so the results become one.
+            made = rule.results(defaultdict(lambda: None, named))
+            outputs = [made[0] if len(made) == 1 else tuple(made), *outputs]
+            kwargs = {**kwargs, written[0]: outputs[0]}
         packed = Packed(outputs, refuses_gradients and torch.is_grad_enabled())
         template = packed.add((args, tuple(kwargs.keys()), tuple(kwargs.values())))
         inputs = name, template, packed.inputs, packed.ints, packed.floats

@@ -159,6 +159,22 @@ impl<'py> Call<'py> {
         Ok(unsafe { TensorMut::assume_writable(tensor) })
     }
 
+    /// The two items of a tuple or a list, or `None` for any other object.
+    pub fn pair(
+        &self,
+        name: &'static str,
+        object: &Object<'py>,
+    ) -> Result<Option<[&Object<'py>; 2]>> {
+        let item = |index| operand::item(object, index).map(|item| self.keep(item));
+        match operand::sequence_length(object) {
+            None => Ok(None),
+            Some(2) => Ok(Some([item(0)?, item(1)?])),
+            Some(length) => {
+                Err(Failure::invalid(name, "a pair", format!("a sequence of length {length}")))
+            }
+        }
+    }
+
     fn keep(&self, item: Object<'py>) -> &Object<'py> {
         let slot = self.items.get(self.item_count.replace(self.item_count.get() + 1));
         slot.expect("no operation takes more items").get_or_init(|| item)

@@ -35,4 +35,6 @@ operations! {
     moe { moe, moe_step }
     sublayer { sublayer }
     attention { attention, paged_attention, mla_attention, sparse_attention, attention_tilings }
+    rope { rope, append_kv, rope_append_kv }
+    embedding { embedding }
 }

@@ -50,6 +50,8 @@ suite! {
     moe
     moe_variants
     rms_norm
+    rope
+    embedding
     sublayer
     route
     indexer

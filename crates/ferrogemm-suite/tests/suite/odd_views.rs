@@ -6,10 +6,10 @@ use std::sync::Arc;
 use ferrogemm::DType::{BF16, E4M3, F32, I32};
 use ferrogemm::internals::Recorder;
 use ferrogemm::{
-    Attention, Block, Buffer, Causal, DType, Dequantize, DeviceSpec, Einsum, Element, Error,
-    GappedGemm, Gemm, GroupedGemm, KGroupedGemm, KGroups, LatentAttention, Moe, Operand, PageTable,
-    PagedAttention, PrenormGemm, Quantize, Result, RmsNorm, Route, RowGroups, Stream, Tensor,
-    TensorMut, bf16,
+    Attention, Block, Buffer, Causal, DType, Dequantize, DeviceSpec, Einsum, Element, Embedding,
+    Error, GappedGemm, Gemm, GroupedGemm, KGroupedGemm, KGroups, LatentAttention, Moe, Operand,
+    PageTable, PagedAttention, PrenormGemm, Quantize, Result, RmsNorm, Rope, Route, RowGroups,
+    Stream, Tensor, TensorMut, bf16,
 };
 use ferrogemm_sim::Simulator;
 use ferrogemm_suite::{Kind, Rng, Target, Test, tests};
@@ -193,7 +193,7 @@ impl<'s> Draw<'s> {
 type Call = fn(&mut Draw<'_>) -> Option<Result<()>>;
 
 /// With how far results may differ, relative to the largest.
-const CALLS: [(&str, Call, f32); 14] = [
+const CALLS: [(&str, Call, f32); 16] = [
     ("gemm", gemm, 0.0),
     ("grouped", grouped, 0.0),
     ("k_grouped", k_grouped, 0.0),
@@ -208,6 +208,8 @@ const CALLS: [(&str, Call, f32); 14] = [
     ("attention", attention, 0.02),
     ("paged_attention", paged_attention, 0.02),
     ("sparse_attention", sparse_attention, 0.02),
+    ("rope", rope, 1e-6),
+    ("embedding", embedding, 0.0),
 ];
 
 fn gemm(draw: &mut Draw<'_>) -> Option<Result<()>> {
@@ -358,6 +360,23 @@ fn sparse_attention(draw: &mut Draw<'_>) -> Option<Result<()>> {
     Some(attention.run(draw.stream, draw.output(BF16, &[tokens, heads, 512])?))
 }
 
+fn rope(draw: &mut Draw<'_>) -> Option<Result<()>> {
+    let (heads, [tokens, key_heads]) = (draw.count(), draw.sizes());
+    let (of_queries, of_keys) = ([tokens, heads, 40], [tokens, key_heads, 16]);
+    let (query, key) = (draw.input(F32, &of_queries)?, draw.input(F32, &of_keys)?);
+    let table = draw.input(F32, &[130, 16])?;
+    let rope = Rope::new(query, key, table, draw.input(I32, &[tokens])?)
+        .query_norm(draw.input(BF16, &[40])?, 1e-6);
+    Some(rope.run(draw.stream, draw.output(F32, &of_queries)?, draw.output(F32, &of_keys)?))
+}
+
+fn embedding(draw: &mut Draw<'_>) -> Option<Result<()>> {
+    let (batch, [tokens, vocabulary, width]) = (draw.count(), draw.sizes());
+    let embedding =
+        Embedding::new(draw.input(I32, &[batch, tokens])?, draw.input(BF16, &[vocabulary, width])?);
+    Some(embedding.run(draw.stream, draw.output(BF16, &[batch, tokens, width])?))
+}
+
 /// The target, under one layout, against the CPU under another.
 fn compare(target: &Target, seeds: u64) {
     let draws =
@@ -373,7 +392,7 @@ fn compare(target: &Target, seeds: u64) {
         let bound = tolerance * expected.iter().fold(0.0, |most, value| value.abs().max(most));
         for (index, (found, expected)) in found.iter().zip(&expected).enumerate() {
             assert!(
-                (found - expected).abs() <= bound,
+                (found - expected).abs() <= bound || (found.is_nan() && expected.is_nan()),
                 "element {index} is {found}, not {expected}"
             );
         }

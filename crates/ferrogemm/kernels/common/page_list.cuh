@@ -2,18 +2,9 @@
 // `IndexRow` and `PageList` are generated from Rust.
 #pragma once
 #include "common/divisor.cuh"
-#include "common/strided.cuh"
+#include "common/index.cuh"
 
 struct Extent { i32 first, count; };
-
-// As the `Volatility` of the functions below: for ordinary reads, and for those made while the previous kernel may
-// still be writing.
-struct Settled { template <class T> using Of = T; };
-struct Early { template <class T> using Of = volatile T; };
-
-template <class Volatility, class T> DEVICE T read_index(u64 address) {
-    return *global_pointer<typename Volatility::template Of<T>>(address);
-}
 
 template <class Volatility = Settled> DEVICE i32 clamped_entry(const IndexRow& row, u32 index, i32 most) {
     u64 address = row.address + index * row.entry_bytes;

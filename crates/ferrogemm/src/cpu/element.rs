@@ -31,6 +31,19 @@ pub(crate) unsafe fn read_count(indices: &Matrices, at: [usize; 2]) -> usize {
     unsafe { read_index(indices, at) }.max(0) as usize
 }
 
+/// The same, if it is one of `0..count`.
+///
+/// # Safety
+/// As for [`read_index`].
+pub(crate) unsafe fn read_within(
+    indices: &Matrices,
+    at: [usize; 2],
+    count: usize,
+) -> Option<usize> {
+    // SAFETY: passed on from the caller.
+    usize::try_from(unsafe { read_index(indices, at) }).ok().filter(|&index| index < count)
+}
+
 /// # Safety
 /// The element must be an `i32` or `i64` in host memory that only this thread uses.
 pub(crate) unsafe fn write_index(indices: &Matrices, [row, col]: [usize; 2], index: i32) {

@@ -34,4 +34,6 @@ operations! {
     moe { Moe, Activation }
     sublayer {}
     attention { Attention, Causal, PagedAttention, LatentAttention }
+    rope { Rope, KvCache }
+    embedding { Embedding }
 }

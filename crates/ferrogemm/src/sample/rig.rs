@@ -73,10 +73,14 @@ impl Rig {
         let mut arrays: [Array; N] =
             made.collect::<Result<Vec<_>>>()?.try_into().expect("there is one for each output");
         operation.dispatch(&self.stream, arrays.each_mut().map(Array::view_mut))?;
-        for array in &arrays {
-            self.results.extend(array.download(&self.stream)?);
-        }
+        arrays.iter().try_for_each(|array| self.keep(array))?;
         Ok(arrays)
+    }
+
+    /// Adds what an array holds now to the results.
+    pub(crate) fn keep(&mut self, array: &Array) -> Result<()> {
+        self.results.extend(array.download(&self.stream)?);
+        Ok(())
     }
 
     /// Asks a GPU for these kernels, and runs none.

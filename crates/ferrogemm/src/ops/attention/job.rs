@@ -12,6 +12,11 @@ pub(crate) const LATENT_SIZE: usize = 512;
 pub(crate) const ROPE_SIZE: usize = 64;
 /// The latent values that share a scale in [`CacheFormat::ScaledFp8`].
 pub(crate) const SCALED_VALUES: usize = 128;
+pub(crate) const JOINED_SIZE: usize = LATENT_SIZE + ROPE_SIZE;
+/// The scales of a key in that format, the byte at which its RoPE values start, and its size.
+pub(crate) const KEY_SCALES: usize = LATENT_SIZE / SCALED_VALUES;
+pub(crate) const SCALED_ROPE: usize = LATENT_SIZE + KEY_SCALES * size_of::<f32>();
+pub(crate) const SCALED_BYTES: usize = SCALED_ROPE + ROPE_SIZE * size_of::<u16>();
 
 /// The order of the axes before a tensor's last.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -2,17 +2,13 @@
 
 use super::Causal;
 use super::job::{
-    AttentionJob, Axes, CacheFormat, Heads, KeyIndex, LATENT_SIZE, ROPE_SIZE, SCALED_VALUES,
+    AttentionJob, Axes, CacheFormat, Heads, JOINED_SIZE, KeyIndex, LATENT_SIZE, ROPE_SIZE,
+    SCALED_BYTES, SCALED_ROPE,
 };
 use super::options::{self, Inputs, Options, shared_methods};
 use crate::page_table::Pages;
 use crate::tensor::{Matrices, check};
 use crate::{DType, Device, Error, PageTable, Result, Tensor};
-
-const JOINED_SIZE: usize = LATENT_SIZE + ROPE_SIZE;
-/// Where RoPE starts in a key of [`CacheFormat::ScaledFp8`], and where the key ends.
-const SCALED_ROPE: usize = LATENT_SIZE + LATENT_SIZE / SCALED_VALUES * size_of::<f32>();
-const SCALED_BYTES: usize = SCALED_ROPE + ROPE_SIZE * size_of::<u16>();
 
 /// Multi-head latent attention (MLA) with absorbed projections. All heads share one key of 512
 /// latent and 64 RoPE values for each token, and the latent ones are also its value.
@@ -124,7 +120,8 @@ impl<'a> LatentAttention<'a> {
         };
         let of_queries = |tensor: &Tensor<'_>| Heads::of(tensor, axes);
         let of_rope = rope_of(("query", query), ("query_rope", query_rope), device, of_queries)?;
-        let (format, key, key_rope) = self.keys(device)?;
+        let is_by_slot = matches!(self.choice, Choice::Indices(_));
+        let (format, key, key_rope) = latent_keys(query, cache, cache_rope, is_by_slot, device)?;
         let [count, _, size] = key.shape;
         let sequences = self.options.sequences(of_queries(query).shape[0], device)?;
         let (keys, [first, second, third]) = match &self.choice {
@@ -162,43 +159,6 @@ impl<'a> LatentAttention<'a> {
         self.options.job(inputs, outputs, device)
     }
 
-    /// The cache's format, its latent values and those with RoPE.
-    fn keys(&self, device: Device) -> Result<(CacheFormat, Heads, Heads)> {
-        let Self { query, cache, cache_rope, .. } = self;
-        let rank = cache.shape().len();
-        match (cache.shape(), self.choice) {
-            ([_, _, _] | [_, _, 1, _], _) | ([_, _], Choice::Indices(_)) => {}
-            _ => return Err(check::wrong_shape("cache", "shape [pages, page size, 576]", cache)),
-        }
-        let heads_of = |tensor: &Tensor<'_>| match rank {
-            2 => Heads::of(tensor, Axes::HeadsFirst(1)).with_axes_swapped(0, 2),
-            3 => Heads::of(tensor, Axes::HeadsFirst(2)).with_axes_swapped(0, 1),
-            _ => Heads::of(tensor, Axes::RowsFirst(3)),
-        };
-        let is_bytes = [DType::U8, DType::E4M3].contains(&cache.dtype());
-        if !(is_bytes && options::last_size(cache) == SCALED_BYTES) {
-            let format = options::check_cache(("cache", cache), query, device)?;
-            let rope = rope_of(("cache", cache), ("cache_rope", cache_rope), device, heads_of)?;
-            cache_rope.iter().try_for_each(|rope| options::check_vectors(("cache_rope", rope)))?;
-            return Ok((format, heads_of(cache), rope));
-        }
-        check::input("cache", cache, device, &[DType::U8, DType::E4M3])?;
-        options::check_vectors(("cache", cache))?;
-        refuse("cache_rope", cache_rope.is_some(), "a cache of 656 bytes a token")?;
-        if query.dtype() != DType::BF16 {
-            let taken = "bf16 with a cache of 656 bytes a token";
-            return Err(Error::unsupported(query.name_or("query"), taken, "type f16"));
-        }
-        let key = Heads { dtype: DType::E4M3, ..heads_of(cache) };
-        if key.strides.iter().any(|stride| !stride.is_multiple_of(size_of::<f32>())) {
-            let found = format!("strides {:?}", cache.strides());
-            return Err(Error::invalid(cache.name_or("cache"), "tokens 4n bytes apart", found));
-        }
-        let strides = key.strides.map(|stride| stride / DType::BF16.size());
-        let rope = Heads { dtype: DType::BF16, strides, ..key.skipping(SCALED_ROPE) };
-        Ok((CacheFormat::ScaledFp8, key, rope))
-    }
-
     fn slots(
         &self,
         indices: &Tensor<'_>,
@@ -230,6 +190,49 @@ impl<'a> LatentAttention<'a> {
             count,
         })
     }
+}
+
+/// A cache's format, its latent values and those with RoPE.
+/// With `is_by_slot` it may lack the axis of pages.
+pub(crate) fn latent_keys(
+    query: &Tensor<'_>,
+    cache: &Tensor<'_>,
+    cache_rope: &Option<Tensor<'_>>,
+    is_by_slot: bool,
+    device: Device,
+) -> Result<(CacheFormat, Heads, Heads)> {
+    let rank = cache.shape().len();
+    match (cache.shape(), is_by_slot) {
+        ([_, _, _] | [_, _, 1, _], _) | ([_, _], true) => {}
+        _ => return Err(check::wrong_shape("cache", "shape [pages, page size, 576]", cache)),
+    }
+    let heads_of = |tensor: &Tensor<'_>| match rank {
+        2 => Heads::of(tensor, Axes::HeadsFirst(1)).with_axes_swapped(0, 2),
+        3 => Heads::of(tensor, Axes::HeadsFirst(2)).with_axes_swapped(0, 1),
+        _ => Heads::of(tensor, Axes::RowsFirst(3)),
+    };
+    let is_bytes = [DType::U8, DType::E4M3].contains(&cache.dtype());
+    if !(is_bytes && options::last_size(cache) == SCALED_BYTES) {
+        let format = options::check_cache(("cache", cache), query, device)?;
+        let rope = rope_of(("cache", cache), ("cache_rope", cache_rope), device, heads_of)?;
+        cache_rope.iter().try_for_each(|rope| options::check_vectors(("cache_rope", rope)))?;
+        return Ok((format, heads_of(cache), rope));
+    }
+    check::input("cache", cache, device, &[DType::U8, DType::E4M3])?;
+    options::check_vectors(("cache", cache))?;
+    refuse("cache_rope", cache_rope.is_some(), "a cache of 656 bytes a token")?;
+    if query.dtype() != DType::BF16 {
+        let taken = "bf16 with a cache of 656 bytes a token";
+        return Err(Error::unsupported(query.name_or("query"), taken, "type f16"));
+    }
+    let key = Heads { dtype: DType::E4M3, ..heads_of(cache) };
+    if key.strides.iter().any(|stride| !stride.is_multiple_of(size_of::<f32>())) {
+        let found = format!("strides {:?}", cache.strides());
+        return Err(Error::invalid(cache.name_or("cache"), "tokens 4n bytes apart", found));
+    }
+    let strides = key.strides.map(|stride| stride / DType::BF16.size());
+    let rope = Heads { dtype: DType::BF16, strides, ..key.skipping(SCALED_ROPE) };
+    Ok((CacheFormat::ScaledFp8, key, rope))
 }
 
 /// The RoPE values that are given apart, or else follow the latent ones.

@@ -24,6 +24,15 @@ use crate::cuda::queue::Queue;
 use crate::op::Job;
 use crate::{Result, Settings};
 
+/// The layouts of caches, for what writes them.
+pub(crate) mod caches {
+    pub(crate) use super::job::{
+        Axes, CacheFormat, Heads, LATENT_SIZE, ROPE_SIZE, SCALED_BYTES, SCALED_VALUES,
+    };
+    pub(crate) use super::latent::latent_keys;
+    pub(crate) use super::options::check_cache;
+}
+
 pub(crate) mod internals {
     pub use super::job::CacheFormat;
     pub use super::kernel::AttentionKernel;

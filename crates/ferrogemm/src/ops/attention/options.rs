@@ -195,7 +195,7 @@ pub(super) fn check_heads(
 }
 
 /// A cache has the query's type or E4M3, and is too large to copy for a kernel's sake.
-pub(super) fn check_cache(
+pub(crate) fn check_cache(
     (name, cache): Named<'_>,
     query: &Tensor<'_>,
     device: Device,

@@ -1,6 +1,6 @@
 //! Sample calls of attention.
 
-use super::job::{LATENT_SIZE, ROPE_SIZE, SCALED_VALUES};
+use super::job::{JOINED_SIZE, KEY_SCALES, LATENT_SIZE, ROPE_SIZE, SCALED_BYTES};
 use super::options::HEAD_SIZES;
 use super::tiling::AttentionTiling;
 use super::{Attention, Causal, LatentAttention, PagedAttention};
@@ -9,9 +9,6 @@ use crate::device::KernelPath;
 use crate::sample::{Array, Rig, Sample, draw};
 use crate::{PageTable, Result};
 
-const JOINED: usize = LATENT_SIZE + ROPE_SIZE;
-const SCALES: usize = LATENT_SIZE / SCALED_VALUES;
-const SCALED_BYTES: usize = LATENT_SIZE + SCALES * size_of::<f32>() + ROPE_SIZE * size_of::<u16>();
 const LATENT_SCALE: f32 = 0.03;
 
 pub(crate) const SAMPLES: &[Sample] = &[
@@ -76,8 +73,8 @@ impl AttentionLayer {
         let (head_size, caches) = match self.form {
             AttentionForm::Dense(size) => (size, vec![self.float]),
             AttentionForm::Paged(size) => (size, vec![self.float, E4M3]),
-            _ if self.float == BF16 => (JOINED, vec![BF16, E4M3, U8]),
-            _ => (JOINED, vec![self.float, E4M3]),
+            _ if self.float == BF16 => (JOINED_SIZE, vec![BF16, E4M3, U8]),
+            _ => (JOINED_SIZE, vec![self.float, E4M3]),
         };
         let decode = |rig: &mut Rig, index, tokens| {
             caches
@@ -183,8 +180,8 @@ fn paged_gqa(
 
 fn paged_latent(rig: &mut Rig, stored: DType, heads: usize) -> Result<()> {
     let sequences = Sequences::new(rig, &[170, 3], 64)?;
-    let query = rig.reals(BF16, &[2, heads, JOINED])?;
-    let cache = rig.reals(stored, &[sequences.page_count, 64, JOINED])?;
+    let query = rig.reals(BF16, &[2, heads, JOINED_SIZE])?;
+    let cache = rig.reals(stored, &[sequences.page_count, 64, JOINED_SIZE])?;
     let table = sequences.table();
     rig.run::<1>(&LatentAttention::paged(query.view(), cache.view(), table, LATENT_SCALE)).map(drop)
 }
@@ -194,7 +191,7 @@ fn sparse_scaled(rig: &mut Rig) -> Result<()> {
     let cache = rig.filled(U8, &[slots, SCALED_BYTES], |random, _| {
         let key = [
             (E4M3, LATENT_SIZE, &values[..]),
-            (F32, SCALES, &[0.3, 0.7, 1.1]),
+            (F32, KEY_SCALES, &[0.3, 0.7, 1.1]),
             (BF16, ROPE_SIZE, &values),
         ];
         let parts = (0..slots).flat_map(|_| key);
@@ -202,7 +199,8 @@ fn sparse_scaled(rig: &mut Rig) -> Result<()> {
     })?;
     // Some lie before the cache, and some after it.
     let indices = Vec::from_iter((0..2 * 45).map(|entry| entry * 13 % 59 - 4));
-    let (query, indices) = (rig.reals(BF16, &[2, 12, JOINED])?, rig.indices(&[2, 45], &indices)?);
+    let (query, indices) =
+        (rig.reals(BF16, &[2, 12, JOINED_SIZE])?, rig.indices(&[2, 45], &indices)?);
     let call = LatentAttention::sparse(query.view(), cache.view(), indices.view(), LATENT_SCALE);
     rig.run::<1>(&call).map(drop)
 }

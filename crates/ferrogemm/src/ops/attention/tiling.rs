@@ -2,10 +2,10 @@
 
 use std::fmt;
 
-use super::job::{CacheFormat, LATENT_SIZE, ROPE_SIZE};
+use super::job::{CacheFormat, JOINED_SIZE, LATENT_SIZE};
 use crate::kernel::{BARRIER_BYTES, LINE_BYTES, WARP_SIZE};
 
-const LATENT: u32 = (LATENT_SIZE + ROPE_SIZE) as u32;
+const LATENT: u32 = JOINED_SIZE as u32;
 /// A tile's description in shared memory.
 const TILE_NOTE_BYTES: u32 = 48;
 

@@ -4,6 +4,7 @@ use std::cmp::Reverse;
 use std::ops::Range;
 
 use super::job::{Logits, Scoring, Selection, Store};
+use super::keys::place_in_page;
 use crate::cpu::element::{read_count, write_index};
 use crate::cpu::matmul::add_product;
 use crate::cpu::{factor, lines, threads, zeros};
@@ -142,17 +143,18 @@ impl<'s> Row<'s> {
                 let [page, offset] = unsafe { pages.place(self.sequence, self.first_entry, key) };
                 let (size, dtype) = (pages.size, self.scoring.q.dtype);
                 let key_bytes = self.scoring.head_size / dtype.values_per_element();
-                let at = |byte: usize| address + (page * step_bytes + byte) as u64;
+                let [address, scale] = place_in_page(size, key_bytes, offset)
+                    .map(|byte| address + (page * step_bytes + byte) as u64);
                 Key {
                     index: page * size + offset,
                     values: Matrices {
-                        address: at(offset * key_bytes),
+                        address,
                         dtype,
                         batch_stride: 0,
                         row_stride: 0,
                         col_stride: 1,
                     },
-                    scale: at(size * key_bytes + offset * size_of::<f32>()),
+                    scale,
                 }
             }
         }

@@ -6,9 +6,9 @@ use crate::tensor::{Matrices, check};
 use crate::{DType, Device, Error, Format, Operand, PageTable, Result, Tensor};
 
 pub(super) const MAX_HEADS: usize = 128;
-const HEAD_SIZES: [usize; 3] = [32, 64, 128];
+pub(crate) const HEAD_SIZES: [usize; 3] = [32, 64, 128];
 const FORMATS: [Format; 2] = [Format::MXFP8, Format::MXFP4];
-const SCALE_BYTES: usize = size_of::<f32>();
+pub(crate) const SCALE_BYTES: usize = size_of::<f32>();
 
 /// E4M3 keys with one FP32 scale each, and the part of them that each query sees.
 ///
@@ -213,8 +213,13 @@ fn refuse_other_scales(name: &'static str, scales: &Tensor<'_>, taken: DType) ->
     Ok(())
 }
 
+/// The bytes at which a key's values and its scale start, in a page of `size` keys.
+pub(crate) fn place_in_page(size: usize, value_bytes: usize, offset: usize) -> [usize; 2] {
+    [offset * value_bytes, size * value_bytes + offset * SCALE_BYTES]
+}
+
 /// The number of pages and the keys in each.
-fn check_pages(cache: &Tensor<'_>, value_bytes: usize) -> Result<[usize; 2]> {
+pub(crate) fn check_pages(cache: &Tensor<'_>, value_bytes: usize) -> Result<[usize; 2]> {
     let key_bytes = value_bytes + SCALE_BYTES;
     let (count, size) = match *cache.shape() {
         [count, size, 1, bytes] if size > 0 && bytes == key_bytes => (count, size),

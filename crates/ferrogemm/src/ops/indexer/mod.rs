@@ -3,7 +3,7 @@
 mod cpu;
 mod gpu;
 mod job;
-mod keys;
+pub(crate) mod keys;
 mod logits_kernel;
 mod mxfp8;
 mod parameters;

@@ -1,6 +1,7 @@
 //! The kernels that restate FP4 queries and keys in E4M3.
 
 use super::job::{Scoring, Store, StoreKind};
+use super::keys::SCALE_BYTES;
 use super::parameters::{Pages, Ranges};
 use crate::cuda::driver::Launch;
 use crate::cuda::queue::Queue;
@@ -73,8 +74,6 @@ impl KernelSpec for RestateKernel {
             .finish(&self.name(), THREADS, BLOCKS_PER_SM, &format!("{}<Config>", self.function()))
     }
 }
-
-const SCALE_BYTES: usize = size_of::<f32>();
 
 /// The same scoring on E4M3 inputs, and the memory of those that had to be made. It must have rows.
 ///
