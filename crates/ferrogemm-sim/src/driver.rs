@@ -1,10 +1,13 @@
 //! The simulator as an implementation of the library's driver table.
 
 use std::collections::{HashMap, HashSet};
+use std::slice;
 use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
 
 use ferrogemm::internals::{
-    self as table, Artifact, Driver, Function, RawStream, Swizzle, TensorMapSpec,
+    self as table, Artifact, Direction, Driver, Function, RawEvent, RawGraph, RawStream, Swizzle,
+    TensorMapSpec,
 };
 use ferrogemm::{DType, DeviceSpec, Error};
 
@@ -13,6 +16,7 @@ use crate::kernel::Kernel;
 use crate::machine::grid::Launch;
 use crate::memory::GlobalMemory;
 use crate::random::Random;
+use crate::stream_order::{Progress, StreamOrder};
 use crate::units::tensor_map::TensorMap;
 
 /// Larger requests fail as they would on a full device, and leave the host's memory alone.
@@ -24,13 +28,26 @@ struct LoadedKernel {
     allowed_shared_bytes: u32,
 }
 
+/// What a stream runs, or a graph holds.
+#[derive(Clone)]
+enum Step {
+    Launch(Function, table::Launch, Vec<u8>),
+    Copy { from: u64, to: u64, bytes: usize },
+}
+
 pub struct Device {
     spec: DeviceSpec,
     global: GlobalMemory,
     random: Random,
     kernels: Vec<LoadedKernel>,
     streams: HashSet<usize>,
-    streams_created: usize,
+    handles_created: usize,
+    order: StreamOrder,
+    events: HashMap<usize, (Progress, Instant)>,
+    /// By the handle of the stream.
+    captures: HashMap<usize, Vec<Step>>,
+    graphs: HashMap<usize, Vec<Step>>,
+    page_locked: Vec<Vec<u64>>,
     /// The multiprocessors and the largest cluster of a green context that has every stream.
     pub partition: Option<(u32, u32)>,
     pub last_fault: Option<Fault>,
@@ -48,7 +65,12 @@ impl SimulatedDriver {
             random: Random::new(seed),
             kernels: Vec::new(),
             streams: HashSet::from([RawStream::default().0]),
-            streams_created: 0,
+            handles_created: 0,
+            order: StreamOrder::default(),
+            events: HashMap::new(),
+            captures: HashMap::new(),
+            graphs: HashMap::new(),
+            page_locked: Vec::new(),
             partition: None,
             last_fault: None,
             edit_ptx: Box::new(str::to_owned),
@@ -108,6 +130,52 @@ fn decode_once(ptx: String, name: &str) -> Result<Arc<Kernel>> {
 }
 
 impl Device {
+    pub fn allocations(&self) -> usize {
+        self.global.count()
+    }
+
+    fn new_handle(&mut self) -> usize {
+        self.handles_created += 1;
+        self.handles_created
+    }
+
+    fn event(&self, event: RawEvent) -> Result<(Progress, Instant)> {
+        let found = self.events.get(&event.0).cloned();
+        found.ok_or_else(|| fault!(InvalidCall, "{event:?} does not exist"))
+    }
+
+    /// A step on the stream that no graph can hold.
+    fn transfer(&mut self, address: u64, stream: RawStream) -> Result<()> {
+        ensure!(!self.captures.contains_key(&stream.0), InvalidCall, "{stream:?} is capturing");
+        self.order.step(stream.0, self.global.start_of(address));
+        Ok(())
+    }
+
+    fn synchronize(&mut self, stream: RawStream) {
+        self.order.host_waits(&self.order.end_of(stream.0));
+    }
+
+    fn enqueue(&mut self, step: Step, stream: RawStream) -> Result<()> {
+        if let Some(capture) = self.captures.get_mut(&stream.0) {
+            capture.push(step);
+            return Ok(());
+        }
+        let start_of = |address| self.global.start_of(address);
+        match step {
+            Step::Launch(function, launch, parameters) => {
+                // A kernel uses whatever its parameters point into.
+                let words = parameters.as_chunks().0.iter().copied().map(u64::from_le_bytes);
+                self.order.step(stream.0, words.filter_map(start_of));
+                self.launch(function, &launch, &parameters)
+            }
+            Step::Copy { from, to, bytes } => {
+                self.order.step(stream.0, [from, to].into_iter().filter_map(start_of));
+                let values = self.global.bytes(from, bytes)?.to_vec();
+                self.global.bytes_mut(to, bytes).map(|target| target.copy_from_slice(&values))
+            }
+        }
+    }
+
     fn load(&mut self, artifact: &Artifact, allowed_shared_bytes: u32) -> Result<Function> {
         let kernel = decode_once((self.edit_ptx)(&artifact.ptx), &artifact.name)?;
         kernel.check_target(self.spec.capability)?;
@@ -215,7 +283,10 @@ impl Driver for SimulatedDriver {
     }
 
     unsafe fn free(&self, address: u64) -> ferrogemm::Result<()> {
-        self.call("cuMemFree", RawStream::default(), |device| device.global.free(address))
+        self.call("cuMemFree", RawStream::default(), |device| {
+            device.order.free(address, None)?;
+            device.global.free(address)
+        })
     }
 
     unsafe fn allocate_async(&self, bytes: usize, stream: RawStream) -> ferrogemm::Result<u64> {
@@ -226,7 +297,45 @@ impl Driver for SimulatedDriver {
     }
 
     unsafe fn free_async(&self, address: u64, stream: RawStream) -> ferrogemm::Result<()> {
-        self.call("cuMemFreeAsync", stream, |device| device.global.free(address))
+        self.call("cuMemFreeAsync", stream, |device| {
+            device.order.free(address, Some(stream.0))?;
+            device.global.free(address)
+        })
+    }
+
+    fn allocate_page_locked(&self, bytes: usize) -> ferrogemm::Result<u64> {
+        let mut words = vec![0; bytes.div_ceil(size_of::<u64>())];
+        let address = words.as_mut_ptr() as u64;
+        self.device().page_locked.push(words);
+        Ok(address)
+    }
+
+    unsafe fn copy_async(
+        &self,
+        direction: Direction,
+        from: u64,
+        to: u64,
+        bytes: usize,
+        stream: RawStream,
+    ) -> ferrogemm::Result<()> {
+        self.call("cuMemcpyAsync", stream, |device| {
+            match direction {
+                Direction::OnDevice => device.enqueue(Step::Copy { from, to, bytes }, stream)?,
+                Direction::ToDevice => {
+                    device.transfer(to, stream)?;
+                    // SAFETY: the caller vouches for the host's side.
+                    let source = unsafe { slice::from_raw_parts(from as *const u8, bytes) };
+                    device.global.bytes_mut(to, bytes)?.copy_from_slice(source);
+                }
+                Direction::ToHost => {
+                    device.transfer(from, stream)?;
+                    // SAFETY: the caller vouches for the host's side.
+                    let target = unsafe { slice::from_raw_parts_mut(to as *mut u8, bytes) };
+                    target.copy_from_slice(device.global.bytes(from, bytes)?);
+                }
+            }
+            Ok(())
+        })
     }
 
     unsafe fn copy_to_device(
@@ -236,6 +345,8 @@ impl Driver for SimulatedDriver {
         stream: RawStream,
     ) -> ferrogemm::Result<()> {
         self.call("cuMemcpyHtoDAsync", stream, |device| {
+            device.transfer(address, stream)?;
+            device.synchronize(stream);
             device
                 .global
                 .bytes_mut(address, bytes.len())
@@ -250,15 +361,17 @@ impl Driver for SimulatedDriver {
         stream: RawStream,
     ) -> ferrogemm::Result<()> {
         self.call("cuMemcpyDtoHAsync", stream, |device| {
+            device.transfer(address, stream)?;
+            device.synchronize(stream);
             device.global.bytes(address, bytes.len()).map(|source| bytes.copy_from_slice(source))
         })
     }
 
     fn create_stream(&self) -> ferrogemm::Result<RawStream> {
         let device = &mut *self.device();
-        device.streams_created += 1;
-        device.streams.insert(device.streams_created);
-        Ok(RawStream(device.streams_created))
+        let stream = device.new_handle();
+        device.streams.insert(stream);
+        Ok(RawStream(stream))
     }
 
     unsafe fn destroy_stream(&self, stream: RawStream) -> ferrogemm::Result<()> {
@@ -274,7 +387,89 @@ impl Driver for SimulatedDriver {
     }
 
     unsafe fn synchronize(&self, stream: RawStream) -> ferrogemm::Result<()> {
-        self.call("cuStreamSynchronize", stream, |_| Ok(()))
+        self.call("cuStreamSynchronize", stream, |device| {
+            device.synchronize(stream);
+            Ok(())
+        })
+    }
+
+    fn create_event(&self, _: bool) -> ferrogemm::Result<RawEvent> {
+        let device = &mut *self.device();
+        let event = device.new_handle();
+        device.events.insert(event, (Progress::default(), Instant::now()));
+        Ok(RawEvent(event))
+    }
+
+    unsafe fn destroy_event(&self, event: RawEvent) -> ferrogemm::Result<()> {
+        self.call("cuEventDestroy", RawStream::default(), |device| {
+            device.event(event).map(|_| drop(device.events.remove(&event.0)))
+        })
+    }
+
+    unsafe fn record_event(&self, event: RawEvent, stream: RawStream) -> ferrogemm::Result<()> {
+        self.call("cuEventRecord", stream, |device| {
+            device.event(event)?;
+            device.events.insert(event.0, (device.order.end_of(stream.0), Instant::now()));
+            Ok(())
+        })
+    }
+
+    unsafe fn wait_for_event(&self, stream: RawStream, event: RawEvent) -> ferrogemm::Result<()> {
+        self.call("cuStreamWaitEvent", stream, |device| {
+            device.event(event).map(|(point, _)| device.order.stream_waits(stream.0, &point))
+        })
+    }
+
+    /// The device is as slow as it may be: work is done only when the host has waited for it.
+    unsafe fn is_event_done(&self, event: RawEvent) -> ferrogemm::Result<bool> {
+        self.call("cuEventQuery", RawStream::default(), |device| {
+            Ok(device.order.host_has_seen(&device.event(event)?.0))
+        })
+    }
+
+    unsafe fn synchronize_event(&self, event: RawEvent) -> ferrogemm::Result<()> {
+        self.call("cuEventSynchronize", RawStream::default(), |device| {
+            device.event(event).map(|(point, _)| device.order.host_waits(&point))
+        })
+    }
+
+    unsafe fn time_between(&self, start: RawEvent, end: RawEvent) -> ferrogemm::Result<Duration> {
+        self.call("cuEventElapsedTime", RawStream::default(), |device| {
+            Ok(device.event(end)?.1.duration_since(device.event(start)?.1))
+        })
+    }
+
+    unsafe fn begin_capture(&self, stream: RawStream) -> ferrogemm::Result<()> {
+        self.call("cuStreamBeginCapture", stream, |device| {
+            let is_new = device.captures.insert(stream.0, Vec::new()).is_none();
+            ensure!(is_new && stream.0 != 0, InvalidCall, "{stream:?} cannot begin a capture");
+            Ok(())
+        })
+    }
+
+    unsafe fn end_capture(&self, stream: RawStream) -> ferrogemm::Result<RawGraph> {
+        self.call("cuStreamEndCapture", stream, |device| {
+            let steps = device.captures.remove(&stream.0);
+            let steps = steps.ok_or_else(|| fault!(InvalidCall, "{stream:?} is not capturing"))?;
+            let graph = device.new_handle();
+            device.graphs.insert(graph, steps);
+            Ok(RawGraph(graph))
+        })
+    }
+
+    unsafe fn launch_graph(&self, graph: RawGraph, stream: RawStream) -> ferrogemm::Result<()> {
+        self.call("cuGraphLaunch", stream, |device| {
+            let steps = device.graphs.get(&graph.0).cloned();
+            let steps = steps.ok_or_else(|| fault!(InvalidCall, "{graph:?} does not exist"))?;
+            steps.into_iter().try_for_each(|step| device.enqueue(step, stream))
+        })
+    }
+
+    unsafe fn destroy_graph(&self, graph: RawGraph) -> ferrogemm::Result<()> {
+        self.call("cuGraphExecDestroy", RawStream::default(), |device| {
+            let steps = device.graphs.remove(&graph.0);
+            steps.map(drop).ok_or_else(|| fault!(InvalidCall, "{graph:?} does not exist"))
+        })
     }
 
     fn load(&self, artifact: &Artifact, shared_bytes: u32) -> ferrogemm::Result<Function> {
@@ -311,6 +506,7 @@ impl Driver for SimulatedDriver {
         stream: RawStream,
         parameters: &[u8],
     ) -> ferrogemm::Result<()> {
-        self.call("cuLaunchKernelEx", stream, |device| device.launch(function, launch, parameters))
+        let step = Step::Launch(function, *launch, parameters.to_vec());
+        self.call("cuLaunchKernelEx", stream, |device| device.enqueue(step, stream))
     }
 }

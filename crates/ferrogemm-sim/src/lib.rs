@@ -15,6 +15,7 @@ mod number;
 mod ptx;
 mod random;
 mod simd;
+mod stream_order;
 mod units;
 
 use std::sync::Arc;
@@ -48,6 +49,11 @@ impl Simulator {
     /// The fault behind the latest driver error.
     pub fn last_fault(&self) -> Option<Fault> {
         self.driver.device().last_fault.clone()
+    }
+
+    /// How many allocations of global memory there are, counting one for each loaded kernel.
+    pub fn allocations(&self) -> usize {
+        self.driver.device().allocations()
     }
 
     /// From now on, every stream belongs to a green context with these limits.

@@ -9,7 +9,7 @@ use rayon::prelude::*;
 use crate::case::Case;
 use crate::condition::Condition;
 use crate::noise::noise;
-use crate::pools::{Pools, SharedScratch};
+use crate::pools::Pools;
 
 const GRAPH_MICROSECONDS: f32 = 500.0;
 /// Longer products may draw all the power that the card has.
@@ -72,8 +72,7 @@ pub fn measure(gpu: &Gpu, work: &[(Case, Vec<Plan>)]) -> Result<()> {
         out: pool(gpu, most(2), |x| x)?,
         offsets: pool(gpu, 4 << 20, |_| 0)?,
     };
-    let scratch = SharedScratch::new(gpu.driver().allocate(SharedScratch::BYTES)?);
-    let stream = gpu.new_stream()?.with_allocator(Box::leak(Box::new(scratch)));
+    let stream = gpu.new_stream()?;
     for (case, plans) in work {
         let offsets: Vec<u8> = case.entries.iter().flat_map(|entry| entry.to_le_bytes()).collect();
         // SAFETY: a case has fewer than 2^20 entries.

@@ -1,9 +1,7 @@
 //! Device memory that all cases share.
 
-use std::sync::atomic::{AtomicUsize, Ordering};
-
-use ferrogemm::internals::{Output, Part, RawStream, ScratchAllocator};
-use ferrogemm::{DType, Device, Error, Result, Tensor};
+use ferrogemm::internals::{Output, Part};
+use ferrogemm::{DType, Device, Result, Tensor};
 
 /// Where each pool starts. Planning needs only their alignment.
 #[derive(Clone, Copy)]
@@ -37,39 +35,6 @@ impl Pools {
             (Part::Scales(_), _) => self.scales,
             (Part::Offsets, _) => self.offsets,
         }
-    }
-}
-
-/// The scratch memory of one stream. Like torch's allocator, and unlike the driver's, it adds no nodes to a graph.
-#[derive(Debug)]
-pub struct SharedScratch {
-    address: u64,
-    used: AtomicUsize,
-}
-
-impl SharedScratch {
-    pub const BYTES: usize = 1 << 30;
-
-    pub fn new(address: u64) -> Self {
-        Self { address, used: AtomicUsize::new(0) }
-    }
-}
-
-// SAFETY: a product releases all of its allocations together, and the next follows it in the stream.
-unsafe impl ScratchAllocator for SharedScratch {
-    fn allocate(&self, bytes: usize, _: Device, _: RawStream) -> Result<u64> {
-        let start = self.used.fetch_add(bytes.next_multiple_of(256), Ordering::Relaxed);
-        if start + bytes > Self::BYTES {
-            return Err(Error::Unsupported(format!(
-                "a case needs more than {} bytes of scratch memory",
-                Self::BYTES
-            )));
-        }
-        Ok(self.address + start as u64)
-    }
-
-    fn release(&self, _: u64) {
-        self.used.store(0, Ordering::Relaxed);
     }
 }
 

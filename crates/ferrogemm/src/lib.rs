@@ -21,7 +21,12 @@ mod settings;
 mod tensor;
 
 pub use cuda::buffer::Buffer;
+pub use cuda::copy::PendingRead;
+pub use cuda::driver::RawStream;
+pub use cuda::event::Event;
 pub use cuda::gpu::Gpu;
+pub use cuda::graph::Graph;
+pub use cuda::scratch::ScratchAllocator;
 pub use cuda::stream::Stream;
 pub use device::DeviceSpec;
 pub use dtype::{DType, E2M1x2, E4M3, E5M2, E8M0, Element};
@@ -39,7 +44,6 @@ pub use tensor::{Device, Tensor, TensorMut};
 pub mod internals {
     pub use crate::ahead::Backlog;
     pub use crate::cuda::driver::*;
-    pub use crate::cuda::graph::Graph;
     pub use crate::cuda::recorder::{RecordedKernel, Recorder};
     pub use crate::cuda::scratch::ScratchAllocator;
     pub use crate::cuda::tensor_map::*;

@@ -2,12 +2,11 @@
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
-use std::io::Write;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread;
 
 use ferrogemm::internals::{
-    Artifact, BuildOptions, Driver, Function, Graph, Launch, RawStream, TensorMap, TensorMapSpec,
+    Artifact, BuildOptions, Driver, Function, Launch, RawStream, TensorMap, TensorMapSpec,
 };
 use ferrogemm::{Buffer, DeviceSpec, Error, Gemm, Gpu, Result, Stream, bf16};
 use ferrogemm_sim::Simulator;
@@ -15,7 +14,7 @@ use ferrogemm_sim::Simulator;
 const SIZE: usize = 64;
 const SHAPE: &[usize] = &[SIZE, SIZE];
 
-/// Dropping a buffer waits for the whole device, which would break another test's capture.
+/// Dropping a buffer of the default stream waits for the whole device, which would break another test's capture.
 fn take_turns() -> MutexGuard<'static, ()> {
     static TURN: Mutex<()> = Mutex::new(());
     TURN.lock().unwrap_or_else(PoisonError::into_inner)
@@ -65,6 +64,28 @@ fn buffers_behave_alike_on_every_device() {
     }
 }
 
+#[cfg(feature = "candle")]
+#[test]
+fn the_element_types_of_candle_stand_for_ours() -> Result<()> {
+    use ferrogemm::{Dequantize, Operand, Route, Tensor, TensorMut};
+
+    let (values, mut wide) = ([0.5, -448.0, 3.0, 0.0].map(float8::F8E4M3::from_f32), [0.0_f32; 4]);
+    let (values, scale) =
+        (Tensor::from_slice(&values, &[1, 4])?, Tensor::from_slice(&[2.0_f32], &[1, 1])?);
+    Dequantize::new(Operand::scaled(values, scale))
+        .run(&Stream::cpu(), TensorMut::from_slice(&mut wide, &[1, 4])?)?;
+    assert_eq!(wide, [1.0, -896.0, 6.0, 0.0]);
+
+    let (mut ids, mut weights) = ([0_u32; 2], [0.0_f32; 2]);
+    Route::softmax(Tensor::from_slice(&wide, &[1, 4])?).run(
+        &Stream::cpu(),
+        TensorMut::from_slice(&mut ids, &[1, 2])?,
+        TensorMut::from_slice(&mut weights, &[1, 2])?,
+    )?;
+    assert_eq!(ids, [2, 0]);
+    Ok(())
+}
+
 #[test]
 fn a_missing_gpu_is_an_error() {
     let result = Gpu::open(Gpu::count());
@@ -90,28 +111,22 @@ fn eight_new_threads_on_eight_streams_load_one_kernel() {
 #[test]
 fn a_graph_captured_while_compiling_replays_on_new_inputs() -> Result<()> {
     let _turn = take_turns();
-    if Gpu::count() == 0 {
-        // The test harness hides what `eprintln!` prints.
-        writeln!(std::io::stderr(), "SKIPPED: graph capture needs a GPU").unwrap();
-        return Ok(());
-    }
-    let gpu = Gpu::open(0)?;
+    let gpu = real_or_simulated_gpu();
     let (stream, loaded) = (gpu.new_stream()?, gpu.loaded_kernels());
     let (ones, mut a, mut out) = (filled(&stream, 1.0), filled(&stream, 2.0), filled(&stream, 0.0));
-    let multiply_by_ones = |a: &Buffer<bf16>, out: &mut Buffer<bf16>| {
-        Gemm::new(a.tensor(SHAPE)?, ones.tensor(SHAPE)?.t()).run(&stream, out.tensor_mut(SHAPE)?)
+    let multiply_by_ones = |stream: &Stream, a: &Buffer<bf16>, out: &mut Buffer<bf16>| {
+        Gemm::new(a.tensor(SHAPE)?, ones.tensor(SHAPE)?.t()).run(stream, out.tensor_mut(SHAPE)?)
     };
     let mut graph =
-        Graph::capture(&stream, || (0..2).try_for_each(|_| multiply_by_ones(&a, &mut out)))?;
+        stream.capture(|stream| (0..2).try_for_each(|_| multiply_by_ones(stream, &a, &mut out)))?;
     assert_eq!(gpu.loaded_kernels(), loaded + 1);
     assert_eq!(stream.download(&out)?, [bf16::ZERO; SIZE * SIZE]);
 
     for value_of_a in [2, SIZE] {
-        // SAFETY: the buffers outlive the download, which waits for the stream.
-        assert!(!unsafe { graph.time()? }.is_zero());
+        graph.replay()?;
         let expected = bf16::from_f32((value_of_a * SIZE) as f32);
         assert_eq!(stream.download(&out)?, [expected; SIZE * SIZE]);
-        multiply_by_ones(&ones, &mut a)?;
+        multiply_by_ones(&stream, &ones, &mut a)?;
     }
     Ok(())
 }

@@ -2,8 +2,7 @@
 
 use std::sync::LazyLock;
 
-use ferrogemm::internals::{RawStream, ScratchAllocator};
-use ferrogemm::{Device, Error, Gpu};
+use ferrogemm::{Device, Error, Gpu, RawStream, ScratchAllocator};
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};

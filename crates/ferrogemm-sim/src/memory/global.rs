@@ -38,6 +38,17 @@ impl GlobalMemory {
         Ok(())
     }
 
+    pub fn count(&self) -> usize {
+        self.allocations.len()
+    }
+
+    /// The start of the allocation that holds this address.
+    pub fn start_of(&self, address: u64) -> Option<u64> {
+        let after = self.allocations.partition_point(|held| held.start <= address);
+        let held = &self.allocations[after.checked_sub(1)?];
+        (address - held.start < held.bytes.len() as u64).then_some(held.start)
+    }
+
     /// Counts writes, which tells a polling loop that may still end from one that cannot.
     pub fn writes(&self) -> u64 {
         self.writes

@@ -5,9 +5,9 @@ use std::fmt;
 use std::mem::discriminant;
 use std::ops::Range;
 
-use ferrogemm::internals::{Cluster, GemmPlan, Graph, KernelPath, KernelSpec, RawStream, Tiling};
+use ferrogemm::internals::{Cluster, GemmPlan, KernelPath, KernelSpec, Tiling};
 use ferrogemm::{DType, DeviceSpec, Result, Stream, Tensor};
-use ferrogemm_suite::{Array, Case, Kind, Layout, Placed, Rng, Target};
+use ferrogemm_suite::{Array, Case, Layout, Placed, Rng, Target};
 
 /// Part of one matrix of an array.
 pub fn window(array: &Array, matrix: usize, rows: Range<usize>, cols: Range<usize>) -> Array {
@@ -71,33 +71,21 @@ pub fn largest_of_each_kind(mut plans: Vec<GemmPlan>) -> Vec<GemmPlan> {
     plans
 }
 
-/// Enqueues once, then runs on each list of entries and has the result checked. A GPU replays a
-/// graph. The simulator has none, and takes the call again.
+/// Captures once, then replays on each list of entries and has the result checked.
 pub fn replay_with_entries<const LEN: usize>(
     target: &Target,
     lists: &[[i32; LEN]],
     out: &mut Placed,
-    enqueue: impl Fn(Tensor<'_>, &mut Placed) -> Result<()>,
+    enqueue: impl Fn(&Stream, Tensor<'_>, &mut Placed) -> Result<()>,
     check: impl Fn(&[i32], &Placed),
 ) {
-    let gpu = target.gpu.as_ref().unwrap();
-    let address = gpu.driver().allocate(4 * LEN).unwrap();
-    // SAFETY: the entries are written before each run, and freed after the last read has waited.
-    unsafe {
-        let entries =
-            Tensor::from_raw_parts(address, DType::I32, gpu.device(), &[LEN], &[1]).unwrap();
-        let mut graph = (target.kind == Kind::Gpu)
-            .then(|| Graph::capture(&target.stream, || enqueue(entries, out)).unwrap());
-        for list in lists {
-            let bytes = list.map(i32::to_le_bytes);
-            gpu.driver().copy_to_device(address, bytes.as_flattened(), RawStream(0)).unwrap();
-            match &mut graph {
-                Some(graph) => graph.replay().unwrap(),
-                None => enqueue(entries, out).unwrap(),
-            }
-            check(list, out);
-        }
-        gpu.driver().free(address).unwrap();
+    let stream = &target.stream;
+    let mut entries = stream.zeros(LEN).unwrap();
+    let mut graph = stream.capture(|stream| enqueue(stream, entries.tensor(&[LEN])?, out)).unwrap();
+    for list in lists {
+        stream.write(list, &mut entries, 0).unwrap();
+        graph.replay().unwrap();
+        check(list, out);
     }
 }
 

@@ -484,7 +484,7 @@ fn a_graph_follows_new_groups(target: &Target) {
         target,
         &[[128, 256, 256], [0, 300, 7], [500, 0, 0]],
         &mut out,
-        |sizes, out| full.gemm(&placed, sizes).run(&target.stream, out.tensor_mut()),
+        |stream, sizes, out| full.gemm(&placed, sizes).run(stream, out.tensor_mut()),
         |sizes, out| grouped(sizes).check_output(&inputs, &out.read(), 1),
     );
 }

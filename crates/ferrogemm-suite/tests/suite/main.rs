@@ -46,6 +46,7 @@ suite! {
     odd_views
     settings
     streams
+    serving
     partitions
     moe
     moe_variants

@@ -1,7 +1,7 @@
 //! The whole mixture-of-experts layer.
 
 use ferrogemm::DType::{BF16, E4M3, F16, F32, I32, I64};
-use ferrogemm::internals::{GemmPlan, Graph, KernelPath};
+use ferrogemm::internals::{GemmPlan, KernelPath};
 use ferrogemm::{DeviceSpec, Moe, Route, Stream};
 use ferrogemm_suite::{
     Array, Data, Kind, Layout, Placed, Rng, Scaling, Target, Test, forcing, tests, tiled_plans,
@@ -248,15 +248,16 @@ fn a_graph_follows_new_routing(target: &Target) {
             (Placed::blank(stream, F32, &shape, Layout::ROWS), placed.new_output());
         placed.ids = Placed::output(stream, &layer.ids, Layout::ROWS);
         placed.weights = Placed::output(stream, &layer.weights, Layout::ROWS);
-        let mut graph = Graph::capture(stream, || {
-            Route::softmax(logits.tensor()).run(
-                stream,
-                placed.ids.tensor_mut(),
-                placed.weights.tensor_mut(),
-            )?;
-            placed.moe().run(stream, out.tensor_mut())
-        })
-        .unwrap();
+        let mut graph = stream
+            .capture(|stream| {
+                Route::softmax(logits.tensor()).run(
+                    stream,
+                    placed.ids.tensor_mut(),
+                    placed.weights.tensor_mut(),
+                )?;
+                placed.moe().run(stream, out.tensor_mut())
+            })
+            .unwrap();
         for (seed, skew) in [(1, 0.0), (2, 9.0)] {
             let noise = Array::random(F32, &shape, Data::Gaussian, &mut Rng::with_seed(seed));
             let skewed = Array::from_fn(F32, &shape, |at| {
@@ -264,8 +265,7 @@ fn a_graph_follows_new_routing(target: &Target) {
             });
             let skewed = Placed::input(stream, &skewed, Layout::ROWS);
             copy(stream, skewed.tensor(), logits.tensor_mut());
-            // SAFETY: the buffers outlive the reads, which wait for the replay.
-            unsafe { graph.replay().unwrap() };
+            graph.replay().unwrap();
             let ids = placed.ids.read();
             assert_ne!(ids, layer.ids);
             (layer.ids, layer.weights) = (ids, placed.weights.read());

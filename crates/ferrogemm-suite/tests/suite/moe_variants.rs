@@ -1,7 +1,6 @@
 //! The mixture-of-experts layer in every weight format, and the variants that models have.
 
 use ferrogemm::DType::{BF16, E4M3, E8M0, F16, F32, I32, I64};
-use ferrogemm::internals::Graph;
 use ferrogemm::{Activation, Moe, Route, Stream, TensorMut};
 use ferrogemm_suite::{
     Array, Data, Format, Kind, Layout, Placed, Rng, Target, Test, forcing, tests,
@@ -228,15 +227,14 @@ fn a_graph_follows_new_routing(target: &Target) {
         placed.weights = Placed::output(stream, &layer.weights, Layout::ROWS);
         let mut out = placed.new_output();
         let mut graph =
-            Graph::capture(stream, || placed.moe().run(stream, out.tensor_mut())).unwrap();
+            stream.capture(|stream| placed.moe().run(stream, out.tensor_mut())).unwrap();
         for seed in 1..3 {
             let shape = [model.tokens, model.experts + 2];
             let logits = Array::random(F32, &shape, Data::Gaussian, &mut Rng::with_seed(seed));
             let logits = Placed::input(stream, &logits, Layout::ROWS);
             let route = Route::softmax(logits.tensor());
             route.run(stream, placed.ids.tensor_mut(), placed.weights.tensor_mut()).unwrap();
-            // SAFETY: the buffers outlive the reads, which wait for the replay.
-            unsafe { graph.replay().unwrap() };
+            graph.replay().unwrap();
             (layer.ids, layer.weights) = (placed.ids.read(), placed.weights.read());
             layer.check(&out.read());
         }

@@ -502,7 +502,7 @@ fn a_graph_follows_new_groups(target: &Target) {
         target,
         &lists,
         &mut out,
-        |labels, out| all[2].gemm(&placed, labels).run(&target.stream, out.tensor_mut()),
+        |stream, labels, out| all[2].gemm(&placed, labels).run(stream, out.tensor_mut()),
         |labels, out| {
             let grouped = all.iter().find(|grouped| grouped.entries == labels).unwrap();
             grouped.check_live_rows(&factors, &out.read());

@@ -6,8 +6,10 @@ use std::sync::{Arc, Barrier};
 use std::thread;
 
 use ferrogemm::DType::{BF16, E4M3, F16, F32};
-use ferrogemm::internals::{Graph, RawStream, Recorder, ScratchAllocator};
-use ferrogemm::{Device, DeviceSpec, Error, Gemm, Result, Tensor, TensorMut};
+use ferrogemm::internals::Recorder;
+use ferrogemm::{
+    Device, DeviceSpec, Error, Gemm, RawStream, Result, ScratchAllocator, Tensor, TensorMut,
+};
 use ferrogemm_suite::{Addend, Case, Data, Format, Kind, Layout, Placed, Target, Test, tests};
 
 use crate::FLOATS;
@@ -78,6 +80,13 @@ unsafe impl GlobalAlloc for CountingAllocator {
 #[global_allocator]
 static ALLOCATOR: CountingAllocator = CountingAllocator;
 
+/// How often `work` takes memory from the heap on this thread.
+pub fn allocations_in(work: impl FnOnce()) -> usize {
+    let before = ALLOCATIONS.get();
+    work();
+    ALLOCATIONS.get() - before
+}
+
 #[derive(Debug)]
 struct NoScratch;
 
@@ -96,9 +105,8 @@ fn a_warm_call_allocates_nothing(target: &Target) {
         let placed = inputs.place(&target.stream.clone().with_allocator(&NoScratch));
         placed.run();
         let mut out = placed.new_output();
-        let before = ALLOCATIONS.get();
-        placed.gemm().run(&placed.stream, out.tensor_mut()).unwrap();
-        assert_eq!(ALLOCATIONS.get(), before);
+        let call = || placed.gemm().run(&placed.stream, out.tensor_mut()).unwrap();
+        assert_eq!(allocations_in(call), 0);
         inputs.expected().check(&out.read(), Data::Exact);
     });
 }
@@ -115,9 +123,7 @@ fn warm_planning_allocates_nothing(_: &Target) {
         Gemm::new(a, b.t()).run(&stream, TensorMut::assume_writable(out)).unwrap();
     };
     call();
-    let before = ALLOCATIONS.get();
-    call();
-    assert_eq!(ALLOCATIONS.get(), before);
+    assert_eq!(allocations_in(call), 0);
 }
 
 /// Block FP8 in its short and its long chains, and a layer with every kind of part.
@@ -131,9 +137,8 @@ fn a_warm_layer_allocates_nothing(_: &Target) {
         let placed = model.generate().place(&stream);
         let mut out = placed.new_output();
         placed.moe().run(&stream, out.tensor_mut()).unwrap();
-        let before = ALLOCATIONS.get();
-        placed.moe().run(&stream, out.tensor_mut()).unwrap();
-        assert_eq!(ALLOCATIONS.get(), before, "{model:?}");
+        let call = || placed.moe().run(&stream, out.tensor_mut()).unwrap();
+        assert_eq!(allocations_in(call), 0, "{model:?}");
     }
 }
 
@@ -151,7 +156,7 @@ fn a_cold_graph_replays_on_new_inputs(target: &Target) {
         let mut placed = inputs.place(stream);
         let (mut out, loaded) = (placed.new_output(), gpu.loaded_kernels());
         let mut graph =
-            Graph::capture(stream, || placed.gemm().run(stream, out.tensor_mut())).unwrap();
+            stream.capture(|stream| placed.gemm().run(stream, out.tensor_mut())).unwrap();
         let was_cold = gpu.loaded_kernels() > loaded;
         out.read().assert_equals(&out.initial);
 
@@ -159,8 +164,7 @@ fn a_cold_graph_replays_on_new_inputs(target: &Target) {
             inputs.a = Case { seed, ..case }.generate().a;
             let new_a = Placed::input(stream, &inputs.a.values, Layout::ROWS);
             copy(stream, new_a.tensor(), placed.a.values.tensor_mut());
-            // SAFETY: the buffers outlive the read, which waits for the replay.
-            unsafe { graph.replay().unwrap() };
+            graph.replay().unwrap();
             inputs.expected().check(&out.read(), Data::Exact);
         }
         was_cold

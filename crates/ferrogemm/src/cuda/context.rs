@@ -3,9 +3,10 @@
 use std::ffi::{CStr, CString, c_int, c_uint};
 use std::ptr;
 use std::sync::OnceLock;
+use std::time::Duration;
 
 use super::api::call;
-use super::driver::{Driver, Function, Launch, RawStream};
+use super::driver::{Direction, Driver, Function, Launch, RawEvent, RawGraph, RawStream};
 use super::green::GreenContext;
 use super::sys;
 use super::sys::{Api, Handle, LaunchAttribute, LaunchConfig};
@@ -19,13 +20,13 @@ use crate::{DeviceSpec, Error, Result};
 const SMALL_SCRATCH_BYTES: usize = 32 << 20;
 
 /// A device's primary context, retained until the process ends, as are the modules loaded in it.
-#[derive(Clone, Copy)]
 pub(super) struct Context {
     api: &'static Api,
     device: c_int,
     handle: Handle,
     has_memory_pools: bool,
-    small_pool: &'static OnceLock<Handle>,
+    small_pool: OnceLock<Handle>,
+    buffer_pool: OnceLock<Handle>,
 }
 
 impl Context {
@@ -56,7 +57,8 @@ impl Context {
                 device,
                 handle,
                 has_memory_pools: pools != 0,
-                small_pool: Box::leak(Box::default()),
+                small_pool: OnceLock::new(),
+                buffer_pool: OnceLock::new(),
             },
             describe(api, device)?,
         ))
@@ -99,7 +101,7 @@ impl Context {
     }
 
     /// Runs `work` with this context current, then puts the thread's own back.
-    pub fn enter<T>(&self, work: impl FnOnce(&Api) -> Result<T>) -> Result<T> {
+    fn enter<T>(&self, work: impl FnOnce(&Api) -> Result<T>) -> Result<T> {
         self.enter_unless(|| Ok(false), work)
     }
 
@@ -146,11 +148,11 @@ impl Context {
     }
 
     /// Made on first use, since programs with an allocator of their own never need it.
-    fn small_pool(&self) -> Result<Handle> {
-        if let Some(&pool) = self.small_pool.get() {
+    fn pool(&self, slot: &OnceLock<Handle>, kept_bytes: usize) -> Result<Handle> {
+        if let Some(&pool) = slot.get() {
             return Ok(pool);
         }
-        let (mut pool, mut kept) = (0, 2 * SMALL_SCRATCH_BYTES as u64);
+        let (mut pool, mut kept) = (0, kept_bytes as u64);
         // SAFETY: the pointers are to live values of the types that the calls expect.
         self.enter_outside_capture(|api| unsafe {
             call!(api, cuMemPoolCreate(&mut pool, &sys::PoolProperties::on(self.device)))?;
@@ -159,7 +161,29 @@ impl Context {
                 cuMemPoolSetAttribute(pool, sys::POOL_RELEASE_THRESHOLD, (&raw mut kept).cast())
             )
         })?;
-        Ok(*self.small_pool.get_or_init(|| pool))
+        Ok(*slot.get_or_init(|| pool))
+    }
+
+    /// Allocates a buffer. If memory is short, buffers that were dropped may still be waiting for
+    /// their streams, so it waits for them and tries again.
+    fn allocate_with(
+        &self,
+        bytes: usize,
+        allocate: impl Fn(&Api, &mut u64) -> Result<()>,
+    ) -> Result<u64> {
+        let mut address = 0;
+        self.enter_outside_capture(|api| match allocate(api, &mut address) {
+            Err(Error::Driver { code: sys::ERROR_OUT_OF_MEMORY, .. })
+                if self.buffer_pool.get().is_some() =>
+            {
+                // SAFETY: it has no arguments.
+                unsafe { call!(api, cuCtxSynchronize())? };
+                allocate(api, &mut address)
+            }
+            outcome => outcome,
+        })
+        .map_err(|error| name_exhaustion(error, bytes))?;
+        Ok(address)
     }
 
     /// Enqueues a transfer, unless it is empty, and waits for the stream, which must be live.
@@ -224,11 +248,10 @@ fn name_exhaustion(error: Error, bytes: usize) -> Error {
 
 impl Driver for Context {
     fn allocate(&self, bytes: usize) -> Result<u64> {
-        let mut address = 0;
         // SAFETY: the pointer is to a live integer.
-        self.enter_outside_capture(|api| unsafe { call!(api, cuMemAlloc_v2(&mut address, bytes)) })
-            .map_err(|error| name_exhaustion(error, bytes))?;
-        Ok(address)
+        self.allocate_with(bytes, |api, address| unsafe {
+            call!(api, cuMemAlloc_v2(address, bytes))
+        })
     }
 
     unsafe fn free(&self, address: u64) -> Result<()> {
@@ -245,7 +268,8 @@ impl Driver for Context {
 
     unsafe fn allocate_async(&self, bytes: usize, stream: RawStream) -> Result<u64> {
         let mut address = 0;
-        let pool = (bytes <= SMALL_SCRATCH_BYTES).then(|| self.small_pool()).transpose()?;
+        let small_pool = || self.pool(&self.small_pool, 2 * SMALL_SCRATCH_BYTES);
+        let pool = (bytes <= SMALL_SCRATCH_BYTES).then(small_pool).transpose()?;
         // SAFETY: the pointer is to a live integer, and the caller vouches for the stream.
         self.enter_for(stream, |api| unsafe {
             match pool {
@@ -257,6 +281,24 @@ impl Driver for Context {
         })
         .map_err(|error| name_exhaustion(error, bytes))?;
         Ok(address)
+    }
+
+    unsafe fn allocate_lasting(&self, bytes: usize, stream: RawStream) -> Result<u64> {
+        let pool = self.pool(&self.buffer_pool, 0)?;
+        // SAFETY: the pointer is to a live integer, and the caller vouches for the stream.
+        self.allocate_with(bytes, |api, address| unsafe {
+            call!(api, cuMemAllocFromPoolAsync(address, bytes, pool, stream.0))
+        })
+    }
+
+    fn allocate_page_locked(&self, bytes: usize) -> Result<u64> {
+        let mut pointer = ptr::null_mut();
+        // SAFETY: the pointer is to a live pointer.
+        self.enter_outside_capture(|api| unsafe {
+            call!(api, cuMemHostAlloc(&mut pointer, bytes, 0))
+        })
+        .map_err(|error| name_exhaustion(error, bytes))?;
+        Ok(pointer as u64)
     }
 
     unsafe fn free_async(&self, address: u64, stream: RawStream) -> Result<()> {
@@ -280,6 +322,29 @@ impl Driver for Context {
                 call!(api, cuMemcpyDtoHAsync_v2(bytes.as_mut_ptr(), address, bytes.len(), stream.0))
             })
         }
+    }
+
+    unsafe fn copy_async(
+        &self,
+        direction: Direction,
+        from: u64,
+        to: u64,
+        bytes: usize,
+        stream: RawStream,
+    ) -> Result<()> {
+        // SAFETY: passed on from the caller.
+        self.enter_for(stream, |api| unsafe {
+            match direction {
+                _ if bytes == 0 => Ok(()),
+                Direction::ToDevice => {
+                    call!(api, cuMemcpyHtoDAsync_v2(to, from as *const u8, bytes, stream.0))
+                }
+                Direction::ToHost => {
+                    call!(api, cuMemcpyDtoHAsync_v2(to as *mut u8, from, bytes, stream.0))
+                }
+                Direction::OnDevice => call!(api, cuMemcpyDtoDAsync_v2(to, from, bytes, stream.0)),
+            }
+        })
     }
 
     unsafe fn fill_with_zeros(&self, address: u64, bytes: usize, stream: RawStream) -> Result<()> {
@@ -308,6 +373,80 @@ impl Driver for Context {
     unsafe fn synchronize(&self, stream: RawStream) -> Result<()> {
         // SAFETY: passed on from the caller.
         self.enter_for(stream, |api| unsafe { call!(api, cuStreamSynchronize(stream.0)) })
+    }
+
+    fn create_event(&self, is_timed: bool) -> Result<RawEvent> {
+        let (mut event, flags) = (0, if is_timed { 0 } else { sys::EVENT_DISABLE_TIMING });
+        // SAFETY: the pointer is to a live handle.
+        self.enter(|api| unsafe { call!(api, cuEventCreate(&mut event, flags)) })?;
+        Ok(RawEvent(event))
+    }
+
+    unsafe fn destroy_event(&self, event: RawEvent) -> Result<()> {
+        // SAFETY: passed on from the caller.
+        self.enter(|api| unsafe { call!(api, cuEventDestroy_v2(event.0)) })
+    }
+
+    unsafe fn record_event(&self, event: RawEvent, stream: RawStream) -> Result<()> {
+        // SAFETY: passed on from the caller.
+        self.enter_for(stream, |api| unsafe { call!(api, cuEventRecord(event.0, stream.0)) })
+    }
+
+    unsafe fn wait_for_event(&self, stream: RawStream, event: RawEvent) -> Result<()> {
+        // SAFETY: passed on from the caller.
+        self.enter_for(stream, |api| unsafe { call!(api, cuStreamWaitEvent(stream.0, event.0, 0)) })
+    }
+
+    unsafe fn is_event_done(&self, event: RawEvent) -> Result<bool> {
+        // SAFETY: passed on from the caller.
+        self.enter_outside_capture(|api| match unsafe { (api.cuEventQuery)(event.0) } {
+            0 => Ok(true),
+            sys::ERROR_NOT_READY => Ok(false),
+            code => Err(api.error("cuEventQuery", code)),
+        })
+    }
+
+    unsafe fn synchronize_event(&self, event: RawEvent) -> Result<()> {
+        // SAFETY: passed on from the caller.
+        self.enter_outside_capture(|api| unsafe { call!(api, cuEventSynchronize(event.0)) })
+    }
+
+    unsafe fn time_between(&self, start: RawEvent, end: RawEvent) -> Result<Duration> {
+        let mut milliseconds = 0.0;
+        // SAFETY: the pointer is to a live number, and the caller vouches for the events.
+        self.enter(|api| unsafe {
+            call!(api, cuEventElapsedTime(&mut milliseconds, start.0, end.0))
+        })?;
+        Ok(Duration::try_from_secs_f32(milliseconds / 1e3).unwrap_or_default())
+    }
+
+    unsafe fn begin_capture(&self, stream: RawStream) -> Result<()> {
+        // The other modes would forbid allocating the graph's scratch memory, and freeing buffers.
+        // SAFETY: passed on from the caller.
+        self.enter(|api| unsafe {
+            call!(api, cuStreamBeginCapture_v2(stream.0, sys::CAPTURE_RELAXED))
+        })
+    }
+
+    unsafe fn end_capture(&self, stream: RawStream) -> Result<RawGraph> {
+        let (mut recording, mut executable) = (0, 0);
+        // SAFETY: the pointers are to live handles, and the result does not need the recording.
+        self.enter(|api| unsafe {
+            call!(api, cuStreamEndCapture(stream.0, &mut recording))?;
+            let made = call!(api, cuGraphInstantiateWithFlags(&mut executable, recording, 0));
+            made.and(call!(api, cuGraphDestroy(recording)))
+        })?;
+        Ok(RawGraph(executable))
+    }
+
+    unsafe fn launch_graph(&self, graph: RawGraph, stream: RawStream) -> Result<()> {
+        // SAFETY: passed on from the caller.
+        self.enter_for(stream, |api| unsafe { call!(api, cuGraphLaunch(graph.0, stream.0)) })
+    }
+
+    unsafe fn destroy_graph(&self, graph: RawGraph) -> Result<()> {
+        // SAFETY: passed on from the caller.
+        self.enter(|api| unsafe { call!(api, cuGraphExecDestroy(graph.0)) })
     }
 
     fn load(&self, artifact: &Artifact, shared_bytes: u32) -> Result<Function> {

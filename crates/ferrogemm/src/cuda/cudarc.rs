@@ -6,7 +6,6 @@ use cudarc::driver::{
     CudaStream, DevicePtr, DevicePtrMut, DeviceRepr, SyncOnDrop, ValidAsZeroBits,
 };
 
-use super::driver::RawStream;
 use super::queue::Queue;
 use crate::{Device, E4M3, Element, Error, Gpu, Result, Stream, Tensor, TensorMut};
 
@@ -19,7 +18,7 @@ impl Stream {
     /// Enqueues on a cudarc stream of a primary context, and keeps that stream alive.
     pub fn from_cudarc(stream: &Arc<CudaStream>) -> Result<Self> {
         let gpu = Gpu::open(ordinal("stream", stream)?)?;
-        Ok(Self::on(Queue::owned(gpu, RawStream(stream.cu_stream() as usize), stream.clone())))
+        Ok(Self::on(Queue::of_cudarc(gpu, stream)))
     }
 }
 

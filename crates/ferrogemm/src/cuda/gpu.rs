@@ -9,9 +9,10 @@ use super::functions::Functions;
 use super::notice;
 use super::queue::Queue;
 use super::recorder::Recorder;
+use super::staging::StagingPool;
 use super::tensor_map::{TensorMap, TensorMapSpec};
 use crate::jit::{BuildOptions, KernelSpec, compile};
-use crate::{Device, DeviceSpec, Error, Result, Stream};
+use crate::{Device, DeviceSpec, Result, Stream};
 
 /// A handle on one CUDA device. Clones share the device's loaded kernels.
 #[derive(Clone)]
@@ -25,8 +26,9 @@ struct Shared {
     driver: Arc<dyn Driver>,
     options: BuildOptions,
     functions: Functions,
-    /// The same device as `driver`, unless that is simulated.
-    context: Option<Context>,
+    staging: StagingPool,
+    /// Whether `driver` is CUDA's.
+    is_real: bool,
     /// The same as `driver`, if kernels are only to be listed.
     recorder: Option<Arc<Recorder>>,
 }
@@ -68,7 +70,8 @@ impl Gpu {
             driver: Arc::new(context),
             options: BuildOptions { bounded_waits, instructions_of, ..BuildOptions::default() },
             functions: Functions::default(),
-            context: Some(context),
+            staging: StagingPool::default(),
+            is_real: true,
             recorder: None,
         }));
         OPEN_GPUS.write().unwrap_or_else(PoisonError::into_inner).push(gpu.clone());
@@ -83,7 +86,7 @@ impl Gpu {
         driver: Arc<dyn Driver>,
         options: BuildOptions,
     ) -> Self {
-        let (functions, context, recorder) = (Functions::default(), None, None);
+        let (functions, is_real, recorder) = (Functions::default(), false, None);
         let target = spec.capability;
         Self(Arc::new(Shared {
             ordinal,
@@ -92,7 +95,8 @@ impl Gpu {
             driver,
             options,
             functions,
-            context,
+            staging: StagingPool::default(),
+            is_real,
             recorder,
         }))
     }
@@ -105,7 +109,8 @@ impl Gpu {
             driver: recorder.clone(),
             options: BuildOptions::default(),
             functions: Functions::default(),
-            context: None,
+            staging: StagingPool::default(),
+            is_real: false,
             recorder: Some(recorder),
         }))
     }
@@ -141,6 +146,19 @@ impl Gpu {
         &*self.0.driver
     }
 
+    pub(super) fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+
+    /// Whether each one's driver knows the other's events, as all real GPUs' do.
+    pub(super) fn shares_driver(&self, other: &Self) -> bool {
+        self.is(other) || (self.0.is_real && other.0.is_real)
+    }
+
+    pub(super) fn staging(&self) -> &StagingPool {
+        &self.0.staging
+    }
+
     pub(crate) fn tensor_map(&self, spec: &TensorMapSpec) -> Result<TensorMap> {
         let capability = self.spec().capability;
         if !(TensorMap::marks_size(capability) && spec.is_small()) {
@@ -157,10 +175,6 @@ impl Gpu {
     /// Whether kernels are only listed, so that no memory is ever touched.
     pub(crate) fn is_recording(&self) -> bool {
         self.0.recorder.is_some()
-    }
-
-    pub(super) fn context(&self) -> Result<Context> {
-        self.0.context.ok_or_else(|| Error::Unsupported(format!("{self:?} is not a real GPU")))
     }
 
     /// The loaded kernel, compiled first if need be.

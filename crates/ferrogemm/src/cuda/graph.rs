@@ -1,119 +1,223 @@
-//! CUDA graphs, for timing kernels without the host's share.
+//! Work that is captured once and replayed, on any device.
 
-use std::ffi::c_int;
-use std::time::Duration;
+use std::cell::Cell;
+use std::fmt;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use super::api::call;
-use super::context::Context;
+use super::driver::RawGraph;
 use super::queue::Queue;
-use super::sys;
-use super::sys::{Api, Handle};
-use crate::{Error, Result, Stream};
+use super::scratch::GraphScratch;
+use super::submit::Uses;
+use crate::{Error, Result, Settings, Stream};
 
-/// A driver object that is destroyed on drop.
-struct Owned {
-    context: Context,
-    handle: Handle,
-    destructor: unsafe extern "C" fn(Handle) -> c_int,
+type HostStep = Box<dyn Fn() -> Result<()> + Send>;
+
+/// Calls that [`Stream::capture`] recorded, with their addresses, sizes and options fixed.
+///
+/// On a GPU it is a CUDA graph, and on the CPU a list of the calls. It borrows nothing, so its
+/// buffers can be written and read between replays, and it keeps their memory alive if they are
+/// dropped.
+///
+/// ```
+/// use ferrogemm::{Gemm, Gpu, Stream, bf16};
+///
+/// let stream = if Gpu::count() > 0 { Gpu::open(0)?.new_stream()? } else { Stream::cpu() };
+/// let weights = stream.upload(&[bf16::ONE; 64])?;
+/// let (mut x, mut y) = (stream.zeros::<bf16>(64)?, stream.zeros::<f32>(1)?);
+/// let mut graph = stream.capture(|stream| {
+///     Gemm::new(x.tensor(&[1, 64])?, weights.tensor(&[64, 1])?).run(stream, y.tensor_mut(&[1, 1])?)
+/// })?;
+/// for step in 0..3 {
+///     stream.write(&[bf16::ONE], &mut x, step)?;
+///     graph.replay()?;
+///     assert_eq!(stream.download(&y)?, [1.0 + step as f32]);
+/// }
+/// # Ok::<(), ferrogemm::Error>(())
+/// ```
+pub struct Graph {
+    stream: Stream,
+    executable: Option<RawGraph>,
+    recorded: Recorded,
+    _scratch: Option<Arc<GraphScratch>>,
 }
 
-impl Owned {
-    fn new(
-        context: Context,
-        create: impl FnOnce(&Api, &mut Handle) -> Result<()>,
-        destructor: fn(&Api) -> unsafe extern "C" fn(Handle) -> c_int,
-    ) -> Result<Self> {
-        context.enter(|api| {
-            let mut handle = 0;
-            create(api, &mut handle)?;
-            Ok(Self { context, handle, destructor: destructor(api) })
-        })
-    }
-
-    fn event(context: Context) -> Result<Self> {
-        // SAFETY: the pointer is to a live handle.
-        let create = |api: &Api, event: &mut _| unsafe { call!(api, cuEventCreate(event, 0)) };
-        Self::new(context, create, |api| api.cuEventDestroy_v2)
-    }
+#[derive(Default)]
+struct Recorded {
+    uses: Uses,
+    host_steps: Vec<HostStep>,
 }
 
-impl Drop for Owned {
-    fn drop(&mut self) {
-        // SAFETY: the handle is not used again, and the driver lets work in flight finish.
-        let status = self.context.enter(|_| Ok(unsafe { (self.destructor)(self.handle) }));
-        if !matches!(status, Ok(0)) {
-            log::warn!("could not destroy a graph or an event: {status:?}");
+impl Graph {
+    /// Enqueues the recorded calls on the stream that they were captured from.
+    ///
+    /// On the CPU it fails, instead of racing, if another thread is using a buffer that one of the
+    /// two writes.
+    pub fn replay(&mut self) -> Result<()> {
+        refuse_stray_work()?;
+        let Recorded { uses, host_steps } = &self.recorded;
+        match self.stream.queue().zip(self.executable) {
+            // SAFETY: the graph holds its memory, whose frees wait for this stream.
+            Some((queue, graph)) => unsafe { queue.gpu.driver().launch_graph(graph, queue.raw) },
+            None => uses.claimed(|| host_steps.iter().try_for_each(|step| step())),
         }
     }
 }
 
-/// Recorded launches, ready to run again on the stream that they were recorded from.
-pub struct Graph {
-    executable: Owned,
-    start: Owned,
-    end: Owned,
-    queue: Queue,
+// SAFETY: the steps, which alone are not `Sync`, are reached only through `&mut self`.
+unsafe impl Sync for Graph {}
+
+impl Drop for Graph {
+    fn drop(&mut self) {
+        let Some((queue, graph)) = self.stream.queue().zip(self.executable) else { return };
+        // SAFETY: it is not used again, and the driver lets a replay in flight finish.
+        if let Err(error) = unsafe { queue.gpu.driver().destroy_graph(graph) } {
+            log::warn!("could not destroy a graph: {error}");
+        }
+    }
 }
 
-impl Graph {
-    /// Records, without running it, what `enqueue` puts on `stream`. That must not be the default
-    /// stream, and `enqueue` must not upload, download or drop a buffer.
-    pub fn capture(stream: &Stream, enqueue: impl FnOnce() -> Result<()>) -> Result<Self> {
-        let queue = stream.queue().filter(|queue| queue.raw.0 != 0).ok_or_else(|| {
-            Error::invalid("stream", "one from `Gpu::new_stream`", "a CPU or default stream")
-        })?;
-        let (context, raw) = (queue.gpu.context()?, queue.raw.0);
-        // SAFETY: the stream is live.
-        context.enter(|api| unsafe {
-            call!(api, cuStreamBeginCapture_v2(raw, sys::CAPTURE_THREAD_LOCAL))
-        })?;
-        let enqueued = enqueue();
-        let recording = Owned::new(
-            context,
-            // SAFETY: this thread began the capture.
-            |api, graph| unsafe { call!(api, cuStreamEndCapture(raw, graph)) },
-            |api| api.cuGraphDestroy,
-        );
-        let recording = enqueued.and(recording)?;
-        let executable = Owned::new(
-            context,
-            // SAFETY: the recording is live, and the result does not depend on it.
-            |api, made| unsafe {
-                call!(api, cuGraphInstantiateWithFlags(made, recording.handle, 0))
-            },
-            |api| api.cuGraphExecDestroy,
-        )?;
-        let (start, end) = (Owned::event(context)?, Owned::event(context)?);
-        Ok(Self { executable, start, end, queue: queue.clone() })
+impl fmt::Debug for Graph {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "Graph(on {})", self.stream.device())
+    }
+}
+
+/// What the clones of a capturing stream share.
+pub(super) struct Capture {
+    /// `None` once the capture has ended. It is locked for the whole of a call, so that the end
+    /// cannot come between a call's kernels.
+    recorded: Mutex<Option<Recorded>>,
+    accepts_foreign: bool,
+}
+
+impl Capture {
+    fn recorded(&self) -> MutexGuard<'_, Option<Recorded>> {
+        self.recorded.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Enqueues the recorded launches.
-    ///
-    /// # Safety
-    /// All memory that they use must still be allocated, and stay so until they finish.
-    pub unsafe fn replay(&mut self) -> Result<()> {
-        let Owned { context, handle, .. } = self.executable;
-        // SAFETY: passed on from the caller.
-        context.enter(|api| unsafe { call!(api, cuGraphLaunch(handle, self.queue.raw.0)) })
+    #[cold]
+    pub fn add(
+        &self,
+        stream: &Stream,
+        work: impl Fn(Option<&Queue>, Settings) -> Result<()> + Send + 'static,
+        uses: &Uses,
+        has_foreign: bool,
+    ) -> Result<()> {
+        if has_foreign && !self.accepts_foreign {
+            let expected = "views of `Buffer`s, which a graph can keep alive";
+            let found = "a view of other memory, which needs `capture_unchecked`";
+            return Err(Error::invalid("capture", expected, found));
+        }
+        let (mut recorded, settings) = (self.recorded(), stream.settings());
+        let recorded = recorded.as_mut().ok_or_else(|| {
+            Error::invalid("stream", "one that takes work", "that of a capture which has ended")
+        })?;
+        recorded.uses.extend(uses);
+        match stream.queue() {
+            Some(queue) => work(Some(queue), settings)?,
+            None => recorded.host_steps.push(Box::new(move || work(None, settings))),
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Debug for Capture {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str("Capture")
+    }
+}
+
+thread_local!(static IS_CAPTURING: Cell<bool> = const { Cell::new(false) });
+
+/// A closure that names the outer stream by mistake would run that call once, and never again.
+#[inline]
+pub(super) fn refuse_stray_work() -> Result<()> {
+    if IS_CAPTURING.get() {
+        return Err(Error::invalid("stream", "the one that `capture` gave its closure", "another"));
+    }
+    Ok(())
+}
+
+/// Ends a capture, even if its closure panics.
+struct Session<'s> {
+    stream: &'s Stream,
+    capture: Arc<Capture>,
+    /// Nothing else knows this stream, so all that it is given passes through `capture`.
+    queue: Option<Queue>,
+    was_capturing: bool,
+}
+
+impl<'s> Session<'s> {
+    fn begin(stream: &'s Stream, accepts_foreign: bool) -> Result<Self> {
+        stream.refuse_capture("capture")?;
+        let queue = stream.queue().map(Queue::begin_capture).transpose()?;
+        let recorded = Mutex::new(Some(Recorded::default()));
+        let capture = Arc::new(Capture { recorded, accepts_foreign });
+        Ok(Self { stream, capture, queue, was_capturing: IS_CAPTURING.replace(true) })
     }
 
-    /// Replays twice and returns the device's time for the second run. The first keeps the device
-    /// busy while the host submits the second.
+    /// `None` the second time.
+    fn end(&mut self) -> Option<Result<Graph>> {
+        let recorded = self.capture.recorded().take()?;
+        IS_CAPTURING.set(self.was_capturing);
+        // SAFETY: the stream is live, and capturing.
+        let end = |queue: &Queue| unsafe { queue.gpu.driver().end_capture(queue.raw) };
+        let executable = self.queue.as_ref().map(end).transpose();
+        self.stream.queue().inspect(|queue| recorded.uses.add_user(queue));
+        let _scratch = self.queue.take().and_then(|queue| queue.graph_scratch);
+        let stream = self.stream.clone();
+        Some(executable.map(|executable| Graph { stream, executable, recorded, _scratch }))
+    }
+}
+
+impl Drop for Session<'_> {
+    fn drop(&mut self) {
+        self.end();
+    }
+}
+
+impl Stream {
+    /// Records, without running them, the operations and device copies that `enqueue` puts on the
+    /// stream that it is given. They may use only views of [`Buffer`](crate::Buffer)s.
+    ///
+    /// Anything else that involves that stream is refused, and so is this thread's work on any
+    /// other. Kernels are compiled as needed, so no call has to be warm.
+    pub fn capture(&self, enqueue: impl FnOnce(&Self) -> Result<()>) -> Result<Graph> {
+        self.capture_with(false, enqueue)
+    }
+
+    /// As [`Stream::capture`], but the calls may also use memory that something else owns.
     ///
     /// # Safety
-    /// As for [`Graph::replay`].
-    pub unsafe fn time(&mut self) -> Result<Duration> {
-        let (start, end, stream) = (self.start.handle, self.end.handle, self.queue.raw.0);
-        let (context, mut milliseconds) = (self.executable.context, 0.0);
-        // SAFETY: the events are live, and the caller vouches for the replays.
-        context.enter(|api| unsafe {
-            self.replay()?;
-            call!(api, cuEventRecord(start, stream))?;
-            self.replay()?;
-            call!(api, cuEventRecord(end, stream))?;
-            call!(api, cuEventSynchronize(end))?;
-            call!(api, cuEventElapsedTime(&mut milliseconds, start, end))
-        })?;
-        Ok(Duration::try_from_secs_f32(milliseconds / 1e3).unwrap_or_default())
+    /// At each replay, and until its work has finished, that memory must meet the terms of
+    /// [`Tensor::from_raw_parts`](crate::Tensor::from_raw_parts), or of
+    /// [`TensorMut::from_raw_parts`](crate::TensorMut::from_raw_parts) if it is written.
+    pub unsafe fn capture_unchecked(
+        &self,
+        enqueue: impl FnOnce(&Self) -> Result<()>,
+    ) -> Result<Graph> {
+        self.capture_with(true, enqueue)
+    }
+
+    fn capture_with(
+        &self,
+        accepts_foreign: bool,
+        enqueue: impl FnOnce(&Self) -> Result<()>,
+    ) -> Result<Graph> {
+        let mut session = Session::begin(self, accepts_foreign)?;
+        enqueue(&self.capturing(session.queue.clone(), session.capture.clone()))?;
+        session.end().expect("only the session ends its capture")
+    }
+
+    /// For what a replay could not repeat.
+    pub(crate) fn refuse_capture(&self, action: &str) -> Result<()> {
+        match self.capture_in_progress() {
+            Some(_) => Err(Error::invalid(
+                "stream",
+                format!("one that can {action}"),
+                "that of a capture, which takes only operations and device copies",
+            )),
+            None => Ok(()),
+        }
     }
 }

@@ -1,13 +1,13 @@
 //! The GPU side of a [`Stream`](crate::Stream).
 
-use std::fmt::Debug;
-use std::sync::Arc;
+use std::ptr;
+use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use super::driver::{Function, Launch, RawStream};
-use super::scratch::ScratchAllocator;
+use super::scratch::{GraphScratch, ScratchAllocator};
 use crate::device::Resources;
 use crate::jit::KernelField;
-use crate::{Gpu, Result, Settings};
+use crate::{Error, Gpu, Result, Settings};
 
 /// More than any kernel's parameter struct.
 const PARAMETER_BYTES: usize = 1152;
@@ -18,17 +18,40 @@ pub struct Queue {
     pub raw: RawStream,
     pub allocator: Option<&'static dyn ScratchAllocator>,
     pub skips_launches: bool,
-    /// Whatever keeps `raw` alive.
-    _owner: Option<Arc<dyn Debug + Send + Sync>>,
+    /// Where scratch memory comes from during a capture.
+    pub(super) graph_scratch: Option<Arc<GraphScratch>>,
+    keeper: Keeper,
+}
+
+/// Whatever keeps a stream alive.
+#[derive(Clone, Debug)]
+enum Keeper {
+    Caller,
+    Library(Arc<OwnedStream>),
+    #[cfg(feature = "cudarc")]
+    Cudarc {
+        _stream: Arc<cudarc::driver::CudaStream>,
+    },
 }
 
 #[derive(Debug)]
-struct OwnedStream(Gpu, RawStream);
+pub(super) struct OwnedStream {
+    gpu: Gpu,
+    pub raw: RawStream,
+    /// That of the graphs which replay on it, while there are any.
+    graph_scratch: Mutex<Weak<GraphScratch>>,
+}
+
+impl OwnedStream {
+    pub fn new(gpu: Gpu) -> Result<Self> {
+        Ok(Self { raw: gpu.driver().create_stream()?, gpu, graph_scratch: Mutex::default() })
+    }
+}
 
 impl Drop for OwnedStream {
     fn drop(&mut self) {
-        // SAFETY: the stream came from `create_stream`, and its last queue is gone.
-        if let Err(error) = unsafe { self.0.driver().destroy_stream(self.1) } {
+        // SAFETY: the stream came from `create_stream`, and its last user is gone.
+        if let Err(error) = unsafe { self.gpu.driver().destroy_stream(self.raw) } {
             log::warn!("could not destroy a stream: {error}");
         }
     }
@@ -36,16 +59,50 @@ impl Drop for OwnedStream {
 
 impl Queue {
     pub fn borrowed(gpu: Gpu, raw: RawStream) -> Self {
-        Self { gpu, raw, allocator: None, skips_launches: false, _owner: None }
+        let (allocator, graph_scratch) = (None, None);
+        Self { gpu, raw, allocator, skips_launches: false, graph_scratch, keeper: Keeper::Caller }
     }
 
     pub fn create(gpu: Gpu) -> Result<Self> {
-        let raw = gpu.driver().create_stream()?;
-        Ok(Self::owned(gpu.clone(), raw, Arc::new(OwnedStream(gpu, raw))))
+        let stream = OwnedStream::new(gpu.clone())?;
+        let queue = Self::borrowed(gpu, stream.raw);
+        Ok(Self { keeper: Keeper::Library(Arc::new(stream)), ..queue })
     }
 
-    pub fn owned(gpu: Gpu, raw: RawStream, owner: Arc<dyn Debug + Send + Sync>) -> Self {
-        Self { _owner: Some(owner), ..Self::borrowed(gpu, raw) }
+    #[cfg(feature = "cudarc")]
+    pub(super) fn of_cudarc(gpu: Gpu, stream: &Arc<cudarc::driver::CudaStream>) -> Self {
+        let queue = Self::borrowed(gpu, RawStream(stream.cu_stream() as usize));
+        Self { keeper: Keeper::Cudarc { _stream: stream.clone() }, ..queue }
+    }
+
+    /// The stream, if the library made it. Only then can nothing else destroy or capture it.
+    pub(super) fn own(&self) -> Option<&Arc<OwnedStream>> {
+        if let Keeper::Library(stream) = &self.keeper { Some(stream) } else { None }
+    }
+
+    /// A new stream that captures work for this one.
+    pub(super) fn begin_capture(&self) -> Result<Self> {
+        let driver = self.gpu.driver();
+        // SAFETY: a queue's stream is live.
+        if unsafe { driver.partition(self.raw) }?.is_some() {
+            return Err(Error::Unsupported("a green context's stream cannot capture".into()));
+        }
+        let Self { raw, keeper, .. } = Self::create(self.gpu.clone())?;
+        // SAFETY: the keeper keeps it alive.
+        unsafe { driver.begin_capture(raw)? };
+        Ok(Self { raw, keeper, graph_scratch: Some(self.scratch_of_graphs()), ..self.clone() })
+    }
+
+    /// One stream's graphs never run at once, so they share it if they have the same allocator.
+    fn scratch_of_graphs(&self) -> Arc<GraphScratch> {
+        let fresh = || Arc::new(GraphScratch::new(self.clone()));
+        let Some(stream) = self.own() else { return fresh() };
+        let mut latest = stream.graph_scratch.lock().unwrap_or_else(PoisonError::into_inner);
+        let allocator = |queue: &Self| queue.allocator.map(ptr::from_ref);
+        let shared = latest.upgrade().filter(|it| allocator(&it.queue) == allocator(self));
+        let scratch = shared.unwrap_or_else(fresh);
+        *latest = Arc::downgrade(&scratch);
+        scratch
     }
 
     pub fn synchronize(&self) -> Result<()> {

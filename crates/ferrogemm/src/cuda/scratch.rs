@@ -2,12 +2,17 @@
 
 use std::borrow::Cow;
 use std::fmt::Debug;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use super::driver::RawStream;
 use super::queue::Queue;
 use crate::{Device, Error, Result};
 
-/// A stream-ordered allocator, such as torch's.
+/// A stream-ordered allocator, such as a framework's, for [`Stream::with_allocator`](crate::Stream::with_allocator).
+///
+/// A call releases its memory as soon as its kernels are enqueued. A [`Graph`](crate::Graph) takes its
+/// memory while it is captured, for the stream that replays it. That stream's graphs share it until
+/// the last is dropped.
 ///
 /// # Safety
 /// An allocation must be device memory aligned to 256 bytes, which nothing else uses until the
@@ -21,6 +26,7 @@ pub unsafe trait ScratchAllocator: Debug + Send + Sync {
 }
 
 /// Uninitialised memory for the kernels that are enqueued while this value lives.
+#[derive(Debug)]
 pub(crate) struct Scratch<'q> {
     queue: Cow<'q, Queue>,
     address: u64,
@@ -38,10 +44,11 @@ impl<'q> Scratch<'q> {
             return Err(Error::OutOfMemory { bytes });
         }
         let bytes = bytes.max(1);
-        let address = match queue.allocator {
-            Some(allocator) => allocator.allocate(bytes, queue.gpu.device(), queue.raw)?,
+        let address = match (&queue.graph_scratch, queue.allocator) {
+            (Some(scratch), _) => scratch.lend(bytes)?,
+            (None, Some(allocator)) => allocator.allocate(bytes, queue.gpu.device(), queue.raw)?,
             // SAFETY: a queue's stream is live.
-            None => unsafe { queue.gpu.driver().allocate_async(bytes, queue.raw)? },
+            (None, None) => unsafe { queue.gpu.driver().allocate_async(bytes, queue.raw)? },
         };
         Ok(Self { queue, address })
     }
@@ -53,6 +60,9 @@ impl<'q> Scratch<'q> {
 
 impl Drop for Scratch<'_> {
     fn drop(&mut self) {
+        if let Some(scratch) = &self.queue.graph_scratch {
+            return scratch.take_back(self.address);
+        }
         if let Some(allocator) = self.queue.allocator {
             return allocator.release(self.address);
         }
@@ -60,6 +70,52 @@ impl Drop for Scratch<'_> {
         let freed = unsafe { self.queue.gpu.driver().free_async(self.address, self.queue.raw) };
         if let Err(error) = freed {
             log::warn!("could not free scratch memory: {error}");
+        }
+    }
+}
+
+/// The scratch memory of graphs, whose calls take turns with it. The driver's memory nodes would
+/// stand between kernels, and so keep them from starting early.
+#[derive(Debug)]
+pub(super) struct GraphScratch {
+    /// The one that replays.
+    pub queue: Queue,
+    blocks: Mutex<Vec<GraphBlock>>,
+}
+
+#[derive(Debug)]
+struct GraphBlock {
+    memory: Scratch<'static>,
+    bytes: usize,
+    is_lent: bool,
+}
+
+impl GraphScratch {
+    pub fn new(queue: Queue) -> Self {
+        Self { queue, blocks: Mutex::default() }
+    }
+
+    fn blocks(&self) -> MutexGuard<'_, Vec<GraphBlock>> {
+        self.blocks.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn lend(&self, bytes: usize) -> Result<u64> {
+        let mut blocks = self.blocks();
+        let fitting = blocks.iter_mut().filter(|block| !block.is_lent && block.bytes >= bytes);
+        if let Some(block) = fitting.min_by_key(|block| block.bytes) {
+            block.is_lent = true;
+            return Ok(block.memory.address);
+        }
+        let memory = Scratch::on(Cow::Owned(self.queue.clone()), bytes)?;
+        let address = memory.address;
+        blocks.push(GraphBlock { memory, bytes, is_lent: true });
+        Ok(address)
+    }
+
+    fn take_back(&self, address: u64) {
+        if let Some(block) = self.blocks().iter_mut().find(|block| block.memory.address == address)
+        {
+            block.is_lent = false;
         }
     }
 }

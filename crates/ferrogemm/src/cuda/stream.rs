@@ -1,6 +1,9 @@
 //! Where work goes.
 
+use std::sync::Arc;
+
 use super::driver::RawStream;
+use super::graph::Capture;
 use super::queue::Queue;
 use super::scratch::ScratchAllocator;
 use crate::{Device, Gpu, Result, Settings};
@@ -12,12 +15,13 @@ use crate::{Device, Gpu, Result, Settings};
 pub struct Stream {
     queue: Option<Queue>,
     settings: Settings,
+    capture: Option<Arc<Capture>>,
 }
 
 impl Stream {
     /// Runs operations on the host, on all cores.
     pub fn cpu() -> Self {
-        Self { queue: None, settings: Settings::default() }
+        Self { queue: None, settings: Settings::default(), capture: None }
     }
 
     /// Enqueues on a `CUstream` that something else owns. Zero is the default stream.
@@ -30,7 +34,16 @@ impl Stream {
     }
 
     pub(crate) fn on(queue: Queue) -> Self {
-        Self { queue: Some(queue), settings: Settings::default() }
+        Self { queue: Some(queue), settings: Settings::default(), capture: None }
+    }
+
+    /// A stream with these settings whose work goes to a capture.
+    pub(super) fn capturing(&self, queue: Option<Queue>, capture: Arc<Capture>) -> Self {
+        Self { queue, settings: self.settings, capture: Some(capture) }
+    }
+
+    pub(super) fn capture_in_progress(&self) -> Option<&Capture> {
+        self.capture.as_deref()
     }
 
     /// The same stream under other settings.
@@ -42,8 +55,8 @@ impl Stream {
         Self { settings, ..self }
     }
 
-    /// Takes temporary device memory from a framework's allocator instead of the driver's pool.
-    #[doc(hidden)]
+    /// The same stream, which takes its operations' scratch memory from `allocator` instead of the
+    /// driver's pools. A CPU stream ignores it.
     #[must_use]
     pub fn with_allocator(mut self, allocator: &'static dyn ScratchAllocator) -> Self {
         if let Some(queue) = &mut self.queue {
@@ -64,6 +77,7 @@ impl Stream {
 
     /// Waits until everything enqueued so far has finished.
     pub fn synchronize(&self) -> Result<()> {
+        self.refuse_capture("synchronize")?;
         self.queue.as_ref().map_or(Ok(()), Queue::synchronize)
     }
 

@@ -11,6 +11,7 @@ pub type Handle = usize;
 
 pub const ERROR_OUT_OF_MEMORY: c_int = 2;
 pub const ERROR_NO_DEVICE: c_int = 100;
+pub const ERROR_NOT_READY: c_int = 600;
 
 pub const DEVICE_SM_COUNT: c_uint = 16;
 pub const DEVICE_MEMORY_KHZ: c_uint = 36;
@@ -25,7 +26,7 @@ pub const FUNCTION_MAX_DYNAMIC_SHARED_BYTES: c_uint = 8;
 pub const LAUNCH_CLUSTER_DIMENSION: c_uint = 4;
 pub const LAUNCH_PROGRAMMATIC_SERIALIZATION: c_uint = 6;
 pub const STREAM_NON_BLOCKING: c_uint = 1;
-pub const CAPTURE_THREAD_LOCAL: c_uint = 1;
+pub const EVENT_DISABLE_TIMING: c_uint = 2;
 pub const CAPTURE_RELAXED: c_uint = 2;
 const ALLOCATION_PINNED: c_uint = 1;
 const LOCATION_DEVICE: c_int = 1;
@@ -156,10 +157,13 @@ symbol_table! {
         fn cuMemFreeAsync(address: u64, stream: Handle);
         fn cuMemcpyHtoDAsync_v2(to: u64, from: *const u8, bytes: usize, stream: Handle);
         fn cuMemcpyDtoHAsync_v2(to: *mut u8, from: u64, bytes: usize, stream: Handle);
+        fn cuMemcpyDtoDAsync_v2(to: u64, from: u64, bytes: usize, stream: Handle);
+        fn cuMemHostAlloc(pointer: *mut *mut c_void, bytes: usize, flags: c_uint);
         fn cuMemsetD8Async(address: u64, value: u8, bytes: usize, stream: Handle);
         fn cuStreamCreate(stream: *mut Handle, flags: c_uint);
         fn cuStreamDestroy_v2(stream: Handle);
         fn cuStreamSynchronize(stream: Handle);
+        fn cuStreamWaitEvent(stream: Handle, event: Handle, flags: c_uint);
         fn cuModuleLoadData(module: *mut Handle, image: *const u8);
         fn cuModuleGetFunction(function: *mut Handle, module: Handle, name: *const c_char);
         fn cuFuncSetAttribute(function: Handle, attribute: c_uint, value: c_int);
@@ -197,6 +201,7 @@ symbol_table! {
         fn cuGraphExecDestroy(executable: Handle);
         fn cuEventCreate(event: *mut Handle, flags: c_uint);
         fn cuEventRecord(event: Handle, stream: Handle);
+        fn cuEventQuery(event: Handle);
         fn cuEventSynchronize(event: Handle);
         fn cuEventElapsedTime(milliseconds: *mut f32, start: Handle, end: Handle);
         fn cuEventDestroy_v2(event: Handle);

@@ -3,8 +3,7 @@
 use std::thread;
 use std::time::{Duration, Instant};
 
-use super::graph::Graph;
-use crate::{Device, Result, Stream};
+use crate::{Device, Graph, Result, Stream};
 
 /// How long, and how often, to time each contestant.
 #[derive(Clone, Copy, Debug)]
@@ -31,8 +30,9 @@ impl Timer {
         let mut run = |stream: &Stream| (0..self.calls).try_for_each(|call| enqueue(stream, call));
         let mut contestants = Vec::new();
         for stream in streams {
-            let graph =
-                (stream.device() != Device::Cpu).then(|| Graph::capture(stream, || run(stream)));
+            // SAFETY: the caller vouches for the memory, and each timing waits for its replays.
+            let capture = || unsafe { stream.capture_unchecked(&mut run) };
+            let graph = (stream.device() != Device::Cpu).then(capture);
             contestants.push((stream, graph.transpose()?, Vec::new()));
         }
         let rounds = self.rounds.max(1);
@@ -40,8 +40,7 @@ impl Timer {
             for (stream, graph, times) in &mut contestants {
                 let start = Instant::now();
                 times.push(match graph {
-                    // SAFETY: the caller vouches for the memory, and timing waits for the graph.
-                    Some(graph) => unsafe { graph.time()? },
+                    Some(graph) => time_of_replay(graph, stream)?,
                     None => run(stream).map(|()| start.elapsed())?,
                 });
                 thread::sleep(self.pause);
@@ -51,4 +50,12 @@ impl Timer {
         let per_call = |(_, _, times)| median(times).as_secs_f64() / self.calls as f64;
         Ok(contestants.into_iter().map(per_call).collect())
     }
+}
+
+/// That of the second of two. The first keeps the device busy while the host submits it.
+fn time_of_replay(graph: &mut Graph, stream: &Stream) -> Result<Duration> {
+    graph.replay()?;
+    let start = stream.record()?;
+    graph.replay()?;
+    stream.record()?.elapsed_since(&start)
 }

@@ -102,3 +102,7 @@ macro_rules! elements {
 
 elements!(E4M3 => E4M3, bf16 => BF16, f16 => F16, f32 => F32, u8 => U8, i32 => I32, i64 => I64);
 elements!(E5M2 => E5M2, E8M0 => E8M0, E2M1x2 => E2M1x2);
+
+// candle keeps indices and tokens as `u32`. From 2^31 on they read as negative, and so as out of range.
+#[cfg(feature = "candle")]
+elements!(float8::F8E4M3 => E4M3, u32 => I32);

@@ -43,19 +43,25 @@ pub trait Operation<const OUTPUTS: usize> {
     /// Validates, then computes on the stream's device.
     fn dispatch(&self, stream: &Stream, outputs: [TensorMut<'_>; OUTPUTS]) -> Result<()> {
         let outputs = outputs.each_ref().map(TensorMut::as_tensor);
-        let job = self.validate(outputs.each_ref(), stream.device())?;
+        let validate = || self.validate(outputs.each_ref(), stream.device());
         if rehearsal::is_rehearsing() {
+            let job = validate()?;
             return rehearsal::note(stream, &job, self.as_layer(outputs.each_ref()));
         }
-        // SAFETY: the job describes views on that device, which are borrowed for this call.
-        unsafe { job.run(stream.queue(), stream.settings()) }
+        stream.submit(|| {
+            let job = validate()?;
+            // SAFETY: the job describes views on that device. They are borrowed for this call, and a
+            // graph keeps their memory for its replays.
+            Ok(move |queue: Option<&Queue>, settings| unsafe { job.run(queue, settings) })
+        })
     }
 }
 
 /// A validated call, reduced to addresses, strides and sizes.
 ///
-/// Whatever follows such addresses is unsafe, on the same terms as [`Job::run`].
-pub trait Job {
+/// Whatever follows such addresses is unsafe, on the same terms as [`Job::run`]. A graph on the CPU
+/// runs a job again on new contents, so validation must not depend on any.
+pub trait Job: Send + 'static {
     /// Whether there is nothing to write. Neither back end sees such a job.
     fn is_empty(&self) -> bool;
 

@@ -3,6 +3,7 @@
 pub(crate) mod check;
 mod layout;
 mod matrices;
+pub(crate) mod origin;
 mod overlap;
 
 use std::fmt;
@@ -10,6 +11,7 @@ use std::marker::PhantomData;
 
 pub(crate) use layout::Layout;
 pub(crate) use matrices::Matrices;
+use origin::{Origin, Owner};
 
 use crate::{DType, Element, Error, Result};
 
@@ -55,7 +57,7 @@ pub struct Tensor<'a> {
     capacity: usize,
     /// The caller's name for the argument, where that is not the operation's own.
     name: Option<&'static str>,
-    borrow: PhantomData<&'a [u8]>,
+    origin: Origin<'a>,
 }
 
 impl<'a> Tensor<'a> {
@@ -92,7 +94,8 @@ impl<'a> Tensor<'a> {
             let expected = format!("a non-null address, which on a GPU is aligned for {dtype}");
             return Err(Error::invalid("address", expected, format!("{address:#x}")));
         }
-        Ok(Self { address, dtype, device, layout, capacity: 0, name: None, borrow: PhantomData })
+        let origin = Origin::of_raw_parts();
+        Ok(Self { address, dtype, device, layout, capacity: 0, name: None, origin })
     }
 
     /// A row-major view of all `len` elements at `address`.
@@ -112,7 +115,12 @@ impl<'a> Tensor<'a> {
             return Err(Error::invalid("shape", expected, format!("{shape:?}")));
         }
         let capacity = len * dtype.size();
-        Ok(Self { address, dtype, device, layout, capacity, name: None, borrow: PhantomData })
+        Ok(Self { address, dtype, device, layout, capacity, name: None, origin: Origin::Foreign })
+    }
+
+    /// The same view, of memory that `owner` holds.
+    pub(crate) fn owned_by(self, owner: &'a dyn Owner) -> Self {
+        Self { origin: Origin::Owned { owner, writes: false }, ..self }
     }
 
     /// Another view of the same slice or buffer, starting `offset` elements after this one.
@@ -193,10 +201,13 @@ impl<'a> Tensor<'a> {
         layout: Layout,
     ) -> Tensor<'b> {
         let Self { dtype, name, .. } = self;
-        Tensor { address, dtype, device, layout, capacity: 0, name, borrow: PhantomData }
+        Tensor { address, dtype, device, layout, capacity: 0, name, origin: Origin::of_raw_parts() }
     }
 
+    /// Asking counts as a use of the memory: see [`origin`].
+    #[inline]
     pub(crate) fn address(&self) -> u64 {
+        self.origin.note();
         self.address
     }
 
@@ -245,7 +256,7 @@ impl<'a> TensorMut<'a> {
     /// The view's memory must be writable and borrowed exclusively for `'a`.
     #[doc(hidden)]
     pub unsafe fn assume_writable(view: Tensor<'a>) -> Self {
-        Self { view, borrow: PhantomData }
+        Self { view: Tensor { origin: view.origin.writable(), ..view }, borrow: PhantomData }
     }
 
     /// See [`Tensor::as_strided`].

@@ -24,6 +24,8 @@ fn constants_match() {
     same! {
         ERROR_OUT_OF_MEMORY => cuda::CUresult::CUDA_ERROR_OUT_OF_MEMORY;
         ERROR_NO_DEVICE => cuda::CUresult::CUDA_ERROR_NO_DEVICE;
+        ERROR_NOT_READY => cuda::CUresult::CUDA_ERROR_NOT_READY;
+        EVENT_DISABLE_TIMING => cuda::CUevent_flags::CU_EVENT_DISABLE_TIMING;
         ALLOCATION_PINNED => cuda::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED;
         LOCATION_DEVICE => cuda::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE;
         POOL_RELEASE_THRESHOLD => cuda::CUmemPool_attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD;
@@ -39,7 +41,6 @@ fn constants_match() {
         LAUNCH_CLUSTER_DIMENSION => CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
         LAUNCH_PROGRAMMATIC_SERIALIZATION => CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
         STREAM_NON_BLOCKING => cuda::CUstream_flags::CU_STREAM_NON_BLOCKING;
-        CAPTURE_THREAD_LOCAL => CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
         CAPTURE_RELAXED => CU_STREAM_CAPTURE_MODE_RELAXED;
         INTERLEAVE_NONE => cuda::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE;
         FILL_WITH_ZEROS => cuda::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE;
@@ -149,10 +150,13 @@ fn functions_match() {
         cuMemFreeAsync(_, _);
         cuMemcpyHtoDAsync_v2(_, _, _, _);
         cuMemcpyDtoHAsync_v2(_, _, _, _);
+        cuMemcpyDtoDAsync_v2(_, _, _, _);
+        cuMemHostAlloc(_, _, _);
         cuMemsetD8Async(_, _, _, _);
         cuStreamCreate(_, _);
         cuStreamDestroy_v2(_);
         cuStreamSynchronize(_);
+        cuStreamWaitEvent(_, _, _);
         cuModuleLoadData(_, _);
         cuModuleGetFunction(_, _, _);
         cuFuncSetAttribute(_, _, _);
@@ -168,6 +172,7 @@ fn functions_match() {
         cuGraphExecDestroy(_);
         cuEventCreate(_, _);
         cuEventRecord(_, _);
+        cuEventQuery(_);
         cuEventSynchronize(_);
         cuEventElapsedTime(_, _, _);
         cuEventDestroy_v2(_);

@@ -53,6 +53,7 @@ impl Linear<'_> {
         out: TensorMut<'_>,
         kept: &mut Option<QuantizedInput>,
     ) -> Result<()> {
+        stream.refuse_capture("share a quantized input")?;
         let mut job = self.job(&out.as_tensor(), stream.device())?;
         if self.may_share(stream) && job.quantizes_a == Some(FORMAT) && !job.is_empty() {
             let Product { a, m, k, .. } = job.product;

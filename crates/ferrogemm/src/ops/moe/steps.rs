@@ -49,6 +49,7 @@ impl Moe<'_> {
         buffers: MoeBuffers<'_>,
         out: TensorMut<'_>,
     ) -> Result<()> {
+        stream.refuse_capture("run one step of a layer")?;
         let out = out.as_tensor();
         let layer = self.layer(&out, stream.device())?;
         if !layer.is_fp8_swiglu() || layer.shared.is_some() {
