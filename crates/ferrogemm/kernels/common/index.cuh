@@ -11,10 +11,17 @@ template <class Volatility, class T> DEVICE T read_index(u64 address) {
     return *global_pointer<typename Volatility::template Of<T>>(address);
 }
 
-// An entry, or `count` if it is not one of 0 to `count - 1`. With no branch on its type, other loads do not wait for it.
-template <class Volatility = Settled> DEVICE u32 entry_or_end(const IndexRow& row, u32 index, u32 count) {
-    const u64 address = row.address + index * row.entry_bytes;
-    const u32 low = read_index<Volatility, u32>(address);
-    const u32 high = read_index<Volatility, u32>(address + row.is_i64 * sizeof(u32));
-    return high * row.is_i64 == 0 ? smaller(low, count) : count;
-}
+// An `i32` or `i64` that may still be on its way: nothing waits for it until `or_end`.
+struct IndexEntry {
+    u32 low = 0, high = 0, is_i64 = 0;
+
+    // The loads are volatile, so they may come early. Else the compiler would let one depend on the other.
+    DEVICE static IndexEntry of(const IndexRow& row, u32 index) {
+        const u64 address = row.address + index * row.entry_bytes;
+        return {read_index<Early, u32>(address), read_index<Early, u32>(address + row.is_i64 * sizeof(u32)),
+                row.is_i64};
+    }
+
+    // Gives `count` for an entry that is not one of 0 to `count - 1`.
+    DEVICE u32 or_end(u32 count) const { return high * is_i64 == 0 ? smaller(low, count) : count; }
+};

@@ -14,11 +14,11 @@ template <class Config> DEVICE void embedding(const Parameters& parameters) {
     tokens.address += tile.batch * parameters.token_batch_bytes;
 
     Chunk<typename Config::Element, Config::CHUNK> rows[stripes.COUNT];
-    u32 chosen[stripes.COUNT];
+    IndexEntry chosen[stripes.COUNT];
     UNROLL for (u32 at = 0; at < stripes.COUNT; ++at)
-        chosen[at] = entry_or_end(tokens, smaller(stripes.row(at), grid.rows - 1), table.rows);
+        chosen[at] = IndexEntry::of(tokens, smaller(stripes.row(at), grid.rows - 1));
     UNROLL for (u32 at = 0; at < stripes.COUNT; ++at)
-        rows[at] = table.template load<Config::CHUNK>(chosen[at], stripes.col);
+        rows[at] = table.template load<Config::CHUNK>(chosen[at].or_end(table.rows), stripes.col);
     UNROLL for (u32 at = 0; at < stripes.COUNT; ++at)
         out.store(stripes.row(at), stripes.col, rows[at]);
 }

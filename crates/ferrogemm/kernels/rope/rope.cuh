@@ -17,12 +17,16 @@ DEVICE void transform_heads(const Parameters& parameters, const PartView& view, 
     constexpr bool ROTATES = Turn::SIZE > 0;
 
     const u32 first_head = warp * ABREAST * HEADS + lane_index() / LANES, first_col = lane_index() % LANES * CHUNK;
-    const auto source = GlobalMatrix<Input, Config::VECTORS>::of(view.source, token, view.heads, Part::SIZE);
+    const u32 heads = view.heads - smaller(first_head, view.heads);
+    auto source = GlobalMatrix<Input, Config::VECTORS>::of(view.source, token, heads, Part::SIZE);
+    source.address += first_head * source.row_bytes;
+    Target<Config, Part> target(view, first_head, heads);
+    if constexpr (!Part::IS_CACHED) target.move_to(view, token, 0);
     const auto weight = GlobalMatrix<Weight, Config::VECTORS>::of(view.weight, 0, 1, Part::SIZE);
     const auto table = GlobalMatrix<Angle, Config::VECTORS>::of(parameters.table, 0, parameters.table_rows, Turn::SIZE);
 
-    // Weights and angles have left L2 since a model's last layer. Positions are seldom the previous kernel's work.
-    u32 guess = table.rows;
+    // Weights and angles have left L2 since a model's last layer. The position is a guess until after the wait.
+    u32 position = table.rows;
     if (Config::VECTORS && token < parameters.early_tokens) {
         constexpr u32 SECTOR = 32;
         const auto prefetch = [&](u64 address, u32 bytes) {
@@ -31,9 +35,13 @@ DEVICE void transform_heads(const Parameters& parameters, const PartView& view, 
         };
         if constexpr (Part::HAS_NORM) prefetch(weight.address, Part::SIZE * sizeof(Weight));
         if constexpr (Part::IS_CACHED) prefetch(parameters.slots.address + token * parameters.slots.entry_bytes, 1);
-        if constexpr (ROTATES) guess = entry_or_end<Early>(parameters.positions, token, table.rows);
-        if (guess < table.rows) prefetch(table.address + guess * table.row_bytes, Turn::SIZE * sizeof(Angle));
+        if constexpr (ROTATES) position = IndexEntry::of(parameters.positions, token).or_end(table.rows);
+        if (position < table.rows) prefetch(table.address + position * table.row_bytes, Turn::SIZE * sizeof(Angle));
     }
+    // Keeps the arithmetic of these addresses ahead of the wait.
+    asm volatile(
+        ""
+        : "+l"(source.address), "+l"(source.row_bytes), "+l"(target.heads.address), "+l"(target.heads.row_bytes));
     wait_for_previous_kernel();
     allow_next_kernel();
 
@@ -41,31 +49,35 @@ DEVICE void transform_heads(const Parameters& parameters, const PartView& view, 
     Chunk<Input, CHUNK> values[HELD][HEADS], partners[HELD][HEADS];
     Chunk<Weight, CHUNK> weights[HELD], partner_weights[HELD];
     Chunk<Angle, CHUNK> cosines[HELD], sines[HELD];
-    const auto load_angles = [&](u32 position) {
-        UNROLL for (u32 at = 0; at < HELD; ++at) {
-            if (!Turn::meets(at * STEP, (at + 1) * STEP)) continue;
-            cosines[at] = Turn::angles(table, position, first_col + at * STEP, 0);
-            sines[at] = Turn::angles(table, position, first_col + at * STEP, Turn::HALF);
-        }
-    };
     UNROLL for (u32 at = 0; at < HELD; ++at) {
         const u32 col = first_col + at * STEP;
         const bool turns = Turn::meets(at * STEP, (at + 1) * STEP);
         UNROLL for (u32 own = 0; own < HEADS; ++own) {
-            values[at][own] = source.template load<CHUNK>(first_head + own * ABREAST, col);
-            if (turns) partners[at][own] = Turn::partners(source, first_head + own * ABREAST, col, values[at][own]);
+            values[at][own] = source.template load<CHUNK>(own * ABREAST, col);
+            if (turns) partners[at][own] = Turn::partners(source, own * ABREAST, col, values[at][own]);
         }
         if (Part::HAS_NORM) weights[at] = weight.template load<CHUNK>(0, col);
         if (Part::HAS_NORM && turns) partner_weights[at] = Turn::partners(weight, 0, col, weights[at]);
     }
-    load_angles(guess);
-    const u32 position = ROTATES ? entry_or_end(parameters.positions, token, table.rows) : guess;
-    const u32 slot = Part::IS_CACHED ? entry_or_end(parameters.slots, token, parameters.slot_count) : token;
+    IndexEntry of_slot;
+    if constexpr (Part::IS_CACHED) of_slot = IndexEntry::of(parameters.slots, token);
+    // As a loop, this also keeps the assembler from putting arithmetic, and so a wait, among the loads.
+    if constexpr (ROTATES) {
+        u32 guess;
+        NO_UNROLL do {
+            guess = position;
+            UNROLL for (u32 at = 0; at < HELD; ++at) {
+                if (!Turn::meets(at * STEP, (at + 1) * STEP)) continue;
+                cosines[at] = Turn::angles(table, guess, first_col + at * STEP, 0);
+                sines[at] = Turn::angles(table, guess, first_col + at * STEP, Turn::HALF);
+            }
+            position = IndexEntry::of(parameters.positions, token).or_end(table.rows);
+        } while (position != guess);
+    }
     // Every lane has read its partners before any writes, so a result may replace its input.
     __syncwarp();
-    if (position != guess) load_angles(position);
 
-    const Target<Config, Part> target(parameters, view, slot);
+    if constexpr (Part::IS_CACHED) target.move_to_slot(parameters, view, of_slot.or_end(parameters.slot_count));
     UNROLL for (u32 own = 0; own < HEADS; ++own) {
         f32 scale = 0;
         if constexpr (Part::HAS_NORM) {
@@ -93,7 +105,7 @@ DEVICE void transform_heads(const Parameters& parameters, const PartView& view, 
                 const f32 turned = fmaf(value, to_f32(cosines[at][index]), partner * (sine * sign));
                 return Turn::meets(at * STEP, (at + 1) * STEP) && Turn::contains(col, index) ? turned : value;
             };
-            target.store(view, first_head + own * ABREAST, col, Chunk<Input, CHUNK>::rounded(result));
+            target.store(view, own * ABREAST, col, Chunk<Input, CHUNK>::rounded(result));
         }
     }
 }

@@ -13,14 +13,21 @@ template <class Config, class Part> struct Target {
     GlobalMatrix<Element, Config::VECTORS> heads;
     u64 scales;
 
-    // `slot` is the token's own index for a result that is not a cache.
-    DEVICE Target(const Parameters& parameters, const PartView& view, u32 slot) {
-        const u32 page = Part::IS_CACHED ? slot / parameters.page_size : slot;
-        const u32 offset = Part::IS_CACHED ? slot - page * parameters.page_size.value : 0;
-        const bool is_padding = Part::IS_CACHED && slot == parameters.slot_count;
-        heads = heads.of(view.target, page, is_padding ? 0 : view.heads, Part::SIZE / PER_ELEMENT);
-        heads.address += offset * view.slot_bytes;
-        scales = view.scales + page * view.target.batch_bytes + offset * view.scale_slot_bytes;
+    // So many heads from `first` on, of the first token or slot.
+    DEVICE Target(const PartView& view, u32 first, u32 count)
+        : heads(decltype(heads)::of(view.target, 0, count, Part::SIZE / PER_ELEMENT)), scales(view.scales) {
+        heads.address += first * heads.row_bytes;
+    }
+
+    // A result that is not a cache has a page for each token.
+    DEVICE void move_to(const PartView& view, u32 page, u32 offset) {
+        heads.address += page * view.target.batch_bytes + offset * view.slot_bytes;
+        scales += page * view.target.batch_bytes + offset * view.scale_slot_bytes;
+    }
+
+    DEVICE void move_to_slot(const Parameters& parameters, const PartView& view, u32 slot) {
+        move_to(view, slot / parameters.page_size, slot % parameters.page_size);
+        if (slot == parameters.slot_count) heads.rows = 0;
     }
 
     // The whole warp calls it.
