@@ -70,6 +70,12 @@ def _norms(x, weight):
     return fg.rms_norm(x, weight, 1e-5), out, total
 
 
+def _quantized_mlp(x, weight, gate_up):
+    *rows, total = fg.rms_norm(x, weight, 1e-6, residual=x, format="token")
+    gate, up = fg.linear(rows, gate_up).chunk(2, -1)
+    return total, fg.activate(gate, up), *fg.activate(gate, up, "geglu", clamp=3.0, format="mxfp8")
+
+
 def _ropes(qkv, table, positions, weight, cache):
     query, key, value = qkv.split([4, 2, 2], 1)
     turned = fg.rope(query, key, table, positions, key_weight=weight, eps=1e-6)
@@ -247,6 +253,7 @@ def calls(m, device):
         "other formats": (_other_formats, (a16, b16)),
         "int4": (_int4, (a16, b16)),
         "rms_norm": (_norms, (a16, floats(K))),
+        "quantized mlp": (_quantized_mlp, (a16, floats(K), fg.quantize(bf16(256, K), "block"))),
         "rope and appends": (
             _ropes,
             (

@@ -109,7 +109,12 @@ class Draw(random.Random):
 
     def rms_norm(self):
         x = self.floats(*self.batch(), self.size(), self.size())
-        return {"x": x, "weight": self.floats(x.shape[-1]), "eps": 1e-6, "residual": self.maybe(x)}
+        options = {"residual": self.maybe(x), "format": self.choice([None, "token", "mxfp8"])}
+        return {"x": x, "weight": self.floats(x.shape[-1]), "eps": 1e-6, **options}
+
+    def activate(self):
+        gate = self.floats(*self.batch(), self.size(), self.size())
+        return {"gate": gate, "up": -gate, "format": self.choice([None, "token", "mxfp8"])}
 
     def rope(self):
         tokens, dtype = self.size(), self.choice(HALVES)

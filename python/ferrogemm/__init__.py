@@ -20,6 +20,7 @@ from ._errors import UnsupportedError as UnsupportedError
 from ._native import VERSION as _VERSION
 from ._native import Format as Format
 from ._native import Settings as Settings
+from ._ops.activate import *
 from ._ops.attention import *
 from ._ops.dequantize import *
 from ._ops.einsum import *

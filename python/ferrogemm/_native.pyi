@@ -209,11 +209,11 @@ def quantize(
     settings: Settings | None,
 ) -> tuple[Tensor, ...]: ...
 def linear(
-    x: Tensor,
+    x: Tensor | Pair,
     weight: Tensor | Sequence[Tensor | Format | None],
     bias: Tensor | None,
     activation_format: str | Format | None,
-    out_dtype: torch.dtype,
+    out_dtype: torch.dtype | None,
     settings: Settings | None,
 ) -> Tensor: ...
 def sublayer(
@@ -521,6 +521,7 @@ def rms_norm(
     *,
     residual: None = None,
     offset: float | None = None,
+    format: None = None,
     out: Tensor | None = None,
     settings: Settings | None = None,
 ) -> Tensor:
@@ -534,10 +535,67 @@ def rms_norm(
     *,
     residual: Tensor,
     offset: float | None = None,
+    format: None = None,
     out: tuple[Tensor, Tensor] | None = None,
     settings: Settings | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Returns the norm of `x + residual`, and that sum."""
+
+@overload
+def rms_norm(
+    x: Tensor,
+    weight: Tensor,
+    eps: float,
+    *,
+    residual: None = None,
+    offset: float | None = None,
+    format: str | Format,
+    out: tuple[Tensor, Tensor] | None = None,
+    settings: Settings | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Returns the norm's quantized values and scales."""
+
+@overload
+def rms_norm(
+    x: Tensor,
+    weight: Tensor,
+    eps: float,
+    *,
+    residual: Tensor,
+    offset: float | None = None,
+    format: str | Format,
+    out: tuple[Tensor, Tensor, Tensor] | None = None,
+    settings: Settings | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns the values and scales of the norm of `x + residual`, and that sum."""
+
+@overload
+def activate(
+    gate: Tensor,
+    up: Tensor,
+    activation: str = "swiglu",
+    *,
+    clamp: float | None = None,
+    situ_betas: tuple[float, float] | None = None,
+    format: None = None,
+    out: Tensor | None = None,
+    settings: Settings | None = None,
+) -> Tensor:
+    """Turns each gate and its up into one number."""
+
+@overload
+def activate(
+    gate: Tensor,
+    up: Tensor,
+    activation: str = "swiglu",
+    *,
+    clamp: float | None = None,
+    situ_betas: tuple[float, float] | None = None,
+    format: str | Format,
+    out: tuple[Tensor, Tensor] | None = None,
+    settings: Settings | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Returns the results' quantized values and scales."""
 
 def rope(
     query: Tensor,

@@ -27,12 +27,13 @@ from .precision import (
 
 
 def linear(
-    x: Tensor,
+    x: Tensor | Sequence[Tensor],
     weight: Tensor | Sequence[Tensor | _native.Format | None],
     bias: Tensor | None = None,
     *,
     precision: Precision | None = None,
     activation_format: Literal["token", "mxfp8"] | _native.Format | None = None,
+    out_dtype: torch.dtype | None = None,
     settings: _native.Settings | None = None,
 ) -> Tensor:
     """Computes `x @ weight.T + bias` in low precision, with gradients.
@@ -42,10 +43,20 @@ def linear(
     `precision` ("fp8" by default). Under "bf16", "fp8" and "mxfp8", the backward products are in
     that precision too. FP4 and INT4 have no backward pass. `activation_format` says what the
     forward product quantizes `x` to, as for W4A8. By default four-bit weights leave it in 16 bits.
+
+    `x` may also be a pair of FP8 values and scales, as `rms_norm` and `activate` make them. The
+    weight is then quantized too, there are no gradients, and the result has `out_dtype` or BF16.
     """
-    _check_activations(x, bias)
     if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
         raise UnsupportedError("torch.jit.trace cannot record ferrogemm's calls. Use torch.compile")
+    if _is_quantized(x):
+        _checked_tensors(weight, precision)
+        return _of_quantized(x, weight, bias, activation_format, out_dtype, settings)
+    x = _checked_activations(x, bias)
+    if out_dtype is not None:
+        raise InvalidArgumentError(
+            f"out_dtype: expected None unless x is quantized, got {out_dtype}"
+        )
     if isinstance(weight, Tensor):
         precision = "fp8" if precision is None else precision
         _check_master(weight, precision)
@@ -66,7 +77,19 @@ def linear(
     return y if x.ndim == 2 else y.view(*x.shape[:-1], y.shape[1])
 
 
-def _check_activations(x: object, bias: object) -> None:
+def _is_quantized(x: object) -> bool:
+    return isinstance(x, (tuple, list)) and len(x) == 2 and all(isinstance(it, Tensor) for it in x)
+
+
+def _of_quantized(x: Any, *rest: Any) -> Tensor:
+    leading = x[0].shape[:-1]
+    if len(leading) < 2 or x[1].shape[:-1] != leading:
+        return _native.linear(tuple(x), *rest)
+    y = _native.linear((x[0].flatten(0, -2), x[1].flatten(0, -2)), *rest)
+    return y.view(*leading, y.shape[1])
+
+
+def _checked_activations(x: object, bias: object) -> Tensor:
     if not isinstance(x, Tensor):
         raise ArgumentTypeError(f"x: expected a torch.Tensor, got {type(x).__name__}")
     if x.dtype not in FLOAT_TYPES:
@@ -77,6 +100,7 @@ def _check_activations(x: object, bias: object) -> None:
         raise InvalidArgumentError("x: expected shape [..., K], got a scalar")
     if bias is not None and not isinstance(bias, Tensor):
         raise ArgumentTypeError(f"bias: expected a torch.Tensor, got {type(bias).__name__}")
+    return x
 
 
 def _check_master(weight: Tensor, precision: Precision) -> None:

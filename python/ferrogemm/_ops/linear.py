@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 
 def _results(named: Named) -> list[Tensor]:
-    x = named["x"]
+    x = values_of(named["x"])
     return new_floats(named, x, (x.shape[0], values_of(named["weight"]).shape[0]))
 
 

@@ -227,4 +227,11 @@ def _results(named: Named) -> list[Tensor]:
     return results
 
 
+def floats_or_quantized(like: Tensor, format: str | _native.Format | None) -> list[Tensor]:
+    """The results of an operation that may quantize what it writes."""
+    return (
+        [like.new_empty(like.shape)] if format is None else _results({"x": like, "block": format})
+    )
+
+
 RULES = {"quantize": Rule(("out",), _results, refuses_gradients=True)}

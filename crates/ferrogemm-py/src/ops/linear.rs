@@ -8,9 +8,10 @@ use crate::error::Result;
 use crate::format::Format;
 use crate::options::Given;
 
+const X: Names = Names { values: "x", scales: "x's scales" };
 pub const WEIGHT: Names = Names { values: "weight", scales: "weight's scales" };
 
-/// `x @ weight.T + bias` for a matrix `x`, which is quantized to suit the weight.
+/// `x @ weight.T + bias` for a matrix `x`, which is quantized to suit the weight if need be.
 #[pyfunction]
 pub fn linear<'py>(
     x: &Object<'py>,
@@ -21,9 +22,9 @@ pub fn linear<'py>(
     settings: Option<&Object<'py>>,
 ) -> Result<Object<'py>> {
     Call::with(x.py(), settings, Gradients::Refuse, |call| {
-        let (x, weight) = (call.tensor("x", x)?, call.operand(WEIGHT, weight)?);
+        let (x, weight) = (call.operand(X, x)?, call.operand(WEIGHT, weight)?);
         let format = activation_format.map(|format| Format::read("activation_format", format));
-        let linear = Linear::new(x, weight)
+        let linear = Linear::of_quantized(x, weight)
             .given(call.optional("bias", bias)?, Linear::bias)
             .given(format.transpose()?, Linear::activation_format);
         call.run(&linear, ["out"], None, out_dtype)

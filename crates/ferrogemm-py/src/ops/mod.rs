@@ -31,6 +31,7 @@ operations! {
     pack_scales { pack_scales }
     indexer { indexer_logits, indexer_topk, deep_gemm_logits }
     rms_norm { rms_norm, call_norm }
+    activate { activate }
     route { route }
     moe { moe, moe_step }
     sublayer { sublayer }

@@ -1,10 +1,10 @@
 //! `ferrogemm.moe`.
 
+use ferrogemm::Moe;
 use ferrogemm::internals::{MoeBuffers, MoeStep};
-use ferrogemm::{Activation, Moe};
 use pyo3::prelude::*;
-use pyo3::pybacked::PyBackedStr;
 
+use super::activate::read_activation;
 use crate::call::{Call, Gradients, Names, Object};
 use crate::error::{Failure, Result};
 use crate::format::Format;
@@ -110,21 +110,6 @@ pub fn moe<'py>(
 fn set<'a, T>(moe: &mut Moe<'a>, option: Option<T>, setter: fn(Moe<'a>, T) -> Moe<'a>) {
     if let Some(value) = option {
         *moe = setter(*moe, value);
-    }
-}
-
-fn read_activation(
-    name: Option<&Object<'_>>,
-    betas: Option<&Object<'_>>,
-) -> Result<Option<Activation>> {
-    let name = scalar::<PyBackedStr>("activation", name, "a str")?;
-    let activation = name.map(|name| name.parse()).transpose()?;
-    match (activation, scalar::<[f32; 2]>("situ_betas", betas, "a pair of floats")?) {
-        (_, None) => Ok(activation),
-        (Some(Activation::Situ { .. }), Some([gate_beta, up_beta])) => {
-            Ok(Some(Activation::Situ { gate_beta, up_beta }))
-        }
-        _ => Err(Failure::invalid("situ_betas", "None unless the activation is 'situ'", "a pair")),
     }
 }
 

@@ -8,6 +8,7 @@ use pyo3::types::{PyFloat, PyTuple};
 
 use crate::call::{Call, Gradients, Object};
 use crate::error::Result;
+use crate::format::Format;
 use crate::options::{Given, float};
 use crate::torch::{Module, Torch};
 
@@ -15,14 +16,17 @@ use crate::torch::{Module, Torch};
 ///
 /// With a `residual` it returns the norm of `x + residual` and that sum, and `out` is such a pair.
 /// An output may be `x` or `residual` itself.
+///
+/// With a `format`, "token" or "mxfp8", values and scales stand in place of the norm, in `out` too.
 #[pyfunction]
-#[pyo3(signature = (x, weight, eps, *, residual=None, offset=None, out=None, settings=None))]
+#[pyo3(signature = (x, weight, eps, *, residual=None, offset=None, format=None, out=None, settings=None))]
 pub fn rms_norm<'py>(
     x: &Object<'py>,
     weight: &Object<'py>,
     eps: &Object<'py>,
     residual: Option<&Object<'py>>,
     offset: Option<&Object<'py>>,
+    format: Option<&Object<'py>>,
     out: Option<&Object<'py>>,
     settings: Option<&Object<'py>>,
 ) -> Result<Object<'py>> {
@@ -30,9 +34,19 @@ pub fn rms_norm<'py>(
         let eps = float("eps", Some(eps))?.expect("it is given");
         let norm = RmsNorm::new(call.tensor("x", x)?, call.tensor("weight", weight)?, eps)
             .given(float("offset", offset)?, RmsNorm::offset);
-        match call.optional("residual", residual)? {
-            Some(residual) => call.run(&norm.with_residual(residual), ["out", "sum"], out, None),
-            None => call.run(&norm, ["out"], out, None),
+        let format = format.map(|format| Format::read("format", format)).transpose()?;
+        match (call.optional("residual", residual)?, format) {
+            (None, None) => call.run(&norm, ["out"], out, None),
+            (Some(residual), None) => {
+                call.run(&norm.with_residual(residual), ["out", "sum"], out, None)
+            }
+            (None, Some(format)) => {
+                call.run(&norm.quantized(format), ["values", "scales"], out, None)
+            }
+            (Some(residual), Some(format)) => {
+                let norm = norm.quantized_with_residual(format, residual);
+                call.run(&norm, ["values", "scales", "sum"], out, None)
+            }
         }
     })
 }

@@ -51,6 +51,8 @@ suite! {
     moe
     moe_variants
     rms_norm
+    activate
+    quantized_rows
     rope
     embedding
     sublayer

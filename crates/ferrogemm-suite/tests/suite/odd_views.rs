@@ -6,10 +6,10 @@ use std::sync::Arc;
 use ferrogemm::DType::{BF16, E4M3, F32, I32};
 use ferrogemm::internals::Recorder;
 use ferrogemm::{
-    Attention, Block, Buffer, Causal, DType, Dequantize, DeviceSpec, Einsum, Element, Embedding,
-    Error, GappedGemm, Gemm, GroupedGemm, KGroupedGemm, KGroups, LatentAttention, Moe, Operand,
-    PageTable, PagedAttention, PrenormGemm, Quantize, Result, RmsNorm, Rope, Route, RowGroups,
-    Stream, Tensor, TensorMut, bf16,
+    Activate, Activation, Attention, Block, Buffer, Causal, DType, Dequantize, DeviceSpec, Einsum,
+    Element, Embedding, Error, GappedGemm, Gemm, GroupedGemm, KGroupedGemm, KGroups,
+    LatentAttention, Moe, Operand, PageTable, PagedAttention, PrenormGemm, Quantize, Result,
+    RmsNorm, Rope, Route, RowGroups, Stream, Tensor, TensorMut, bf16,
 };
 use ferrogemm_sim::Simulator;
 use ferrogemm_suite::{Kind, Rng, Target, Test, tests};
@@ -193,7 +193,7 @@ impl<'s> Draw<'s> {
 type Call = fn(&mut Draw<'_>) -> Option<Result<()>>;
 
 /// With how far results may differ, relative to the largest.
-const CALLS: [(&str, Call, f32); 16] = [
+const CALLS: &[(&str, Call, f32)] = &[
     ("gemm", gemm, 0.0),
     ("grouped", grouped, 0.0),
     ("k_grouped", k_grouped, 0.0),
@@ -203,6 +203,7 @@ const CALLS: [(&str, Call, f32); 16] = [
     ("quantize", quantize, 0.0),
     ("dequantize", dequantize, 0.0),
     ("rms_norm", rms_norm, 1e-6),
+    ("activate", activate, 1e-5),
     ("route", route, 1e-6),
     ("moe", moe, 0.1),
     ("attention", attention, 0.02),
@@ -303,6 +304,13 @@ fn rms_norm(draw: &mut Draw<'_>) -> Option<Result<()>> {
     let norm = RmsNorm::new(draw.input(F32, &shape)?, draw.input(BF16, &[width])?, 1e-6);
     let (out, sum) = (draw.output(F32, &shape)?, draw.output(F32, &shape)?);
     Some(norm.run_with_residual(draw.stream, draw.input(F32, &shape)?, out, sum))
+}
+
+fn activate(draw: &mut Draw<'_>) -> Option<Result<()>> {
+    let (batch, [rows, cols]) = (draw.count(), draw.sizes());
+    let shape = [batch, rows, cols];
+    let (gate, up) = (draw.input(F32, &shape)?, draw.input(F32, &shape)?);
+    Some(Activate::new(gate, up, Activation::SwiGlu).run(draw.stream, draw.output(F32, &shape)?))
 }
 
 fn route(draw: &mut Draw<'_>) -> Option<Result<()>> {

@@ -19,6 +19,8 @@ template <class T> struct Amax {
         u32 largest = 0;
         UNROLL for (u32 word : words) {
             if constexpr (is_same<T, f32>) largest = larger(largest, word & 0x7fffffff);
+            else if constexpr (FERROGEMM_ARCH < 900)
+                largest = larger(largest, larger(word & 0x7fff, word >> 16 & 0x7fff));
             else asm("max.u16x2 %0, %0, %1;" : "+r"(largest) : "r"(word & 0x7fff7fff));
         }
         return {is_same<T, f32> ? largest : larger(largest & 0xffff, largest >> 16)};

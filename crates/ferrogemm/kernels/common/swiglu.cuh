@@ -1,4 +1,4 @@
-// SwiGLU, the activation of an expert. `ops/moe/activation.rs` has the same formula with exact functions.
+// SwiGLU, the activation of an expert. `ops/activate/activation.rs` has the same formula with exact functions.
 #pragma once
 #include "common/types.cuh"
 

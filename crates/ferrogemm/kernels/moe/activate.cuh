@@ -103,7 +103,7 @@ template <class Config> DEVICE void activate(const Parameters& parameters) {
             if (first + part * step >= count * per_row) break;
             const auto chunk =
                 activated<Config>(parameters, slots, smaller(indices[part], count - 1), cols[part], pairs[part]);
-            if (indices[part] < count) chunk.store(parameters, slots, indices[part], cols[part]);
+            if (indices[part] < count) store_in_row<Config>(parameters, slots, indices[part], cols[part], chunk);
         }
     }
 }

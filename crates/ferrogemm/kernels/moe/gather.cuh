@@ -6,6 +6,7 @@
 
 template <class Config> DEVICE void gather(const Parameters& parameters) {
     using Input = typename Config::Input;
+    using Scale = typename Config::Scale;
     constexpr u32 CHUNK = Config::CHUNK, STEP = Config::THREADS * CHUNK, IN_FLIGHT = sizeof(Input) == 4 ? 2 : 4;
     __shared__ LiveSlots slots;
     const u32 token = blockIdx.x, cols = parameters.cols;
@@ -24,13 +25,13 @@ template <class Config> DEVICE void gather(const Parameters& parameters) {
     const auto tokens = GlobalMatrix<Input, Config::VECTORS>::of(parameters.source, 0, parameters.slots.tokens, cols);
     NO_UNROLL for (u32 first = 0; first < cols; first += IN_FLIGHT * STEP) {
         Chunk<Input, CHUNK> chunks[IN_FLIGHT];
-        f32 scales[IN_FLIGHT] = {};
+        Scale scales[IN_FLIGHT] = {};
         UNROLL for (u32 part = 0; part < IN_FLIGHT; ++part) {
             const u32 col = first + part * STEP + threadIdx.x * CHUNK;
             chunks[part] = tokens.template load<CHUNK>(token, col);
             if (is_same<Input, e4m3> && col < cols)
-                scales[part] =
-                    element<f32>(parameters.factors, 0, token / parameters.tokens_per_scale, col / SCALE_BLOCK);
+                scales[part] = element<Scale>(
+                    parameters.factors, 0, token / parameters.tokens_per_scale, col / RowChunk<Config>::BLOCK);
         }
         UNROLL for (u32 part = 0; part < IN_FLIGHT; ++part) {
             if (first + part * STEP >= cols) break;
@@ -45,7 +46,7 @@ template <class Config> DEVICE void gather(const Parameters& parameters) {
                 chunk = chunk.of(amax, [&](u32 i) { return chunks[part][i]; });
             }
             NO_UNROLL for (u32 index = 0; index < count; ++index)
-                chunk.store(parameters, slots, index, first + part * STEP + threadIdx.x * CHUNK);
+                store_in_row<Config>(parameters, slots, index, first + part * STEP + threadIdx.x * CHUNK, chunk);
         }
     }
 }

@@ -1,8 +1,7 @@
 // RMSNorm. LANES threads share a row, and each holds HELD chunks of it, LANES chunks apart. A longer row is
 // several such sections.
 #pragma once
-#include "common/block_scale.cuh"
-#include "common/chunk.cuh"
+#include "common/scaled_chunk.cuh"
 #include "ptx/dependent_launch.cuh"
 #include "ptx/small_copies.cuh"
 
@@ -38,18 +37,15 @@ template <u32 LANES> DEVICE f32 sum_of_row(f32 value) {
     return value;
 }
 
-// With the bits of `quantize/block_fp8.cuh`. The whole warp calls it.
+// The whole warp calls it.
 template <class Config, class Values>
 DEVICE void store_quantized(const Parameters& parameters, const RowPlace& place, u32 cols, u32 col, Values values) {
-    constexpr u32 BLOCK = 128;
-    auto amax = Amax<typename Config::Input>::of(values.words);
-    amax.template merge_lanes<BLOCK / Config::CHUNK>();
-    const BlockScale scale = BlockScale::of(amax, false);
-    const GlobalMatrix<e4m3, Config::VECTORS> out = {place.address(parameters.out), 0, 1, 1, cols};
-    out.store(0, col, Chunk<e4m3, Config::CHUNK>::rounded([&](u32 index) { return scale.apply(values[index]); }));
-    const RowSteps& scales = parameters.out_scales;
-    if (col < cols && col % BLOCK == 0)
-        *global_pointer<f32>(place.address(scales) + col / BLOCK * scales.col_bytes) = scale.scale;
+    using Results = ScaledChunk<e4m3, typename Config::Scale, Config::CHUNK>;
+    const GlobalMatrix<e4m3, Config::VECTORS> out = {
+        place.address(parameters.out), 0, parameters.out.col_bytes, 1, cols};
+    Results::of(Amax<typename Config::Input>::of(values.words), [&](u32 index) {
+        return values[index];
+    }).store(out, 0, col, place.address(parameters.out_scales), parameters.out_scales.col_bytes);
 }
 
 template <class Config> DEVICE void rms_norm(const Parameters& parameters) {
@@ -124,7 +120,8 @@ template <class Config> DEVICE void rms_norm(const Parameters& parameters) {
                 return to_f32(values[at][index]) * scale * (parameters.offset + to_f32(weights[at][index]));
             };
             const Values result = Values::rounded(normalized);
-            if constexpr (Config::QUANTIZES) store_quantized<Config>(parameters, place, cols, col + at * STEP, result);
+            if constexpr (is_present<typename Config::Scale>)
+                store_quantized<Config>(parameters, place, cols, col + at * STEP, result);
             else out.store(0, col + at * STEP, result);
         }
     }

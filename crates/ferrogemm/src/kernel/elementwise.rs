@@ -1,5 +1,7 @@
 //! What the kernels built on `common/elementwise.cuh` share: one block takes one tile.
 
+use std::fmt::Display;
+
 use super::source::{Constants, Source};
 use crate::cuda::driver::Launch;
 use crate::jit::{KernelField, kernel_struct};
@@ -63,16 +65,21 @@ impl TileShape {
         types: &[(&str, Option<DType>)],
         constants: &Constants<'_>,
     ) -> String {
-        let tile: &Constants<'_> = &[
+        Source::new()
+            .declare::<P>()
+            .config("Config", types, &self.constants(constants), "")
+            .include(header)
+            .finish(name, self.threads, self.blocks_per_sm, &format!("{function}<Config>"))
+    }
+
+    /// The tile's constants, and then `more`.
+    pub fn constants<'a>(&'a self, more: &Constants<'a>) -> Vec<(&'a str, &'a dyn Display)> {
+        let tile: &Constants<'a> = &[
             ("TILE_ROWS", &self.rows),
             ("TILE_COLS", &self.cols),
             ("CHUNK", &self.chunk),
             ("THREADS", &self.threads),
         ];
-        Source::new()
-            .declare::<P>()
-            .config("Config", types, &[tile, constants].concat(), "")
-            .include(header)
-            .finish(name, self.threads, self.blocks_per_sm, &format!("{function}<Config>"))
+        [tile, more].concat()
     }
 }

@@ -30,8 +30,9 @@ operations! {
     pack_scales {}
     indexer { IndexerKeys, IndexerLogits, IndexerTopK }
     rms_norm { RmsNorm }
+    activate { Activate, Activation }
     route { Route }
-    moe { Moe, Activation }
+    moe { Moe }
     sublayer {}
     attention { Attention, Causal, PagedAttention, LatentAttention }
     rope { Rope, KvCache }

@@ -13,7 +13,7 @@ pub(super) struct LinearCall(Linear<'static>, DType);
 impl LinearCall {
     pub fn new(call: &Linear<'_>, out: DType) -> Self {
         let place = &mut Placeholders::default();
-        let (x, weight) = (place.tensor(call.x), place.operand(call.weight));
+        let (x, weight) = (place.operand(call.x), place.operand(call.weight));
         let bias = call.bias.map(|bias| place.tensor(bias));
         Self(Linear { x, weight, bias, activation_format: call.activation_format }, out)
     }
@@ -21,7 +21,7 @@ impl LinearCall {
 
 impl LayerCall for LinearCall {
     unsafe fn make(&self, stream: &Stream, tokens: usize) -> Result<()> {
-        let call = Linear { x: with_tokens(self.0.x, tokens)?, ..self.0 };
+        let call = Linear { x: activations(self.0.x, tokens)?, ..self.0 };
         // SAFETY: passed on from the caller.
         unsafe { record(&call, stream, self.1) }
     }

@@ -32,7 +32,8 @@ impl Linear<'_> {
     #[doc(hidden)]
     pub fn may_share(&self, stream: &Stream) -> bool {
         // Hopper's GEMM quantizes these itself, which leaves no launch to spare.
-        let has_few = self.x.shape().first().is_none_or(|&tokens| tokens <= MOST_QUANTIZED_TOKENS);
+        let has_few =
+            self.x.values.shape().first().is_none_or(|&tokens| tokens <= MOST_QUANTIZED_TOKENS);
         let is_hopper = stream.queue().is_some_and(|queue| {
             KernelPath::of(queue.gpu.spec(), &stream.settings()) == KernelPath::Hopper
         });

@@ -133,8 +133,16 @@ impl Steps<'_> {
         let given = unsafe {
             lines::read(&x.values, [0, token, cols.start], line);
             x.scales.map(|scales| {
-                let entry = [0, token / scales.rows_per_scale(), cols.start / SCALE_BLOCK];
-                Scales::Fp8(lines::read_one(&scales.entries, entry))
+                let (row, per_scale) = (token / scales.rows_per_scale(), scales.k_per_scale());
+                if scales.dtype() == DType::F32 {
+                    let entry = [0, row, cols.start / per_scale];
+                    return Scales::Fp8(lines::read_one(&scales.entries, entry));
+                }
+                let mut codes = [0; PER_WORD];
+                for (code, col) in codes.iter_mut().zip(cols.clone().step_by(per_scale)) {
+                    *code = *(scales.entries.address_of(0, row, col / per_scale) as *const u8);
+                }
+                Scales::Mxfp8(codes)
             })
         };
         let target = &self.workspace.gathered;
@@ -161,7 +169,7 @@ impl Steps<'_> {
 
     fn activate(&self, token: usize, cols: Range<usize>) {
         let (layer, target) = (self.layer, &self.workspace.activated);
-        let Gating { first_gate, first_up, limit, .. } = layer.gating();
+        let Gating { first_gate, first_up, .. } = layer.gating();
         let (gates, ups) =
             (&mut [0.0; SCALE_BLOCK][..cols.len()], &mut [0.0; SCALE_BLOCK][..cols.len()]);
         for (slot, row) in self.live_slots(token) {
@@ -180,10 +188,7 @@ impl Steps<'_> {
                 }
                 self.add_bias(layer.gate_up.bias.map(own_columns), [token, slot, cols.start], line);
             }
-            for (value, up) in gates.iter_mut().zip(&*ups) {
-                let gate = value.clamp(f32::NEG_INFINITY, limit);
-                *value = layer.activation.of(gate, up.clamp(-limit, limit));
-            }
+            layer.activation.apply(layer.limit, gates, ups);
             let scales = Scales::divide(target.format, gates);
             self.store(target, row, cols.start, gates, &scales);
         }

@@ -1,6 +1,5 @@
 //! The kernels around a layer's two products.
 
-use super::activation::Activation;
 use super::layer::Layer;
 use super::rows::RowFormat;
 use super::steps::MoeStep;
@@ -11,8 +10,9 @@ use crate::jit::{KernelSpec, kernel_struct};
 use crate::kernel::source::{Constants, Source};
 use crate::kernel::strided::Strided;
 use crate::kernel::{KernelCall, has_vectors};
+use crate::ops::activate::Betas;
 use crate::ops::gemm::Gating;
-use crate::{DType, Format, Settings};
+use crate::{Activation, DType, Format, Settings};
 
 /// Up to here, every block of the gather can afford to count all slots itself.
 pub(crate) const MAX_SLOTS_SORTED_IN_GATHER: usize = 1024;
@@ -37,13 +37,6 @@ kernel_struct! {
         experts: u32,
         alignment: u32,
         least_rows: u32,
-    }
-}
-
-kernel_struct! {
-    pub(crate) struct Betas {
-        gate: f32,
-        up: f32,
     }
 }
 
@@ -223,7 +216,7 @@ impl KernelSpec for StepKernel {
         let activation = variant.activation.unwrap_or(Activation::SwiGlu.type_name());
         Source::new()
             .declare::<Parameters>()
-            .include("moe/activations")
+            .include("activate/activations")
             .config("Config", &types, constants, &format!("    using Activation = {activation};\n"))
             .include(&format!("moe/{function}"))
             .finish(&self.name(), threads, blocks_per_sm, &format!("{function}<Config>"))
@@ -304,9 +297,7 @@ pub(crate) fn step(
             if layer.weighs_input {
                 parameters.factors = layer.weights.into();
             }
-            if let Some([gate, up]) = activation.betas() {
-                parameters.betas = Betas { gate, up };
-            }
+            parameters.betas = activation.betas().unwrap_or_default();
             parameters.source = workspace.projected.into();
             parameters.target = workspace.activated.values.into();
             parameters.target_scales = workspace.activated.scales.into();

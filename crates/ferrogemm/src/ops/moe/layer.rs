@@ -1,6 +1,5 @@
 //! The form that validation reduces a layer to.
 
-use super::activation::Activation;
 use super::rows::RowFormat;
 use super::{cpu, gpu};
 use crate::cuda::queue::Queue;
@@ -8,7 +7,7 @@ use crate::format::Factor;
 use crate::op::Job;
 use crate::ops::gemm::Gating;
 use crate::tensor::Matrices;
-use crate::{DType, Result, Settings};
+use crate::{Activation, DType, Result, Settings};
 
 /// One of an expert's two products.
 #[derive(Clone, Copy, Debug)]

@@ -1,6 +1,5 @@
 //! A whole mixture-of-experts layer.
 
-mod activation;
 mod chain;
 mod cpu;
 mod gpu;
@@ -16,7 +15,6 @@ mod workspace;
 
 use std::sync::Arc;
 
-pub use activation::Activation;
 pub(crate) use layer::Layer;
 use workspace::{Chain, Workspace};
 
@@ -24,7 +22,7 @@ use crate::op::rehearsal::LayerCall;
 use crate::op::{Job, Operation, Output};
 use crate::ops::gemm::{GemmJob, Planned};
 use crate::tensor::check;
-use crate::{DType, Device, Format, Operand, Result, Stream, Tensor, TensorMut};
+use crate::{Activation, DType, Device, Format, Operand, Result, Stream, Tensor, TensorMut};
 
 pub(crate) mod internals {
     pub use super::sample::{MoeLayer, MoeVariant, SharedExpertLayer};
@@ -92,7 +90,7 @@ pub struct Moe<'a> {
 impl<'a> Moe<'a> {
     /// A layer of `E` experts with hidden size `H` and intermediate size `I`, for `T` tokens.
     ///
-    /// - `tokens` is `[T, H]` in BF16, FP16 or FP32, or in E4M3 with scales.
+    /// - `tokens` is `[T, H]` in BF16, FP16 or FP32, or in [`Format::FP8_TOKEN`] or [`Format::MXFP8`].
     /// - `ids` is `[T, top_k]` in I32 or I64, and `weights` the same in BF16, FP16 or FP32.
     /// - `gate_up` is `[E, 2 I, H]`: each expert's gate projection, then its up projection.
     /// - `down` is `[E, H, I]`. Each may have any format that a product takes.

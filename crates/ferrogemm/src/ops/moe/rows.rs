@@ -1,6 +1,6 @@
 //! The rows that an expert's products read, and which format suits which weights.
 
-use crate::format::{Factor, Scales};
+use crate::format::{Factor, MX_BLOCK, Scales};
 use crate::tensor::Matrices;
 use crate::{DType, Format};
 
@@ -33,6 +33,15 @@ impl RowFormat {
 
     pub fn of(format: Format) -> Option<Self> {
         [Self::Fp8, Self::Mxfp8].into_iter().find(|rows| rows.format() == Some(format))
+    }
+
+    /// That of quantized tokens, if they can be copied into rows as they are.
+    pub fn of_tokens(tokens: &Factor) -> Option<Self> {
+        let scales = tokens.scales?;
+        match (tokens.values.dtype, scales.entries.dtype, scales.k_per_scale()) {
+            (DType::E4M3, DType::E8M0, MX_BLOCK) => Some(Self::Mxfp8),
+            _ => tokens.is_plain_or_block_fp8().then_some(Self::Fp8),
+        }
     }
 
     pub fn format(self) -> Option<Format> {

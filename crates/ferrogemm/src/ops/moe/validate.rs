@@ -35,12 +35,13 @@ impl Moe<'_> {
         let routed = [&self.gate_up, &self.down];
         let intermediate = self.intermediate(routed, ROUTED, true, hidden)?;
         let experts = self.gate_up.values.shape()[0];
+        let given = RowFormat::of_tokens(&x);
         let [mut gate_up, mut down] =
-            self.projections(routed, ROUTED, self.chosen_rows()?, device)?;
+            self.projections(routed, ROUTED, [given, self.chosen_rows(given)?], device)?;
         let projected = self.activation.projections() * intermediate;
         gate_up.bias = floats("gate_up_bias", &self.gate_up_bias, &[experts, projected], device)?;
         down.bias = floats("down_bias", &self.down_bias, &[experts, hidden], device)?;
-        let shared = self.shared([tokens, hidden], device)?;
+        let shared = self.shared([tokens, hidden], given, device)?;
         self.check_expert_range(experts)?;
 
         check::output("out", out, device, check::FLOATS)?;
@@ -91,7 +92,8 @@ impl Moe<'_> {
         let [tokens, hidden] = check::sizes("tokens", &self.tokens.values, "[T, H]")?;
         let (x, weights) = (self.token_factor(device)?, [&self.gate_up, &self.down]);
         let intermediate = self.intermediate(weights, ROUTED, false, hidden)?;
-        let [gate_up, down] = self.projections(weights, ROUTED, None, device)?;
+        let [gate_up, down] =
+            self.projections(weights, ROUTED, [RowFormat::of_tokens(&x), None], device)?;
         check::output("out", out, device, check::FLOATS)?;
         check::shape("out", out, &[tokens, hidden])?;
         self.check_disjoint(out)?;
@@ -128,7 +130,14 @@ impl Moe<'_> {
     fn token_factor(&self, device: Device) -> Result<Factor> {
         let x = &self.tokens.values;
         if x.dtype() != DType::F32 || self.tokens.scales.is_some() {
-            return Factor::new(&self.tokens, TOKENS, device, Accepted::BlockFp8);
+            let tokens = Factor::new(&self.tokens, TOKENS, device, Accepted::All)?;
+            return match tokens.scales.filter(|_| RowFormat::of_tokens(&tokens).is_none()) {
+                Some(scales) => {
+                    let taken = "block FP8, or MXFP8 with a byte for each scale";
+                    Err(Error::unsupported("tokens", taken, scales.format))
+                }
+                None => Ok(tokens),
+            };
         }
         check::input("tokens", x, device, check::FLOATS)?;
         self.tokens.check_stated_types(TOKENS)?;
@@ -152,17 +161,7 @@ impl Moe<'_> {
     }
 
     fn check_activation(&self) -> Result<()> {
-        if let Some(limit) = self.limit.filter(|limit| limit.is_nan() || *limit <= 0.0) {
-            return Err(Error::invalid("clamp", "a positive limit", limit));
-        }
-        let is_sound = |beta: &f32| beta.is_normal() && *beta > 0.0;
-        if let Some(betas) = self.activation.betas().filter(|betas| !betas.iter().all(is_sound)) {
-            return Err(Error::invalid(
-                "situ_betas",
-                "positive, finite ones",
-                format!("{betas:?}"),
-            ));
-        }
+        self.activation.check(self.limit)?;
         if !self.activation.is_gated() && (self.up_first || self.is_interleaved) {
             let name = if self.up_first { "up_first" } else { "interleaved" };
             return Err(Error::invalid(name, "false for an activation without a gate", true));
@@ -211,21 +210,20 @@ impl Moe<'_> {
     }
 
     /// What the caller has asked the routed experts' inputs to be quantized to.
-    fn chosen_rows(&self) -> Result<Option<RowFormat>> {
+    fn chosen_rows(&self, given: Option<RowFormat>) -> Result<Option<RowFormat>> {
         let Some(format) = self.activation_format else { return Ok(None) };
-        let (taken, rows) = match self.tokens.scales {
-            Some(_) => ("token, as the tokens are", RowFormat::of(format).filter(is_fp8)),
-            None => ("token or mxfp8", RowFormat::of(format)),
-        };
+        let rows = RowFormat::of(format).filter(|&rows| given.is_none_or(|given| given == rows));
+        let taken = if given.is_some() { "the format of the tokens" } else { "token or mxfp8" };
         rows.map(Some).ok_or_else(|| Error::unsupported("activation_format", taken, format))
     }
 
-    /// Checks both weights, and settles the format of what each multiplies.
+    /// Checks both weights, and settles the format of what each multiplies. `given` is that of
+    /// quantized tokens.
     fn projections(
         &self,
         [gate_up, down]: [&Operand<'_>; 2],
         roles: [Role; 2],
-        chosen: Option<RowFormat>,
+        [given, chosen]: [Option<RowFormat>; 2],
         device: Device,
     ) -> Result<[Projection; 2]> {
         let x = &self.tokens.values;
@@ -243,8 +241,7 @@ impl Moe<'_> {
             let rows = chosen.unwrap_or_else(|| RowFormat::usual(&weights, float));
             Ok(Projection { weights, rows, bias: None })
         };
-        let first =
-            projection(gate_up, roles[0], self.tokens.scales.map(|_| RowFormat::Fp8).or(chosen))?;
+        let first = projection(gate_up, roles[0], given.or(chosen))?;
         check::same_floats("tokens", x, first.weights.values.dtype)?;
         if matches!(first.rows, RowFormat::Plain(dtype) if dtype != x.dtype()) {
             let taken = "bf16 or f16, unless they are quantized on the way";
@@ -253,7 +250,12 @@ impl Moe<'_> {
         Ok([first, projection(down, roles[1], chosen)?])
     }
 
-    fn shared(&self, [tokens, hidden]: [usize; 2], device: Device) -> Result<Option<SharedExpert>> {
+    fn shared(
+        &self,
+        [tokens, hidden]: [usize; 2],
+        given: Option<RowFormat>,
+        device: Device,
+    ) -> Result<Option<SharedExpert>> {
         let Some(operands) = self.shared.as_ref().map(<[_; 2]>::each_ref) else {
             let expected = "none without a shared expert";
             return match self.shared_weights {
@@ -262,7 +264,7 @@ impl Moe<'_> {
             };
         };
         let intermediate = self.intermediate(operands, SHARED, false, hidden)?;
-        let [gate_up, down] = self.projections(operands, SHARED, None, device)?;
+        let [gate_up, down] = self.projections(operands, SHARED, [given, None], device)?;
         let weights = floats("shared_weights", &self.shared_weights, &[tokens], device)?;
         Ok(Some(SharedExpert { intermediate, gate_up, down, weights }))
     }
@@ -283,10 +285,6 @@ impl Moe<'_> {
         ];
         check::disjoint("out", out, &tensors)
     }
-}
-
-fn is_fp8(rows: &RowFormat) -> bool {
-    *rows == RowFormat::Fp8
 }
 
 fn floats(

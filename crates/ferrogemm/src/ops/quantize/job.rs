@@ -5,7 +5,8 @@ use std::iter::repeat_n;
 use super::{ScaleRule, WordOrder, block_fp8, int4, microscale};
 use crate::cpu::{lines, threads};
 use crate::cuda::queue::Queue;
-use crate::op::Job;
+use crate::kernel::VECTOR_BYTES;
+use crate::op::{Job, Temporary};
 use crate::tensor::Matrices;
 use crate::{DType, Format, Result, Settings};
 
@@ -40,6 +41,30 @@ impl Quantization {
         let ([batch, rows, cols], format) = (self.shape, self.format.t());
         let [x, values, scales] = [self.x, self.values, self.scales].map(Matrices::transposed);
         Self { shape: [batch, cols, rows], format, x, values, scales, ..*self }
+    }
+
+    /// Runs on what `fill` writes into scratch memory of that type, in place of `x`.
+    ///
+    /// # Safety
+    /// As for [`Job::run`].
+    pub unsafe fn run_after(
+        &self,
+        queue: Option<&Queue>,
+        settings: Settings,
+        dtype: DType,
+        fill: impl FnOnce(Matrices) -> Result<()>,
+    ) -> Result<()> {
+        let [batch, rows, cols] = self.shape;
+        let stride = cols.next_multiple_of(VECTOR_BYTES);
+        let memory = Temporary::new(queue, (batch * rows).saturating_mul(stride * dtype.size()))?;
+        let stack = Matrices {
+            batch_stride: rows * stride,
+            ..Matrices::rows(memory.address, dtype, stride)
+        };
+        let x = stack.window([0; 3], self.shape);
+        fill(x)?;
+        // SAFETY: passed on from the caller, and the memory is released in stream order.
+        unsafe { Self { x, ..*self }.run(queue, settings) }
     }
 
     /// Visits each block of a format whose blocks are short runs of one row, with its place and its

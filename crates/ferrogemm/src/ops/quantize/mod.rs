@@ -124,6 +124,15 @@ impl<'a> Quantize<'a> {
         Self { x, target, power_of_two_scales: false, scale_rule: None, tensor_scale: None }
     }
 
+    /// As a product quantizes its activations.
+    pub(crate) fn of_activations(x: Tensor<'a>, format: Format) -> Result<Self> {
+        match format {
+            Format::FP8_TOKEN => Ok(Self::to(x, format)),
+            Format::MXFP8 => Ok(Self::to(x, format).scale_rule(ScaleRule::Ceil)),
+            _ => Err(Error::unsupported("format", "token or mxfp8", format)),
+        }
+    }
+
     /// Whether to round each FP32 scale up to a power of two. Off by default.
     pub fn power_of_two_scales(self, power_of_two_scales: bool) -> Self {
         Self { power_of_two_scales, ..self }
@@ -213,7 +222,7 @@ impl<'a> Quantize<'a> {
         }
     }
 
-    fn job(
+    pub(crate) fn job(
         &self,
         values: &Tensor<'_>,
         scales: &Tensor<'_>,

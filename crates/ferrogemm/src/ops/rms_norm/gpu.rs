@@ -3,7 +3,6 @@
 use super::Normalizing;
 use super::rows::Rows;
 use crate::cuda::driver::Launch;
-use crate::format::SCALE_BLOCK;
 use crate::jit::{KernelSpec, kernel_struct};
 use crate::kernel::source::{Constants, Source};
 use crate::kernel::strided::Strided;
@@ -62,7 +61,8 @@ pub(crate) struct NormKernel {
     input: DType,
     weight: DType,
     has_residual: bool,
-    quantizes: bool,
+    /// The type of the scales, if it quantizes.
+    scale: Option<DType>,
     /// Whether every chunk is one aligned access.
     vectors: bool,
     /// The threads of one row: a power of two, or whole warps.
@@ -82,12 +82,13 @@ impl NormKernel {
 impl KernelSpec for NormKernel {
     fn name(&self) -> String {
         let residual = if self.has_residual { "_residual" } else { "" };
-        let fp8 = if self.quantizes { "_to_fp8" } else { "" };
+        let fp8 = self.scale.map(|dtype| format!("_to_fp8_{dtype}")).unwrap_or_default();
         format!("ferrogemm_rms_norm{residual}_{}{fp8}_{}x{}", self.input, self.lanes, self.held)
     }
 
     fn source(&self) -> String {
-        let types = [("Input", Some(self.input)), ("Weight", Some(self.weight))];
+        let types =
+            [("Input", Some(self.input)), ("Weight", Some(self.weight)), ("Scale", self.scale)];
         let constants: &Constants<'_> = &[
             ("THREADS", &self.threads()),
             ("LANES", &self.lanes),
@@ -96,11 +97,10 @@ impl KernelSpec for NormKernel {
             ("IS_LONG", &self.is_long),
             ("VECTORS", &self.vectors),
             ("HAS_RESIDUAL", &self.has_residual),
-            ("QUANTIZES", &self.quantizes),
         ];
         // Two of the largest blocks hide each other's sums, where 64 registers are enough.
         let is_lean = self.vectors
-            && !(self.has_residual || self.quantizes)
+            && !(self.has_residual || self.scale.is_some())
             && self.weight.size() <= self.input.size();
         let blocks_per_sm = if is_lean { (2 * MOST_LANES / self.threads()).min(16) } else { 1 };
         Source::new()
@@ -129,8 +129,8 @@ fn lanes_and_held(job: &Normalizing) -> (u32, u32) {
 }
 
 /// Whether neighbouring lanes hold each block of scales between them.
-pub(super) fn holds_whole_blocks(job: &Normalizing) -> bool {
-    (lanes_and_held(job).0 as usize * chunk_of(job.x.first.dtype)).is_multiple_of(SCALE_BLOCK)
+pub(super) fn holds_whole_blocks(job: &Normalizing, block: usize) -> bool {
+    (lanes_and_held(job).0 as usize * chunk_of(job.x.first.dtype)).is_multiple_of(block)
 }
 
 pub(super) fn plan(
@@ -152,7 +152,7 @@ pub(super) fn plan(
         input: job.x.first.dtype,
         weight: job.weight.first.dtype,
         has_residual: job.added.is_some(),
-        quantizes: job.out_scales.is_some(),
+        scale: job.out_scales.map(|scales| scales.first.dtype),
         vectors: [job.x, job.weight, job.out]
             .iter()
             .chain(job.added.iter().flatten())

@@ -2,16 +2,17 @@
 
 mod cpu;
 mod gpu;
+mod quantized;
 mod rows;
 pub(crate) mod sample;
 
+use quantized::QuantizedNorm;
 use rows::{RowAxes, Rows};
 
 use crate::cuda::queue::Queue;
-use crate::format::Factor;
 use crate::op::{Job, Operation, Output};
-use crate::tensor::check;
-use crate::{Device, Error, Result, Settings, Stream, Tensor, TensorMut};
+use crate::tensor::{Matrices, check};
+use crate::{Device, Error, Format, Result, Settings, Stream, Tensor, TensorMut};
 
 /// `x / sqrt(mean(x * x) + eps) * (offset + weight)` over the last axis, in FP32 and rounded once.
 ///
@@ -70,10 +71,51 @@ impl<'a> RmsNorm<'a> {
         ResidualNorm { norm: self, residual }
     }
 
-    /// Without an `out`, the job has yet to get one from [`Normalizing::writing`].
+    /// Quantizes the rounded result, for [`Linear::of_quantized`](crate::Linear::of_quantized) or
+    /// [`Moe`](crate::Moe). The format is [`Format::FP8_TOKEN`] or [`Format::MXFP8`], and `x` and the
+    /// outputs are as for [`Quantize`](crate::Quantize).
+    pub fn run_quantized(
+        &self,
+        stream: &Stream,
+        format: Format,
+        values: TensorMut<'_>,
+        scales: TensorMut<'_>,
+    ) -> Result<()> {
+        self.quantized(format).dispatch(stream, [values, scales])
+    }
+
+    /// The same for `x + residual`, which also goes to `sum`.
+    pub fn run_quantized_with_residual(
+        &self,
+        stream: &Stream,
+        format: Format,
+        residual: Tensor<'_>,
+        values: TensorMut<'_>,
+        scales: TensorMut<'_>,
+        sum: TensorMut<'_>,
+    ) -> Result<()> {
+        self.quantized_with_residual(format, residual).dispatch(stream, [values, scales, sum])
+    }
+
+    /// The operation of [`RmsNorm::run_quantized`].
+    #[doc(hidden)]
+    pub fn quantized(self, format: Format) -> impl Operation<2> + Sync {
+        QuantizedNorm { norm: self, format, residual: () }
+    }
+
+    /// The operation of [`RmsNorm::run_quantized_with_residual`].
+    #[doc(hidden)]
+    pub fn quantized_with_residual(
+        self,
+        format: Format,
+        residual: Tensor<'a>,
+    ) -> impl Operation<3> + Sync {
+        QuantizedNorm { norm: self, format, residual }
+    }
+
     pub(crate) fn job(
         &self,
-        out: Option<&Tensor<'_>>,
+        written: Written<'_>,
         added: Option<[&Tensor<'_>; 2]>,
         device: Device,
     ) -> Result<Normalizing> {
@@ -100,6 +142,11 @@ impl<'a> RmsNorm<'a> {
             let inputs = [("x", x), ("residual", residual), ("weight", Some(weight))];
             check::disjoint(name, output, &inputs)
         };
+        let (out, beside) = match written {
+            Written::Floats(out) => (Some(out), [out; 2]),
+            Written::Quantized(both) => (None, both),
+            Written::Scratch => (None, [x; 2]),
+        };
         out.map_or(Ok(()), |out| check_output("out", out))?;
         if let Some([residual, sum]) = added {
             check::input("residual", residual, device, &[x.dtype()])?;
@@ -109,7 +156,7 @@ impl<'a> RmsNorm<'a> {
         }
         let out = out.unwrap_or(x);
         let [residual, sum] = added.unwrap_or([x, out]);
-        let axes = RowAxes::shared_by(&[x, out, residual, sum]);
+        let axes = RowAxes::shared_by(&[x, residual, sum, beside[0], beside[1]]);
         Ok(Normalizing {
             axes,
             width,
@@ -124,6 +171,15 @@ impl<'a> RmsNorm<'a> {
     }
 }
 
+/// Where a norm's result goes. Except for floats, the job learns it from [`Normalizing::writing`].
+#[derive(Clone, Copy)]
+pub(crate) enum Written<'a> {
+    Floats(&'a Tensor<'a>),
+    /// Values and scales that have been checked.
+    Quantized([&'a Tensor<'a>; 2]),
+    Scratch,
+}
+
 impl Operation<1> for RmsNorm<'_> {
     fn outputs(&self) -> Result<[Output; 1]> {
         check::input("x", &self.x, self.x.device(), check::FLOATS)?;
@@ -131,7 +187,7 @@ impl Operation<1> for RmsNorm<'_> {
     }
 
     fn validate(&self, [out]: [&Tensor<'_>; 1], device: Device) -> Result<impl Job> {
-        self.job(Some(out), None, device)
+        self.job(Written::Floats(out), None, device)
     }
 }
 
@@ -146,7 +202,7 @@ impl Operation<2> for ResidualNorm<'_> {
     }
 
     fn validate(&self, [out, sum]: [&Tensor<'_>; 2], device: Device) -> Result<impl Job> {
-        self.norm.job(Some(out), Some([&self.residual, sum]), device)
+        self.norm.job(Written::Floats(out), Some([&self.residual, sum]), device)
     }
 }
 
@@ -160,21 +216,21 @@ pub(crate) struct Normalizing {
     x: Rows,
     weight: Rows,
     out: Rows,
-    /// With them, the rounded result is quantized to [`Format::FP8_TOKEN`](crate::Format::FP8_TOKEN).
+    /// With them, the rounded result is quantized. Their type tells the format.
     out_scales: Option<Rows>,
     /// The residual, and where the sum goes.
     added: Option<[Rows; 2]>,
 }
 
 impl Normalizing {
-    /// For a matrix `x`. The target has its type, or on a GPU is block FP8 if [`Self::can_quantize`].
-    pub fn writing(self, target: &Factor) -> Self {
-        let out_scales = target.scales.map(|scales| Rows::of_matrix(scales.entries));
-        Self { out: Rows::of_matrix(target.values), out_scales, ..self }
+    /// For an `x` of two or three axes. `out` has its type, or on a GPU has scales if [`Self::can_quantize`].
+    pub fn writing(self, out: Matrices, scales: Option<Matrices>) -> Self {
+        let rows = |stack| self.axes.rows_of_stack(stack);
+        Self { out: rows(out), out_scales: scales.map(rows), ..self }
     }
 
-    pub fn can_quantize(&self) -> bool {
-        gpu::holds_whole_blocks(self)
+    pub fn can_quantize(&self, format: Format) -> bool {
+        gpu::holds_whole_blocks(self, format.block()[1])
     }
 }
 

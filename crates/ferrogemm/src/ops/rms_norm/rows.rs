@@ -13,6 +13,7 @@ pub(super) struct RowAxes {
     pub sizes: [usize; MAX_AXES],
     /// The tensors' axis that gives each its stride.
     sources: [Option<usize>; MAX_AXES],
+    rank: usize,
 }
 
 impl RowAxes {
@@ -21,7 +22,7 @@ impl RowAxes {
         let shape = tensors[0].shape();
         let (mut sizes, mut sources) = ([1_usize; MAX_AXES], [None; MAX_AXES]);
         if shape.contains(&0) {
-            return Self { sizes: [0; MAX_AXES], sources };
+            return Self { sizes: [0; MAX_AXES], sources, rank: shape.len() };
         }
         let mut last = 0;
         for axis in (0..shape.len() - 1).rev().filter(|&axis| shape[axis] > 1) {
@@ -33,7 +34,7 @@ impl RowAxes {
             sources[last].get_or_insert(axis);
             sizes[last] *= shape[axis];
         }
-        Self { sizes, sources }
+        Self { sizes, sources, rank: shape.len() }
     }
 
     /// It cannot overflow, since an output has that many distinct rows.
@@ -44,6 +45,13 @@ impl RowAxes {
     pub fn rows(&self, tensor: &Tensor<'_>) -> Rows {
         let strides = self.sources.map(|axis| axis.map_or(0, |axis| tensor.strides()[axis]));
         Rows { strides, ..Rows::repeated(tensor) }
+    }
+
+    /// For tensors of two or three axes.
+    pub fn rows_of_stack(&self, stack: Matrices) -> Rows {
+        let stride =
+            |axis| if axis + 2 == self.rank { stack.row_stride } else { stack.batch_stride };
+        Rows { strides: self.sources.map(|axis| axis.map_or(0, stride)), ..Rows::first_of(stack) }
     }
 }
 
@@ -57,13 +65,11 @@ pub(super) struct Rows {
 impl Rows {
     /// The tensor's first row, for every index.
     pub fn repeated(tensor: &Tensor<'_>) -> Self {
-        Self::of_matrix(Matrices { row_stride: 0, ..Matrices::of(tensor) })
+        Self::first_of(Matrices::of(tensor))
     }
 
-    /// Along the first axis alone.
-    pub fn of_matrix(matrix: Matrices) -> Self {
-        let first = Matrices { batch_stride: 0, row_stride: 0, ..matrix };
-        Self { first, strides: [matrix.row_stride, 0, 0, 0] }
+    fn first_of(stack: Matrices) -> Self {
+        Self { first: Matrices { batch_stride: 0, row_stride: 0, ..stack }, strides: [0; MAX_AXES] }
     }
 
     pub fn row(&self, axes: &RowAxes, mut index: usize) -> Matrices {

@@ -2,14 +2,16 @@
 
 use super::RmsNorm;
 use crate::DType::{self, BF16, F16, F32};
-use crate::Result;
 use crate::sample::{Rig, Sample};
+use crate::{Format, Result};
 
 pub(crate) const SAMPLES: &[Sample] = &[
     Sample::within(1e-2, "rms_norm, heads", |rig| plain(rig, [BF16, BF16], &[3, 7, 128])),
     Sample::within(1e-5, "rms_norm, ragged", |rig| plain(rig, [F32, BF16], &[3, 1001])),
     Sample::within(1e-2, "rms_norm, residual", |rig| residual(rig, [BF16, BF16], &[2, 5120])),
     Sample::within(1e-3, "rms_norm, long rows", |rig| residual(rig, [F16, F32], &[2, 16391])),
+    // A rounding of the norm can move a value by one step of E4M3.
+    Sample::within(0.03, "rms_norm, to mxfp8", |rig| quantized(rig, Format::MXFP8)),
 ];
 
 /// A model's norms of one width.
@@ -41,4 +43,9 @@ fn residual(rig: &mut Rig, [input, weight]: [DType; 2], shape: &[usize; 2]) -> R
     let weight = rig.reals(weight, &shape[1..])?;
     let norm = RmsNorm::new(x.view(), weight.view(), 1e-6).offset(1.0);
     rig.run(&norm.with_residual(residual.view())).map(drop)
+}
+
+fn quantized(rig: &mut Rig, format: Format) -> Result<()> {
+    let (x, weight) = (rig.reals(BF16, &[3, 1000])?, rig.reals(BF16, &[1000])?);
+    rig.run(&RmsNorm::new(x.view(), weight.view(), 1e-6).quantized(format)).map(drop)
 }

@@ -1,7 +1,6 @@
 //! Runs a sublayer's norm into scratch memory, and its products from there.
 
 use crate::cuda::queue::Queue;
-use crate::device::KernelPath;
 use crate::format::Factor;
 use crate::kernel::VECTOR_BYTES;
 use crate::op::{Job, Temporary};
@@ -57,11 +56,10 @@ impl SublayerJob {
         if let Some(norm) = self.norm {
             let mut allocate = |bytes| Ok(memory.insert(Temporary::new(queue, bytes)?).address);
             let (x, [tokens, width], format) = body.input();
-            // The quantizing norm needs `max.u16x2`, which cards before Hopper lack.
-            let path = queue.map(|queue| KernelPath::of(queue.gpu.spec(), &settings));
-            let may_quantize = path.is_some_and(|path| path != KernelPath::Portable);
             let normalized = match format {
-                Some(format @ Format::FP8_TOKEN) if may_quantize && norm.can_quantize() => {
+                Some(format @ Format::FP8_TOKEN)
+                    if queue.is_some() && norm.can_quantize(format) =>
+                {
                     quantize_rows(x, [tokens, width], format, allocate)?.0
                 }
                 _ => {
@@ -71,8 +69,9 @@ impl SublayerJob {
                     Factor::plain(rows.window([0; 3], [1, tokens, width]))
                 }
             };
+            let norm = norm.writing(normalized.values, normalized.scales.map(|of| of.entries));
             // SAFETY: passed on from the caller, and the new memory has room for the result.
-            unsafe { norm.writing(&normalized).run(queue, settings) }?;
+            unsafe { norm.run(queue, settings) }?;
             body = body.reading(normalized);
         }
         // SAFETY: passed on from the caller, and the memory is released in stream order.

@@ -15,6 +15,7 @@ use crate::op::{Job, Operation, Output};
 use crate::ops::gemm::Planned;
 use crate::ops::linear::WEIGHT;
 use crate::ops::moe::dense_layer;
+use crate::ops::rms_norm::Written;
 use crate::tensor::check;
 use crate::{Device, Linear, Operand, Result, RmsNorm, Tensor};
 
@@ -78,7 +79,7 @@ impl<'a> Sublayer<'a> {
         let body = body_into(out)?;
         let norm = self.norm.map(|(weight, eps)| {
             check::disjoint("out", out, &[("the norm's weight", Some(&weight))])?;
-            RmsNorm::new(self.x, weight, eps).job(None, added, device)
+            RmsNorm::new(self.x, weight, eps).job(Written::Scratch, added, device)
         });
         if let Some([residual, sum]) = added {
             check::disjoint("out", out, &[("residual", Some(residual)), ("sum", Some(sum))])?;

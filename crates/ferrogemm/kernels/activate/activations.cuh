@@ -1,4 +1,4 @@
-// What an expert does between its products. `ops/moe/activation.rs` has the same formulas with exact functions.
+// What an MLP does between its products. `ops/activate/activation.rs` has the same formulas with exact functions.
 // Each rounding is spelled out, so that all kernels with one activation give the same bits.
 #pragma once
 #include "common/swiglu.cuh"

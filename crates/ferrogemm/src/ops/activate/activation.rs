@@ -1,11 +1,19 @@
-//! What an expert does between its two products. `kernels/moe/activations.cuh` has the same formulas.
+//! What an MLP does between its two products. `kernels/activate/activations.cuh` has the same formulas.
 
 use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 use std::str::FromStr;
 
+use crate::jit::kernel_struct;
 use crate::{Error, Result};
 
-/// How an expert of a [`Moe`](crate::Moe) turns each gate and its up into one number.
+kernel_struct! {
+    pub(crate) struct Betas {
+        gate: f32,
+        up: f32,
+    }
+}
+
+/// How [`Activate`](crate::Activate) or an expert of a [`Moe`](crate::Moe) turns each gate and its up into one number.
 ///
 /// It parses from the names in lower case, such as `"geglu_tanh"`. `"situ"` has Kimi K3's betas.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -53,25 +61,25 @@ impl FromStr for Activation {
 }
 
 impl Activation {
-    pub(super) fn is_gated(self) -> bool {
+    pub(crate) fn is_gated(self) -> bool {
         self != Self::Relu2
     }
 
     /// The first product's columns for each activation.
-    pub(super) fn projections(self) -> usize {
+    pub(crate) fn projections(self) -> usize {
         1 + usize::from(self.is_gated())
     }
 
     /// Those of the gate and of the up, where it has any.
-    pub(super) fn betas(self) -> Option<[f32; 2]> {
+    pub(crate) fn betas(self) -> Option<Betas> {
         match self {
-            Self::Situ { gate_beta, up_beta } => Some([gate_beta, up_beta]),
+            Self::Situ { gate_beta, up_beta } => Some(Betas { gate: gate_beta, up: up_beta }),
             _ => None,
         }
     }
 
     /// Its struct in the kernels.
-    pub(super) fn type_name(self) -> &'static str {
+    pub(crate) fn type_name(self) -> &'static str {
         match self {
             Self::SwiGlu => "SwiGlu",
             Self::SwiGluOai => "SwiGluOai",
@@ -82,7 +90,29 @@ impl Activation {
         }
     }
 
-    pub(super) fn of(self, gate: f32, up: f32) -> f32 {
+    /// Its betas, and the `limit` that clamps its inputs.
+    pub(crate) fn check(self, limit: Option<f32>) -> Result<()> {
+        if let Some(limit) = limit.filter(|limit| limit.is_nan() || *limit <= 0.0) {
+            return Err(Error::invalid("clamp", "a positive limit", limit));
+        }
+        let is_sound = |beta: &f32| beta.is_normal() && *beta > 0.0;
+        match self.betas().map(|betas| [betas.gate, betas.up]) {
+            Some(betas) if !betas.iter().all(is_sound) => {
+                Err(Error::invalid("situ_betas", "positive, finite ones", format!("{betas:?}")))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// The results replace the gates.
+    pub(crate) fn apply(self, limit: Option<f32>, gates: &mut [f32], ups: &[f32]) {
+        let limit = limit.unwrap_or(f32::INFINITY);
+        for (gate, up) in gates.iter_mut().zip(ups) {
+            *gate = self.of(gate.clamp(f32::NEG_INFINITY, limit), up.clamp(-limit, limit));
+        }
+    }
+
+    fn of(self, gate: f32, up: f32) -> f32 {
         let times_sigmoid = |factor: f32, value: f32| factor / (1.0 + (-value).exp());
         let bounded = |value: f32, beta: f32| beta * (value / beta).tanh();
         match self {
