@@ -90,6 +90,10 @@ def _route_and_run(x, logits, gate_up, down):
     return fg.moe(x, *routing, gate_up, down, clamp=7.0), *routing
 
 
+def _sample(logits, state, top_k):
+    return fg.sample(logits), fg.sample(logits, state, top_k=top_k, top_p=0.9), state
+
+
 def _moe_variants(x, logits, gate_up, down, bias):
     return fg.moe(
         x,
@@ -268,6 +272,10 @@ def calls(m, device):
         "route and moe": (
             _route_and_run,
             (a16, floats(m, GROUPS), _stack(256, BLOCK, device), _stack(K, BLOCK, device, 128)),
+        ),
+        "sample": (
+            _sample,
+            (a16, _ints([[7, 0]] * m, device).long(), _ints(range(m), device)),
         ),
         "moe variants": (
             _moe_variants,

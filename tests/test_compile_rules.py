@@ -134,6 +134,11 @@ class Draw(random.Random):
         logits = self.floats(self.size(), 8)
         return {"logits": logits, "top_k": self.randint(0, 8), "scores": "softmax"}
 
+    def sample(self):
+        rows = self.size()
+        state = self.maybe(zeros(rows, 2, dtype=torch.int64))
+        return {"scores": self.floats(rows, 1 + self.size()), "state": state}
+
     def moe(self):
         t, h, is_fp8 = self.size(), self.even(), self.random() < 0.5
         tokens = self.floats(t, h, types=FLOATS if is_fp8 else HALVES)

@@ -34,6 +34,7 @@ from ._ops.quantize import *
 from ._ops.rms_norm import *
 from ._ops.rope import *
 from ._ops.route import *
+from ._ops.sampling import *
 from ._page_table import PageTable as PageTable
 from ._pickles import keep_released_modules as _keep_released_modules
 from ._tracing import watch_for_compiler as _watch_for_compiler

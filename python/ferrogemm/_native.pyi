@@ -672,6 +672,19 @@ def route(
     scale: float,
     settings: Settings | None,
 ) -> tuple[Tensor, Tensor]: ...
+def sample(
+    scores: Tensor,
+    state: Tensor | None = None,
+    *,
+    temperature: float | Tensor | None = None,
+    top_k: int | Tensor | None = None,
+    top_p: float | Tensor | None = None,
+    min_p: float | Tensor | None = None,
+    joint: bool | None = None,
+    probabilities: bool | None = None,
+    out: Tensor | None = None,
+    settings: Settings | None = None,
+) -> Tensor: ...
 def deep_gemm_k_grouped(
     is_packed: bool,
     a: Operand,

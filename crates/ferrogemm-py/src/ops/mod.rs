@@ -33,6 +33,7 @@ operations! {
     rms_norm { rms_norm, call_norm }
     activate { activate }
     route { route }
+    sampling { sample }
     moe { moe, moe_step }
     sublayer { sublayer }
     attention { attention, paged_attention, mla_attention, sparse_attention, attention_tilings }

@@ -57,6 +57,7 @@ suite! {
     embedding
     sublayer
     route
+    sampling
     indexer
     attention
     blackwell

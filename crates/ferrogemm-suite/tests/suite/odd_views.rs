@@ -9,7 +9,7 @@ use ferrogemm::{
     Activate, Activation, Attention, Block, Buffer, Causal, DType, Dequantize, DeviceSpec, Einsum,
     Element, Embedding, Error, GappedGemm, Gemm, GroupedGemm, KGroupedGemm, KGroups,
     LatentAttention, Moe, Operand, PageTable, PagedAttention, PrenormGemm, Quantize, Result,
-    RmsNorm, Rope, Route, RowGroups, Stream, Tensor, TensorMut, bf16,
+    RmsNorm, Rope, Route, RowGroups, Sampler, Stream, Tensor, TensorMut, bf16,
 };
 use ferrogemm_sim::Simulator;
 use ferrogemm_suite::{Kind, Rng, Target, Test, tests};
@@ -130,6 +130,7 @@ impl<'s> Draw<'s> {
             E4M3 => self.upload(&values, |v| ferrogemm::E4M3::from_f32(v as f32), |v| v.to_f32()),
             BF16 => self.upload(&values, |v| bf16::from_f32(v as f32), bf16::to_f32),
             F32 => self.upload(&values, |v| v as f32, |v| v),
+            DType::I64 => self.upload(&values, i64::from, |v| v as f32),
             _ => self.upload(&values, |v| v, |v| v as f32),
         };
         let view = memory.whole().as_strided(offset, shape, &strides).unwrap();
@@ -205,6 +206,7 @@ const CALLS: &[(&str, Call, f32)] = &[
     ("rms_norm", rms_norm, 1e-6),
     ("activate", activate, 1e-5),
     ("route", route, 1e-6),
+    ("sample", sample, 0.0),
     ("moe", moe, 0.1),
     ("attention", attention, 0.02),
     ("paged_attention", paged_attention, 0.02),
@@ -322,6 +324,14 @@ fn route(draw: &mut Draw<'_>) -> Option<Result<()>> {
         draw.output(I32, &[tokens, top_k])?,
         draw.output(F32, &[tokens, top_k])?,
     ))
+}
+
+fn sample(draw: &mut Draw<'_>) -> Option<Result<()>> {
+    let [rows, vocabulary] = draw.sizes();
+    let sampler = Sampler::logits(draw.input(BF16, &[rows, vocabulary.max(1)])?)
+        .top_k_by_row(draw.input(I32, &[rows])?)
+        .temperature_by_row(draw.input(F32, &[rows])?);
+    Some(sampler.run(draw.stream, draw.output(DType::I64, &[rows, 2])?, draw.output(I32, &[rows])?))
 }
 
 fn moe(draw: &mut Draw<'_>) -> Option<Result<()>> {

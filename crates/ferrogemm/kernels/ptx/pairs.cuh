@@ -21,9 +21,9 @@ template <class T, u32 COUNT> DEVICE void multiply_pairs(u32 (&pairs)[COUNT], u3
 }
 
 template <class T> DEVICE u32 larger_pair(u32 a, u32 b) {
-    static_assert(is_same<T, bf16>);
     u32 result;
-    asm("max.bf16x2 %0, %1, %2;" : "=r"(result) : "r"(a), "r"(b));
+    if constexpr (is_same<T, bf16>) asm("max.bf16x2 %0, %1, %2;" : "=r"(result) : "r"(a), "r"(b));
+    else asm("max.f16x2 %0, %1, %2;" : "=r"(result) : "r"(a), "r"(b));
     return result;
 }
 

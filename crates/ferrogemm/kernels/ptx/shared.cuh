@@ -133,3 +133,11 @@ DEVICE void send_to_block(u32 rank, u32 address, Barrier barrier, f32 x, f32 y, 
                  : "r"(in_block(address, rank)), "f"(x), "f"(y), "f"(z), "f"(w), "r"(in_block(barrier.address, rank))
                  : "memory");
 }
+
+// The same for 8 bytes.
+DEVICE void send_to_block(u32 rank, u32 address, Barrier barrier, u64 value) {
+    asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b64 [%0], %1, [%2];"
+                 :
+                 : "r"(in_block(address, rank)), "l"(value), "r"(in_block(barrier.address, rank))
+                 : "memory");
+}

@@ -32,6 +32,7 @@ operations! {
     rms_norm { RmsNorm }
     activate { Activate, Activation }
     route { Route }
+    sampling { Sampler }
     moe { Moe }
     sublayer {}
     attention { Attention, Causal, PagedAttention, LatentAttention }
