@@ -32,6 +32,11 @@ def test_linear_takes_a_quantized_norm(device, format, weight_format):
     assert_same_bits(found, fg.linear(fg.rms_norm(x, gain, 1e-6), weight, bias, settings=INVARIANT))
 
 
+def test_linear_rounds_to_out_dtype_alone(device):
+    x = torch.tensor([[256.0, 1.0]], dtype=torch.bfloat16, device=device)
+    assert fg.linear(x, torch.ones_like(x), precision="bf16", out_dtype=torch.float32) == 257
+
+
 def test_errors_name_the_argument():
     x = torch.ones(2, 128)
     rows = fg.activate(x, x, format="token")
@@ -42,7 +47,7 @@ def test_errors_name_the_argument():
         ("out", lambda: fg.activate(x, x, format="token", out=x)),
         ("weight", lambda: fg.linear(rows, x)),
         ("x's scales", lambda: fg.linear((rows[0], x[:, :3]), rows)),
-        ("out_dtype", lambda: fg.linear(x, rows, out_dtype=torch.float16)),
+        ("out_dtype", lambda: fg.linear(x.clone().requires_grad_(), rows, out_dtype=torch.float16)),
     ]:
         with pytest.raises(fg.Error, match=rf"\b{name}\b"):
             call()

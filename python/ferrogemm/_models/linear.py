@@ -45,7 +45,8 @@ def linear(
     forward product quantizes `x` to, as for W4A8. By default four-bit weights leave it in 16 bits.
 
     `x` may also be a pair of FP8 values and scales, as `rms_norm` and `activate` make them. The
-    weight is then quantized too, there are no gradients, and the result has `out_dtype` or BF16.
+    weight is then quantized too, there are no gradients, and the result is BF16.
+    `out_dtype` asks for another type, where no gradient is needed.
     """
     if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
         raise UnsupportedError("torch.jit.trace cannot record ferrogemm's calls. Use torch.compile")
@@ -53,10 +54,6 @@ def linear(
         _checked_tensors(weight, precision)
         return _of_quantized(x, weight, bias, activation_format, out_dtype, settings)
     x = _checked_activations(x, bias)
-    if out_dtype is not None:
-        raise InvalidArgumentError(
-            f"out_dtype: expected None unless x is quantized, got {out_dtype}"
-        )
     if isinstance(weight, Tensor):
         precision = "fp8" if precision is None else precision
         _check_master(weight, precision)
@@ -70,10 +67,12 @@ def linear(
     if torch.is_grad_enabled() and any(
         t is not None and t.requires_grad for t in (x, bias, *tensors)
     ):
+        if out_dtype not in (None, rows.dtype):
+            raise UnsupportedError(f"out_dtype: only {rows.dtype} has gradients, got {out_dtype}")
         precision = precision or precision_of(parts)
         y: Tensor = _Linear.apply(rows, bias, precision, activation_format, settings, *parts)  # type: ignore[no-untyped-call]
     else:
-        y = _forward(rows, bias, precision, activation_format, settings, parts)
+        y = _forward(rows, bias, precision, activation_format, settings, parts, out_dtype)
     return y if x.ndim == 2 else y.view(*x.shape[:-1], y.shape[1])
 
 
@@ -167,9 +166,10 @@ def _forward(
     activation_format: Any,
     settings: Any,
     parts: Sequence[Any],
+    out_dtype: torch.dtype | None = None,
 ) -> Tensor:
     weight = in_precision(parts[0], precision, settings) if len(parts) == 1 else parts
-    return _product(x, weight, bias, x.dtype, settings, activation_format)
+    return _product(x, weight, bias, out_dtype or x.dtype, settings, activation_format)
 
 
 def _transposed(parts: Sequence[Any], precision: Precision, settings: Any) -> Any:
