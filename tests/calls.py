@@ -85,6 +85,13 @@ def _ropes(qkv, table, positions, weight, cache):
     return *turned, out, qkv, cache
 
 
+def _delta_net(rows, gates, states, offsets, slots):
+    tensors, (g, beta) = rows.split([1, 1, 2], 1), gates.sigmoid()
+    options = {"g": -g, "beta": beta, "normalize": True, "offsets": offsets, "slots": slots}
+    read = fg.gated_delta_net(*tensors, None, initial_states=states, **options)
+    return read, fg.gated_delta_net(*tensors, states, **options), states
+
+
 def _route_and_run(x, logits, gate_up, down):
     routing = fg.route(logits, 2, "sigmoid", scale=2.5)
     return fg.moe(x, *routing, gate_up, down, clamp=7.0), *routing
@@ -269,6 +276,15 @@ def calls(m, device):
             ),
         ),
         "embedding": (lambda tokens, table: fg.embedding(tokens, table), (labels, b16)),
+        "gated_delta_net": (
+            _delta_net,
+            (
+                bf16(m, 4, 64),
+                floats(2, m, 2),
+                floats(3, 2, 64, 64),
+                *(_ints(values, device) for values in ([0, 2, m], [2, 0])),
+            ),
+        ),
         "route and moe": (
             _route_and_run,
             (a16, floats(m, GROUPS), _stack(256, BLOCK, device), _stack(K, BLOCK, device, 128)),

@@ -193,6 +193,13 @@ class Draw(random.Random):
         indices = zeros(len(query), self.randint(0, 3))
         return self.latent(query) | {"indices": indices, "return_lse": self.maybe(True)}
 
+    def gated_delta_net(self):
+        leading, dtype = (*self.batch(), self.randint(0, 3)), self.choice(FLOATS)
+        query, value = zeros(*leading, 1, 8, dtype=dtype), zeros(*leading, 2, 4, dtype=dtype)
+        tensors = {"query": query, "key": query, "value": value}
+        states = self.maybe(torch.zeros(leading[0], 2, 4, 8))
+        return tensors | {"states": states, "g": value[..., 0], "beta": value[..., 1]}
+
     def scoring(self):
         rows, count = self.size(), self.randint(1, 5)
         if self.random() < 0.5:

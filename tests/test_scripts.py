@@ -176,6 +176,7 @@ def test_two_ranks_match_one_process():
         ("benchmarks/cached_attention.py --dry-run", r"one query: [\d.]+, at least"),
         ("benchmarks/attention.py --dry-run --tilings", r"128, causal( +[\d.]+){8}\n +ours 0"),
         ("benchmarks/sampling.py --dry-run", r"bf16 greedy: [\d.]+, at least"),
+        ("benchmarks/delta_net.py --dry-run", r"of the copy(\n.* prefill .* us, .*){2}"),
         ("benchmarks/layers.py", r"M=16: fp8 [\d.]+x torch.*mxfp4 [\d.]+x fp8"),
         ("benchmarks/llama.py", r"prefill 32 .*nvfp4 +\d+"),
         ("examples/linear.py", r"by [2-4]\.\d%"),

@@ -22,6 +22,7 @@ from ._native import Format as Format
 from ._native import Settings as Settings
 from ._ops.activate import *
 from ._ops.attention import *
+from ._ops.delta_net import *
 from ._ops.dequantize import *
 from ._ops.einsum import *
 from ._ops.embedding import *

@@ -656,6 +656,29 @@ def embedding(
 ) -> Tensor:
     """Returns the row of `table` for each of the `tokens`, or zeros for one outside the table."""
 
+def gated_delta_net(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    states: Tensor | None,
+    *,
+    g: Tensor | None = None,
+    beta: Tensor | None = None,
+    a: Tensor | None = None,
+    b: Tensor | None = None,
+    a_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    offsets: Tensor | None = None,
+    slots: Tensor | None = None,
+    initial_states: Tensor | None = None,
+    initial_slots: Tensor | None = None,
+    normalize: bool | None = None,
+    scale: float | None = None,
+    out: Tensor | None = None,
+    settings: Settings | None = None,
+) -> Tensor:
+    """Returns the gated delta rule's results, and updates `states` in place."""
+
 def call_norm(
     norm: torch.nn.Module, args: tuple[object, ...], forward: object, allows_cpu: bool
 ) -> Tensor | None: ...

@@ -39,4 +39,5 @@ operations! {
     attention { attention, paged_attention, mla_attention, sparse_attention, attention_tilings }
     rope { rope, append_kv, rope_append_kv }
     embedding { embedding }
+    delta_net { gated_delta_net }
 }

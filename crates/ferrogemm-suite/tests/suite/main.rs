@@ -60,5 +60,6 @@ suite! {
     sampling
     indexer
     attention
+    delta_net
     blackwell
 }

@@ -6,10 +6,10 @@ use std::sync::Arc;
 use ferrogemm::DType::{BF16, E4M3, F32, I32};
 use ferrogemm::internals::Recorder;
 use ferrogemm::{
-    Activate, Activation, Attention, Block, Buffer, Causal, DType, Dequantize, DeviceSpec, Einsum,
-    Element, Embedding, Error, GappedGemm, Gemm, GroupedGemm, KGroupedGemm, KGroups,
-    LatentAttention, Moe, Operand, PageTable, PagedAttention, PrenormGemm, Quantize, Result,
-    RmsNorm, Rope, Route, RowGroups, Sampler, Stream, Tensor, TensorMut, bf16,
+    Activate, Activation, Attention, Block, Buffer, Causal, DType, DeltaGates, Dequantize,
+    DeviceSpec, Einsum, Element, Embedding, Error, GappedGemm, GatedDeltaNet, Gemm, GroupedGemm,
+    KGroupedGemm, KGroups, LatentAttention, Moe, Operand, PageTable, PagedAttention, PrenormGemm,
+    Quantize, Result, RmsNorm, Rope, Route, RowGroups, Sampler, Stream, Tensor, TensorMut, bf16,
 };
 use ferrogemm_sim::Simulator;
 use ferrogemm_suite::{Kind, Rng, Target, Test, tests};
@@ -205,6 +205,7 @@ const CALLS: &[(&str, Call, f32)] = &[
     ("dequantize", dequantize, 0.0),
     ("rms_norm", rms_norm, 1e-6),
     ("activate", activate, 1e-5),
+    ("delta_net", delta_net, 0.02),
     ("route", route, 1e-6),
     ("sample", sample, 0.0),
     ("moe", moe, 0.1),
@@ -313,6 +314,26 @@ fn activate(draw: &mut Draw<'_>) -> Option<Result<()>> {
     let shape = [batch, rows, cols];
     let (gate, up) = (draw.input(F32, &shape)?, draw.input(F32, &shape)?);
     Some(Activate::new(gate, up, Activation::SwiGlu).run(draw.stream, draw.output(F32, &shape)?))
+}
+
+fn delta_net(draw: &mut Draw<'_>) -> Option<Result<()>> {
+    let (heads, slots, [sequences, tokens]) = (draw.count(), draw.count(), draw.sizes());
+    let [sequences, tokens] =
+        if draw.is_vast { [sequences, tokens] } else { [sequences.min(2), tokens.min(26)] };
+    let (keys, values) = ([sequences, tokens, 1, 64], [sequences, tokens, heads, 64]);
+    let gates = DeltaGates::Raw {
+        a: draw.input(BF16, &values[..3])?,
+        b: draw.input(F32, &values[..3])?,
+        a_log: draw.input(BF16, &[heads])?,
+        dt_bias: draw.input(BF16, &[heads])?,
+    };
+    let (query, key) = (draw.input(BF16, &keys)?, draw.input(BF16, &keys)?);
+    let net = GatedDeltaNet::new(query, key, draw.input(BF16, &values)?, gates)
+        .normalize(true)
+        .initial_states(draw.input(F32, &[slots, heads, 64, 64])?)
+        .initial_slots(draw.input(I32, &[sequences])?);
+    let states = draw.output(F32, &[sequences, heads, 64, 64])?;
+    Some(net.run(draw.stream, draw.output(BF16, &values)?, states))
 }
 
 fn route(draw: &mut Draw<'_>) -> Option<Result<()>> {

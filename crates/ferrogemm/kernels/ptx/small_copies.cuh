@@ -36,3 +36,7 @@ DEVICE i32 load_shared_signed_byte(u32 address) {
 DEVICE void store_shared_byte(u32 address, u32 value) {
     asm volatile("st.shared.u8 [%0], %1;" : : "r"(address), "r"(value) : "memory");
 }
+
+DEVICE void store_shared_u16(u32 address, u16 value) {
+    asm volatile("st.shared.u16 [%0], %1;" : : "r"(address), "h"(value) : "memory");
+}

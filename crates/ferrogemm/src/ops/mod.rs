@@ -38,4 +38,5 @@ operations! {
     attention { Attention, Causal, PagedAttention, LatentAttention }
     rope { Rope, KvCache }
     embedding { Embedding }
+    delta_net { GatedDeltaNet, DeltaGates }
 }
