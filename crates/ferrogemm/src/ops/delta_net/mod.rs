@@ -15,6 +15,7 @@ use crate::{Device, Result, Stream, Tensor, TensorMut};
 /// How much of the state each token keeps, and how strongly it writes. All may be BF16, FP16 or FP32.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
+#[expect(clippy::large_enum_variant, reason = "a warm call takes nothing from the heap")]
 pub enum DeltaGates<'a> {
     /// As transformers and vLLM's prefill have them.
     Ready {
