@@ -55,6 +55,7 @@ pub mod internals {
     pub use crate::op::{Operation, Output};
     pub use crate::ops::attention::internals::*;
     pub use crate::ops::attention::sample::{AttentionForm, AttentionLayer};
+    pub use crate::ops::delta_net::sample::DeltaNetLayer;
     pub use crate::ops::gapped::sample::GappedLayer;
     pub use crate::ops::gemm::internals::*;
     pub use crate::ops::indexer::internals::*;

@@ -4,9 +4,9 @@ use std::fmt;
 use std::str::FromStr;
 
 use ferrogemm::internals::{
-    AttentionForm, AttentionLayer, BlockDiagonalLayer, GappedLayer, GemmLayer, IndexerLayer,
-    LinearLayer, MoeLayer, MoeVariant, NormLayer, PrenormLayer, ProductKind, Rig, RouteLayer,
-    RouteScores, pack_scales_as_engines_do,
+    AttentionForm, AttentionLayer, BlockDiagonalLayer, DeltaNetLayer, GappedLayer, GemmLayer,
+    IndexerLayer, LinearLayer, MoeLayer, MoeVariant, NormLayer, PrenormLayer, ProductKind, Rig,
+    RouteLayer, RouteScores, pack_scales_as_engines_do,
 };
 use ferrogemm::{DType, Result, Stream};
 
@@ -49,6 +49,7 @@ pub enum Layer {
     Route(RouteLayer),
     Indexer(IndexerLayer),
     Attention(AttentionLayer),
+    DeltaNet(DeltaNetLayer),
     Prenorm(PrenormLayer),
     Norm(NormLayer),
 }
@@ -77,7 +78,7 @@ impl Layer {
             Self::Moe(..) => (3, None),
             Self::Route(_) => (4, None),
             Self::Indexer(_) => (5, None),
-            Self::Attention(_) => (6, None),
+            Self::Attention(_) | Self::DeltaNet(_) => (6, None),
             Self::Prenorm(_) => (7, None),
             Self::Norm(_) => (8, None),
         };
@@ -90,6 +91,7 @@ impl Layer {
             Self::Route(_)
                 | Self::Indexer(_)
                 | Self::Attention(_)
+                | Self::DeltaNet(_)
                 | Self::Prenorm(_)
                 | Self::Norm(_)
         )
@@ -115,6 +117,7 @@ impl Layer {
             Self::Route(layer) => layer.call(rig),
             Self::Indexer(layer) => layer.call(rig),
             Self::Attention(layer) => layer.call(rig),
+            Self::DeltaNet(layer) => layer.call(rig),
             Self::Prenorm(layer) => layer.call(rig),
             Self::Norm(layer) => layer.call(rig),
         }
@@ -197,6 +200,10 @@ impl fmt::Display for Layer {
                     AttentionForm::Sparse => write!(formatter, "sparse_attention"),
                 }?;
                 vec![of_float(float), when(has_window, "windowed"), when(has_cap, "capped")]
+            }
+            Self::DeltaNet(DeltaNetLayer { size, float }) => {
+                write!(formatter, "gated_delta_net with heads of {size}")?;
+                vec![of_float(float)]
             }
             Self::Prenorm(PrenormLayer { shape: [n, k] }) => {
                 return write!(formatter, "prenorm {n}x{k}");

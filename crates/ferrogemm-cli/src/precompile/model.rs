@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use ferrogemm::Format;
-use ferrogemm::internals::{IndexerLayer, NormLayer, PrenormLayer, ProductKind};
+use ferrogemm::internals::{DeltaNetLayer, IndexerLayer, NormLayer, PrenormLayer, ProductKind};
 use ferrogemm_checkpoint::{Checkpoint, declared_formats};
 
 use super::config::Config;
@@ -104,6 +104,11 @@ fn of_device(config: &Config, model: &Model, parallelism: Parallelism) -> Result
     layers.extend(
         attention::layers(config, in_16_bits(model.float))?.into_iter().map(Layer::Attention),
     );
+    if let Some(size) = config.optional(&["linear_key_head_dim"])?
+        && DeltaNetLayer::takes([size, config.size(&["linear_value_head_dim"])?])
+    {
+        layers.push(Layer::DeltaNet(DeltaNetLayer { size, float: model.float }));
+    }
     if ["rms_norm_eps", "norm_eps", "layer_norm_epsilon"]
         .iter()
         .any(|name| config.get(name).is_some())

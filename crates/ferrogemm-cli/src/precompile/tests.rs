@@ -5,14 +5,14 @@ use std::sync::Arc;
 
 use fastrand::Rng;
 use ferrogemm::internals::{
-    AttentionForm, AttentionLayer, BlockDiagonalLayer, GappedLayer, GemmLayer, KernelSpec,
-    LinearLayer, MoeLayer, MoeVariant, NormLayer, PrenormLayer, ProductKind, RecordedKernel,
-    Recorder, RouteLayer, RouteScores, SharedExpertLayer,
+    AttentionForm, AttentionLayer, BlockDiagonalLayer, DeltaNetLayer, GappedLayer, GemmLayer,
+    KernelSpec, LinearLayer, MoeLayer, MoeVariant, NormLayer, PrenormLayer, ProductKind,
+    RecordedKernel, Recorder, RouteLayer, RouteScores, SharedExpertLayer,
 };
 use ferrogemm::{
-    Attention, Causal, DType, Device, DeviceSpec, Einsum, Format, GappedGemm, LatentAttention,
-    Linear, Moe, Operand, PageTable, PagedAttention, PrenormGemm, Result, RmsNorm, Route, Settings,
-    Stream, Tensor, TensorMut,
+    Attention, Causal, DType, DeltaGates, Device, DeviceSpec, Einsum, Format, GappedGemm,
+    GatedDeltaNet, LatentAttention, Linear, Moe, Operand, PageTable, PagedAttention, PrenormGemm,
+    Result, RmsNorm, Route, Settings, Stream, Tensor, TensorMut,
 };
 
 use super::kernels;
@@ -385,6 +385,27 @@ fn norms_of_any_rows() {
                 RmsNorm::new(x, weight, 1e-5).run(stream, memory.output(float, &[m, 3, width]))
             },
         );
+    }
+}
+
+#[test]
+fn the_delta_net_at_any_batch_and_length() {
+    let (memory, float, size) = (Addresses::default(), DType::BF16, 128);
+    for gpu in GPUS {
+        let layer = Layer::DeltaNet(DeltaNetLayer { size, float });
+        assert_covered(layer, gpu, 1, 0..48, |stream, index| {
+            let (batch, heads) = ([1, 2, 9, 300][index % 4], [2, 8, 32][index / 16]);
+            let tokens = [1, 3, 200, 30_000][index / 4 % 4];
+            let (keys, values) = ([batch, tokens, heads / 2, size], [batch, tokens, heads, size]);
+            let [query, key, value] = [keys, keys, values].map(|it| memory.tensor(float, &it));
+            let [g, beta] = [DType::F32, float].map(|dtype| memory.tensor(dtype, &values[..3]));
+            let states = memory.output(DType::F32, &[batch, heads, size, size]);
+            GatedDeltaNet::new(query, key, value, DeltaGates::Ready { g, beta }).run(
+                stream,
+                memory.output(float, &values),
+                states,
+            )
+        });
     }
 }
 

@@ -255,7 +255,13 @@ fn models_unlike_llama_give_their_own_layers() {
                 "linear_num_value_heads": 48, "linear_value_head_dim": 128, "num_experts": 16,
                 "num_experts_per_tok": 2, "moe_intermediate_size": 512,
             }),
-            &["bf16 10240x4096", "bf16 16384x4096", "bf16 96x4096", "bf16 4096x6144"],
+            &[
+                "bf16 10240x4096",
+                "bf16 16384x4096",
+                "bf16 96x4096",
+                "bf16 4096x6144",
+                "gated_delta_net with heads of 128",
+            ],
         ),
         (
             json!({

@@ -5,6 +5,7 @@ use super::{chunked, recurrent};
 use crate::cuda::queue::Queue;
 use crate::{Error, Result, Settings};
 
+pub(super) const HEAD_SIZES: [usize; 2] = [64, 128];
 /// Up to so many tokens, one launch of the recurrent kernel ends before the chunked ones would.
 const FEW_TOKENS: usize = 24;
 /// The host cannot see how tokens are spread over a ragged batch. So many for each look like decoding.
@@ -14,7 +15,7 @@ const FEW_TOKENS_EACH: usize = 4;
 /// As for [`crate::op::Job::run`].
 pub(super) unsafe fn run(job: &Recurrence, queue: &Queue, settings: Settings) -> Result<()> {
     let Sizes { sequences, tokens, key_size, value_size, .. } = job.sizes;
-    if key_size != value_size || ![64, 128].contains(&key_size) {
+    if key_size != value_size || !HEAD_SIZES.contains(&key_size) {
         let found = format!("K = {key_size} and V = {value_size}");
         return Err(Error::unsupported("value", "K = V = 64 or 128 on a GPU", found));
     }

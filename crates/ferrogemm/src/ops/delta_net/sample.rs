@@ -1,6 +1,6 @@
 //! Sample calls of the gated delta net.
 
-use super::{DeltaGates, GatedDeltaNet};
+use super::{DeltaGates, GatedDeltaNet, gpu};
 use crate::DType::{self, BF16, F16, F32};
 use crate::Result;
 use crate::sample::{Rig, Sample};
@@ -12,6 +12,28 @@ pub(crate) const SAMPLES: &[Sample] = &[
     Sample::within(5e-3, "delta net, cut prefill", |rig| cut(rig, F16, 64)),
     Sample::compiled("delta net, cut prefill at 128", |rig| cut(rig, BF16, 128)),
 ];
+
+/// A model's gated delta net, with any number of heads.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct DeltaNetLayer {
+    /// That of keys and of values.
+    pub size: usize,
+    /// The model's type.
+    pub float: DType,
+}
+
+impl DeltaNetLayer {
+    /// Whether a GPU has kernels for keys and values of these sizes.
+    pub fn takes(sizes: [usize; 2]) -> bool {
+        gpu::HEAD_SIZES.iter().any(|&size| sizes == [size; 2])
+    }
+
+    /// Calls that need all of its kernels.
+    pub fn call(self, rig: &mut Rig) -> Result<()> {
+        ragged(rig, self.float, [1, self.size], &[0, 1])?;
+        cut(rig, self.float, self.size)
+    }
+}
 
 fn cut(rig: &mut Rig, dtype: DType, size: usize) -> Result<()> {
     ragged(rig, dtype, [1, size], &[0, 900])
