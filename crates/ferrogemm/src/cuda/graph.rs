@@ -5,6 +5,7 @@ use std::fmt;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use super::driver::RawGraph;
+use super::event::Event;
 use super::queue::Queue;
 use super::scratch::GraphScratch;
 use super::submit::Uses;
@@ -38,6 +39,9 @@ pub struct Graph {
     stream: Stream,
     executable: Option<RawGraph>,
     recorded: Recorded,
+    /// Follows its last work, unless the stream is the library's. Another's handle may be that of
+    /// the per-thread default stream, which would not order the graph's scratch memory.
+    last_use: Option<Event>,
     _scratch: Option<Arc<GraphScratch>>,
 }
 
@@ -55,11 +59,24 @@ impl Graph {
     pub fn replay(&mut self) -> Result<()> {
         refuse_stray_work()?;
         let Recorded { uses, host_steps } = &self.recorded;
-        match self.stream.queue().zip(self.executable) {
-            // SAFETY: the graph holds its memory, whose frees wait for this stream.
-            Some((queue, graph)) => unsafe { queue.gpu.driver().launch_graph(graph, queue.raw) },
-            None => uses.claimed(|| host_steps.iter().try_for_each(|step| step())),
+        let Some((queue, graph)) = self.stream.queue().zip(self.executable) else {
+            return uses.claimed(|| host_steps.iter().try_for_each(|step| step()));
+        };
+        self.follow_last_use()?;
+        // SAFETY: the graph holds its memory, whose frees wait for this stream.
+        unsafe { queue.gpu.driver().launch_graph(graph, queue.raw)? };
+        self.mark_last_use()
+    }
+
+    fn follow_last_use(&self) -> Result<()> {
+        self.last_use.as_ref().map_or(Ok(()), |event| self.stream.wait(event))
+    }
+
+    fn mark_last_use(&mut self) -> Result<()> {
+        if self.stream.queue().is_some_and(|queue| queue.own().is_none()) {
+            self.last_use = Some(self.stream.record()?);
         }
+        Ok(())
     }
 }
 
@@ -70,7 +87,8 @@ impl Drop for Graph {
     fn drop(&mut self) {
         let Some((queue, graph)) = self.stream.queue().zip(self.executable) else { return };
         // SAFETY: it is not used again, and the driver lets a replay in flight finish.
-        if let Err(error) = unsafe { queue.gpu.driver().destroy_graph(graph) } {
+        let destroyed = unsafe { queue.gpu.driver().destroy_graph(graph) };
+        if let Err(error) = self.follow_last_use().and(destroyed) {
             log::warn!("could not destroy a graph: {error}");
         }
     }
@@ -166,7 +184,10 @@ impl<'s> Session<'s> {
         self.stream.queue().inspect(|queue| recorded.uses.add_user(queue));
         let _scratch = self.queue.take().and_then(|queue| queue.graph_scratch);
         let stream = self.stream.clone();
-        Some(executable.map(|executable| Graph { stream, executable, recorded, _scratch }))
+        Some(executable.and_then(|executable| {
+            let mut graph = Graph { stream, executable, recorded, last_use: None, _scratch };
+            graph.mark_last_use().map(|()| graph)
+        }))
     }
 }
 
