@@ -14,7 +14,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::Parser;
-use ferrogemm::{Gpu, Sampler, Stream, bf16, f16};
+use ferrogemm::{Buffer, Gpu, Sampler, Stream, bf16, f16};
 use ferrogemm_checkpoint::Checkpoint;
 use tokenizers::{DecodeOptions, EncodeOptions};
 
@@ -58,10 +58,10 @@ fn generate<T: Half>(
     require(text.iter().all(|&id| (id as usize) < vocabulary), "a tokenizer that suits the model")?;
     let mut model = Model::new(&stream, &config, weights, longest.div_ceil(PAGE))?;
     let mut state = stream.upload(&[options.seed, 0])?;
-    let mut drawn = stream.zeros::<i32>(1)?;
 
     let [mut prefill, mut decode] = [model.step(&stream, text.len())?, model.step(&stream, 1)?];
-    let mut run = |stream: &Stream, step: &mut Step<T>, drawn: &mut ferrogemm::Buffer<i32>| {
+    let mut drawn = stream.zeros(1)?;
+    let mut run = |stream: &Stream, step: &mut Step<T>, drawn: &mut Buffer<i32>| {
         let sampler =
             Sampler::logits(model.forward(stream, step)?).temperature(options.temperature);
         sampler.run(stream, state.tensor_mut(&[1, 2])?, drawn.tensor_mut(&[1])?)
@@ -97,8 +97,12 @@ fn continuation(options: &Options) -> Result<String> {
 }
 
 fn main() -> ExitCode {
-    let outcome = continuation(&Options::parse()).inspect(|text| println!("{text}"));
-    outcome
-        .inspect_err(|error| eprintln!("error: {error}"))
-        .map_or(ExitCode::FAILURE, |_| ExitCode::SUCCESS)
+    match continuation(&Options::parse()) {
+        Ok(text) => println!("{text}"),
+        Err(error) => {
+            eprintln!("error: {error}");
+            return ExitCode::FAILURE;
+        }
+    }
+    ExitCode::SUCCESS
 }

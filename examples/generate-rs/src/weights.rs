@@ -75,7 +75,12 @@ impl<T: Half> Weights<T> {
         let is_tied = config.ties_embedding && !loader.left.contains("lm_head.weight");
         let head = (!is_tied).then(|| loader.fused(&["lm_head".into()], None)).transpose()?;
         let width = (config.heads + 2 * config.kv_heads) * config.head_size;
-        let fits = |layer: &Layer<T>| layer.qkv.shape == [width, config.hidden];
+        let fits = |Layer { qkv, gate_up, down, .. }: &Layer<T>| {
+            let intermediate = down.shape[down.shape.len() - 1];
+            qkv.shape == [width, config.hidden]
+                && gate_up.shape.ends_with(&[2 * intermediate, config.hidden])
+                && down.shape.ends_with(&[config.hidden, intermediate])
+        };
         require(layers.iter().all(fits), "projections of the sizes in the config")?;
         let unknown = loader.left.first().unwrap_or(&"");
         require(loader.left.is_empty(), &format!("a model without {unknown}"))?;
