@@ -14,7 +14,11 @@ union Summary {
 
 // A summary for each group follows this, and then room for a list of groups.
 struct alignas(16) Shared {
-    Key candidates[Config::MOST_CANDIDATES];
+    union {
+        Key candidates[Config::MOST_CANDIDATES];
+        u64 warp_masses[Config::LARGEST_TEAM * WARPS];
+        u64 request[2];
+    };
     union {
         u32 histogram[THREADS];
         Key sorted[Config::MOST_SORTED];

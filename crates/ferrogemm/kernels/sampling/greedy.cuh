@@ -8,9 +8,9 @@ DEVICE void greedy(const Parameters& parameters) {
     constexpr u32 MOST_WARPS = Config::LARGEST_TEAM * WARPS;
     __shared__ u64 barrier;
     __shared__ Key of_warp[MOST_WARPS];
-    const Team team = Team::join(parameters, barrier);
+    Team team = Team::join(parameters, barrier);
     const Row row = Row::of(parameters, team.row);
-    const Share share = Share::of(parameters, team.rank, row.groups());
+    const Span share = team.share(parameters, row.groups());
     wait_for_previous_kernel();
     allow_next_kernel();
 
@@ -18,7 +18,7 @@ DEVICE void greedy(const Parameters& parameters) {
     f32 best = parameters.are_logits ? -infinity() : 0;
     u32 best_group = Row::NO_GROUP;
     row.walk<Config::DEPTH>(
-        share.count, [&](u32 index) { return share.first + index; }, [&] { team.open((team.size - 1) * WARPS); },
+        share.count, [&](u32 index) { return share.first + index; }, [&] { team.open(); },
         [&](u32 group, const Quarter& quarter) {
             const f32 largest = quarter.largest();
             if (largest > best) best = largest, best_group = group;
@@ -28,7 +28,7 @@ DEVICE void greedy(const Parameters& parameters) {
     if (lane_index() == 0) team.report(of_warp[team.rank * WARPS + threadIdx.x / WARP_SIZE], own);
     if (!team.leads()) return;
 
-    team.collect();
+    team.receive((team.size - 1) * WARPS);
     if (warp_index() > 0) return;
     Key first = 0;
     UNROLL for (u32 warp = 0; warp < MOST_WARPS; warp += WARP_SIZE)

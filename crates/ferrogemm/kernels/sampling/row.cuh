@@ -26,6 +26,15 @@ struct Quarter {
 
     DEVICE f32 operator[](u32 index) const { return to_f32(scores[index]); }
 
+    // Visits the tokens whose scores pass a test that few do.
+    DEVICE void for_each_where(u32 group, auto passes, auto visit) const {
+        u32 passed = 0;
+        UNROLL for (u32 index = 0; index < COUNT; ++index)
+            passed |= u32(passes((*this)[index])) << index;
+        NO_UNROLL for (; passed != 0; passed &= passed - 1)
+            visit(token(group, __ffs(passed) - 1));
+    }
+
     // Passes over NaN.
     DEVICE f32 largest() const {
         auto folded = scores;

@@ -58,6 +58,8 @@ struct Rule {
     DEVICE bool has_top_p() const { return top_p < 1; }
     DEVICE bool sorts() const { return top_k != 0 && top_k <= Config::MOST_SORTED; }
 
+    DEVICE bool may_reweigh() const { return !sorts() && (top_k != 0 || has_top_p() || min_p > 0); }
+
     // Whether the draw needs the mass of every group.
     DEVICE bool weighs_all() const { return top_k == 0 || (top_k > 1 && is_joint && has_top_p()); }
 

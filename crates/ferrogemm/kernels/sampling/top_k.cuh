@@ -28,18 +28,18 @@ DEVICE Key select_floor(Block& block, u32 wanted, u32 slack, Key low, Key high, 
 
 // The keys of the listed groups' tokens that reach the floor.
 DEVICE void for_each_token(const Row& row, u32 groups, Key floor, auto visit) {
-    walk_listed<1>(row, groups, [&](u32 group, const Quarter& quarter) {
-        u32 near = 0;
-        UNROLL for (u32 index = 0; index < Quarter::COUNT; ++index)
-            near |= u32(quarter[index] >= score_of(floor)) << index;
-        // Registers cannot be indexed, so these few come from L1.
-        for (; near != 0; near &= near - 1) {
-            const u32 token = Quarter::token(group, __ffs(near) - 1);
-            const Key key = key_of(row[token], token);
-            if (key >= floor) visit(key);
-        }
-        __syncwarp();
-    });
+    row.walk<1>(
+        groups, [&](u32 index) { return u32(listed(row, index)); }, [] {},
+        [&](u32 group, const Quarter& quarter) {
+            // Registers cannot be indexed, so these few scores come from L1.
+            quarter.for_each_where(
+                group, [&](f32 score) { return score >= score_of(floor); },
+                [&](u32 token) {
+                    const Key key = key_of(row[token], token);
+                    if (key >= floor) visit(key);
+                });
+            __syncwarp();
+        });
 }
 
 // Tokens that include the top k.
@@ -54,12 +54,12 @@ DEVICE Candidates find_top_k(Block& block, const Row& row, const Rule& rule, Key
     Key floor = lowest_key();
     if (rule.top_k <= row.groups()) {
         floor = select_floor(block, rule.top_k, rule.top_k / 2 + 16, low, high, [&](auto visit) {
-            for_own_groups(row, [&](u32 group, Summary known) { visit(least_of(group, known.largest)); });
+            for_own_groups(all_of(row), [&](u32 group, Summary known) { visit(least_of(group, known.largest)); });
         });
     }
     NO_UNROLL for (bool is_exact = false;; is_exact = true) {
         if (threadIdx.x == 0) shared().candidate_count = 0;
-        const u32 groups = list_groups(block, row, floor);
+        const u32 groups = list_groups(block, row, all_of(row), floor);
         for_each_token(row, groups, floor, [](Key key) {
             const u32 place = atomicAdd(&shared().candidate_count, 1);
             if (place < Config::MOST_CANDIDATES) shared().candidates[place] = key;
@@ -86,7 +86,7 @@ DEVICE Key sort_candidates(u32 count, u32 top_k) {
         u32 before = 0;
         _Pragma("unroll 4") for (u32 other = threadIdx.x % QUAD; other < count; other += QUAD) before +=
             shared().candidates[other] > own;
-        before = over_quad(before, [](u32 a, u32 b) { return a + b; });
+        before = quad_sum(before);
         if (threadIdx.x % QUAD == 0 && place < count && before < top_k) shared().sorted[before] = own;
     }
     __syncthreads();
