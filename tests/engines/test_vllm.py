@@ -79,7 +79,7 @@ def hidden_states(model, ids):
 
 
 @pytest.mark.parametrize("layout", ["block", "int4"])
-def test_a_compiled_model_joins_norms_and_mlps(layout, tmp_path, monkeypatch):
+def test_a_compiled_model_joins_norms_ropes_and_mlps(layout, tmp_path, monkeypatch):
     monkeypatch.setattr(Attention, "forward", attend_without_a_cache)
     monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path))
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
@@ -90,7 +90,14 @@ def test_a_compiled_model_joins_norms_and_mlps(layout, tmp_path, monkeypatch):
         calls.append(" ".join(name for name, part in parts.items() if part is not None))
         return call(x, residual, norm, eps, weight, bias, down, settings)
 
+    def noted_rope(query, *arguments, call=_native.rope, **options):
+        # A copy would cost a launch.
+        assert len(query) == 1 or not query.is_contiguous()
+        calls.append("norm rope" if "key_weight" in options else "rope")
+        return call(query, *arguments, **options)
+
     monkeypatch.setattr(_native, "sublayer", noted)
+    monkeypatch.setattr(_native, "rope", noted_rope)
     compiled = {"mode": 3, "cudagraph_mode": "NONE", "compile_sizes": []}
     with loaded(
         folder, enforce_eager=False, optimization_level=0, compilation_config=compiled
@@ -100,8 +107,8 @@ def test_a_compiled_model_joins_norms_and_mlps(layout, tmp_path, monkeypatch):
             ids = torch.randint(128, (tokens,))
             expected = reference.model(ids[None]).last_hidden_state[0]
             assert_close(hidden_states(model, ids), expected, LAYOUTS[layout][1], layers=2)
-    dense = ["norm linear", "linear", "add norm linear down"]
-    assert calls == [*dense, "add norm linear", "linear", "linear"]
+    dense = ["norm linear", "norm rope", "linear", "add norm linear down"]
+    assert calls == [*dense, "add norm linear", "norm rope", "linear", "linear"]
 
 
 def test_mla_absorbs_our_weights(tmp_path):

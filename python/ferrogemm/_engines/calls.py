@@ -102,6 +102,26 @@ def _add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> li
     return list(_native.rms_norm(x, weight.detach(), eps, residual=residual))
 
 
+def _rope(
+    query: Tensor,
+    key: Tensor,
+    table: Tensor,
+    positions: Tensor,
+    query_weight: Tensor | None,
+    key_weight: Tensor | None,
+    eps: float,
+    interleaved: bool,
+) -> list[Tensor]:
+    norms: dict[str, Any] = {}
+    if query_weight is not None and key_weight is not None:
+        norms = {
+            "query_weight": query_weight.detach(),
+            "key_weight": key_weight.detach(),
+            "eps": eps,
+        }
+    return list(_native.rope(query, key, table, positions, interleaved=interleaved, **norms))
+
+
 def _kind(weight: Weight) -> Hashable:
     values = weight.tensors[0]
     return weight.format, values.shape, values.dtype, values.device
@@ -132,3 +152,4 @@ def _operator(run: Callable[..., Any], results: Callable[..., Any]) -> Any:
 
 SUBLAYER = _operator(_sublayer, _sublayer_results)
 ADD_RMS_NORM = _operator(_add_rms_norm, lambda x, *_: [x.new_empty(x.shape) for _ in range(2)])
+ROPE = _operator(_rope, lambda query, key, *_: [x.new_empty(x.shape) for x in (query, key)])

@@ -1,4 +1,4 @@
-"""A pass for vLLM's compiler that joins our linear layers with the norms and SwiGLUs around them.
+"""A pass for vLLM's compiler that joins our layers and RoPE with the norms and SwiGLUs beside them.
 
 It follows the graph's edges, so it assumes nothing about a model's structure.
 """
@@ -19,7 +19,7 @@ from vllm.model_executor.layers.activation import SiluAndMul
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.platforms import current_platform
 
-from ..calls import ADD_RMS_NORM, SUBLAYER
+from ..calls import ADD_RMS_NORM, ROPE, SUBLAYER
 from .linear import LinearMethod
 
 
@@ -68,6 +68,8 @@ class SublayerFusion(InductorPass):
                 step(node)
         for node in graph.find_nodes(op="call_function", target=_add_norm()):
             _follow_with_our_norm(node)
+        for node in graph.find_nodes(op="call_function", target=ROPE):
+            _join_head_norms(node)
 
 
 def _join_mlp(down: Node) -> None:
@@ -110,6 +112,30 @@ def _join_norm(sublayer: Node) -> None:
         item.update_arg(0, sublayer)
         sublayer.append(item)
     _erase(x, norm)
+
+
+def _join_head_norms(rope: Node) -> None:
+    paths = [_through_views(_argument(rope, name)) for name in ("query", "key")]
+    for path in paths:
+        heads, norm = path[0], path[-1]
+        if (
+            norm.target is not torch.ops.vllm_ir.rms_norm.default
+            or any(len(node.users) != 1 for node in path)
+            or not _is_plain_norm(norm)
+            or norm.meta["val"].shape[1:] != heads.meta["val"].shape[1:]
+        ):
+            return
+    (query, query_weight, eps), (key, key_weight, key_eps) = (path[-1].args[:3] for path in paths)
+    if eps == key_eps:
+        _update(
+            rope, query=query, key=key, query_weight=query_weight, key_weight=key_weight, eps=eps
+        )
+        _erase(*paths[0], *paths[1])
+
+
+def _through_views(node: Any) -> list[Any]:
+    is_view = node.target in (torch.ops.aten.view.default, torch.ops.aten.reshape.default)
+    return [node, *(_through_views(node.args[0]) if is_view else [])]
 
 
 def _follow_with_our_norm(norm: Node) -> None:

@@ -19,7 +19,7 @@ from vllm.platforms import current_platform
 
 from ..._native import VERSION
 from ..tally import Tally, first_reason
-from . import SWITCH, experts, fusion, linear, logger, routing
+from . import SWITCH, experts, fusion, linear, logger, rotary, routing
 
 # Those that give each tensor as the checkpoint has it.
 _LOAD_FORMATS = (
@@ -96,4 +96,5 @@ def _take_layers(model: Module, config: VllmConfig) -> Tally:
     for layer in (module for module in parents if isinstance(module, LinearBase)):
         tally.offer("linear", partial(linear.take, layer, config, layer in gates))
     fusion.expose_activations(model)
+    rotary.expose_ropes(model)
     return tally
