@@ -156,6 +156,92 @@ def attention_kind(op_type, inputs, function, given, **sizes):
     )
 
 
+NORM = """
+def run(*inputs):
+    EPS = 5e-1  # Large, so that another one shows.
+    x = sum(x.double() for x in inputs[:-1])
+    return (x / (x.square().mean(1, True) + EPS).sqrt() * inputs[-1]).bfloat16()
+"""
+ROPE = """
+def run(q, k, table, positions):
+    turn = torch.complex(*table[positions, None].chunk(2, -1))
+    turned = [torch.view_as_real(torch.complex(*x[..., :32].chunk(2, -1)) * turn) for x in (q, k)]
+    return tuple(torch.cat([y.mT.flatten(2), x[..., 32:]], 2) for x, y in zip((q, k), turned))
+"""
+TRTLLM = """
+def layer(shares, on_input, x, first, up_scales, gate_scales, second, scales):
+    shares = shares.double().T[..., None]
+    up, gate = (x.double() * (shares if on_input else 1) @ first.double().mT).chunk(2, -1)
+    up, gate = up * up_scales[:, None, None], gate * gate_scales[:, None, None]
+    each = (up * gate * gate.sigmoid()) @ second.double().mT * scales[:, None, None]
+    return (each * (1 if on_input else shares)).sum(0).bfloat16()
+
+def plain(x, first, second):
+    ones = first.new_ones(len(first))
+    return x, first, ones, ones, second, ones
+
+def softmax(logits):
+    return logits.masked_fill(logits < logits.topk(2).values[:, 1:], -torch.inf).softmax(1)
+
+def sigmoid(logits):
+    return logits.sigmoid() * (logits == logits.amax(1, True))
+
+def unpacked(words):
+    weights = (words << 16).view(torch.float32)
+    return weights.new_zeros(len(words), 8).scatter(1, words.long() >> 16, weights)
+"""
+PLAIN_LAYER = "x bfloat16 T H, w1 float32 L J H, w2 float32 L H I"
+SCALED_LAYER = """x float8_e4m3fn T H, w1 float8_e4m3fn L J H, su float32 L, sg float32 L,
+    w2 float8_e4m3fn L H I, s2 float32 L"""
+DELTA_NET = """
+def scan(q, k, v, state, a_log, a, dt_bias, b):
+    decays = (-a_log.exp() * torch.nn.functional.softplus(a + dt_bias)).exp()
+    q, k = (x.repeat_interleave(2, 1) for x in (q, k))
+    out = []
+    for q, k, v, decay, beta in zip(q, k, v, decays, b.sigmoid()):
+        state = decay[:, None, None] * state
+        state = state + (beta[:, None] * (v - (state * k[:, None]).sum(2)))[..., None] * k[:, None]
+        out.append((state * q[:, None]).sum(2) / 8)
+    return torch.stack(out), state
+
+def decode(q, k, v, states, a_log, a, dt_bias, b, scale):
+    each = [scan(*x[:4], a_log, x[4], dt_bias, x[5]) for x in zip(q, k, v, states, a, b)]
+    return tuple(map(torch.stack, zip(*each)))
+
+def mtp(q, k, v, pool, slots, *rest):
+    return decode(q, k, v, pool[slots], *rest[:-1])[0], pool
+
+def prefill(q, k, v, states, a_log, a, dt_bias, b, offsets, scale):
+    out, state = scan(q, k, v, states[1], a_log, a, dt_bias, b)
+    return out, torch.stack([torch.zeros_like(state), state])
+"""
+
+
+def trtllm_kind(inputs, arguments, given=(), **sizes):
+    reference = f"{TRTLLM}\ndef run(first, *rest): return layer({arguments})"
+    return "moe", f"{inputs} -> out bfloat16 T H", reference, SIZES | sizes, dict(given), 0.05
+
+
+def delta_net_kind(function, rows, start, rest, given, **sizes):
+    """`rows` are the leading axes."""
+    heads = f"q float32 {rows} G D, k float32 {rows} G D, v float32 {rows} H D"
+    gates = f"A float32 H, a float32 {rows} H, dt float32 H, b float32 {rows} H"
+    outputs = f"out float32 {rows} H D, new_{start.split(',')[0]}"
+    return (
+        "gdn",
+        f"{heads}, {start}, {gates}, {rest} -> {outputs}",
+        f"{DELTA_NET}\ndef run(*inputs): return {function}(*inputs)",
+        {"G": 1, "H": 2, "D": 64} | sizes,
+        {1: lambda key: key / 8} | given,
+        1e-2,
+    )
+
+
+def sampling_kind(limits, given):
+    signature = f"probs float32 T V, {limits} -> samples int64 T"
+    return "sampling", signature, "def run(p, *_): return p.argmax(1)", {"V": 99}, given, 1e-9
+
+
 LAYER = """x float8_e4m3fn T H, xs float32 h T, w1 float8_e4m3fn L J H, s1 float32 L j h,
     w2 float8_e4m3fn L H I, s2 float32 L h i"""
 SIZES = {"E": 16, "L": 8, "H": 256, "h": 2, "I": 128, "i": 1, "J": 256, "j": 2}
@@ -192,6 +278,55 @@ KINDS = {
         SIZES,
         {8: 4, 9: 2.5},
         0.05,
+    ),
+    "trtllm_fp4_block_scale_moe_topk2": trtllm_kind(
+        f"logits float32 T L, {PLAIN_LAYER}", "softmax(first), False, *plain(*rest)"
+    ),
+    "trtllm_fp4_block_scale_routed_moe_topk1": trtllm_kind(
+        f"words int32 T K, {PLAIN_LAYER}",
+        "unpacked(first), True, *plain(*rest)",
+        {0: [[token % 8 << 16 | 0x3F00 + token] for token in range(33)]},
+        K=1,
+    ),
+    "trtllm_fp8_per_tensor_scale_moe_topk1": trtllm_kind(
+        f"logits float32 T L, {SCALED_LAYER}, bias bfloat16 L", "sigmoid(first), True, *rest[:-1]"
+    ),
+    **{
+        name: ("rmsnorm", f"{rows}, w bfloat16 H -> out bfloat16 T H", NORM, {"H": 64}, {}, 5e-3)
+        for name, rows in [
+            ("rmsnorm", "x bfloat16 T H"),
+            ("fused_add_rmsnorm", "x bfloat16 T H, residual bfloat16 T H"),
+        ]
+    },
+    "rope_with_cos_sin_cache_neox_style": (
+        "rope",
+        """q float32 T H D, k float32 T G D, table float32 T R, at int32 T
+            -> q2 float32 T H D, k2 float32 T G D""",
+        ROPE,
+        {"H": 3, "G": 1, "D": 64, "R": 32},
+        {3: [*range(32, -1, -1)]},
+        1e-6,
+    ),
+    "top_k_sampling_from_probs": sampling_kind("top_k int32 T", {1: [1] * 33}),
+    "top_p_sampling_from_probs": sampling_kind("top_p float32 T", {1: torch.zeros_like}),
+    "gdn_decode_k_last": delta_net_kind(
+        "decode", "T S", "state float32 T H D D", "scale float32", {8: 0.0}, S=1
+    ),
+    "gdn_mtp_k_last": delta_net_kind(
+        "mtp",
+        "T S",
+        "pool float32 P H D D, slots int32 T",
+        "scale float32, steps float32 P S H D D",
+        {4: [*range(34, 1, -1)], 9: 0.125},
+        **{"S": 3, "P": 35},
+    ),
+    "gdn_prefill_k_last": delta_net_kind(
+        "prefill",
+        "T",
+        "state float32 B H D D",
+        "offsets int32 O, scale float32",
+        {8: [0, 0, 33], 9: 0.125},
+        **{"B": 2, "O": 3},
     ),
     **{
         f"{op_type}_prefill_causal": attention_kind(
@@ -247,29 +382,54 @@ def test_flashinfer_bench_builds_our_solutions_and_they_are_right(
     definition, (solution,) = theirs.definitions[name], theirs.solutions[name]
     inputs = gen_inputs(definition, data.Workload(axes={"T": 33}, inputs={}, uuid="u"), device)
     for index, value in given.items():
-        is_list = isinstance(value, list)
-        inputs[index] = torch.tensor(value, dtype=torch.int32, device=device) if is_list else value
+        if isinstance(value, list):
+            value = torch.tensor(value, dtype=torch.int32, device=device)
+        inputs[index] = value(inputs[index]) if callable(value) else value
     found = builder.build(definition, solution).call_value_returning(*inputs)
     expected = builder.build_reference(definition)(*inputs)
     for x, y in zip(found, expected) if isinstance(found, tuple) else [(found, expected)]:
         assert (x.double() - y.double()).norm() < tolerance * y.double().norm()
 
 
-def test_attention_that_no_recipe_fits_is_left_unsolved(tmp_path):
+def test_what_no_recipe_fits_is_left_unsolved(tmp_path):
     unfit = [
         ("gqa_paged_decode_ps1", "gqa_paged_prefill_ps1", {}, "the only paged attention is"),
         ("gqa_paged_decode_ps1", "gqa_paged_decode_ps4", {"S": 4}, "lengths of last pages"),
         ("gqa_paged_prefill_causal_ps16", None, {"S": 2, "G": 4}, "the page size of the name"),
-        ("mla_ragged_prefill_causal", None, {"V": 192}, "128 with keys of 192"),
+        ("mla_ragged_prefill_causal", None, {"V": 192}, "keys of 192 with values of 192"),
         ("mla_paged_decode_ps16", None, {"R": 32}, "`R` is 32"),
         ("dsa_sparse_attention", "dsa_other", {}, "the only sparse kinds"),
+        ("rmsnorm", "gemma_rmsnorm", {}, "the only norms"),
+        ("rope_with_cos_sin_cache_neox_style", "rope_gptj", {}, "the only RoPE"),
+        ("top_k_sampling_from_probs", "min_p_sampling_from_probs", {}, "the only samplers"),
+        ("gdn_decode_k_last", "gdn_decode_v_last", {}, "the only gated delta nets"),
     ]
     for kind, name, changes, _ in unfit:
         op_type, signature, reference, constants, *_ = KINDS[kind]
         add_definition(tmp_path, name or kind, op_type, signature, reference, **constants | changes)
     printed = trace("solve", tmp_path)
-    assert "Solved 0 of 6" in printed
+    assert "Solved 0 of 10" in printed
     assert [reason for *_, reason in unfit if reason not in printed] == []
+
+
+@pytest.mark.parametrize("line", ["", "EPS = 1e-6; EPS *= 2", "EPS = nan", "EPS = 0\n    eps = 1"])
+def test_an_unclear_epsilon_is_not_guessed(tmp_path, line):
+    op_type, signature, _, constants, *_ = KINDS["rmsnorm"]
+    reference = f"def run(x, w):\n    {line}\n    return x"
+    add_definition(tmp_path, "rmsnorm", op_type, signature, reference, **constants)
+    assert "one line such as EPS" in trace("solve", tmp_path)
+
+
+def test_our_sampler_passes_with_random_limits(tmp_path, device):
+    """As some public references do, this one has its parameters in another order."""
+    name = "top_k_top_p_sampling_from_probs"
+    signature = "probs float32 B V, top_k int32 B, top_p float32 B -> samples int64 B"
+    reference = "def run(top_p, top_k, probs): return probs.argmax(1)"
+    add_definition(tmp_path, name, "sampling", signature, reference, V=600)
+    add_workloads(tmp_path, name, [{"B": 64}])
+    trace("solve", tmp_path)
+    trace("run", tmp_path, "--device", device, "--iterations", 1)
+    assert statuses(tmp_path) == ["PASSED"]
 
 
 INDEXER = """

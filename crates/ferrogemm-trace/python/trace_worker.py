@@ -50,7 +50,7 @@ class Worker:
 
     def load_reference(self) -> None:
         importlib.invalidate_caches()
-        self.reference = importlib.import_module("trace_reference").run
+        self.reference_run = importlib.import_module("trace_reference").run
 
     def build(self, file: str, function: str, arguments: int, takes_outputs: bool) -> None:
         if not file.endswith(".py"):
@@ -77,6 +77,7 @@ class Worker:
         self.inputs = trace_inputs.make(workload["inputs"], measure, self.device)
         names = {**workload["axes"], **self.inputs}
         broken = [text for text in workload["constraints"] if not holds(text, names)]
+        self.reference = in_order(self.reference_run, list(self.inputs))
         self.expected = self.tensors(self.reference(*self.copied_inputs()))
         self.synchronize()
         if len(self.expected) != len(workload["outputs"]):
@@ -152,6 +153,14 @@ class Worker:
                 function(*arguments)
                 times.append((time.perf_counter() - start) * 1e3)
         return times[WARM_UP_CALLS:] or times
+
+
+def in_order(function: Callable[..., Any], names: list[str]) -> Callable[..., Any]:
+    """Some public references list their parameters in another order than their definitions do."""
+    parameters = list(inspect.signature(function).parameters)
+    if parameters == names or sorted(parameters) != sorted(names):
+        return function
+    return lambda *inputs: function(**dict(zip(names, inputs)))
 
 
 def installed(package: str) -> dict[str, str]:

@@ -7,13 +7,13 @@ use crate::schema::{Correctness, Definition, Status};
 
 #[derive(clap::Args)]
 pub struct Tolerances {
-    /// An element fails if it exceeds both this absolute error and --rtol [default: 0.01; FP8 MoE: 1]
+    /// An element fails if it exceeds both this absolute error and --rtol [default: 0.01; quantized MoE: 1]
     #[arg(long, value_parser = |text: &str| number(text, f64::MAX))]
     atol: Option<f64>,
-    /// The relative error [default: 0.01; FP8 MoE: 0.3]
+    /// The relative error [default: 0.01; quantized MoE: 0.3]
     #[arg(long, value_parser = |text: &str| number(text, f64::MAX))]
     rtol: Option<f64>,
-    /// The share of each output's elements that must not fail [default: 1; FP8 MoE: 0.9]
+    /// The share of each output's elements that must not fail [default: 1; quantized MoE: 0.9]
     #[arg(long, value_name = "RATIO", value_parser = |text: &str| number(text, 1.0))]
     required_matched_ratio: Option<f64>,
 }
@@ -45,9 +45,11 @@ impl Judge {
             _ if definition.is_top_k_indexer() => "sorted_scores",
             _ => "elements",
         };
-        // These references keep the activation in FP32, where every FP8 kernel quantizes it.
-        let is_fp8_moe = definition.name.contains("moe_fp8_block_scale");
-        let [atol, rtol, ratio] = if is_fp8_moe { [1.0, 0.3, 0.9] } else { [0.01, 0.01, 1.0] };
+        // These references keep the activation in FP32, where every kernel rounds it.
+        let is_quantized_moe = definition.name.contains("moe_fp8_block_scale")
+            || (definition.op_type == "moe" && definition.name.starts_with("trtllm_"));
+        let [atol, rtol, ratio] =
+            if is_quantized_moe { [1.0, 0.3, 0.9] } else { [0.01, 0.01, 1.0] };
         Self {
             measure,
             atol: given.atol.unwrap_or(atol),

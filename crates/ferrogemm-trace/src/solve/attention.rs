@@ -1,13 +1,12 @@
 //! The programs for attention: ragged, paged, latent and sparse.
 
+use ferrogemm::internals::AttentionLayer;
+
 use super::program::{Program, Solved};
 use super::signature::{
     Axes, F32, FLOATS, HALVES, INDICES, Parameter, SCALAR, bind, number_in_name, same_dtype,
 };
 use crate::schema::Definition;
-
-/// Of queries and keys, and of values.
-const HEAD_SIZES: [[u64; 2]; 5] = [[64, 64], [96, 96], [128, 128], [192, 128], [256, 256]];
 
 const QUERY: Parameter = Parameter("q", HALVES, "QHD");
 const QUERY_OFFSETS: Parameter = Parameter("query_offsets", INDICES, "B");
@@ -122,15 +121,18 @@ fn bind_paged<'a>(
 }
 
 fn require_heads(axes: &Axes) -> Result<(), String> {
-    let is_listed = |size| HEAD_SIZES.iter().any(|sizes| sizes[0] == size);
-    axes.require('D', is_listed, "64, 96, 128, 192 or 256")?;
-    let (head_size, heads) = (axes.size('D')?, axes.size('H')?);
-    let fits = |size| HEAD_SIZES.contains(&[head_size, size]);
-    axes.require('V', fits, "values of the keys' size, or of 128 with keys of 192")?;
+    let (sizes @ [keys, values], heads) = ([axes.size('D')?, axes.size('V')?], axes.size('H')?);
+    if !AttentionLayer::takes(sizes.map(|size| size as usize)) {
+        return Err(format!(
+            "ferrogemm has no attention for keys of {keys} with values of {values}"
+        ));
+    }
     axes.require('G', |shared| heads.is_multiple_of(shared), "a divisor of the query heads")
 }
 
 fn require_latent_sizes(axes: &Axes) -> Result<(), String> {
-    axes.require('V', |size| size == 512, "512")?;
-    axes.require('R', |size| size == 64, "64")
+    let mut sizes = ['V', 'R'].into_iter().zip(AttentionLayer::LATENT_SIZES);
+    sizes.try_for_each(|(axis, taken)| {
+        axes.require(axis, |size| size == taken as u64, &taken.to_string())
+    })
 }

@@ -1,6 +1,8 @@
 //! `ferrogemm trace solve`.
 
 mod attention;
+mod delta_net;
+mod moe;
 mod program;
 mod recipes;
 mod signature;

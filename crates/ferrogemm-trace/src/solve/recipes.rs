@@ -2,29 +2,29 @@
 //!
 //! A program takes only numbers from its definition, never text.
 
-use super::attention;
 use super::program::{Program, Solved};
 use super::signature::{
-    Axes, E4M3, F32, FLOATS, HALVES, I32, INDICES, Parameter, SCALAR, bind, number_in_name,
-    same_dtype,
+    Axes, E4M3, F32, FLOATS, HALVES, I32, INDICES, Parameter, bind, same_dtype,
 };
+use super::{attention, delta_net, moe};
 use crate::schema::Definition;
 
 pub fn program(definition: &Definition) -> Solved {
-    let name = &definition.name;
     let is_fp8 = definition.inputs.first().is_some_and(|a| E4M3.contains(&a.dtype.name));
     match definition.op_type.as_str() {
         "gemm" if is_fp8 => fp8_gemm(definition),
         "gemm" => gemm(definition),
         "grouped_gemm" => grouped_gemm(definition),
-        "moe" if name.starts_with("moe_fp8_block_scale_ds_routing") => deepseek_moe(definition),
-        "moe" if name.starts_with("moe_fp8_block_scale_renorm") => softmax_moe(definition),
-        "moe" => Err("the only MoE layers are moe_fp8_block_scale_{ds_routing,renorm}_*".into()),
+        "moe" => moe::program(definition),
         _ if definition.is_top_k_indexer() => indexer(definition),
         "gqa_ragged" | "mla_ragged" => attention::ragged(definition),
         "gqa_paged" => attention::paged(definition),
         "mla_paged" => attention::latent(definition),
         "dsa_paged" => attention::sparse(definition),
+        "rmsnorm" => rms_norm(definition),
+        "rope" => rope(definition),
+        "sampling" => sampling(definition),
+        "gdn" => delta_net::program(definition),
         other => Err(format!("ferrogemm has no operation of the type {other}")),
     }
 }
@@ -83,60 +83,6 @@ fn grouped_gemm(definition: &Definition) -> Solved {
     Ok(Program::new("An FP8 GEMM with one matrix for each group of rows.", &parameters, body))
 }
 
-const EXPERTS: [Parameter; 6] = [
-    Parameter("tokens", E4M3, "TH"),
-    Parameter("token_scales", F32, "hT"),
-    Parameter("up_gate", E4M3, "LJH"),
-    Parameter("up_gate_scales", F32, "Ljh"),
-    Parameter("down", E4M3, "LHI"),
-    Parameter("down_scales", F32, "Lhi"),
-];
-const EXPERTS_CALL: &str = "experts = (up_gate, up_gate_scales), (down, down_scales)
-    ferrogemm.moe((tokens, token_scales.T), ids, weights, *experts, up_first=True, out=out";
-
-/// Checks the experts' sizes, and returns how many of them a token chooses.
-fn moe_top_k(definition: &Definition, axes: &Axes, all_experts: char) -> Result<u64, String> {
-    axes.require_blocks(&[('H', 'h'), ('I', 'i'), ('J', 'j')])?;
-    let intermediate = axes.size('I')?;
-    axes.require('J', |rows| rows == 2 * intermediate, "twice the intermediate size")?;
-    axes.require(all_experts, |experts| experts <= 1024, "up to 1,024 experts")?;
-    match number_in_name(definition, "topk")? {
-        top_k @ 1..=32 => Ok(top_k),
-        top_k => Err(format!("a token chooses {top_k} experts, where ferrogemm takes 1 to 32")),
-    }
-}
-
-fn deepseek_moe(definition: &Definition) -> Solved {
-    let routing = [Parameter("logits", FLOATS, "TE"), Parameter("bias", FLOATS, "E")];
-    let rest = [
-        Parameter("first_expert", INDICES, SCALAR),
-        Parameter("scale", FLOATS, SCALAR),
-        Parameter("out", FLOATS, "TH"),
-    ];
-    let parameters = [&routing[..], &EXPERTS, &rest].concat();
-    let axes = bind(definition, &parameters, 1)?;
-    let (top_k, experts) = (moe_top_k(definition, &axes, 'E')?, axes.size('E')?);
-    let (groups, kept) = (number_in_name(definition, "ng")?, number_in_name(definition, "kg")?);
-    if !(1..=32).contains(&groups) || !(1..=groups).contains(&kept) || experts % groups != 0 {
-        return Err(format!("cannot keep {kept} of {groups} groups of {experts} experts"));
-    }
-    let body = format!(
-        "choice = dict(bias=bias, groups={groups}, kept_groups={kept}, scale=scale)
-        ids, weights = ferrogemm.route(logits, {top_k}, \"sigmoid\", **choice)
-        share = dict(first_expert=first_expert, total_experts={experts})
-        {EXPERTS_CALL}, **share)"
-    );
-    Ok(Program::new("DeepSeek's routing, then a block-FP8 MoE layer.", &parameters, &body))
-}
-
-fn softmax_moe(definition: &Definition) -> Solved {
-    let (logits, out) = (Parameter("logits", FLOATS, "TL"), Parameter("out", FLOATS, "TH"));
-    let parameters = [&[logits][..], &EXPERTS, &[out]].concat();
-    let top_k = moe_top_k(definition, &bind(definition, &parameters, 1)?, 'L')?;
-    let body = format!("ids, weights = ferrogemm.route(logits, {top_k})\n{EXPERTS_CALL})");
-    Ok(Program::new("Softmax routing, then a block-FP8 MoE layer.", &parameters, &body))
-}
-
 fn indexer(definition: &Definition) -> Solved {
     let parameters = [
         Parameter("q", E4M3, "BHD"),
@@ -156,4 +102,77 @@ fn indexer(definition: &Definition) -> Solved {
         ferrogemm.indexer_topk(q[:, None], weights, keys, out.shape[1], physical=True, out=out)";
     let description = "Paged logits and their top k, listed in the order of the sequence.";
     Ok(Program::new(description, &parameters, body))
+}
+
+fn rms_norm(definition: &Definition) -> Solved {
+    let adds = definition.name.starts_with("fused_add_rmsnorm");
+    if !adds && !definition.name.starts_with("rmsnorm") {
+        return Err("the only norms are rmsnorm_* and fused_add_rmsnorm_*".into());
+    }
+    let mut parameters = vec![Parameter("x", FLOATS, "BH")];
+    parameters.extend(adds.then_some(Parameter("residual", FLOATS, "BH")));
+    parameters.extend([Parameter("weight", FLOATS, "H"), Parameter("out", FLOATS, "BH")]);
+    bind(definition, &parameters, 1)?;
+    same_dtype(definition.tensors().filter(|tensor| tensor.shape == definition.outputs[0].shape))?;
+    let outputs =
+        if adds { "residual=residual, out=(out, torch.empty_like(x))" } else { "out=out" };
+    let body = format!("ferrogemm.rms_norm(x, weight, {:e}, {outputs})", epsilon(definition)?);
+    Ok(Program::new("RMSNorm in one launch.", &parameters, &body))
+}
+
+/// It stands only in the reference.
+fn epsilon(definition: &Definition) -> Result<f64, String> {
+    let mut assigned = definition.reference.text.lines().filter_map(|line| {
+        let (name, value) = line.split('#').next()?.split_once('=')?;
+        name.trim().eq_ignore_ascii_case("eps").then(|| value.trim().parse::<f64>())
+    });
+    match (assigned.next(), assigned.next()) {
+        (Some(Ok(eps)), None) if (0.0..=1.0).contains(&eps) => Ok(eps),
+        _ => Err("the reference must have one line such as EPS = 1e-6".into()),
+    }
+}
+
+fn rope(definition: &Definition) -> Solved {
+    if !definition.name.starts_with("rope_with_cos_sin_cache_neox_style") {
+        return Err("the only RoPE is rope_with_cos_sin_cache_neox_style_*".into());
+    }
+    let parameters = [
+        Parameter("q", FLOATS, "THD"),
+        Parameter("k", FLOATS, "TGD"),
+        Parameter("table", FLOATS, "PR"),
+        Parameter("positions", INDICES, "T"),
+        Parameter("q_out", FLOATS, "THD"),
+        Parameter("k_out", FLOATS, "TGD"),
+    ];
+    let axes = bind(definition, &parameters, 2)?;
+    same_dtype(definition.inputs[..2].iter().chain(&definition.outputs))?;
+    let head_size = axes.size('D')?;
+    let fits = |size: u64| size.is_multiple_of(2) && (1..=head_size).contains(&size);
+    axes.require('R', fits, "an even part of the head")?;
+    let body = "ferrogemm.rope(q, k, table, positions, out=(q_out, k_out))";
+    Ok(Program::new("RoPE of queries and keys in one launch.", &parameters, body))
+}
+
+fn sampling(definition: &Definition) -> Solved {
+    let (top_k, top_p) = (Parameter("top_k", INDICES, "B"), Parameter("top_p", F32, "B"));
+    let filters = match definition.name.split_once("_sampling_from_probs") {
+        Some(("top_k", _)) => &[top_k][..],
+        Some(("top_p", _)) => &[top_p],
+        Some(("top_k_top_p", _)) => &[top_k, top_p],
+        _ => {
+            return Err(
+                "the only samplers are {top_k,top_p,top_k_top_p}_sampling_from_probs_*".into()
+            );
+        }
+    };
+    let (probs, out) = (Parameter("probs", FLOATS, "BV"), Parameter("out", INDICES, "B"));
+    let parameters = [&[probs], filters, &[out]].concat();
+    bind(definition, &parameters, 1)?;
+    let options: String =
+        filters.iter().map(|Parameter(name, ..)| format!("{name}={name}, ")).collect();
+    let body = format!(
+        "state = torch.randint(2**62, (len(probs), 2), device=probs.device)
+        ferrogemm.sample(probs, state, {options}probabilities=True, out=out)"
+    );
+    Ok(Program::new("An exact draw, with seeds from torch's generator.", &parameters, &body))
 }

@@ -138,7 +138,7 @@ small on L4
 fn solve_gives_reasons_and_keeps_edits() {
     let sample = Sample::new();
     let cases = [
-        ("/op_type", json!("rmsnorm"), "no operation of the type rmsnorm"),
+        ("/op_type", json!("mamba_ssu"), "no operation of the type mamba_ssu"),
         (
             "/inputs/B/dtype",
             json!("int8"),
