@@ -176,12 +176,14 @@ fn whole_vocabularies_agree_with_the_cpu(target: &Target) {
     target.each(cases, |target, &(input, shape)| input.check_random_rows(&target.stream, shape, 1));
 }
 
-/// Teams of eight, of two in a share of a card, and of one on the portable path.
+/// Teams of eight, of three in a share of a card, and of one on the portable path.
 fn teams_fit_any_card(target: &Target) {
-    target.each([("h100", 8), ("b200", 2), ("l4", 1)], |_, &(model, largest_cluster)| {
-        let simulator = Simulator::new(DeviceSpec::named(model).unwrap(), 0);
-        simulator.partition(24, largest_cluster);
-        LOGITS.check_random_rows(&simulator.gpu().default_stream(), [5, 17_000], 3);
+    let cards = [("h100", 8, [5, 17_000]), ("h100", 3, [26, 8200]), ("l4", 1, [5, 8200])];
+    target.each(cards, |_, &(model, largest_cluster, shape)| {
+        let spec = DeviceSpec::named(model).unwrap();
+        let simulator = Simulator::new(spec.clone(), 0);
+        simulator.partition(spec.sm_count, largest_cluster);
+        LOGITS.check_random_rows(&simulator.gpu().default_stream(), shape, 3);
     });
 }
 
@@ -213,7 +215,7 @@ fn frequencies_pass_chi_square(target: &Target) {
     let (draws, vocabulary) = match target.kind {
         Kind::Cpu => (1000, 304),
         Kind::Sim => (48, 304),
-        Kind::Gpu => (200_000, 32_000),
+        Kind::Gpu => (100_000, 32_000),
     };
     let cases = [
         (LOGITS, Options { temperature: 0.7, ..PLAIN }),

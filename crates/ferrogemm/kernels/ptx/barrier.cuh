@@ -8,6 +8,12 @@ DEVICE u32 cluster_rank() {
     return rank;
 }
 
+DEVICE u32 cluster_index() {
+    u32 index;
+    asm("mov.u32 %0, %%clusterid.x;" : "=r"(index));
+    return index;
+}
+
 // The same shared address in another block of the cluster.
 DEVICE u32 in_block(u32 address, u32 rank) {
     u32 mapped;

@@ -1,7 +1,10 @@
 // The shared memory of the block that draws, and exchanges among all its threads.
 #pragma once
 #include "common/warp_scan.cuh"
-#include "sampling/row.cuh"
+#include "sampling/philox.cuh"
+#include "sampling/team.cuh"
+
+constexpr u32 ATTEMPTS = Config::ATTEMPTS;
 
 // What is known of a group.
 union Summary {
@@ -12,18 +15,24 @@ union Summary {
     u64 bits;
 };
 
-// A summary for each group follows this, and then room for a list of groups.
+// A summary for each group follows this, and then room for each warp to list its groups.
 struct alignas(16) Shared {
     union {
         Key candidates[Config::MOST_CANDIDATES];
-        u64 warp_masses[Config::LARGEST_TEAM * WARPS];
+        // The mass of each thread's groups, and of those before it in its warp.
+        u64 running_masses[THREADS];
         u64 request[2];
     };
     union {
         u32 histogram[THREADS];
         Key sorted[Config::MOST_SORTED];
     };
-    u64 slots[2][WARPS][2];
+    u64 slots[2][WARPS];
+    Team::WarpWords warp_words;
+    // For this round of attempts.
+    Fractions random[ATTEMPTS];
+    Key proposals[ATTEMPTS];
+    u64 proposed_mass, nucleus;
     u64 barrier, seed, counter;
     // The row's, if top-p refers to that.
     u64 whole_mass;
@@ -37,7 +46,18 @@ DEVICE Shared& shared() {
 }
 
 DEVICE Summary& summary(u32 group) { return reinterpret_cast<Summary*>(&shared() + 1)[group]; }
-DEVICE u16& listed(const Row& row, u32 index) { return reinterpret_cast<u16*>(&summary(row.groups()))[index]; }
+
+DEVICE u16& listed(const Row& row, u32 index) {
+    return reinterpret_cast<u16*>(&summary(row.groups()))[Span{}.group_of_warp(index)];
+}
+
+// The last warp calls this. It has stored the state.
+DEVICE void prepare_random(u32 first_attempt) {
+    __syncwarp();
+    if (lane_index() < ATTEMPTS)
+        shared().random[lane_index()] = random_fractions(shared().seed, shared().counter, first_attempt + lane_index());
+    __syncwarp();
+}
 
 DEVICE u32 warp_sum(u32 value) { return __reduce_add_sync(ALL_LANES, value); }
 
@@ -47,8 +67,6 @@ DEVICE u64 warp_sum(u64 value) {
     return warp_sum(u32(value) & MASK) + (u64(warp_sum(u32(value >> BITS) & MASK)) << BITS)
            + (u64(warp_sum(u32(value >> 2 * BITS))) << 2 * BITS);
 }
-
-struct Pair { u64 first, second; };
 
 // The sums of the threads before this one, up to and with it, and of all.
 template <class T> struct Sums {
@@ -61,40 +79,26 @@ template <class T> struct Sums {
 class Block {
     u32 turn = 0;
 
-    // Lane i gets what the `speaker` of warp i had, and further lanes zeros.
-    DEVICE Pair exchange(bool speaker, Pair own) {
-        turn ^= 1;
-        u64(&slots)[WARPS][2] = shared().slots[turn];
-        if (speaker) slots[threadIdx.x / WARP_SIZE][0] = own.first, slots[threadIdx.x / WARP_SIZE][1] = own.second;
-        __syncthreads();
-        Pair heard = {};
-        if (lane_index() < WARPS) heard = {slots[lane_index()][0], slots[lane_index()][1]};
-        return heard;
-    }
-
 public:
-    DEVICE Pair sum(Pair own) {
-        const Pair heard = exchange(lane_index() == 0, {warp_sum(own.first), warp_sum(own.second)});
-        return {warp_sum(heard.first), warp_sum(heard.second)};
-    }
-
-    DEVICE Pair max(Pair own) {
-        const Pair heard = exchange(lane_index() == 0, {warp_max(own.first), warp_max(own.second)});
-        return {warp_max(heard.first), warp_max(heard.second)};
+    // Lane i gets what the `speaker` of warp i had, and further lanes zeros.
+    DEVICE u64 exchange(bool speaker, u64 own) {
+        turn ^= 1;
+        if (speaker) shared().slots[turn][threadIdx.x / WARP_SIZE] = own;
+        __syncthreads();
+        return lane_index() < WARPS ? shared().slots[turn][lane_index()] : 0;
     }
 
     template <class T> DEVICE Sums<T> scan(T own) {
-        const T in_warp = running_sum(own), heard = exchange(lane_index() == WARP_SIZE - 1, {in_warp}).first;
+        const T in_warp = running_sum(own), heard = exchange(lane_index() == WARP_SIZE - 1, in_warp);
         const T through = in_warp + warp_sum(lane_index() < threadIdx.x / WARP_SIZE ? heard : T(0));
         return {through - own, through, warp_sum(heard)};
     }
 
     // From the one thread that is the `speaker`.
-    DEVICE Pair broadcast(bool speaker, Pair own) {
+    DEVICE u64 broadcast(bool speaker, u64 own) {
         turn ^= 1;
-        u64(&slot)[2] = shared().slots[turn][0];
-        if (speaker) slot[0] = own.first, slot[1] = own.second;
+        if (speaker) shared().slots[turn][0] = own;
         __syncthreads();
-        return {slot[0], slot[1]};
+        return shared().slots[turn][0];
     }
 };

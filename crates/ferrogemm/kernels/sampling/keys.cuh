@@ -24,8 +24,3 @@ DEVICE f32 score_of(Key key) {
 DEVICE bool reaches(f32 score, u32 token, Key floor) {
     return (score > score_of(floor)) | ((score == score_of(floor)) & (token <= token_of(floor)));
 }
-
-DEVICE Key warp_max(Key key) {
-    const u32 high = __reduce_max_sync(ALL_LANES, u32(key >> 32));
-    return Key(high) << 32 | __reduce_max_sync(ALL_LANES, u32(key >> 32) == high ? u32(key) : 0);
-}

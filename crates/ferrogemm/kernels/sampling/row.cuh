@@ -6,6 +6,8 @@
 #include "sampling/keys.cuh"
 
 constexpr u32 GROUP = Config::GROUP, THREADS = Config::THREADS, WARPS = THREADS / WARP_SIZE;
+// Of one warp.
+constexpr u32 QUADS = WARP_SIZE / QUAD;
 static_assert(GROUP == 2 * WARP_SIZE);
 
 using Score = Config::Score;
@@ -26,15 +28,6 @@ struct Quarter {
 
     DEVICE f32 operator[](u32 index) const { return to_f32(scores[index]); }
 
-    // Visits the tokens whose scores pass a test that few do.
-    DEVICE void for_each_where(u32 group, auto passes, auto visit) const {
-        u32 passed = 0;
-        UNROLL for (u32 index = 0; index < COUNT; ++index)
-            passed |= u32(passes((*this)[index])) << index;
-        NO_UNROLL for (; passed != 0; passed &= passed - 1)
-            visit(token(group, __ffs(passed) - 1));
-    }
-
     // Passes over NaN.
     DEVICE f32 largest() const {
         auto folded = scores;
@@ -44,8 +37,22 @@ struct Quarter {
     }
 };
 
+// Groups that follow each other. The block's warps take turns at them, with one for each quad.
+struct Span {
+    u32 first, count;
+
+    DEVICE u32 count_of_warp() const {
+        constexpr u32 ROUND = WARPS * QUADS;
+        const u32 rest = count % ROUND, before = warp_index() * QUADS;
+        return count / ROUND * QUADS + (rest > before ? smaller(rest - before, QUADS) : 0);
+    }
+
+    DEVICE u32 group_of_warp(u32 index) const {
+        return first + (index / QUADS * WARPS + threadIdx.x / WARP_SIZE) * QUADS + index % QUADS;
+    }
+};
+
 struct Row {
-    static constexpr u32 QUADS = THREADS / QUAD;
     // Lies past every row.
     static constexpr u32 NO_GROUP = (1u << 31) / GROUP;
     u64 address, step;
@@ -85,35 +92,31 @@ struct Row {
         return quarter;
     }
 
-    // Deals `count` groups to the block's quads, each of which keeps `DEPTH` on their way. `meanwhile` runs under
-    // the first loads. Whole warps call `take(group, quarter)`, and a quad with nothing left has `NO_GROUP`.
+    // Deals `count` groups to the warp's quads, each of which keeps `DEPTH` on their way. `meanwhile` runs under the
+    // first loads. All lanes call `take(group, quarter)`, and a quad with nothing left has `NO_GROUP`.
     template <u32 DEPTH> DEVICE void walk(u32 count, auto group_at, auto meanwhile, auto take) const {
-        constexpr u32 PER_WARP = WARP_SIZE / QUAD;
         u32 groups[DEPTH];
         Quarter quarters[DEPTH];
-        const u32 own = threadIdx.x / QUAD;
+        const u32 own = lane_index() / QUAD;
         UNROLL for (u32 slot = 0; slot < DEPTH; ++slot) {
             groups[slot] = own + slot * QUADS < count ? group_at(own + slot * QUADS) : NO_GROUP;
             quarters[slot] = load(groups[slot]);
         }
         meanwhile();
-        NO_UNROLL for (u32 first = warp_index() * PER_WARP; first < count;) {
+        NO_UNROLL for (u32 first = 0; first < count;) {
             UNROLL for (u32 slot = 0; slot < DEPTH; ++slot, first += QUADS) {
                 if (first >= count) break;
                 take(groups[slot], quarters[slot]);
-                const u32 next = first + own % PER_WARP + DEPTH * QUADS;
+                const u32 next = first + DEPTH * QUADS + own;
                 groups[slot] = next < count ? group_at(next) : NO_GROUP;
                 quarters[slot] = load(groups[slot]);
             }
         }
     }
 
-    // The first token that has the score of `best`, in the group that this key names. A whole warp calls it.
-    DEVICE u32 first_with_score(Key best) const {
-        const u32 token = token_of(best) / GROUP * GROUP + lane_index(), other = token + WARP_SIZE;
-        const f32 score = (*this)[token], other_score = (*this)[other], wanted = score_of(best);
-        const u32 found = __reduce_min_sync(ALL_LANES, score == wanted ? token : other_score == wanted ? other : ~0u);
-        return found < tokens ? found : 0;
+    DEVICE void walk(Span span, auto meanwhile, auto take) const {
+        walk<Config::DEPTH>(
+            span.count_of_warp(), [&](u32 index) { return span.group_of_warp(index); }, meanwhile, take);
     }
 };
 

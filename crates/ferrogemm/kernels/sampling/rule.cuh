@@ -10,8 +10,10 @@ constexpr f32 UNIT = 0x1p24f;
 constexpr f32 TINY = 0x1p-100f;
 constexpr f32 LARGEST_FLOAT = 0x1.fffffep127f, SMALLEST_NORMAL = 0x1p-126f;
 
-// That of the least score that is ever allowed.
-DEVICE Key lowest_key() { return key_of(ARE_LOGITS ? -LARGEST_FLOAT : 0x1p-149f, ~0u); }
+// The least score that is ever allowed.
+constexpr f32 LOWEST = ARE_LOGITS ? -LARGEST_FLOAT : 0x1p-149f;
+
+DEVICE Key lowest_key() { return key_of(LOWEST, ~0u); }
 
 // 2^(24 + exponent) within 3e-7, for exponents from -64 to 0. `ex2` is not defined to the bit.
 DEVICE f32 scaled_power_of_two(f32 exponent) {
@@ -38,27 +40,25 @@ struct Rule {
     u32 is_joint;
 
     static DEVICE Rule of(const Parameters& parameters, u32 row) {
-        const auto real = [row](const Strided& by_row, f32 number) {
-            return by_row.address ? element<f32>(by_row, 0, 0, row) : number;
+        // No load waits for another.
+        const auto read = [row]<class T>(const Strided& by_row, T number) {
+            return by_row.address ? element<T>(by_row, 0, 0, row) : number;
         };
-        const f32 temperature = real(parameters.temperatures, parameters.temperature);
-        const f32 top_p = real(parameters.top_ps, parameters.top_p), min_p = real(parameters.min_ps, parameters.min_p);
-        i64 top_k = parameters.top_k;
-        if (parameters.top_ks.address) {
-            if (parameters.has_wide_top_ks) top_k = element<i64>(parameters.top_ks, 0, 0, row);
-            else top_k = element<i32>(parameters.top_ks, 0, 0, row);
-        }
-        if (top_k < 0 || top_k >= parameters.vocabulary) top_k = 0;
+        const f32 temperature = read(parameters.temperatures, parameters.temperature);
+        const f32 top_p = read(parameters.top_ps, parameters.top_p), min_p = read(parameters.min_ps, parameters.min_p);
+        u32 top_k = read(parameters.top_ks, parameters.top_k);
+        if (read(parameters.upper_top_ks, 0u) != 0 || top_k >= parameters.vocabulary) top_k = 0;
         if (!(temperature > 0) || top_p <= 0) top_k = 1;
         const f32 scale = ARE_LOGITS ? __fdiv_rn(1.442695f, temperature) : 0;
-        return {fminf(fmaxf(scale, SMALLEST_NORMAL), LARGEST_FLOAT), u32(top_k), top_p, fminf(fmaxf(min_p, 0), 1),
+        return {fminf(fmaxf(scale, SMALLEST_NORMAL), LARGEST_FLOAT), top_k, top_p, fminf(fmaxf(min_p, 0), 1),
                 parameters.is_joint};
     }
 
     DEVICE bool has_top_p() const { return top_p < 1; }
     DEVICE bool sorts() const { return top_k != 0 && top_k <= Config::MOST_SORTED; }
 
-    DEVICE bool may_reweigh() const { return !sorts() && (top_k != 0 || has_top_p() || min_p > 0); }
+    DEVICE bool may_reject() const { return has_top_p() || min_p > 0; }
+    DEVICE bool may_reweigh() const { return !sorts() && (top_k != 0 || may_reject()); }
 
     // Whether the draw needs the mass of every group.
     DEVICE bool weighs_all() const { return top_k == 0 || (top_k > 1 && is_joint && has_top_p()); }
@@ -81,6 +81,12 @@ struct Rule {
     DEVICE u64 mass_of_points(u32 points, f32 largest, f32 best) const {
         const f32 each = __fmul_rn(weight(reference_for(largest), reference_for(best)), 0x1p-6f);
         return __float2ull_rz(__fmul_rn(__uint2float_rn(points), each));
+    }
+
+    // That of one point, within 2e-6.
+    DEVICE f32 rough_mass_of_point(f32 largest, f32 best) const {
+        if constexpr (ARE_LOGITS) return exp2f(fmaxf((largest - best) * scale, -64)) * 0x1p18f;
+        else return weight(reference_for(largest), reference_for(best)) * 0x1p-6f;
     }
 
     // A token is in the nucleus if those before it have less than this.

@@ -1,9 +1,7 @@
 // The blocks that share a row: a cluster, or one alone. Each reads a run of groups, and reports to the first.
 #pragma once
 #include "ptx/shared.cuh"
-
-// Groups that follow each other.
-struct Span { u32 first, count; };
+#include "sampling/row.cuh"
 
 struct Team {
     static constexpr bool HAS_CLUSTERS = FERROGEMM_ARCH >= 900;
@@ -14,8 +12,9 @@ struct Team {
 
     // Touches no global memory.
     static DEVICE Team join(const Parameters& parameters, u64& barrier) {
-        const u32 shift = HAS_CLUSTERS ? parameters.team_shift : 0, size = 1 << shift;
-        const Team team = {size, blockIdx.x & (size - 1), blockIdx.x >> shift, {address_of(barrier)}};
+        Team team = {1, 0, blockIdx.x, {address_of(barrier)}};
+        if constexpr (HAS_CLUSTERS)
+            team.size = parameters.team_size, team.rank = cluster_rank(), team.row = cluster_index();
         if (team.has_helpers()) {
             if (threadIdx.x == 0) team.inbox.init(1), publish_barriers();
             __syncthreads();
@@ -33,8 +32,14 @@ struct Team {
         return {first, smaller(parameters.groups_per_block, groups - first)};
     }
 
-    // Every thread calls this once, before it sends anything.
-    DEVICE void open() const {
+    // Says that this thread has read what others may overwrite.
+    DEVICE void arrive() const {
+        if constexpr (HAS_CLUSTERS)
+            if (has_helpers()) release_shared_to_cluster(), arrive_at_cluster();
+    }
+
+    // Follows `join` and each `arrive` in every thread, before any report.
+    DEVICE void wait() const {
         if constexpr (HAS_CLUSTERS)
             if (has_helpers()) wait_for_cluster();
     }
@@ -50,19 +55,33 @@ struct Team {
         if (!leads()) send(0, slot, value);
     }
 
-    // All of a block's threads wait for each other, and for so many `words` from other blocks.
-    DEVICE void receive(u32 words) {
-        if constexpr (HAS_CLUSTERS)
-            if (has_helpers() && threadIdx.x == 0) inbox.arrive_expecting(words * sizeof(u64));
-        __syncthreads();
-        if constexpr (HAS_CLUSTERS)
-            if (has_helpers()) inbox.wait_for_cluster(phase), phase ^= 1;
+    // One word from each warp of the team.
+    using WarpWords = u64[Config::LARGEST_TEAM * WARPS];
+
+    DEVICE u32 warps_of_helpers() const { return (size - 1) * WARPS; }
+
+    DEVICE void report_for_warp(WarpWords& words, u64 value) const {
+        if (lane_index() == 0) report(words[rank * WARPS + threadIdx.x / WARP_SIZE], value);
+        __syncwarp();
     }
 
-    // After this, any block may overwrite what the others have read.
-    DEVICE void meet() const {
-        if constexpr (HAS_CLUSTERS)
-            if (has_helpers()) release_shared_to_cluster(), cluster_sync();
+    // Hands each word to one lane.
+    DEVICE void for_words(const WarpWords& words, auto visit) const {
+        UNROLL for (u32 first = 0; first < Config::LARGEST_TEAM * WARPS; first += WARP_SIZE)
+            if (first + lane_index() < size * WARPS) visit(words[first + lane_index()]);
+    }
+
+    // All of a block's threads wait for each other, and for so many `words` from other blocks. If they all polled,
+    // the assembler would take any loop around this for divergent.
+    DEVICE void receive(u32 words) {
+        if constexpr (HAS_CLUSTERS) {
+            if (has_helpers() && threadIdx.x == 0) {
+                inbox.arrive_expecting(words * sizeof(u64));
+                inbox.wait_for_cluster(phase);
+            }
+            phase ^= 1;
+        }
+        __syncthreads();
     }
 
 private:

@@ -17,27 +17,29 @@ DEVICE Key select_floor(Block& block, u32 wanted, u32 slack, Key low, Key high, 
         __syncthreads();
         const Sums<u32> bins = block.scan(shared().histogram[threadIdx.x]);
         if (bins.total < wanted) return lowest_key();
-        const Pair found =
-            block.broadcast(bins.spans(wanted - 1), {threadIdx.x, u64(bins.through) << 32 | bins.before});
-        high -= found.first << shift;
+        const u64 found =
+            block.broadcast(bins.spans(wanted - 1), u64(bins.through) << 32 | bins.before << BITS | threadIdx.x);
+        high -= found % THREADS << shift;
         low = high - smaller(high - low, (Key(1) << shift) - 1);
-        if (u32(found.second >> 32) - wanted <= slack) return low;
-        wanted -= u32(found.second);
+        if (u32(found >> 32) - wanted <= slack) return low;
+        wanted -= u32(found) >> BITS;
     }
 }
 
-// The keys of the listed groups' tokens that reach the floor.
+// The keys of the tokens in this warp's listed groups that reach the floor.
 DEVICE void for_each_token(const Row& row, u32 groups, Key floor, auto visit) {
-    row.walk<1>(
-        groups, [&](u32 index) { return u32(listed(row, index)); }, [] {},
+    walk_listed(
+        row, groups, [] {},
         [&](u32 group, const Quarter& quarter) {
-            // Registers cannot be indexed, so these few scores come from L1.
-            quarter.for_each_where(
-                group, [&](f32 score) { return score >= score_of(floor); },
-                [&](u32 token) {
-                    const Key key = key_of(row[token], token);
-                    if (key >= floor) visit(key);
-                });
+            u32 near = 0;
+            UNROLL for (u32 index = 0; index < Quarter::COUNT; ++index)
+                near |= u32(quarter[index] >= score_of(floor)) << index;
+            // Registers cannot be indexed, so these few come from L1.
+            NO_UNROLL for (; near != 0; near &= near - 1) {
+                const u32 token = Quarter::token(group, __ffs(near) - 1);
+                const Key key = key_of(row[token], token);
+                if (key >= floor) visit(key);
+            }
             __syncwarp();
         });
 }
@@ -54,12 +56,11 @@ DEVICE Candidates find_top_k(Block& block, const Row& row, const Rule& rule, Key
     Key floor = lowest_key();
     if (rule.top_k <= row.groups()) {
         floor = select_floor(block, rule.top_k, rule.top_k / 2 + 16, low, high, [&](auto visit) {
-            for_own_groups(all_of(row), [&](u32 group, Summary known) { visit(least_of(group, known.largest)); });
+            for_each_group(row, [&](u32 group, Summary known) { visit(least_of(group, known.largest)); });
         });
     }
     NO_UNROLL for (bool is_exact = false;; is_exact = true) {
-        if (threadIdx.x == 0) shared().candidate_count = 0;
-        const u32 groups = list_groups(block, row, all_of(row), floor);
+        const u32 groups = list_groups(row, {0, row.groups()}, floor);
         for_each_token(row, groups, floor, [](Key key) {
             const u32 place = atomicAdd(&shared().candidate_count, 1);
             if (place < Config::MOST_CANDIDATES) shared().candidates[place] = key;
@@ -73,6 +74,8 @@ DEVICE Candidates find_top_k(Block& block, const Row& row, const Rule& rule, Key
                 visit(shared().candidates[place]);
         });
         if (!rule.sorts()) return {floor, rule.top_k};
+        if (threadIdx.x == 0) shared().candidate_count = 0;
+        __syncthreads();
     }
 }
 
@@ -80,12 +83,12 @@ DEVICE Candidates find_top_k(Block& block, const Row& row, const Rule& rule, Key
 DEVICE Key sort_candidates(u32 count, u32 top_k) {
     count = smaller(count, Config::MOST_CANDIDATES);
     // A quad ranks each.
-    NO_UNROLL for (u32 first = warp_index() * (WARP_SIZE / QUAD); first < count; first += Row::QUADS) {
+    NO_UNROLL for (u32 first = warp_index() * QUADS; first < count; first += WARPS * QUADS) {
         const u32 place = first + lane_index() / QUAD;
         const Key own = shared().candidates[smaller(place, count - 1)];
         u32 before = 0;
-        _Pragma("unroll 4") for (u32 other = threadIdx.x % QUAD; other < count; other += QUAD) before +=
-            shared().candidates[other] > own;
+#pragma unroll 4
+        for (u32 other = threadIdx.x % QUAD; other < count; other += QUAD) before += shared().candidates[other] > own;
         before = quad_sum(before);
         if (threadIdx.x % QUAD == 0 && place < count && before < top_k) shared().sorted[before] = own;
     }
@@ -101,7 +104,6 @@ DEVICE bool is_drawn(Block& block, const Rule& rule, Key key, f32 best) {
         if (sums.before >= rule.nucleus(rule.is_joint ? shared().whole_mass : sums.total)) mass = 0;
     }
     if (!rule.passes_min_p(score_of(key), best)) mass = 0;
-    const u64 fraction = random_fractions(shared().seed, shared().counter, 0).first;
     const Sums<u64> sums = block.scan(mass);
-    return sums.spans(fraction_of(sums.total, fraction));
+    return sums.spans(fraction_of(sums.total, shared().random[0].first));
 }

@@ -5,7 +5,7 @@ use std::iter::repeat_n;
 
 use super::philox::{fraction_of, random_fractions};
 use super::rule::Rule;
-use super::{GROUP, MOST_SORTED, PLAIN_ATTEMPTS, Sampling};
+use super::{ATTEMPTS, GROUP, MOST_SORTED, Sampling};
 use crate::cpu::{element, lines, threads};
 
 /// # Safety
@@ -130,7 +130,7 @@ impl Row<'_> {
         let nucleus = self.rule.nucleus(whole.unwrap_or(masses.iter().sum()));
         let is_in_nucleus =
             |key| !self.rule.has_top_p() || self.masses_before(key).iter().sum::<u64>() < nucleus;
-        let (mut attempt, mut rejected) = (0, None);
+        let (mut attempt, mut rejected) = (0_u32, None);
         loop {
             let [of_row, of_group] = self.random(attempt);
             let group = pick(&masses, of_row);
@@ -143,7 +143,7 @@ impl Row<'_> {
                 return token;
             }
             (attempt, rejected) = (attempt + 1, rejected.max(key));
-            if attempt >= PLAIN_ATTEMPTS {
+            if attempt.is_multiple_of(ATTEMPTS) {
                 (bar, masses) = (rejected, self.masses_before(rejected));
             }
         }

@@ -16,8 +16,8 @@ use crate::{DType, Device, Error, Result, Settings, Stream, Tensor, TensorMut};
 const GROUP: usize = 64;
 /// The largest top k that is sorted. More tokens are drawn from by rejection.
 const MOST_SORTED: usize = 256;
-/// Proposals before each rejection narrows the next.
-const PLAIN_ATTEMPTS: u32 = 4;
+/// Proposals in one round. If all are rejected, they narrow the next.
+const ATTEMPTS: u32 = 8;
 /// A row's summaries fit the shared memory of every card, and its mass 63 bits.
 const MAX_VOCABULARY: usize = 1 << 19;
 
