@@ -185,7 +185,7 @@ class Model:
     def linear(self, x: Any, weight: Weight) -> Tensor:
         if isinstance(weight, Tensor):
             return fg.gemm(x, weight.T)  # `fg.linear` would quantize it.
-        return fg.linear(x, weight, out_dtype=None if isinstance(x, Tensor) else self.dtype)
+        return fg.linear(x, weight, out_dtype=self.dtype)
 
     def add_and_norm(
         self, x: Tensor, residual: Tensor, weight: Tensor, reader: Weight
