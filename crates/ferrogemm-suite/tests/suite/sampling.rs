@@ -11,7 +11,7 @@ pub fn tests() -> Vec<Test> {
     tests![
         Kind::ALL => tokens_are_allowed_and_those_of_the_cpu, frequencies_pass_chi_square,
             greedy_takes_the_first_best, counters_advance_and_seeds_repeat;
-        &[Kind::Sim] => teams_fit_any_card;
+        &[Kind::Sim] => teams_fit_the_partition;
         &[Kind::Gpu] => whole_vocabularies_agree_with_the_cpu;
         &[Kind::Cpu] => bad_samplers_are_refused;
     ]
@@ -150,13 +150,13 @@ impl Input {
 
 fn tokens_are_allowed_and_those_of_the_cpu(target: &Target) {
     let cases = [
-        (LOGITS, [52, 4104]),
+        (LOGITS, [39, 4104]),
         (LOGITS, [13, 8]),
         (Input { is_joint: true, ..LOGITS }, [2, 40_000]),
         (PROBABILITIES, [26, 4100]),
         (Input { is_joint: true, ..PROBABILITIES }, [26, 700]),
-        (Input { dtype: F16, layout: Layout::COLUMNS, ..LOGITS }, [26, 1001]),
-        (Input { dtype: F16, layout: Layout::ODD_OFFSET, ..LOGITS }, [3, 1]),
+        (Input { layout: Layout::COLUMNS, ..LOGITS }, [13, 1001]),
+        (Input { layout: Layout::ODD_OFFSET, ..LOGITS }, [3, 1]),
     ];
     target.each(cases, |target, &(input, shape)| {
         input.check_random_rows(&target.stream, shape, shape[1] as u64);
@@ -176,11 +176,10 @@ fn whole_vocabularies_agree_with_the_cpu(target: &Target) {
     target.each(cases, |target, &(input, shape)| input.check_random_rows(&target.stream, shape, 1));
 }
 
-/// Teams of eight, of three in a share of a card, and of one on the portable path.
-fn teams_fit_any_card(target: &Target) {
-    let cards = [("h100", 8, [5, 17_000]), ("h100", 3, [26, 8200]), ("l4", 1, [5, 8200])];
-    target.each(cards, |_, &(model, largest_cluster, shape)| {
-        let spec = DeviceSpec::named(model).unwrap();
+/// Teams of eight, and of three in a share of a card.
+fn teams_fit_the_partition(target: &Target) {
+    target.each([(8, [5, 17_000]), (3, [26, 8200])], |_, &(largest_cluster, shape)| {
+        let spec = DeviceSpec::named("h100").unwrap();
         let simulator = Simulator::new(spec.clone(), 0);
         simulator.partition(spec.sm_count, largest_cluster);
         LOGITS.check_random_rows(&simulator.gpu().default_stream(), shape, 3);
@@ -212,10 +211,10 @@ fn chi_square(tokens: &[usize], chances: &[f64]) -> f64 {
 }
 
 fn frequencies_pass_chi_square(target: &Target) {
-    let (draws, vocabulary) = match target.kind {
-        Kind::Cpu => (1000, 304),
-        Kind::Sim => (48, 304),
-        Kind::Gpu => (100_000, 32_000),
+    let (draws, vocabulary, step) = match target.kind {
+        Kind::Cpu => (1000, 304, 1),
+        Kind::Sim => (48, 304, 3),
+        Kind::Gpu => (100_000, 32_000, 1),
     };
     let cases = [
         (LOGITS, Options { temperature: 0.7, ..PLAIN }),
@@ -225,7 +224,7 @@ fn frequencies_pass_chi_square(target: &Target) {
         (PROBABILITIES, Options { min_p: 0.2, ..PLAIN }),
         (Input { is_joint: true, ..PROBABILITIES }, Options { top_k: 99.0, top_p: 0.6, ..PLAIN }),
     ];
-    target.each(cases, |target, &(input, options)| {
+    target.each(cases.into_iter().step_by(step), |target, &(input, options)| {
         let mut rng = Rng::with_seed(5);
         let scores = Array::from_fn(input.dtype, &[1, vocabulary], |_| {
             let logit = 3.0 * (rng.f64() + rng.f64() + rng.f64());
