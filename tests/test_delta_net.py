@@ -1,5 +1,7 @@
 """`ferrogemm.gated_delta_net` against transformers' own Qwen3-Next, and as engines call it."""
 
+import inspect
+
 import pytest
 import torch
 
@@ -49,7 +51,8 @@ def test_in_a_qwen3_next_layer(device, monkeypatch, dtype, bound):
         return call
 
     names = "torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule"
-    chunked, recurrent = (record(getattr(qwen, name)) for name in names)
+    # Wrapped, they would hand over to flash-linear-attention where that is installed.
+    chunked, recurrent = (record(inspect.unwrap(getattr(qwen, name))) for name in names)
     monkeypatch.setattr(qwen, names[0], chunked)
     layer = qwen.Qwen3NextGatedDeltaNet(config, 0).to(device, dtype).requires_grad_(False)
     layer.A_log.copy_(torch.linspace(-5, 1, HEADS))

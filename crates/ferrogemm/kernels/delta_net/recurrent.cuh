@@ -75,7 +75,7 @@ template <class Config> struct StagedToken {
         const auto tokens = [&](const TokenView& view, u32 head) {
             return tokens_of<typename Config::Element, Config::TOKEN_VECTORS>(view, sequence, head, span, Config::SIZE);
         };
-        const u32 key_head = head / (work.value_heads / work.key_heads), row = threadIdx.x % TEAM_LANES * PIECE;
+        const u32 key_head = head / work.sharers, row = threadIdx.x % TEAM_LANES * PIECE;
         StoredGates stored;
         if (token < span.count) stored.load(work, sequence, head, span.first + token);
         const auto values = tokens(work.value, head).template load<PIECE>(token, first_row + row);

@@ -1,6 +1,7 @@
 // The sequential pass: a warpgroup keeps 64 rows of a state in its accumulators, and takes them through a segment's
 // chunks by the formulas of `record.cuh`. Those are transposed here, so that every left operand comes from registers.
 #pragma once
+#include "common/quad.cuh"
 #include "delta_net/scan_loader.cuh"
 #include "delta_net/scan_products.cuh"
 #include "ptx/dependent_launch.cuh"
@@ -44,12 +45,38 @@ template <u32 SIZE> struct StatePart {
         });
     }
 
-    template <class Element> DEVICE void store_transition(u64 address, u32 row) const {
-        each_pair(row, first_col(), [&](u32 at, u32 row, u32 col) {
+    static DEVICE float4& local_vector(u64 local, u32 row, u32 index) {
+        return global_pointer<float4>(
+            local + row / PIECE * PIECE * SIZE * sizeof(f32) + lane_index() * sizeof(float4))[index * WARP_SIZE];
+    }
+
+    DEVICE void load_local(u64 local, u32 row) {
+        UNROLL for (u32 at = 0; at < SIZE / 2; at += 4) {
+            const float4 four = local_vector(local, row, at / 4);
+            sums[at] = four.x, sums[at + 1] = four.y, sums[at + 2] = four.z, sums[at + 3] = four.w;
+        }
+    }
+
+    DEVICE void store_local(u64 local, u32 row) const {
+        UNROLL for (u32 at = 0; at < SIZE / 2; at += 4)
+            local_vector(local, row, at / 4) = {sums[at], sums[at + 1], sums[at + 2], sums[at + 3]};
+    }
+
+    // A quad trades pairs, so that each lane stores a tile's whole row.
+    template <class Element> DEVICE void store_transition(u64 address, u32 upper_row) const {
+        UNROLL for (u32 index = 0; index < 2 * SIZE / (QUAD * TILE); ++index) {
+            const u32 half = index % 2, first_tile = index / 2 * QUAD;
+            u32 words[QUAD];
+            UNROLL for (u32 tile = 0; tile < QUAD; ++tile) {
+                const f32* pair = sums + (first_tile + tile) * 4 + 2 * half;
+                words[tile] = pack_pair<Element>(pair[0], pair[1]);
+            }
+            transpose_quad(words, lane_index());
+            const u32 row = upper_row + half * TILE, col = (first_tile + lane_index() % QUAD) * TILE;
             const u32 panel = row / CHUNK * (SIZE / PANEL_COLS) + col / PANEL_COLS;
             const u32 within = swizzled<LINE_BYTES>(row % CHUNK * LINE_BYTES + col % PANEL_COLS * 2);
-            *global_pointer<u32>(address + panel * PANEL_BYTES + within) = pack_pair<Element>(sums[at], sums[at + 1]);
-        });
+            *global_pointer<uint4>(address + panel * PANEL_BYTES + within) = {words[0], words[1], words[2], words[3]};
+        }
     }
 };
 
@@ -57,10 +84,9 @@ template <u32 SIZE> struct StatePart {
 struct ColumnFactors {
     f32 values[CHUNK_PIECES][4];
 
-    DEVICE explicit ColumnFactors(u32 address) {
+    DEVICE void load(u32 address) {
         UNROLL for (u32 piece = 0; piece < CHUNK_PIECES; ++piece) {
-            const float4 four =
-                load_shared_f32x4(address + Record::factor_offset(piece * PIECE + lane_index() % 4 * 2));
+            const float4 four = load_shared_f32x4(address + Factors::offset(piece * PIECE + lane_index() % 4 * 2));
             values[piece][0] = four.x, values[piece][1] = four.y, values[piece][2] = four.z, values[piece][3] = four.w;
         }
     }
@@ -100,41 +126,58 @@ template <class Config> struct TransposedPanel {
     }
 };
 
-// Each elementwise step runs under a product that does not need it.
-template <class Config>
-DEVICE void take_chunk(f32 (&state)[Config::SIZE / 2], const ScanStages<Config>& stages,
-                       const TransposedPanel<Config>& panel, bool has_values) {
-    using Element = typename Config::Element;
-    using Products = ScanProducts<Config>;
-    using ChunkOperand = RoundedRows<Element, CHUNK>;
-    constexpr u32 HAS_RESULTS = !Config::SUMMARIZES;
-    f32 sums[CHUNK / 2], results[CHUNK / 2];
-    const RoundedRows<Element, Config::SIZE> rounded(state);
-    stages.ring.wait_until_full();
-    Products::project(sums, rounded, stages.keys());
-    if constexpr (HAS_RESULTS) Products::project(results, rounded, stages.queries());
-
+// What a thread needs of a chunk besides its products' operands. Reads of shared memory queue behind the warp's wgmmas,
+// so these are made before the chunk's first.
+template <class Config> struct ChunkInputs {
     u32 values[CHUNK_PIECES][4] = {};
-    if (has_values) panel.load(values, stages.values());
-    const ColumnFactors key_factors(stages.record() + Record::KEY_FACTORS);
-    const f32 decay = load_shared_f32(stages.record() + Record::DECAY);
-    UNROLL for (f32& sum : state)
-        sum *= decay;
+    ColumnFactors key_factors = {};
+    f32 decay = 0;
+
+    DEVICE void load(const ScanStages<Config>& stages, const TransposedPanel<Config>& panel, bool has_values) {
+        stages.ring.wait_until_full();
+        decay = load_shared_f32(stages.factors() + Factors::DECAY);
+        if (has_values) panel.load(values, stages.values());
+        key_factors.load(stages.factors() + Factors::OF_KEYS);
+    }
+
+    // The index is that of an accumulator.
+    DEVICE f32 value(u32 index) const {
+        return to_f32(typename Config::Element{u16(values[index / 8][index / 2 % 4] >> index % 2 * 16)});
+    }
+};
+
+// Each elementwise step runs under a product that does not need it. That into the state is left in flight.
+template <class Config>
+DEVICE void take_chunk(f32 (&state)[Config::SIZE / 2],
+                       const RoundedRows<typename Config::Element, Config::SIZE>& rounded,
+                       const ChunkInputs<Config>& inputs, const ScanStages<Config>& stages,
+                       const TransposedPanel<Config>& panel) {
+    using Products = ScanProducts<Config>;
+    using ChunkOperand = RoundedRows<typename Config::Element, CHUNK>;
+    constexpr u32 HAS_RESULTS = !Config::SUMMARIZES;
+    f32 sums[CHUNK / 2] = {}, results[CHUNK / 2] = {};
+    ColumnFactors query_factors;
+    Products::project(sums, rounded, stages.keys());
+    if constexpr (HAS_RESULTS) {
+        Products::project(results, rounded, stages.queries());
+        query_factors.load(stages.factors() + Factors::OF_QUERIES);
+    }
+    // The branch keeps the assembler from putting these between the first two wgmmas.
+    if (__any_sync(ALL_LANES, inputs.decay != 1)) UNROLL
+        for (u32 i = 0; i < Config::SIZE / 2; ++i) state[i] *= inputs.decay;
     pin(state);
     Products::template wait<HAS_RESULTS>(sums);
-    f32 errors[CHUNK / 2];
     UNROLL for (u32 i = 0; i < CHUNK / 2; ++i)
-        errors[i] = sums[i] * key_factors.of_sum(i) + to_f32(Element{u16(values[i / 8][i / 2 % 4] >> i % 2 * 16)});
-    const ChunkOperand residuals(errors);
-    f32 deltas[CHUNK / 2];
-    Products::template mix<Writing>(deltas, residuals, stages.record(), false);
+        sums[i] = sums[i] * inputs.key_factors.of_sum(i) + inputs.value(i);
+    const ChunkOperand residuals(sums);
+    f32 deltas[CHUNK / 2] = {};
+    Products::mix(deltas, residuals, Matrix::Writing, stages.band(0), false);
 
     if constexpr (HAS_RESULTS) {
-        const ColumnFactors query_factors(stages.record() + Record::QUERY_FACTORS);
         Products::template wait<1>(results);
         UNROLL for (u32 i = 0; i < CHUNK / 2; ++i)
             results[i] *= query_factors.of_sum(i);
-        Products::template mix<Reading>(results, residuals, stages.record(), true);
+        Products::mix(results, residuals, Matrix::Reading, stages.band(0), true);
     }
     Products::template wait<HAS_RESULTS>(deltas);
     Products::update(state, ChunkOperand(deltas), stages.keys(), true);
@@ -142,7 +185,6 @@ DEVICE void take_chunk(f32 (&state)[Config::SIZE / 2], const ScanStages<Config>&
         Products::template wait<1>(results);
         panel.store(ChunkOperand(results).pieces, stages.values());
     }
-    Products::template wait<0>(state);
 }
 
 template <class Config>
@@ -152,15 +194,15 @@ DEVICE void find_first_state(StatePart<Config::SIZE>& state, const Parameters& p
     const Segment& segment = task.segment;
     if (Config::SUMMARIZES ? segment.number == 0 : segment.count == 1) {
         state.load(state_of<SIZE, Config::STATE_VECTORS>(parameters.work.source, segment.sequence, task.head), row);
-        if (Config::SUMMARIZES) state.store(task.summary(parameters, segment.count - 1).local(), row);
+        if (Config::SUMMARIZES) state.store_local(task.summary(parameters, segment.count - 1).local(), row);
     } else if constexpr (Config::SUMMARIZES) {
         state.set_diagonal(task.finds_transition, row);
     } else {
-        state.load(task.summary(parameters, segment.number == 0 ? segment.count - 1 : 0).local(), row);
+        state.load_local(task.summary(parameters, segment.number == 0 ? segment.count - 1 : 0).local(), row);
         NO_UNROLL for (u32 number = 1; number < segment.number; ++number) {
-            StatePart<SIZE> local, carried;
+            StatePart<SIZE> local, carried{};
             const RoundedRows<typename Config::Element, SIZE> rounded(state.sums);
-            local.load(task.summary(parameters, number).local(), row);
+            local.load_local(task.summary(parameters, number).local(), row);
             stages.ring.wait_until_full();
             ScanProducts<Config>::update(carried.sums, rounded, stages.keys(), false);
             ScanProducts<Config>::template wait<0>(carried.sums);
@@ -179,40 +221,60 @@ DEVICE void consume(const Parameters& parameters, const ScanTask<Config>& task, 
     const TransposedPanel<Config> panel(warp);
     StatePart<Config::SIZE> state;
     find_first_state(state, parameters, task, stages, row);
+    ScanProducts<Config>::adopt(state.sums);
+    RoundedRows<typename Config::Element, Config::SIZE> rounded(state.sums);
+    ChunkInputs<Config> inputs;
+    if (task.chunks() > 0) inputs.load(stages, panel, !task.finds_transition);
     NO_UNROLL for (u32 left = task.chunks(); left > 0; --left) {
-        take_chunk(state.sums, stages, panel, !task.finds_transition);
-        stages.ring.release();
+        take_chunk(state.sums, rounded, inputs, stages, panel);
+        const auto taken = stages.ring;
         stages.ring.advance();
+        // The portable path may have only one stage.
+        static_assert(!Config::IS_HOPPER || Config::STAGES > 1);
+        if constexpr (!Config::IS_HOPPER) taken.release();
+        if (left > 1) inputs.load(stages, panel, !task.finds_transition);
+        ScanProducts<Config>::template wait<0>(state.sums);
+        rounded = decltype(rounded)(state.sums);
+        if constexpr (Config::IS_HOPPER) taken.release();
         __syncwarp();
     }
     if constexpr (Config::SUMMARIZES) {
         const auto summary = task.summary(parameters, task.segment.number);
         if (task.finds_transition) state.template store_transition<typename Config::Element>(summary.transition(), row);
-        else state.store(summary.local(), row);
+        else state.store_local(summary.local(), row);
     } else if (task.segment.is_last()) {
         const PoolView& pool = parameters.work.target;
         state.store(state_of<Config::SIZE, Config::STATE_VECTORS>(pool, task.segment.sequence, task.head), row);
     }
 }
 
-template <class Config> DEVICE void scan(const Parameters& parameters) {
+template <class Config> DEVICE void scan_as_block(const Parameters& parameters, u32 block) {
     constexpr u32 CONSUMER_WARPS = Config::GROUPS * WARPGROUP_WARPS;
+    constexpr bool TRADES_REGISTERS = Config::GROUPS > 1 || Config::OVERLAPS;
     const ScanStages<Config> stages(dynamic_shared_base());
     if (threadIdx.x == 0) {
         stages.ring.init(ScanLoader<Config>::ARRIVALS, CONSUMER_WARPS);
         publish_barriers();
     }
+    if constexpr (Config::IS_HOPPER) {
+        stages.zero_above_diagonals();
+        fence_async_proxy();
+    }
     __syncthreads();
     wait_for_previous_kernel();
     allow_next_kernel();
-    const ScanTask<Config> task(parameters);
+    const ScanTask<Config> task(parameters, block);
     if (task.is_idle()) return;
     const u32 warp = warp_index();
     if (warp >= CONSUMER_WARPS) {
-        if constexpr (Config::GROUPS > 1) lower_register_limit<56>();
-        ScanLoader<Config>::run(parameters, task, stages);
+        if constexpr (TRADES_REGISTERS) lower_register_limit<Config::OVERLAPS ? 56 : 40>();
+        ScanLoader<Config>::run(parameters, task, stages, warp - CONSUMER_WARPS);
     } else {
-        if constexpr (Config::GROUPS > 1) raise_register_limit<224>();
+        if constexpr (TRADES_REGISTERS) raise_register_limit<232>();
         consume(parameters, task, stages, warp);
     }
+}
+
+template <class Config> DEVICE void scan(const Parameters& parameters) {
+    scan_as_block<Config>(parameters, blockIdx.x);
 }

@@ -29,23 +29,50 @@ template <class Config> struct ScanProducts {
         }
     }
 
+    // Makes loaded values the accumulators of a loop. Without the addition, the assembler moves them back to where they
+    // were loaded in every turn. Without the wait, it takes them to be in flight, and adds one of its own to the loop.
+    static DEVICE void adopt(f32 (&state)[SIZE / 2]) {
+        if constexpr (Config::IS_HOPPER) {
+            UNROLL for (u32 i = 0; i < SIZE / 2; ++i)
+                state[i] = __fadd_rn(state[i], 0.0f);
+            begin(state, true);
+            end();
+            wgmma_wait<0>();
+        }
+    }
+
     // sums = state tokens^T, for a chunk's keys or queries.
     static DEVICE void project(f32 (&sums)[CHUNK / 2], const Rows<SIZE>& state, u32 panels) {
         begin(sums, false);
-        UNROLL for (u32 step = 0; step < SIZE / PIECE; ++step)
-            add_k_major(sums, state.pieces[step], panels, step / MMAS_PER_LINE * CHUNK, step % MMAS_PER_LINE, step > 0);
+        UNROLL for (u32 step = 0; step < SIZE / PIECE; ++step) {
+            const u32 line = step / MMAS_PER_LINE * CHUNK, k_step = step % MMAS_PER_LINE;
+            if constexpr (Config::IS_HOPPER)
+                Config::mma_k_major(sums, state.pieces[step], MmaOperand<true>(panels).descriptor(line, k_step),
+                                    step > 0);
+            else multiply_by_shared<Element, CHUNK>(sums, state.pieces[step], panels + line * LINE_BYTES, k_step);
+        }
         end();
     }
 
-    // sums (+)= rows Matrix^T. Each band of the triangle takes only the columns that it reaches.
-    template <class Matrix>
-    static DEVICE void mix(f32 (&sums)[CHUNK / 2], const Rows<CHUNK>& rows, u32 record, bool accumulates) {
+    // sums (+)= rows matrix^T. A narrower wgmma would take as long, so only the portable path skips the zeros.
+    static DEVICE void mix(f32 (&sums)[CHUNK / 2], const Rows<CHUNK>& rows, Matrix matrix, u32 bands,
+                           bool accumulates) {
         begin(sums, accumulates);
-        UNROLL for (u32 step = 0; step < CHUNK_PIECES; ++step) {
-            const Band band = Matrix::band(step);
-            UNROLL for (u32 piece = step; piece < CHUNK_PIECES; ++piece)
-                add_k_major(reinterpret_cast<f32(&)[8]>(sums[8 * piece]), rows.pieces[step], record,
-                            band.line + (piece - step) * PIECE, band.k_step, accumulates || step > 0);
+        UNROLL for (u32 band = 0; band < CHUNK_PIECES; ++band) {
+            const u32 offset = band * Bands::BAND_BYTES + Bands::within(matrix, 0, 0);
+            if constexpr (Config::IS_HOPPER) {
+                // Without a swizzle, a descriptor gives the steps between tiles along K, and then along N.
+                constexpr u64 STEPS = u64(Bands::ROW_BYTES >> 4) << 32 | Bands::TILE_BYTES >> 4 << 16;
+                const u64 descriptor = STEPS | (MmaOperand<true>(bands).encoded_address + (offset >> 4));
+                Config::mma_k_major(sums, rows.pieces[band], descriptor, accumulates || band > 0);
+            } else {
+                const u32 own = lane_index() / 16 * Bands::ROW_BYTES + lane_index() % 16 * VECTOR_BYTES;
+                UNROLL for (u32 piece = band; piece < CHUNK_PIECES; ++piece) {
+                    u32 words[4];
+                    load_matrices(words, bands + own + offset + 2 * piece * Bands::ROW_BYTES);
+                    multiply_piece<Element>(&sums[piece * 8], rows.pieces[band], words);
+                }
+            }
         }
         end();
     }
@@ -65,8 +92,7 @@ template <class Config> struct ScanProducts {
                 UNROLL for (u32 piece = 0; piece < SIZE / PIECE; ++piece) {
                     u32 words[4];
                     reader.read(words, panels + piece / reader.PIECES * PANEL_BYTES, piece % reader.PIECES, k_step);
-                    warp_mma<Element>(&state[piece * 8], rows.pieces[step], words[0], words[1]);
-                    warp_mma<Element>(&state[piece * 8 + 4], rows.pieces[step], words[2], words[3]);
+                    multiply_piece<Element>(&state[piece * 8], rows.pieces[step], words);
                 }
             }
         }
@@ -79,20 +105,12 @@ private:
             if (accumulates) pin(sums);
             wgmma_fence();
         } else {
-            UNROLL for (f32& sum : sums)
-                sum = accumulates ? sum : 0;
+            UNROLL for (u32 i = 0; i < COUNT; ++i)
+                sums[i] = accumulates ? sums[i] : 0;
         }
     }
 
     static DEVICE void end() {
         if constexpr (Config::IS_HOPPER) wgmma_commit();
-    }
-
-    template <u32 COUNT>
-    static DEVICE void add_k_major(f32 (&sums)[COUNT], const u32 (&a)[4], u32 b, u32 line, u32 k_step,
-                                   bool accumulates) {
-        if constexpr (Config::IS_HOPPER)
-            Config::mma_k_major(sums, a, MmaOperand<true>(b).descriptor(line, k_step), accumulates);
-        else multiply_by_shared<Element, 2 * COUNT>(sums, a, b + line * LINE_BYTES, k_step);
     }
 };

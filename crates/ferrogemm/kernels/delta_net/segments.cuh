@@ -39,7 +39,7 @@ struct alignas(16) Segment {
         return *global_pointer<Segment>(chunking.segments + entry * sizeof(Segment));
     }
 };
-static_assert(sizeof(Segment) == Scratch::SEGMENT_BYTES);
+static_assert(sizeof(Segment) == Chunked::SEGMENT_BYTES);
 
 DEVICE u32 segments_of(const Chunking& chunking, u32 tokens) {
     const u32 chunks = ceil_div(tokens, CHUNK);
@@ -48,7 +48,7 @@ DEVICE u32 segments_of(const Chunking& chunking, u32 tokens) {
 
 // Lists the longest sequences first, so that none of them starts late. That also puts all cut ones at the front.
 DEVICE void list_segments(const Work& work, const Chunking& chunking, u32 shared) {
-    const bool sorts = work.sequences <= Scratch::MOST_SORTED;
+    const bool sorts = work.sequences <= Chunked::MOST_SORTED;
     for (u32 entry = threadIdx.x; entry < chunking.segment_count; entry += GROUP_THREADS)
         Segment::at(chunking, entry) = {};
     for (u32 sequence = threadIdx.x; sorts && sequence < work.sequences; sequence += GROUP_THREADS) {

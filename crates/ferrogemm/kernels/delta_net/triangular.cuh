@@ -6,8 +6,6 @@
 #include "delta_net/record.cuh"
 #include "ptx/small_copies.cuh"
 
-constexpr u32 TILE = 8, CHUNK_TILES = CHUNK / TILE;
-
 DEVICE f32 as_tf32(f32 value) { return __uint_as_float(round_to_tf32(value)); }
 
 // -L in shared memory. Each tile is column-major, which makes a lane's pair its operand B.

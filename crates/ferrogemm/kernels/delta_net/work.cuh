@@ -10,7 +10,11 @@ DEVICE i64 read_index(const IndexView& view, u32 row, u32 col = 0) {
 }
 
 // A sequence's place along the axis of tokens.
-struct Span { u32 first, count; };
+struct Span {
+    u32 first, count;
+
+    DEVICE Span after(u32 tokens) const { return {first + tokens, count - tokens}; }
+};
 
 DEVICE u32 read_offset(const Work& work, u32 index) {
     return clamp<i64>(read_index(work.offsets, index), 0, work.tokens);

@@ -16,6 +16,13 @@ struct GlobalFlag {
 
     DEVICE void lower() const { asm volatile("st.relaxed.gpu.global.b64 [%0], 0;" : : "l"(address) : "memory"); }
 
+    // Orders nothing.
+    DEVICE bool is_raised() const {
+        u64 word;
+        asm volatile("ld.relaxed.gpu.global.b64 %0, [%1];" : "=l"(word) : "l"(address) : "memory");
+        return word == RAISED;
+    }
+
     // The whole warp calls this, and each lane may have a flag of its own.
     DEVICE void wait() const {
         // clang-format off

@@ -85,3 +85,6 @@ template <u32 PENDING> DEVICE void wait_until_stores_have_read() {
 // Orders the ordinary reads and writes of shared memory that this thread has made, or seen through a barrier,
 // before later ones by TMA and the tensor cores.
 DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" : : : "memory"); }
+
+// The same for global memory that this launch has written.
+DEVICE void fence_global_async_proxy() { asm volatile("fence.proxy.async.global;" : : : "memory"); }

@@ -13,7 +13,7 @@ pub fn tests() -> Vec<Test> {
     tests![
         Kind::ALL => few_tokens_match_float64, prefill_matches_float64, wild_offsets_stay_in_bounds,
             invariant_bits_ignore_layouts, bad_calls_are_refused;
-        Kind::KERNELS => cut_sequences_match_float64, other_head_sizes_lack_kernels;
+        Kind::KERNELS => a_sequence_is_prepared_beside_its_scan, cut_sequences_match_float64, other_head_sizes_lack_kernels;
         &[Kind::Gpu] => large_batches_match_float64;
     ]
 }
@@ -43,13 +43,17 @@ fn few_tokens_match_float64(target: &Target) {
 }
 
 /// Checks the device's own path and the portable one.
-fn check_chunked(target: &Target, cases: &[Case]) {
+fn check_chunked(target: &Target, plan: Option<&str>, cases: &[Case]) {
     let paths = if target.kind == Kind::Cpu { &[false][..] } else { &[false, true] };
     let items = cases.iter().flat_map(|case| paths.iter().map(move |&portable| (case, portable)));
     target.each(items, |target, &(case, portable)| {
         // What each token adds to a state is then rounded, and all but the last cancel.
         let roundings = CHUNKED_ROUNDINGS * if case.data == Data::Repeating { 8.0 } else { 1.0 };
-        case.check(&with(target, |settings| settings.portable = portable), roundings);
+        let stream = with(target, |settings| {
+            settings.portable = portable;
+            settings.force(plan);
+        });
+        case.check(&stream, roundings);
     });
 }
 
@@ -58,6 +62,7 @@ fn prefill_matches_float64(target: &Target) {
     let by_head = Layout { interleaved: true, ..Layout::ROWS };
     check_chunked(
         target,
+        None,
         &[
             Case { data: Data::Raw, inputs: Layout::PADDED_ROWS, ..Case::ragged(&[70, 1, 0]) },
             Case { heads: [1, 1], data: Data::Repeating, ..Case::dense(1, 128) },
@@ -73,18 +78,27 @@ fn prefill_matches_float64(target: &Target) {
 }
 
 fn cut_sequences_match_float64(target: &Target) {
-    let long = Case { size: 64, dtype: F16, heads: [1, 1], ..Case::ragged(&[40, 3, 850]) };
-    check_chunked(target, &[long]);
+    let long = Case { size: 64, dtype: F16, heads: [1, 1], ..Case::ragged(&[40, 130, 3, 400]) };
+    check_chunked(target, Some("cut"), &[long]);
+}
+
+fn a_sequence_is_prepared_beside_its_scan(target: &Target) {
+    let case = Case { size: 64, dtype: F16, heads: [1, 1], ..Case::ragged(&[600]) };
+    // One block then prepares, in several rounds.
+    case.check(&with(target, |settings| settings.sm_limit = Some(2)), CHUNKED_ROUNDINGS);
 }
 
 fn large_batches_match_float64(target: &Target) {
     let many = Vec::from_iter((0..1100).map(|index| index * 7 % 13));
     check_chunked(
         target,
+        None,
         &[
-            Case::ragged(&[2100, 3, 1000, 0, 1500]),
+            Case::ragged(&[2100, 3, 100, 0, 1900]),
             Case { data: Data::Raw, storing: Storing::Elsewhere, ..Case::dense(2, 1024) },
-            Case { dtype: F16, heads: [4, 8], ..Case::dense(1, 900) },
+            Case { heads: [4, 20], ..Case::dense(1, 530) },
+            Case { heads: [1, 4], ..Case::ragged(&[30, 150, 64].repeat(7)) },
+            Case { dtype: F16, heads: [2, 4], ..Case::dense(1, 1900) },
             Case { size: 64, heads: [1, 1], ..Case::ragged(&many) },
         ],
     );

@@ -7,7 +7,7 @@ use crate::{Error, Result, Settings};
 
 pub(super) const HEAD_SIZES: [usize; 2] = [64, 128];
 /// Up to so many tokens, one launch of the recurrent kernel ends before the chunked ones would.
-const FEW_TOKENS: usize = 24;
+const FEW_TOKENS: usize = 16;
 /// The host cannot see how tokens are spread over a ragged batch. So many for each look like decoding.
 const FEW_TOKENS_EACH: usize = 4;
 

@@ -61,7 +61,8 @@ kernel_struct! {
         target: PoolView,
         sequences: u32,
         tokens: u32,
-        key_heads: u32,
+        /// The value heads of one key head.
+        sharers: u32,
         value_heads: u32,
         stored_steps: u32,
         has_raw_gates: u32,
@@ -128,7 +129,7 @@ impl From<&Recurrence> for Work {
             target: job.target.map(pool_view).unwrap_or_default(),
             sequences: job.sizes.sequences as u32,
             tokens: job.sizes.tokens as u32,
-            key_heads: job.sizes.key_heads as u32,
+            sharers: (job.sizes.value_heads / job.sizes.key_heads) as u32,
             value_heads: job.sizes.value_heads as u32,
             stored_steps: job.steps.unwrap_or(0) as u32,
             has_raw_gates: job.gate_weights.is_some().into(),

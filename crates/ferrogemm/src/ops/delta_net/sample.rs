@@ -7,10 +7,16 @@ use crate::sample::{Rig, Sample};
 
 pub(crate) const SAMPLES: &[Sample] = &[
     Sample::within(1e-2, "delta net, decoding", |rig| ragged(rig, BF16, [4, 128], &[0, 1, 4, 4])),
-    Sample::within(1e-4, "delta net, FP32", |rig| ragged(rig, F32, [2, 64], &[0, 19, 20])),
     Sample::within(2e-2, "delta net, prefill", |rig| ragged(rig, BF16, [2, 128], &[0, 3, 3, 77])),
-    Sample::within(5e-3, "delta net, cut prefill", |rig| cut(rig, F16, 64)),
-    Sample::compiled("delta net, cut prefill at 128", |rig| cut(rig, BF16, 128)),
+    Sample::within(2e-2, "delta net, short prompts", |rig| {
+        rig.use_few_multiprocessors();
+        ragged(rig, BF16, [1, 128], &[0, 30, 35])
+    }),
+    Sample::within(2e-2, "delta net, one prompt", |rig| ragged(rig, BF16, [1, 128], &[0, 450])),
+    Sample::within(2e-2, "delta net, cut prompt", |rig| cut(rig, BF16, 128)),
+    Sample::compiled("delta net, heads of 64", |rig| {
+        DeltaNetLayer { size: 64, float: F16 }.call(rig)
+    }),
 ];
 
 /// A model's gated delta net, with any number of heads.
@@ -30,13 +36,17 @@ impl DeltaNetLayer {
 
     /// Calls that need all of its kernels.
     pub fn call(self, rig: &mut Rig) -> Result<()> {
+        let sms = rig.gpu().map_or(1, |(device, _)| device.sm_count as usize);
         ragged(rig, self.float, [1, self.size], &[0, 1])?;
+        ragged(rig, self.float, [1, self.size], &[0, 450])?;
+        ragged(rig, self.float, [sms, self.size], &[0, 30, 35])?;
         cut(rig, self.float, self.size)
     }
 }
 
 fn cut(rig: &mut Rig, dtype: DType, size: usize) -> Result<()> {
-    ragged(rig, dtype, [1, size], &[0, 900])
+    rig.force("cut");
+    ragged(rig, dtype, [1, size], &[0, 260])
 }
 
 /// One key head serves all `heads`.

@@ -1,7 +1,8 @@
-//! The two chunked kernels, and the sizes of what they pass through scratch memory.
+//! The chunked kernels, and the sizes of what they pass through scratch memory.
 
 use crate::DType;
 use crate::cuda::tensor_map::TensorMap;
+use crate::device::{KernelPath, Resources};
 use crate::jit::{KernelSpec, kernel_struct};
 use crate::kernel::source::{Constants, Source};
 use crate::kernel::wgmma::Wgmma;
@@ -21,7 +22,22 @@ pub(super) const RECORD_STRIDE: usize = 85 * LINE_BYTES as usize;
 pub(super) const SEGMENT_BYTES: usize = 32;
 /// 64 tokens by 64 columns.
 const PANEL_BYTES: u32 = CHUNK as u32 * LINE_BYTES;
+/// A chunk's queries and keys, their norms, and two gates for each head.
+const PREPARING_BYTES: u32 =
+    4 * PANEL_BYTES + ((2 + 2 * PREPARED_HEADS) * CHUNK * size_of::<f32>()) as u32;
+/// The warpgroups that prepare on one multiprocessor.
+pub(super) const PREPARING_GROUPS: u32 = 4;
+/// A record in shared memory: two whole matrices, and its factors.
+const STAGED_RECORD_BYTES: u32 = 2 * PANEL_BYTES + 528;
 const MOST_STAGES: u32 = 4;
+
+/// What the warpgroups of a block that prepares need together, which also holds two stages.
+const OVERLAPPED_BYTES: u32 = PREPARING_GROUPS * PREPARING_BYTES.next_multiple_of(1024);
+
+/// Whether Hopper's own kernels run. They fit unless its shared memory has been limited.
+pub(super) fn is_hopper(resources: &Resources) -> bool {
+    resources.path == KernelPath::Hopper && resources.shared_bytes >= OVERLAPPED_BYTES
+}
 
 /// A state in FP32, and a transition in 16 bits.
 pub(super) fn summary_bytes(size: usize) -> usize {
@@ -33,7 +49,10 @@ kernel_struct! {
         records: u64,
         summaries: u64,
         segments: u64,
-        record_count: u32,
+        total_tokens: u32,
+        tasks_per_record: u32,
+        /// How far the tasks that prepare at one time reach.
+        wave_tokens: u32,
         summary_count: u32,
         segment_count: u32,
         segment_chunks: u32,
@@ -52,16 +71,18 @@ kernel_struct! {
     }
 }
 
-/// The start of either kernel's source.
+/// The start of each kernel's source.
 fn source(element: DType, size: usize, constants: &Constants<'_>, members: &str) -> Source {
-    let scratch: &Constants<'_> = &[
+    let common: &Constants<'_> = &[
         ("RECORD_STRIDE", &RECORD_STRIDE),
         ("SEGMENT_BYTES", &SEGMENT_BYTES),
         ("SUMMARY_BYTES", &summary_bytes(size)),
         ("MOST_SORTED", &MOST_SORTED),
+        ("PREPARED_HEADS", &PREPARED_HEADS),
+        ("PREPARING_BYTES", &PREPARING_BYTES),
     ];
     let constants = [&[("SIZE", &size as _)], constants].concat();
-    Source::new().declare::<Parameters>().config("Scratch", &[], scratch, "").config(
+    Source::new().declare::<Parameters>().config("Chunked", &[], common, "").config(
         "Config",
         &[("Element", Some(element))],
         &constants,
@@ -74,12 +95,12 @@ fn source(element: DType, size: usize, constants: &Constants<'_>, members: &str)
 pub(crate) struct PrepareKernel {
     pub element: DType,
     pub size: usize,
+    pub is_hopper: bool,
 }
 
 impl KernelSpec for PrepareKernel {
     fn shared_bytes(&self) -> u32 {
-        let vectors = (2 + 2 * PREPARED_HEADS) * CHUNK * size_of::<f32>();
-        4 * PANEL_BYTES + vectors as u32
+        PREPARING_BYTES
     }
 
     fn name(&self) -> String {
@@ -87,28 +108,31 @@ impl KernelSpec for PrepareKernel {
     }
 
     fn source(&self) -> String {
-        let constants: &Constants<'_> = &[
-            ("THREADS", &PREPARE_THREADS),
-            ("HEADS", &PREPARED_HEADS),
-            ("SHARED_BYTES", &self.shared_bytes()),
-        ];
-        source(self.element, self.size, constants, "").include("delta_net/prepare").finish(
-            &self.name(),
-            PREPARE_THREADS,
-            4,
-            "prepare<Config>",
-        )
+        // Older cards round to TF32 by several instructions, which need more registers.
+        let blocks_per_sm = PREPARING_GROUPS - u32::from(!self.is_hopper);
+        source(self.element, self.size, &[("OVERLAPS", &false)], "")
+            .include("delta_net/prepare")
+            .finish(&self.name(), PREPARE_THREADS, blocks_per_sm, "prepare<Config>")
     }
 }
 
-/// A kernel of `delta_net/scan.cuh`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Pass {
+    /// Finds what segments do to any state.
+    Summarize,
+    /// Finds the results and the last states.
+    Finish,
+    /// The same for one sequence, while other blocks prepare it. Only Hopper has this.
+    Overlap,
+}
+
+/// A kernel of `delta_net/scan.cuh`, or that of `delta_net/overlapped.cuh`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct ScanKernel {
     pub element: DType,
     pub size: usize,
     pub is_hopper: bool,
-    /// Whether it finds what segments do to any state, in place of results.
-    pub summarizes: bool,
+    pub pass: Pass,
     /// The consumer warpgroups of a block.
     pub groups: usize,
     pub state_vectors: bool,
@@ -123,47 +147,48 @@ impl ScanKernel {
     /// With its barriers.
     fn stage_bytes(&self) -> u32 {
         let panels = (2 * self.size / GROUP_ROWS + self.groups) as u32;
-        panels * PANEL_BYTES + RECORD_STRIDE.next_multiple_of(1024) as u32 + 2 * BARRIER_BYTES
+        panels * PANEL_BYTES + STAGED_RECORD_BYTES + 2 * BARRIER_BYTES
     }
 
     pub fn threads(&self) -> u32 {
-        (self.groups as u32 + 1) * GROUP_THREADS
+        GROUP_THREADS
+            * if self.pass == Pass::Overlap { PREPARING_GROUPS } else { self.groups as u32 + 1 }
     }
 
     /// The blocks for one head of one segment.
     pub fn parts(&self) -> usize {
-        self.size / (self.groups * GROUP_ROWS) * if self.summarizes { 2 } else { 1 }
+        self.size / (self.groups * GROUP_ROWS) * if self.pass == Pass::Summarize { 2 } else { 1 }
     }
 
     fn wgmmas(&self) -> String {
-        let member = |name, cols, b_is_k_major| {
-            let input = self.element;
+        let member = |name, cols: usize, b_is_k_major| {
+            let (input, cols) = (self.element, cols as u32);
             Wgmma { input, cols, a_in_registers: true, a_is_k_major: true, b_is_k_major }
                 .member_function(name)
         };
-        let by_rows = [16, 64].map(|cols| member("mma_k_major", cols, true));
-        by_rows.concat() + &member("mma_mn_major", self.size as u32, false)
+        member("mma_k_major", CHUNK, true) + &member("mma_mn_major", self.size, false)
     }
 }
 
 impl KernelSpec for ScanKernel {
     fn shared_bytes(&self) -> u32 {
-        self.stages * self.stage_bytes()
+        let least = if self.pass == Pass::Overlap { OVERLAPPED_BYTES } else { 0 };
+        least.max(self.stages * self.stage_bytes())
     }
 
     fn name(&self) -> String {
-        let pass = if self.summarizes { "summarize" } else { "scan" };
+        let Self { element, size, groups, .. } = self;
+        let pass = format!("{:?}", self.pass).to_lowercase();
         let path = if self.is_hopper { 90 } else { 80 };
-        format!(
-            "ferrogemm_delta_net_{pass}_sm{path}_{}_{}x{}",
-            self.element, self.size, self.groups
-        )
+        format!("ferrogemm_delta_net_{pass}_sm{path}_{element}_{size}x{groups}")
     }
 
     fn source(&self) -> String {
         let constants: &Constants<'_> = &[
             ("IS_HOPPER", &self.is_hopper),
-            ("SUMMARIZES", &self.summarizes),
+            ("SUMMARIZES", &(self.pass == Pass::Summarize)),
+            ("OVERLAPS", &(self.pass == Pass::Overlap)),
+            ("THREADS", &self.threads()),
             ("GROUPS", &self.groups),
             ("PARTS", &self.parts()),
             ("STAGES", &self.stages),
@@ -171,11 +196,9 @@ impl KernelSpec for ScanKernel {
             ("SHARED_BYTES", &self.shared_bytes()),
         ];
         let members = if self.is_hopper { self.wgmmas() } else { String::new() };
-        source(self.element, self.size, constants, &members).include("delta_net/scan").finish(
-            &self.name(),
-            self.threads(),
-            1,
-            "scan<Config>",
-        )
+        let body = if self.pass == Pass::Overlap { "overlapped" } else { "scan" };
+        source(self.element, self.size, constants, &members)
+            .include(&format!("delta_net/{body}"))
+            .finish(&self.name(), self.threads(), 1, &format!("{body}<Config>"))
     }
 }
