@@ -7,7 +7,7 @@ use crate::ops::delta_net::job::Sizes;
 /// What the launch for summaries costs, in the time of one chunk.
 const CUT_OVERHEAD_CHUNKS: usize = 16;
 /// From so many segments on, cutting one sequence gains more than preparing it beside its scan.
-const SEGMENTS_THAT_BEAT_OVERLAP: usize = 5;
+const SEGMENTS_THAT_BEAT_OVERLAP: usize = 4;
 /// The first records take as long as the scan of about so many.
 const LEAST_OVERLAPPED_CHUNKS: usize = 8;
 /// Up to this mean length, blocks spend more time on states than on chunks.
