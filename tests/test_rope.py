@@ -66,6 +66,7 @@ def test_the_last_values_turn_as_in_deepseek(device):
     model, positions = modeling("deepseek_v3"), torch.randint(50, (TOKENS,))
     table, cos, sin = table_of(model.DeepseekV3RotaryEmbedding(model.DeepseekV3Config()), positions)
     query, key = torch.randn(TOKENS, 3, 192), torch.randn(TOKENS, 1, 64)
+    query[0, 0, :3] = torch.tensor([torch.inf, 1, -0.0])
     parts = (x[..., -64:].transpose(0, 1)[None] for x in (query, key))
     expected = model.apply_rotary_pos_emb_interleave(*parts, cos, sin)
     inputs = (x.to(device) for x in (query, key, table, positions))
@@ -196,6 +197,22 @@ def test_the_indexer_reads_what_was_appended(device, layout, size, format, optio
     logits = fg.indexer_logits(given, weights, fg.PagedKeys(cache, new.table))
     expected = weights @ (q @ fg.dequantize(quantized, out_dtype=torch.float32).T).relu()
     torch.testing.assert_close(logits[:, :TOKENS], expected, rtol=1e-3, atol=1e-2)
+
+
+def test_many_tokens_get_the_bits_of_few(device):
+    """A GPU's warps then take several rounds of heads."""
+    query, key, value = torch.randn(900, 19 + 9 + 9, 128, device=device).half().split([19, 9, 9], 1)
+    table, weight = torch.randn(900, 128, device=device), torch.randn(128, device=device)
+    at, cache = torch.randperm(900, device=device), key.new_zeros(2, 50, 16, 9, 128)
+    norms = {"query_weight": weight, "key_weight": weight, "eps": 0.1}
+    turned = fg.rope_append_kv(query, key, value, table, at, cache.unbind(0), at - 100, **norms)
+    few = [
+        fg.rope(q, k, table, p, **norms)
+        for q, k, p in zip(*(x.split(90) for x in (query, key, at)))
+    ]
+    assert_same_bits(turned, torch.cat([pair[0] for pair in few]))
+    for found, new in zip(cache.flatten(1, 2), (torch.cat([pair[1] for pair in few]), value)):
+        assert_same_bits(found, new[at.argsort()[100:]])
 
 
 def test_embedding_matches_torch(device):

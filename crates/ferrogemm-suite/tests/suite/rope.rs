@@ -104,7 +104,7 @@ fn heads_match_float64(target: &Target) {
         LLAMA,
         Case { tokens: 0, ..LLAMA },
         Case { key: [0, 128], layout: Layout::PADDED_ROWS, ..LLAMA },
-        Case { tokens: 300, query: [1, 128], key: [0, 128], ..LLAMA },
+        Case { tokens: 700, query: [17, 64], key: [0, 64], rotary: 64, ..LLAMA },
         Case {
             query: [3, 256],
             key: [1, 80],

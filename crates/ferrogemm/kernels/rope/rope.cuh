@@ -1,10 +1,28 @@
 // Norms, RoPE and the append to a cache. A warp takes some heads of one token's query, key or value. LANES threads
-// share a head, and each holds HELD chunks of HEADS heads, which share their angles and weights.
+// share a head, and each holds HELD chunks of HEADS heads, which share their angles and weights. With many
+// tokens, it goes on to further heads in later rounds.
 #pragma once
 #include "common/index.cuh"
 #include "ptx/dependent_launch.cuh"
 #include "ptx/small_copies.cuh"
+#include "rope/factors.cuh"
 #include "rope/target.cuh"
+
+template <class Matrix> DEVICE void skip_rows(Matrix& matrix, u32 count) {
+    matrix.address += count * matrix.row_bytes;
+    matrix.rows -= smaller(count, matrix.rows);
+}
+
+template <class Part, class Values> DEVICE f32 inverse_rms(const Values (&values)[Part::HELD], f32 eps) {
+    f32 squares = 0;
+    UNROLL for (u32 index = 0; index < Part::HELD * CHUNK; ++index) {
+        const f32 value = to_f32(values[index / CHUNK][index % CHUNK]);
+        squares = fmaf(value, value, squares);
+    }
+    UNROLL for (u32 distance = 1; distance < Part::LANES; distance *= 2)
+        squares += __shfl_xor_sync(ALL_LANES, squares, distance);
+    return rsqrtf(fmaf(squares, 1.0f / Part::SIZE, eps));
+}
 
 template <class Config, class Part>
 DEVICE void transform_heads(const Parameters& parameters, const PartView& view, u32 token, u32 warp) {
@@ -13,10 +31,12 @@ DEVICE void transform_heads(const Parameters& parameters, const PartView& view, 
     using Weight = typename Part::Weight;
     using Turn = Rotary<Config, Part>;
     constexpr u32 LANES = Part::LANES, HELD = Part::HELD, HEADS = Part::HEADS;
-    constexpr u32 STEP = LANES * CHUNK, ABREAST = WARP_SIZE / LANES;
+    constexpr u32 STEP = LANES * CHUNK, ABREAST = WARP_SIZE / LANES, ROUND = ABREAST * HEADS;
     constexpr bool ROTATES = Turn::SIZE > 0;
+    constexpr auto turns = [](u32 at) { return Turn::meets(at * STEP, (at + 1) * STEP); };
 
-    const u32 first_head = warp * ABREAST * HEADS + lane_index() / LANES, first_col = lane_index() % LANES * CHUNK;
+    const u32 first_head = warp * ROUND * parameters.rounds + lane_index() / LANES,
+              first_col = lane_index() % LANES * CHUNK;
     const u32 heads = view.heads - smaller(first_head, view.heads);
     auto source = GlobalMatrix<Input, Config::VECTORS>::of(view.source, token, heads, Part::SIZE);
     source.address += first_head * source.row_bytes;
@@ -33,10 +53,12 @@ DEVICE void transform_heads(const Parameters& parameters, const PartView& view, 
             NO_UNROLL for (u32 at = lane_index() * SECTOR; at < bytes; at += WARP_SIZE * SECTOR)
                 prefetch_to_l2(address + at);
         };
-        if constexpr (Part::HAS_NORM) prefetch(weight.address, Part::SIZE * sizeof(Weight));
-        if constexpr (Part::IS_CACHED) prefetch(parameters.slots.address + token * parameters.slots.entry_bytes, 1);
+        // Prefetches of one line queue up, so each has one warp.
+        if (Part::HAS_NORM && token == 0 && warp == 0) prefetch(weight.address, Part::SIZE * sizeof(Weight));
         if constexpr (ROTATES) position = IndexEntry::of(parameters.positions, token).or_end(table.rows);
-        if (position < table.rows) prefetch(table.address + position * table.row_bytes, Turn::SIZE * sizeof(Angle));
+        if (view.first_warp + warp == 0 && position < table.rows)
+            prefetch(table.address + position * table.row_bytes, Turn::SIZE * sizeof(Angle));
+        if (Part::IS_CACHED && warp == 0) prefetch(parameters.slots.address + token * parameters.slots.entry_bytes, 1);
     }
     // Keeps the arithmetic of these addresses ahead of the wait.
     asm volatile(
@@ -46,67 +68,58 @@ DEVICE void transform_heads(const Parameters& parameters, const PartView& view, 
     allow_next_kernel();
 
     // If the guess holds, everything arrives in one round trip.
-    Chunk<Input, CHUNK> values[HELD][HEADS], partners[HELD][HEADS];
-    Chunk<Weight, CHUNK> weights[HELD], partner_weights[HELD];
-    Chunk<Angle, CHUNK> cosines[HELD], sines[HELD];
-    UNROLL for (u32 at = 0; at < HELD; ++at) {
-        const u32 col = first_col + at * STEP;
-        const bool turns = Turn::meets(at * STEP, (at + 1) * STEP);
-        UNROLL for (u32 own = 0; own < HEADS; ++own) {
-            values[at][own] = source.template load<CHUNK>(own * ABREAST, col);
-            if (turns) partners[at][own] = Turn::partners(source, own * ABREAST, col, values[at][own]);
+    Chunk<Input, CHUNK> values[HEADS][HELD], partners[HEADS][HELD];
+    Factors<Config, Part> factors[HELD];
+    const auto load_heads = [&] {
+        UNROLL for (u32 index = 0; index < HELD * HEADS; ++index) {
+            const u32 at = index / HEADS, own = index % HEADS, col = first_col + at * STEP;
+            values[own][at] = source.template load<CHUNK>(own * ABREAST, col);
+            if (turns(at)) partners[own][at] = Turn::partners(source, own * ABREAST, col, values[own][at]);
         }
-        if (Part::HAS_NORM) weights[at] = weight.template load<CHUNK>(0, col);
-        if (Part::HAS_NORM && turns) partner_weights[at] = Turn::partners(weight, 0, col, weights[at]);
-    }
+    };
+    load_heads();
+    UNROLL for (u32 at = 0; at < HELD; ++at)
+        if (Part::HAS_NORM) factors[at].load_weights(weight, first_col + at * STEP, turns(at));
     IndexEntry of_slot;
     if constexpr (Part::IS_CACHED) of_slot = IndexEntry::of(parameters.slots, token);
+    const u32 rounds = smaller(parameters.rounds, ceil_div(view.heads - warp * ROUND * parameters.rounds, ROUND));
+    NO_UNROLL for (u32 head = ROUND; Config::VECTORS && head < smaller(rounds * ROUND, heads); head += ABREAST) {
+        UNROLL for (u32 at = 0; at < HELD; ++at)
+            if (const u32 col = first_col + at * STEP; col < Part::SIZE)
+                prefetch_to_l2(source.address + head * source.row_bytes + col * sizeof(Input));
+    }
     // As a loop, this also keeps the assembler from putting arithmetic, and so a wait, among the loads.
     if constexpr (ROTATES) {
         u32 guess;
         NO_UNROLL do {
             guess = position;
-            UNROLL for (u32 at = 0; at < HELD; ++at) {
-                if (!Turn::meets(at * STEP, (at + 1) * STEP)) continue;
-                cosines[at] = Turn::angles(table, guess, first_col + at * STEP, 0);
-                sines[at] = Turn::angles(table, guess, first_col + at * STEP, Turn::HALF);
-            }
+            UNROLL for (u32 at = 0; at < HELD; ++at)
+                if (turns(at)) factors[at].load_angles(table, guess, first_col + at * STEP);
             position = IndexEntry::of(parameters.positions, token).or_end(table.rows);
         } while (position != guess);
     }
-    // Every lane has read its partners before any writes, so a result may replace its input.
-    __syncwarp();
-
+    UNROLL for (u32 at = 0; at < HELD; ++at)
+        factors[at].combine(first_col + at * STEP, turns(at), parameters.offset, position < table.rows);
     if constexpr (Part::IS_CACHED) target.move_to_slot(parameters, view, of_slot.or_end(parameters.slot_count));
-    UNROLL for (u32 own = 0; own < HEADS; ++own) {
-        f32 scale = 0;
-        if constexpr (Part::HAS_NORM) {
-            f32 squares = 0;
-            UNROLL for (u32 index = 0; index < HELD * CHUNK; ++index) {
-                const f32 value = to_f32(values[index / CHUNK][own][index % CHUNK]);
-                squares = fmaf(value, value, squares);
+
+    NO_UNROLL for (u32 round = 1;; ++round) {
+        // Every lane has read its partners before any writes, so a result may replace its input.
+        __syncwarp();
+        UNROLL for (u32 own = 0; own < HEADS; ++own) {
+            const f32 scale = Part::HAS_NORM ? inverse_rms<Part>(values[own], view.eps) : 1;
+            UNROLL for (u32 at = 0; at < HELD; ++at) {
+                const u32 col = first_col + at * STEP;
+                const auto result = [&](u32 index) {
+                    const f32 term = to_f32(values[own][at][index]) * factors[at].own[index];
+                    const f32 partner = to_f32(partners[own][at][index]);
+                    return (turns(at) ? fmaf(partner, factors[at].partner[index], term) : term) * scale;
+                };
+                target.store(view, own * ABREAST, col, Chunk<Input, CHUNK>::rounded(result));
             }
-            UNROLL for (u32 distance = 1; distance < LANES; distance *= 2)
-                squares += __shfl_xor_sync(ALL_LANES, squares, distance);
-            scale = rsqrtf(fmaf(squares, 1.0f / Part::SIZE, view.eps));
         }
-        const auto normalized = [&](Input value, Weight weight) {
-            return Part::HAS_NORM ? to_f32(value) * scale * (parameters.offset + to_f32(weight)) : to_f32(value);
-        };
-        UNROLL for (u32 at = 0; at < HELD; ++at) {
-            const u32 col = first_col + at * STEP;
-            const auto result = [&](u32 index) {
-                const f32 value = normalized(values[at][own][index], weights[at][index]);
-                const f32 partner = normalized(partners[at][own][index], partner_weights[at][index]);
-                const f32 sine = to_f32(sines[at][index]);
-                const f32 sign = position == table.rows        ? __uint_as_float(F32_NAN)
-                                 : Turn::is_second(col, index) ? 1
-                                                               : -1;
-                const f32 turned = fmaf(value, to_f32(cosines[at][index]), partner * (sine * sign));
-                return Turn::meets(at * STEP, (at + 1) * STEP) && Turn::contains(col, index) ? turned : value;
-            };
-            target.store(view, own * ABREAST, col, Chunk<Input, CHUNK>::rounded(result));
-        }
+        if (round == rounds) break;
+        skip_rows(source, ROUND), skip_rows(target.heads, ROUND);
+        load_heads();
     }
 }
 

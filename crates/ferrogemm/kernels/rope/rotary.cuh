@@ -20,11 +20,11 @@ template <class Config, class Part> struct Rotary {
         return Config::INTERLEAVED ? (index + FIRST) % 2 : place(col, index) >= HALF;
     }
 
-    // The other value of each pair. Loading it again, from L1, serves every size, which a shuffle would not.
+    // The other value of each pair, or zero. Loading it again, from L1, serves every size, which a shuffle would not.
     template <class T>
     DEVICE static Chunk<T, CHUNK> partners(const Matrix<T>& matrix, u32 row, u32 col, const Chunk<T, CHUNK>& own) {
         if constexpr (Config::VECTORS && Config::INTERLEAVED)
-            return spread<T>([&](u32 index) { return own[index ^ 1]; });
+            return spread<T>([&](u32 index) { return contains(col, 0) ? own[index ^ 1] : T{}; });
         else
             return gather(matrix, row, col, [&](u32 index) {
                 return is_second(col, index) ? col + index - DISTANCE : col + index + DISTANCE;

@@ -16,6 +16,9 @@ const THREADS: u32 = 128;
 const CHUNK: usize = 8;
 /// The blocks of later tokens seldom start before the previous kernel ends, so guessing would only delay them.
 const EARLY_TOKENS: u32 = 256;
+/// About what a GPU holds at once. Beyond that, a warp takes several rounds of heads with the same angles.
+const WAVE_WARPS: usize = 2048;
+const MOST_ROUNDS: usize = 4;
 
 kernel_struct! {
     pub(crate) struct PartView {
@@ -46,6 +49,7 @@ kernel_struct! {
         warps_per_token: Divisor,
         tokens: u32,
         early_tokens: u32,
+        rounds: u32,
         table_rows: u32,
         slot_count: u32,
         offset: f32,
@@ -83,7 +87,8 @@ impl PartKind {
         [lanes, held, if held > 1 || self.scales.is_some() { 1 } else { 2 }]
     }
 
-    fn warps(&self, heads: usize) -> usize {
+    /// Those that one warp would take for so many heads.
+    fn rounds(&self, heads: usize) -> usize {
         let [lanes, _, heads_per_thread] = self.sharing();
         heads.div_ceil(WARP_SIZE as usize / lanes * heads_per_thread)
     }
@@ -203,10 +208,13 @@ pub(super) fn plan(
         vectors: parts.into_iter().flatten().all(moves_vectors)
             && rotation.is_none_or(reads_vectors),
     };
-    let (mut views, mut warps) = (parts.map(|part| part.map(view).unwrap_or_default()), 0);
-    for (view, kind) in views.iter_mut().zip(&kernel.parts) {
+    let mut views = parts.map(|part| part.map(view).unwrap_or_default());
+    let needed = [0, 1, 2].map(|part| kernel.parts[part].rounds(views[part].heads as usize));
+    let all_rounds = job.tokens.saturating_mul(needed.iter().sum());
+    let (rounds, mut warps) = (all_rounds.div_ceil(WAVE_WARPS).min(MOST_ROUNDS), 0);
+    for (view, needed) in views.iter_mut().zip(needed) {
         view.first_warp = warps as u32;
-        warps += kind.warps(view.heads as usize);
+        warps += needed.div_ceil(rounds);
     }
     let tasks = job.tokens.saturating_mul(warps);
     if tasks > check::MAX_AXIS {
@@ -230,6 +238,7 @@ pub(super) fn plan(
             warps_per_token: warps.into(),
             tokens: job.tokens as u32,
             early_tokens: EARLY_TOKENS,
+            rounds: rounds as u32,
             table_rows: rotation.map_or(0, |rotation| rotation.table_rows as u32),
             slot_count: job.slots.map_or(0, |slots| slots.count as u32),
             offset: job.norm_offset,
