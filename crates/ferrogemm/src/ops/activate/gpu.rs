@@ -1,6 +1,6 @@
 //! The kernel of gated activations.
 
-use super::{Activating, Betas, Target};
+use super::{Activating, Betas};
 use crate::jit::{KernelSpec, kernel_struct};
 use crate::kernel::elementwise::{TileGrid, TileShape};
 use crate::kernel::source::Source;
@@ -59,10 +59,7 @@ pub(super) fn plan(
     job: &Activating,
     settings: Settings,
 ) -> Result<KernelCall<ActivationKernel, Parameters>> {
-    let (out, scales) = match job.target {
-        Target::Floats(out) => (out, None),
-        Target::Quantized(quantization) => (quantization.values, Some(quantization.scales)),
-    };
+    let Activating { out, scales, .. } = *job;
     let kernel = ActivationKernel {
         activation: job.activation.type_name(),
         input: job.gate.dtype,

@@ -83,7 +83,7 @@ impl<'a> Activate<'a> {
         Ok(shape)
     }
 
-    fn job(&self, shape: [usize; 3], target: Target) -> Activating {
+    fn job(&self, shape: [usize; 3], out: Matrices, scales: Option<Matrices>) -> Activating {
         let Self { ref gate, ref up, activation, limit } = *self;
         Activating {
             shape,
@@ -91,7 +91,8 @@ impl<'a> Activate<'a> {
             up: Matrices::of(up),
             activation,
             limit,
-            target,
+            out,
+            scales,
         }
     }
 }
@@ -107,7 +108,7 @@ impl Operation<1> for Activate<'_> {
         check::output("out", out, device, &[self.gate.dtype()])?;
         check::shape("out", out, self.gate.shape())?;
         check::disjoint("out", out, &[("gate", Some(&self.gate)), ("up", Some(&self.up))])?;
-        Ok(self.job(shape, Target::Floats(Matrices::of(out))))
+        Ok(self.job(shape, Matrices::of(out), None))
     }
 }
 
@@ -126,7 +127,7 @@ impl Operation<2> for QuantizedActivate<'_> {
         let quantization = quantize.job(values, scales, None, device)?;
         check::disjoint("values", values, &[("up", Some(up))])?;
         check::disjoint("scales", scales, &[("up", Some(up))])?;
-        Ok(activate.job(shape, Target::Quantized(quantization)))
+        Ok(activate.job(shape, quantization.values, Some(quantization.scales)))
     }
 }
 
@@ -138,14 +139,9 @@ pub(crate) struct Activating {
     pub up: Matrices,
     pub activation: Activation,
     pub limit: Option<f32>,
-    pub target: Target,
-}
-
-#[derive(Clone, Copy, Debug)]
-pub(crate) enum Target {
-    Floats(Matrices),
-    /// Its input is left aside.
-    Quantized(Quantization),
+    pub out: Matrices,
+    /// With them, the results are quantized. Their type tells the format.
+    pub scales: Option<Matrices>,
 }
 
 impl Job for Activating {
@@ -159,11 +155,10 @@ impl Job for Activating {
             cpu::run(self, &out);
             Ok(())
         };
-        match self.target {
-            Target::Floats(out) => fill(out),
-            // SAFETY: passed on from the caller.
-            Target::Quantized(rest) => unsafe { rest.run_after(None, settings, DType::F32, fill) },
-        }
+        let Some(scales) = self.scales else { return fill(self.out) };
+        let quantization = Quantization::of_activations(self.shape, self.gate, self.out, scales);
+        // SAFETY: passed on from the caller.
+        unsafe { quantization.run_after(None, settings, DType::F32, fill) }
     }
 
     unsafe fn gpu(&self, queue: &Queue, settings: Settings) -> Result<()> {

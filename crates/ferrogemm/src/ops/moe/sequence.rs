@@ -47,7 +47,10 @@ impl Sequence<'_> {
             }
             workspace.gate_up_job(layer).run(queue, settings)?;
             if workspace.chain == Chain::Unfused {
-                self.step(MoeStep::Activate)?;
+                match workspace.dense_activation(layer) {
+                    Some(job) => job.run(queue, settings)?,
+                    None => self.step(MoeStep::Activate)?,
+                }
             }
             workspace.down_job(layer).run(queue, settings)
         }

@@ -4,6 +4,7 @@ use super::layer::Layer;
 use super::rows::{RowFormat, Rows};
 use crate::DType;
 use crate::format::{Factor, MX_BLOCK, PER_WORD, SCALE_BLOCK};
+use crate::ops::activate::Activating;
 use crate::ops::gemm::{Feed, GatedOutput, GemmJob, Grouping, Groups, Product, RowForm, TokenFeed};
 use crate::tensor::Matrices;
 
@@ -170,6 +171,23 @@ impl Workspace {
         let address = self.results.address_of(0, self.placement.rows, 0);
         let results = Matrices { address, ..self.results };
         Self { results, ..Self::at(self.shared_buffers, shared, Chain::Unfused).0 }
+    }
+
+    /// Rows that need no table take a quicker kernel, with the same bits.
+    pub fn dense_activation(&self, layer: &Layer) -> Option<Activating> {
+        let (shape, gating) = ([1, layer.tokens, layer.intermediate], layer.gating());
+        let from = |col: u32| self.projected.window([0, 0, col as usize], shape);
+        let has_halves = layer.activation.is_gated() && !layer.is_interleaved;
+        let has_no_padding = layer.intermediate.is_multiple_of(ROW_PADDING);
+        (layer.is_dense && has_halves && has_no_padding).then(|| Activating {
+            shape,
+            gate: from(gating.first_gate),
+            up: from(gating.first_up),
+            activation: layer.activation,
+            limit: layer.limit,
+            out: self.activated.values,
+            scales: self.activated.factor().scales.map(|scales| scales.entries),
+        })
     }
 
     pub fn gate_up_job(&self, layer: &Layer) -> GemmJob {

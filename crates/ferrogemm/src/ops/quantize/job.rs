@@ -33,6 +33,28 @@ pub(crate) struct Quantization {
 }
 
 impl Quantization {
+    /// Into block FP8 or MXFP8, as the type of the scales says.
+    pub fn of_activations(
+        shape: [usize; 3],
+        x: Matrices,
+        values: Matrices,
+        scales: Matrices,
+    ) -> Self {
+        Self {
+            shape,
+            format: if scales.dtype == DType::F32 { Format::FP8_TOKEN } else { Format::MXFP8 },
+            x,
+            values,
+            scales,
+            power_of_two_scales: false,
+            // The OCP rule would clip a block's largest values.
+            rule: ScaleRule::Ceil,
+            tensor_scale: None,
+            zero_points: None,
+            word_order: None,
+        }
+    }
+
     /// The same work with rows and columns exchanged, if the format has a kernel that way too.
     pub(super) fn transposed(&self) -> Self {
         if !matches!(self.format, Format::FP8_TOKEN | Format::FP8_CHANNEL | Format::FP8_BLOCK) {

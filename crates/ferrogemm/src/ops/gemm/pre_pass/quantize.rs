@@ -5,7 +5,7 @@ use crate::kernel::VECTOR_BYTES;
 use crate::ops::gemm::job::Product;
 use crate::ops::quantize::Quantization;
 use crate::tensor::Matrices;
-use crate::{DType, Format, Result, ScaleRule};
+use crate::{DType, Format, Result};
 
 /// Points the product at the result of [`quantize_rows`], and returns the work that fills it.
 pub(crate) fn replace_a(
@@ -20,7 +20,7 @@ pub(crate) fn replace_a(
 }
 
 /// A quantized `x` in the memory that `allocate` gives, and the work that fills it. The format is
-/// FP8, with blocks along K.
+/// [`Format::FP8_TOKEN`] or [`Format::MXFP8`].
 pub(crate) fn quantize_rows(
     x: Matrices,
     [m, k]: [usize; 2],
@@ -40,19 +40,6 @@ pub(crate) fn quantize_rows(
     let scales = Matrices::rows(address + (m * row_bytes) as u64, format.scale(), row_stride);
     let scales = Matrices { col_stride, ..scales }.window([0; 3], [1, m, blocks]);
     let padded = Scales { is_padded: format.scale() == DType::E8M0, ..Scales::of(scales, format) };
-    // The OCP rule would clip a block's largest values.
-    let (shape, rule) = ([1, m, k], ScaleRule::Ceil);
-    let quantization = Quantization {
-        shape,
-        format,
-        x,
-        values,
-        scales,
-        power_of_two_scales: false,
-        rule,
-        tensor_scale: None,
-        zero_points: None,
-        word_order: None,
-    };
+    let quantization = Quantization::of_activations([1, m, k], x, values, scales);
     Ok((Factor { values, scales: Some(padded) }, quantization))
 }
