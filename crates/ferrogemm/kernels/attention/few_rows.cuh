@@ -4,6 +4,7 @@
 // the end of a tile.
 #pragma once
 #include "attention/few_rows_tiles.cuh"
+#include "attention/stored_result.cuh"
 
 template <class Config> struct FewRows {
     using Noted = NotedTiles<Config>;
@@ -17,9 +18,8 @@ template <class Config> struct FewRows {
 
     static constexpr u32 OPERAND_BYTES = Codes::bytes(CODE_COLS),
                          RESULTS = WORKERS * Config::stages * 2 * OPERAND_BYTES;
-    // A warp's totals of one row, and then its softmax. The padding keeps two rows in different banks.
-    static constexpr u32 TOTAL_BYTES = Config::value_size * sizeof(f32), RESULT_BYTES = TOTAL_BYTES + 64;
-    static constexpr u32 NOTED = RESULTS + WORKERS * MERGED_ROWS * RESULT_BYTES;
+    using Result = StoredResult<Config>;
+    static constexpr u32 NOTED = RESULTS + WORKERS * MERGED_ROWS * Result::BYTES;
     static_assert(NOTED + Noted::BYTES == Config::shared_bytes);
 
     u32 shared, warp;
@@ -27,8 +27,8 @@ template <class Config> struct FewRows {
 
     // The values follow.
     DEVICE u32 keys(u32 stage) const { return shared + (warp * Config::stages + stage) * 2 * OPERAND_BYTES; }
-    DEVICE u32 result(u32 worker, u32 row) const {
-        return shared + RESULTS + (worker * MERGED_ROWS + row) * RESULT_BYTES;
+    DEVICE Result result(u32 worker, u32 row) const {
+        return {shared + RESULTS + (worker * MERGED_ROWS + row) * Result::BYTES};
     }
 
     struct Loader {
@@ -82,32 +82,27 @@ template <class Config> struct FewRows {
     }
 
     DEVICE void merge(const Work& work, const QueryTile& tile, const Sums& sums) const {
-        constexpr u32 ROW_UNITS = Config::value_size / 4;
         auto softmax = sums.softmax.summed();
         UNROLL for (u32 half = 0; half < 2; ++half) {
             i32 rows = tile.rows - MERGED_ROWS * half;
             if (rows <= 0) return;
             sync_warps<WORKERS>();
             if (i32(lane_row()) < rows) {
-                u32 target = result(warp, lane_row());
+                Result target = result(warp, lane_row());
                 UNROLL for (u32 chunk = 0; chunk < CHUNKS; ++chunk) {
-                    store_shared(target + (chunk * MMA_DEPTH + 2 * lane_col()) * sizeof(f32),
+                    store_shared(target.totals(chunk * MMA_DEPTH + 2 * lane_col()),
                                  neighbours(sums.totals, chunk, half));
                 }
-                store_shared(target + TOTAL_BYTES, softmax.largest[half], softmax.sum[half]);
+                store_shared(target.softmax(), softmax.largest[half], softmax.sum[half]);
             }
             __syncwarp();
             sync_warps<WORKERS>();
-            static_assert(MERGED_ROWS * ROW_UNITS <= WORKERS * WARP_SIZE);
-            u32 row = threadIdx.x / ROW_UNITS, col = threadIdx.x % ROW_UNITS * 4;
+            static_assert(MERGED_ROWS * Result::UNITS <= WORKERS * WARP_SIZE);
+            u32 row = threadIdx.x / Result::UNITS, col = threadIdx.x % Result::UNITS * 4;
             if (i32(row) < smaller<i32>(rows, MERGED_ROWS)) {
-                Merged merged, of_workers[WORKERS];
-                UNROLL for (u32 worker = 0; worker < WORKERS; ++worker) {
-                    float2 of_row = load_shared_f32x2(result(worker, row) + TOTAL_BYTES);
-                    float4 totals = load_shared_f32x4(result(worker, row) + col * sizeof(f32));
-                    of_workers[worker] = {of_row.x, of_row.y, {totals.x, totals.y, totals.z, totals.w}};
-                }
-                merged.add(of_workers, WORKERS, work.log2_scale);
+                Merged merged = Result::template merged<WORKERS>(WORKERS, col, work.log2_scale, [&](u32 worker) {
+                    return result(worker, row);
+                });
                 merged.scale(1.0f / (1 << FP16_LOG2_GAIN));
                 merged.template store<Config>(work, tile, row + MERGED_ROWS * half, col);
             }

@@ -12,3 +12,9 @@ DEVICE void wait_for_previous_kernel() {
 DEVICE void allow_next_kernel() {
     if constexpr (FERROGEMM_ARCH >= 900) asm volatile("griddepcontrol.launch_dependents;");
 }
+
+// For kernels that are all latency, before their wait. The next one then sets up while the previous one still runs,
+// and its own wait covers both. Larger grids would pile up on some multiprocessors.
+template <u32 MOST_BLOCKS = 32> DEVICE void allow_next_kernel_if_small() {
+    if (gridDim.x * gridDim.y * gridDim.z <= MOST_BLOCKS) allow_next_kernel();
+}

@@ -7,6 +7,7 @@ mod bound;
 mod cache;
 mod call;
 mod case;
+mod clustered;
 mod dense;
 mod few_rows;
 mod latent;
@@ -28,8 +29,8 @@ use ferrogemm::internals::KernelPath;
 use ferrogemm_suite::{Kind, Target, Test, tests};
 
 use self::{
-    dense::*, few_rows::*, latent::*, paged::*, query_range::*, random::*, refusals::*,
-    score_range::*, splitting::*, stale_guesses::*, tilings::*, wild_indices::*,
+    clustered::*, dense::*, few_rows::*, latent::*, paged::*, query_range::*, random::*,
+    refusals::*, score_range::*, splitting::*, stale_guesses::*, tilings::*, wild_indices::*,
 };
 
 pub fn tests() -> Vec<Test> {
@@ -46,7 +47,8 @@ pub fn tests() -> Vec<Test> {
             steadily_rising_scores, one_key_dominates, large_scales_over_caches,
             wild_tables_stay_inside, bad_calls_are_refused, bad_options_are_refused,
             bad_paged_calls_are_refused, bad_latent_calls_are_refused;
-        Kind::KERNELS => every_tiling_gives_the_same_bits, misaligned_caches_are_refused;
+        Kind::KERNELS => every_tiling_gives_the_same_bits, misaligned_caches_are_refused,
+            clusters_of_each_size;
         &[Kind::Sim] => heads_in_bands, stale_guesses_change_no_bit;
         &[Kind::Cpu] => kernels_compile_cleanly, narrow_heads_fit_ada;
     ]

@@ -50,6 +50,8 @@ pub fn split_keys_are_merged(target: &Target) {
 pub fn more_sequences_than_threads(target: &Target) {
     let keys = (0..420).map(|index| if index % 137 == 5 { 260 } else { index % 3 * (index % 2) });
     let case = Case { heads: [1, 1], ..windowed() }.decoding(1, &keys.collect::<Vec<_>>());
+    // Or clusters would take it, which need no schedule.
+    let case = Case { is_ragged: true, ..case };
     target.each(stretched(target, [case]), |target, case| case.check(streams(target, None)));
 }
 

@@ -62,6 +62,7 @@ pub fn stale_guesses_change_no_bit(target: &Target) {
     let cases = [
         (gqa(csr).mixing(&[[1, 257], [0, 9], [2, 3]]), false),
         (gqa(fp8).decoding(1, &[3, 385, 0]), false),
+        (gqa(csr).decoding(1, &[3, 193]), false),
         (ragged.mixing(&[[1, 257], [2, 0], [3, 9]]), false),
         (Case::latent(8, sparse).decoding(1, &[161, 2]), true),
         (Case::latent(8, sparse).decoding(1, &[161, 2]), false),

@@ -82,8 +82,10 @@ pub fn kernels_compile_cleanly(target: &Target) {
         ]
     });
     let kernels = kernels.filter_map(|(kernel, is_taken)| is_taken.then_some(kernel));
-    let kernels = kernels
-        .filter(|of| !of.tiling.has_few_rows() || (of.format == CacheFormat::Fp8 && !of.is_sparse));
+    let kernels = kernels.filter(|of| {
+        let format = if of.tiling.is_clustered() { CacheFormat::Plain } else { CacheFormat::Fp8 };
+        !of.tiling.has_few_rows() || (of.format == format && !of.is_sparse)
+    });
     target.each(kernels, |_, kernel| assert_compiles_cleanly(kernel));
 }
 

@@ -17,9 +17,16 @@ type Memory<'q> = Scratches<'q, 4>;
 /// # Safety
 /// `job` must describe borrowed views on the queue's device, and have at least one query.
 pub(crate) unsafe fn run(queue: &Queue, settings: Settings, job: &AttentionJob) -> Result<()> {
-    let resources = queue.resources(&settings)?;
-    let AttentionPlan { kernel, standby, launch, mut work } = plan(job, &resources, settings)?;
-    let (function, tiling) = (queue.gpu.function(&kernel)?, kernel.tiling);
+    let mut resources = queue.resources(&settings)?;
+    let (AttentionPlan { kernel, standby, launch, mut work }, function) = loop {
+        let plan = plan(job, &resources, settings)?;
+        let function = queue.gpu.function(&plan.kernel)?;
+        match queue.lower_cluster_limit(function, &plan.launch)? {
+            Some(limit) => resources.largest_cluster = limit,
+            None => break (plan, function),
+        }
+    };
+    let tiling = kernel.tiling;
     // Whatever other lengths would need is loaded too, so that they cause no compile.
     standby.map(|kernel| queue.gpu.function(&kernel)).transpose()?;
     let merger = MergeKernel { element: kernel.element, value_size: tiling.value_size() };

@@ -78,6 +78,7 @@ impl KernelSpec for AttentionKernel {
         let path = if is_portable { "portable_" } else { "" };
         let kind = match (self.is_sparse, gathers) {
             (true, _) => "sparse_",
+            _ if self.tiling.is_clustered() => "clustered_",
             (false, true) => "gathering_",
             (false, false) => "",
         };
@@ -135,6 +136,9 @@ impl KernelSpec for AttentionKernel {
                 String::new(),
                 "portable_gathering_attention",
             ),
+            (false, _) if tiling.is_clustered() => {
+                (source.include("attention/clustered"), String::new(), "clustered_attention")
+            }
             (false, _) if tiling.has_few_rows() && tiling.is_latent() => (
                 source.include("attention/few_rows_latent"),
                 String::new(),

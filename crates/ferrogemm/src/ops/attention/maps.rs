@@ -52,6 +52,9 @@ pub(super) fn encode_all(
 
 /// The most keys that neither a step nor a page can part.
 fn box_rows(job: &AttentionJob, tiling: &AttentionTiling) -> Option<u32> {
+    if tiling.is_clustered() {
+        return None;
+    }
     let keys = tiling.keys as usize;
     match job.keys {
         _ if tiling.uses_tma() => Some(tiling.keys),

@@ -1,5 +1,6 @@
 //! Fused attention over tensors and caches: the forward pass, without the matrix of scores.
 
+mod cluster;
 mod cpu;
 mod dense;
 mod gpu;

@@ -1,5 +1,6 @@
 //! Chooses an attention kernel, and the order in which its blocks take the tiles.
 
+use super::cluster;
 use super::job::{AttentionJob, CacheFormat, Heads, KeyIndex};
 use super::kernel::AttentionKernel;
 use super::parameters::{HeadsView, Work};
@@ -20,6 +21,8 @@ const L2_PARTS: usize = 4;
 const LOG2_SLACK: f32 = 4.0;
 /// From this many keys on, splitting them pays for gathering and merging.
 const MANY_KEYS: usize = 2048;
+/// Along a grid's second and third axes.
+const MOST_GRID_ROWS: usize = u16::MAX as usize;
 
 pub(crate) struct AttentionPlan {
     pub kernel: AttentionKernel,
@@ -43,7 +46,11 @@ pub(crate) fn plan(
     settings: Settings,
 ) -> Result<AttentionPlan> {
     let [usual, for_many_keys] = choose_tilings(job, resources, settings.forced)?;
-    let has_many_keys = mean_keys(job) >= MANY_KEYS.max(4 * mean_queries(job));
+    let [batch, heads, queries] = job.query.shape;
+    let has_many_keys = match usual.is_clustered() {
+        true => !cluster::pays(job, &usual, batch * heads / pack_of(job), resources),
+        false => mean_keys(job) >= MANY_KEYS.max(4 * mean_queries(job)),
+    };
     let [tiling, other] =
         if has_many_keys { [for_many_keys, usual] } else { [usual, for_many_keys] };
     let kernel = kernel_for(job, tiling, settings);
@@ -54,7 +61,6 @@ pub(crate) fn plan(
     let resident = resources.sms * resources.blocks_per_sm(fitting);
 
     let pack = if tiling.gathers { pack_of(job) } else { 1 };
-    let [batch, heads, queries] = job.query.shape;
     let (heads, rows) = (heads / pack, queries * pack);
     let units_of = |unit_rows: usize| {
         let per_head = match job.query_offsets {
@@ -83,7 +89,8 @@ pub(crate) fn plan(
         _ => 1,
     };
     let units = if is_paired { pairs } else { singles } as u32;
-    let may_split = tiling.gathers && resources.may_split_k && resources.has_scratch;
+    let may_split =
+        tiling.gathers && !tiling.is_clustered() && resources.may_split_k && resources.has_scratch;
     let split = may_split.then(|| split::terms(job, &tiling, pack, resident as usize)).flatten();
     let blocks = match split {
         Some(split) => split.teams.value * split.team.value,
@@ -92,6 +99,12 @@ pub(crate) fn plan(
     };
     let launch =
         Launch { shared_bytes, ..Launch::new(blocks, tiling.threads(job.format), settings) };
+    let launch = if tiling.is_clustered() {
+        let cluster = cluster::size(job, &tiling, batch * heads, resources);
+        Launch { grid: [cluster, heads as u32, batch as u32], cluster, ..launch }
+    } else {
+        launch
+    };
 
     let work = Work {
         split: split.unwrap_or_default(),
@@ -202,7 +215,18 @@ fn choose_tilings(
         let takes_few_rows = job.format == CacheFormat::Fp8
             && resources.may_split_k
             && !matches!(job.keys, KeyIndex::Sparse(_));
-        all.filter(move |of| (of.gathers || !is_cached) && (takes_few_rows || !of.has_few_rows()))
+        let takes_clusters = job.format == CacheFormat::Plain
+            && resources.may_split_k
+            && matches!(job.keys, KeyIndex::Paged(_))
+            && job.query_offsets.is_none()
+            && job.query.shape[..2].iter().all(|&size| size <= MOST_GRID_ROWS);
+        all.filter(move |of| match of {
+            _ if of.is_clustered() => {
+                takes_clusters && job.query.shape[2] * pack_of(job) <= of.rows as usize
+            }
+            _ if of.has_few_rows() => takes_few_rows,
+            _ => of.gathers || !is_cached,
+        })
     };
     if let Some(name) = forced {
         let listed = tilings().find(|tiling| tiling.to_string() == name);
@@ -211,7 +235,8 @@ fn choose_tilings(
             .ok_or_else(|| Error::invalid("tiling", "a listed one", name));
     }
     let suitable = |gathers: bool| {
-        tilings().filter(move |of| of.gathers == gathers && of.suits(resources.shared_bytes))
+        let general = tilings().filter(|of| !of.is_clustered());
+        general.filter(move |of| of.gathers == gathers && of.suits(resources.shared_bytes))
     };
     // Of those that do not gather, the one under which the busiest multiprocessor ends soonest.
     let [batch, heads, queries] = job.query.shape;
@@ -233,6 +258,9 @@ fn choose_tilings(
         let bytes = resources.shared_bytes;
         Error::Unsupported(format!("attention needs more than {bytes} bytes of shared memory"))
     })?;
+    if let Some(clustered) = tilings().find(AttentionTiling::is_clustered) {
+        return Ok([clustered, usual]);
+    }
     let is_short_of_tiles =
         queries.div_ceil(128).saturating_mul(batch * heads) <= resources.sms as usize / 2;
     Ok([usual, gathering.filter(|_| is_short_of_tiles && resources.may_split_k).unwrap_or(usual)])

@@ -18,7 +18,10 @@ pub(crate) const SAMPLES: &[Sample] = &[
         paged_gqa(rig, [F16; 2], [35, 4, 64], &[150])
     }),
     Sample::within(2e-3, "attention, split decoding", |rig| {
-        paged_gqa(rig, [F16; 2], [1, 4, 64], &[530, 0, 5])
+        paged_gqa(rig, [F16; 2], [1, 20, 64], &[530, 0, 5])
+    }),
+    Sample::within(2e-3, "attention, decoding in clusters", |rig| {
+        paged_gqa(rig, [F16; 2], [1, 5, 64], &[200, 0])
     }),
     Sample::within(1e-2, "attention, E4M3 decoding", |rig| {
         paged_gqa(rig, [BF16, E4M3], [2, 5, 128], &[140, 3])

@@ -54,6 +54,10 @@ const fn gathering(head_size: u32, tile: [u32; 2], stages: u32) -> AttentionTili
     AttentionTiling { gathers: true, ..mapped(head_size, tile, stages, 0) }
 }
 
+const fn clustered(head_size: u32) -> AttentionTiling {
+    AttentionTiling { warps: 4, blocks_per_sm: 2, ..gathering(head_size, [16, 64], 3) }
+}
+
 const fn portable(
     head_size: u32,
     rows: u32,
@@ -98,6 +102,8 @@ const TILINGS: &[AttentionTiling] = &[
     mapped(256, [128, 48], 4, 100),
     AttentionTiling { warps: 8, ..gathering(64, [16, 128], 5) },
     AttentionTiling { warps: 8, ..gathering(128, [16, 128], 4) },
+    clustered(64),
+    clustered(128),
     gathering(64, [64, 128], 10),
     gathering(64, [128, 128], 10),
     gathering(96, [64, 128], 6),
@@ -146,10 +152,15 @@ impl AttentionTiling {
         self.head_size == LATENT
     }
 
-    /// Whether its warps divide each step's keys, which changes the order of the sums. It takes only
-    /// E4M3, and no indices.
+    /// Whether its warps divide each step's keys, which changes the order of the sums. It takes no
+    /// indices, and only E4M3 unless it [is clustered](Self::is_clustered).
     pub fn has_few_rows(&self) -> bool {
         self.rows == 16 && !self.is_portable
+    }
+
+    /// Whether a cluster takes each tile. It takes only 16-bit pages, and one tile for each head.
+    pub fn is_clustered(&self) -> bool {
+        self.has_few_rows() && self.warps == 4
     }
 
     pub(crate) fn uses_tma(&self) -> bool {
@@ -171,6 +182,7 @@ impl AttentionTiling {
     pub(crate) fn threads(&self, format: CacheFormat) -> u32 {
         // Only a whole warpgroup can give its registers to the others.
         let producers = match self.registers(format) {
+            _ if self.is_clustered() => 0,
             _ if self.has_few_rows() => 1,
             _ if self.is_portable || self.is_latent() => 0,
             Some(_) if self.warps == 4 => 8,
@@ -198,6 +210,11 @@ impl AttentionTiling {
     pub(crate) fn shared_bytes(&self, format: CacheFormat) -> u32 {
         let panels = |rows: u32, cols: u32| rows * cols.div_ceil(64) * LINE_BYTES;
         let [queries, keys] = [self.rows, self.keys].map(|rows| panels(rows, self.head_size));
+        // A row's totals and its softmax.
+        let result = 4 * self.head_size + 64;
+        if self.is_clustered() {
+            return queries + 2 * self.stages * keys + self.rows * result + BARRIER_BYTES;
+        }
         let is_scaled = self.is_latent() && format == CacheFormat::ScaledFp8;
         let scales = if is_scaled { 16 * self.keys } else { 0 };
         let schedule = if self.gathers { 16 * (self.threads(format) / WARP_SIZE + 1) } else { 0 };
@@ -217,7 +234,7 @@ impl AttentionTiling {
                                 + 1024
                         } else {
                             // Values too, and eight rows of each warp's results.
-                            2 * codes + self.warps * 8 * (4 * self.head_size + 64)
+                            2 * codes + self.warps * 8 * result
                         }
                 }
                 (true, true) => queries + 2 * (keys + scales),
