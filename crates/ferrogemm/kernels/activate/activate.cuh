@@ -9,6 +9,7 @@ template <class Config> DEVICE void activate(const Parameters& parameters) {
     using Results = ScaledChunk<typename Config::Output, typename Config::Scale, Config::CHUNK>;
     constexpr u32 CHUNK = Config::CHUNK, COUNT = Stripes<Config>::COUNT;
     const TileGrid& grid = parameters.grid;
+    allow_next_kernel_if_small();
     const TileOrigin tile = begin_tile<Config>(grid);
     const Stripes<Config> stripes(tile);
 

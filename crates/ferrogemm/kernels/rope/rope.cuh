@@ -64,6 +64,7 @@ DEVICE void transform_heads(const Parameters& parameters, const PartView& view, 
     asm volatile(
         ""
         : "+l"(source.address), "+l"(source.row_bytes), "+l"(target.heads.address), "+l"(target.heads.row_bytes));
+    allow_next_kernel_if_small();
     wait_for_previous_kernel();
     allow_next_kernel();
 
