@@ -45,7 +45,7 @@ def test_errors_name_the_argument():
         ("activation", lambda: fg.activate(x, x, "relu2")),
         ("format", lambda: fg.activate(x, x, format="mxfp4")),
         ("out", lambda: fg.activate(x, x, format="token", out=x)),
-        ("weight", lambda: fg.linear(rows, x)),
+        ("weight: expected a result of quantize", lambda: fg.linear(rows, x)),
         ("x's scales", lambda: fg.linear((rows[0], x[:, :3]), rows)),
         ("out_dtype", lambda: fg.linear(x.clone().requires_grad_(), rows, out_dtype=torch.float16)),
     ]:

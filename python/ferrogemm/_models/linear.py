@@ -45,12 +45,16 @@ def linear(
     forward product quantizes `x` to, as for W4A8. By default four-bit weights leave it in 16 bits.
 
     `x` may also be a pair of FP8 values and scales, as `rms_norm` and `activate` make them. The
-    weight is then quantized too, there are no gradients, and the result is BF16.
+    weight must then be quantized too, there are no gradients, and the result is BF16.
     `out_dtype` asks for another type, where no gradient is needed.
     """
     if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
         raise UnsupportedError("torch.jit.trace cannot record ferrogemm's calls. Use torch.compile")
     if _is_quantized(x):
+        if isinstance(weight, Tensor):
+            raise ArgumentTypeError(
+                "weight: expected a result of quantize, as x is quantized, got a single tensor"
+            )
         _checked_tensors(weight, precision)
         return _of_quantized(x, weight, bias, activation_format, out_dtype, settings)
     x = _checked_activations(x, bias)
