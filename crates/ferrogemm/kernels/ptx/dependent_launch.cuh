@@ -14,7 +14,8 @@ DEVICE void allow_next_kernel() {
 }
 
 // For kernels that are all latency, before their wait. The next one then sets up while the previous one still runs,
-// and its own wait covers both. Larger grids would pile up on some multiprocessors.
+// and its own wait covers both. Larger grids would pile up on some multiprocessors. Never call it between a
+// sort and a product that reads its groups as settled.
 template <u32 MOST_BLOCKS = 32> DEVICE void allow_next_kernel_if_small() {
     if (gridDim.x * gridDim.y * gridDim.z <= MOST_BLOCKS) allow_next_kernel();
 }
