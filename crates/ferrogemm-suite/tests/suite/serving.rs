@@ -1,6 +1,6 @@
 //! Copies, events, graphs and frees, as a serving loop uses them.
 
-use std::sync::Mutex;
+use std::sync::{Barrier, Mutex};
 use std::{panic, thread};
 
 use ferrogemm::{
@@ -21,7 +21,7 @@ pub fn tests() -> Vec<Test> {
         Kind::ALL => random_copies_match_a_vector, a_pending_read_has_the_values_of_its_time,
             copies_stay_in_bounds, events_order_two_streams;
         &[Kind::Sim] => a_free_follows_every_stream_that_used_the_buffer, copies_and_frees_do_not_wait;
-        &[Kind::Cpu] => a_replay_never_races_with_another_thread;
+        &[Kind::Cpu] => a_replay_never_races_with_another_thread, threads_share_a_view_of_an_output;
     ];
     // Another test's wait for the whole device would break a capture, or end a long queue.
     let alone = tests![
@@ -363,6 +363,22 @@ fn a_replay_never_races_with_another_thread(target: &Target) {
         }
     });
     stream.write(&[3], &mut shared, 0).expect("every claim has ended");
+}
+
+fn threads_share_a_view_of_an_output(target: &Target) {
+    let stream = &target.stream;
+    let mut shared = stream.upload(&[bf16::ONE; 8 * K]).unwrap();
+    let output = shared.tensor_mut(&[8, K]).unwrap();
+    let (x, start) = (output.as_tensor(), Barrier::new(4));
+    let read = || {
+        let mut y = stream.zeros::<f32>(64).unwrap();
+        start.wait();
+        for _ in 0..200 {
+            Gemm::new(x, x.t()).run(stream, y.tensor_mut(&[8, 8]).unwrap()).unwrap();
+        }
+        assert_eq!(stream.download(&y).unwrap(), [K as f32; 64]);
+    };
+    thread::scope(|scope| (0..4).for_each(|_| drop(scope.spawn(read))));
 }
 
 fn a_warm_step_allocates_nothing(target: &Target) {

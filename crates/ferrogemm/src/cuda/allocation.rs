@@ -1,7 +1,7 @@
 //! The memory behind a buffer, and when it may be freed.
 
 use std::panic::RefUnwindSafe;
-use std::sync::atomic::{AtomicBool, AtomicIsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicI32, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::{fmt, ptr};
 
@@ -11,7 +11,17 @@ use crate::{Device, Element, Gpu, Result};
 
 /// The streams that one allocation keeps track of, and so keeps alive.
 const MOST_STREAMS: usize = 8;
-const WRITTEN: isize = -1;
+
+/// One call's hold on host memory. Its value is what it adds to the memory's count.
+#[derive(Clone, Copy)]
+#[repr(i32)]
+pub(super) enum Claim {
+    Read = 1,
+    /// Through an exclusive borrow. If several calls have that at once, they all only read views
+    /// from [`TensorMut::as_tensor`](crate::TensorMut::as_tensor).
+    BorrowedWrite = -1,
+    ReplayedWrite = i32::MIN,
+}
 
 /// Shared by a buffer and the graphs that use it.
 pub(super) struct Allocation {
@@ -23,8 +33,8 @@ enum Place {
     Host {
         /// Only `address` leads to the elements.
         _values: Box<dyn Send + Sync>,
-        /// How many calls are reading, or [`WRITTEN`].
-        claims: AtomicIsize,
+        /// The sum of the [`Claim`]s, which are all of one kind.
+        claims: AtomicI32,
     },
     Device {
         gpu: Gpu,
@@ -78,18 +88,22 @@ impl Allocation {
     }
 
     /// Reserves host memory for one call. Borrows do that for operations, but a replay has none.
-    pub fn try_claim(&self, writes: bool) -> bool {
+    pub fn try_claim(&self, claim: Claim) -> bool {
         let Place::Host { claims, .. } = &self.place else { return true };
-        let claim = |readers| match writes {
-            true => (readers == 0).then_some(WRITTEN),
-            false => (readers != WRITTEN).then_some(readers + 1),
+        let add = |held: i32| {
+            let is_free = match claim {
+                Claim::Read => held >= 0,
+                Claim::BorrowedWrite => held <= 0 && held != Claim::ReplayedWrite as i32,
+                Claim::ReplayedWrite => held == 0,
+            };
+            is_free.then(|| held + claim as i32)
         };
-        claims.fetch_update(Ordering::Acquire, Ordering::Relaxed, claim).is_ok()
+        claims.fetch_update(Ordering::Acquire, Ordering::Relaxed, add).is_ok()
     }
 
-    pub fn end_claim(&self, writes: bool) {
+    pub fn end_claim(&self, claim: Claim) {
         if let Place::Host { claims, .. } = &self.place {
-            claims.fetch_sub(if writes { WRITTEN } else { 1 }, Ordering::Release);
+            claims.fetch_sub(claim as i32, Ordering::Release);
         }
     }
 

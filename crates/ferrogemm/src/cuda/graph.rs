@@ -4,6 +4,7 @@ use std::cell::Cell;
 use std::fmt;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use super::allocation::Claim;
 use super::driver::RawGraph;
 use super::event::Event;
 use super::queue::Queue;
@@ -60,7 +61,8 @@ impl Graph {
         refuse_stray_work()?;
         let Recorded { uses, host_steps } = &self.recorded;
         let Some((queue, graph)) = self.stream.queue().zip(self.executable) else {
-            return uses.claimed(|| host_steps.iter().try_for_each(|step| step()));
+            let steps = || host_steps.iter().try_for_each(|step| step());
+            return uses.claimed(Claim::ReplayedWrite, steps);
         };
         self.follow_last_use()?;
         // SAFETY: the graph holds its memory, whose frees wait for this stream.

@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::mem;
 use std::sync::Arc;
 
-use super::allocation::Allocation;
+use super::allocation::{Allocation, Claim};
 use super::graph;
 use super::queue::Queue;
 use crate::tensor::origin::{self, Owner};
@@ -52,16 +52,21 @@ impl Uses {
         self.0.iter().for_each(|(allocation, _)| allocation.add_user(Some(queue)));
     }
 
-    /// Runs `work` on the host, unless another thread's would race with it.
-    pub fn claimed(&self, work: impl FnOnce() -> Result<()>) -> Result<()> {
-        struct Claims<'u>(&'u [(Arc<Allocation>, bool)]);
+    /// Runs `work` on the host, unless another thread's would race with it. `write` is its claim on
+    /// the buffers that it writes.
+    pub fn claimed(&self, write: Claim, work: impl FnOnce() -> Result<()>) -> Result<()> {
+        struct Claims<'u>(&'u [(Arc<Allocation>, bool)], Claim);
         impl Drop for Claims<'_> {
             fn drop(&mut self) {
-                self.0.iter().for_each(|(allocation, writes)| allocation.end_claim(*writes));
+                for (memory, writes) in self.0 {
+                    memory.end_claim(if *writes { self.1 } else { Claim::Read });
+                }
             }
         }
-        let granted = self.0.iter().take_while(|(memory, writes)| memory.try_claim(*writes));
-        let claims = Claims(&self.0[..granted.count()]);
+        let granted = self.0.iter().take_while(|(memory, writes)| {
+            memory.try_claim(if *writes { write } else { Claim::Read })
+        });
+        let claims = Claims(&self.0[..granted.count()], write);
         if claims.0.len() < self.0.len() {
             let found = "one that a graph and another thread use at once, and one of them writes";
             return Err(Error::invalid("buffer", "memory that is not in use", found));
@@ -128,7 +133,7 @@ impl Stream {
                 uses.add_user(queue);
                 work()
             }
-            None => uses.claimed(work),
+            None => uses.claimed(Claim::BorrowedWrite, work),
         }
     }
 }
