@@ -169,7 +169,11 @@ def test_the_older_form_of_rope_scaling(run, tiny_folder, tmp_path):
     folder, scaling = tiny_folder("llama 3")[0], dict(LLAMA_3)
     theta = scaling.pop("rope_theta")
     older = edited(folder, tmp_path, rope_parameters=None, rope_scaling=scaling, rope_theta=theta)
-    assert run(older, PROMPT, "--tokens", 8) == run(folder, PROMPT, "--tokens", 8)
+    expected = run(folder, PROMPT, "--tokens", 8)
+    assert run(older, PROMPT, "--tokens", 8) == expected
+    (tmp_path / "empty").mkdir()
+    empty = edited(folder, tmp_path / "empty", rope_scaling={})
+    assert run(empty, PROMPT, "--tokens", 8) == expected
 
 
 @pytest.mark.parametrize(

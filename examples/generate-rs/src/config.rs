@@ -73,7 +73,8 @@ impl Config {
 }
 
 fn frequencies(json: &Value, head_size: usize) -> Result<Vec<f64>> {
-    let rope = json.get("rope_scaling").filter(|it| it.is_object());
+    let rope =
+        json.get("rope_scaling").filter(|it| it.as_object().is_some_and(|it| !it.is_empty()));
     let rope = rope.unwrap_or(&json["rope_parameters"]);
     let either = |name| number(rope, name).or_else(|_| number(json, name));
     let kind = rope["rope_type"].as_str().or(rope["type"].as_str()).unwrap_or("default");
