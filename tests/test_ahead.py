@@ -14,7 +14,7 @@ import torch
 
 import ferrogemm as fg
 from ferrogemm import _native
-from ferrogemm._models import ahead, norms
+from ferrogemm._models import ahead, fused
 from oracle import run_python
 from tiny_models import converted, load, tiny
 
@@ -37,7 +37,7 @@ def stand_in(monkeypatch, in_background):
     monkeypatch.setenv("FERROGEMM_COMPILER", "none")
     monkeypatch.setattr(ahead, "Backlog", Backlog)
     monkeypatch.setattr(ahead, "_is_on_gpu", lambda layer: True)
-    monkeypatch.setattr(norms, "_ALLOWS_CPU", True)
+    monkeypatch.setattr(fused, "ALLOWS_CPU", True)
     monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: True)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
 
@@ -75,6 +75,7 @@ def assert_nothing_is_missing(model):
         ("gpt_oss", "bf16", {}),
         ("mixtral", "int4", {}),
         ("gpt2", "mxfp8", {}),
+        ("llama", "fp8", {}),
     ],
 )
 def test_optimizing_queues_every_kernel(stand_in, kind, precision, fields):

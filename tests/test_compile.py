@@ -89,6 +89,7 @@ def test_every_native_operation_is_listed():
     assert functions - OPERATIONS.keys() == {
         "attention_tilings",
         "call_layer",
+        "call_mlp",
         "call_norm",
         "compile_count",
         "moe_step",

@@ -14,7 +14,7 @@ from transformers.models.llama.modeling_llama import LlamaRMSNorm
 from transformers.models.mamba2.modeling_mamba2 import MambaRMSNormGated
 
 import ferrogemm as fg
-from ferrogemm._models import norms
+from ferrogemm._models import fused, norms
 from oracle import assert_same_bits
 from tiny_models import difference, load, tiny
 
@@ -23,7 +23,7 @@ WIDTH, EPS = 64, 1e-3
 
 @pytest.fixture(autouse=True)
 def _on_any_device(monkeypatch):
-    monkeypatch.setattr(norms, "_ALLOWS_CPU", True)
+    monkeypatch.setattr(fused, "ALLOWS_CPU", True)
     with torch.no_grad():
         yield
 
@@ -119,7 +119,7 @@ def test_other_calls_run_the_modules_own_code(device, monkeypatch):
         assert_same_bits(norm(x), MambaRMSNormGated.forward(norm, x))
     with torch.enable_grad():
         assert norm(x).requires_grad
-    monkeypatch.setattr(norms, "_ALLOWS_CPU", False)
+    monkeypatch.setattr(fused, "ALLOWS_CPU", False)
     assert torch.equal(norm(x), own) == (device == "cpu")
 
 

@@ -679,6 +679,13 @@ def gated_delta_net(
 ) -> Tensor:
     """Returns the gated delta rule's results, and updates `states` in place."""
 
+def call_mlp(
+    mlp: torch.nn.Module,
+    args: tuple[object, ...],
+    forward: object | None,
+    layer_forward: object,
+    allows_cpu: bool,
+) -> Tensor | None: ...
 def call_norm(
     norm: torch.nn.Module, args: tuple[object, ...], forward: object, allows_cpu: bool
 ) -> Tensor | None: ...

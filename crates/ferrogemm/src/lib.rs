@@ -59,8 +59,9 @@ pub mod internals {
     pub use crate::ops::gapped::sample::GappedLayer;
     pub use crate::ops::gemm::internals::*;
     pub use crate::ops::indexer::internals::*;
+    pub use crate::ops::linear::gated::GatedLinear;
     pub use crate::ops::linear::rehearsal::rehearse_product;
-    pub use crate::ops::linear::sample::{BlockDiagonalLayer, LinearLayer};
+    pub use crate::ops::linear::sample::{BlockDiagonalLayer, GatedLayer, LinearLayer};
     pub use crate::ops::linear::shared::QuantizedInput;
     pub use crate::ops::moe::internals::*;
     pub use crate::ops::pack_scales::sample::pack_scales_as_engines_do;

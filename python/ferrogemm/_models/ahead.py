@@ -17,8 +17,8 @@ from .._native import Backlog
 from ..nn import Linear, _is_compiling
 from .eager import EagerLayer, is_ours
 from .experts import FrozenExperts
+from .fused import Fused
 from .modules import own_tensors
-from .norms import FusedNorm, rehearse_norm
 from .precision import FLOAT_TYPES
 from .stacks import is_llama4
 
@@ -26,7 +26,7 @@ _TOP_K = "top_k", "num_experts_per_tok", "top_k_experts"
 
 
 def wait_for_kernels(model: Module) -> None:
-    """Returns once the model's frozen layers and norms on a GPU have all their kernels.
+    """Returns once the model's frozen and fused layers on a GPU have all their kernels.
 
     `optimize_model` and `patch_transformers` start compiling those in the background. This call
     adds any that are missing, as after a move, a cast or under autocast, and puts every core to
@@ -96,8 +96,8 @@ def _call_layers(model: Module) -> None:
                 for inputs in _inputs(layer, parent, getattr(layer, "_dtype", usual)):
                     # The class's own method, since hooks should see only real calls.
                     type(layer).forward(layer, *inputs)
-            elif isinstance(layer, FusedNorm) and _is_on_gpu(layer):
-                rehearse_norm(layer, usual)
+            elif isinstance(layer, Fused) and any(map(_is_on_gpu, layer.modules())):
+                layer._rehearse(usual)
 
 
 def _inputs(layer: Any, parent: Module, dtype: torch.dtype) -> Iterator[tuple[Tensor, ...]]:

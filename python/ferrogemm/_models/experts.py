@@ -14,7 +14,7 @@ from torch.nn import Module, Parameter
 from .. import _native
 from .._errors import ArgumentTypeError, InvalidArgumentError, UnsupportedError
 from .._ops.quantize import quantize
-from .gating import moe_options
+from .gating import limits_of, moe_options
 from .linear import linear, without_derivative
 from .precision import BLOCK, FLOAT_TYPES, FP4_TYPES, Precision, frozen_weight, precision_of
 from .repack import repack
@@ -145,7 +145,7 @@ class FrozenExperts(Module):
         has_state = any(child.state_dict() for child in self.children())
         if has_state or self._has_post_norm() or stacks.experts > _MOST_FUSED_EXPERTS:
             return None
-        limits = [value for name, value in vars(original).items() if "limit" in name]
+        limits = limits_of(original)
         return moe_options(self._activate, stacks.shape(stacks.up)[1], stacks.has_gate, limits)
 
     def _has_post_norm(self) -> bool:

@@ -20,6 +20,16 @@ _GATED: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 }
 
 
+def gated(gate: Tensor, up: Tensor, activation: str, clamp: float | None) -> Tensor:
+    if clamp is not None:
+        gate, up = gate.clamp(max=clamp), up.clamp(-clamp, clamp)
+    return _GATED[activation](gate, up)
+
+
+def limits_of(module: object) -> list[object]:
+    return [value for name, value in vars(module).items() if "limit" in name]
+
+
 def moe_options(
     activate: Callable[[Tensor], Tensor], width: int, has_gate: bool, limits: Iterable[object]
 ) -> dict[str, Any] | None:
@@ -31,16 +41,16 @@ def moe_options(
     sample = torch.cat([sizes, -sizes])[order].view(16, width)
     found = activate(sample.clone())
 
-    def fits(expected: Tensor) -> bool:
-        return found.shape == expected.shape and torch.allclose(found, expected, 1e-4, 1e-5)
+    def fits(expected: Tensor, slack: Any = 0) -> bool:
+        allowed = 1e-4 * expected.abs() + 1e-5 + slack
+        return found.shape == expected.shape and bool(((found - expected).abs() <= allowed).all())
 
     if not has_gate:
         return {"activation": "relu2"} if fits(sample.relu().square()) else None
     clamps = [limit for limit in limits if isinstance(limit, (int, float)) and 0 < limit < math.inf]
     for name, clamp, interleaved in itertools.product(_GATED, [None, *clamps], (False, True)):
         gate, up = (sample[:, ::2], sample[:, 1::2]) if interleaved else sample.chunk(2, -1)
-        if clamp is not None:
-            gate, up = gate.clamp(max=clamp), up.clamp(-clamp, clamp)
-        if fits(_GATED[name](gate, up)):
+        # Ways to compute a GELU differ in its tail, which an up magnifies.
+        if fits(gated(gate, up, name, clamp), 2e-6 * up.abs().clamp(max=clamp or math.inf)):
             return {"activation": name, "clamp": clamp and float(clamp), "interleaved": interleaved}
     return None

@@ -2,12 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
-import functools
-import inspect
 import itertools
-import warnings
 from typing import Any, NamedTuple
 
 import torch
@@ -15,14 +11,9 @@ from torch import Tensor
 from torch.nn import Module
 
 from .. import _native
-from .eager import EagerLayer, _is_compiling, may_skip_torch
-from .experts import FrozenExperts
+from . import fused
+from .fused import LEADING_AXES, Fused, options_of, snapshot
 from .precision import FLOAT_TYPES
-
-# Only tests allow it. On the CPU, torch's few calls are no burden.
-_ALLOWS_CPU = False
-_BOOKKEEPING = {*vars(Module()), "forward", "_old_forward", "_hf_hook", "_is_hf_initialized"}
-_LEADING_AXES = (), (6,), (2, 3), (1, 2, 3), (2, 1, 3, 2)
 
 
 class Formula(NamedTuple):
@@ -37,123 +28,36 @@ class Formula(NamedTuple):
     types: frozenset[tuple[torch.dtype, torch.dtype]]
 
 
-class FusedNorm(Module):
-    """Comes before a norm's own class, in a subclass of the same name."""
-
-    _unfused: Any
-    _tried_forward: Any
+class FusedNorm(Fused):
     _formula: Formula
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if may_skip_torch(kwargs) and self._unfused.forward is self._tried_forward:
-            output = _native.call_norm(self, args, _FORWARD, _ALLOWS_CPU)
-            if output is not None:
-                return output
-        return super().__call__(*args, **kwargs)
+    def _call_natively(self, args: tuple[Any, ...], forward: Any) -> Tensor | None:
+        return _native.call_norm(self, args, forward, fused.ALLOWS_CPU)
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        # A hook or a wrapper may hold this method from before the fusing ended.
-        if not isinstance(self, FusedNorm):
-            return type(self).forward(self, *args, **kwargs)
-        if not (kwargs or _is_compiling()) and self._unfused.forward is self._tried_forward:
-            output = _native.call_norm(self, args, None, _ALLOWS_CPU)
-            if output is not None:
-                return output
-        return super().forward(*args, **kwargs)
+    def _reads_anew(self, name: str) -> bool:
+        return name in ("weight", self._formula.eps_name)
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        """The trial says nothing of other options than those that it saw."""
-        formula = vars(self).get("_formula")
-        is_known = formula is None or name in _BOOKKEEPING or name in ("weight", formula.eps_name)
-        is_changed = not is_known and vars(self).get(name, self) is not value
-        super().__setattr__(name, value)
-        if is_changed:
-            _unfuse(self)
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        """pickle would find the unfused class under this one's name."""
-        tried = _identity(self._tried_forward)
-        return _blank, (self._unfused, tried), super().__reduce_ex__(protocol)[2]
+    def _rehearse(self, usual: torch.dtype) -> None:
+        weight: Any = self.weight
+        # Some models keep their hidden states in FP32.
+        for dtype in {usual, weight.dtype, torch.float32} if "_formula" in vars(self) else ():
+            row = torch.zeros(1, self._formula.width, dtype=dtype, device=weight.device)
+            self._call_natively((row,), None)
 
 
-_FORWARD = FusedNorm.forward
+def is_candidate(module: Any) -> bool:
+    """It holds one vector."""
+    tables = module._parameters, module._buffers, module._modules
+    held = [value for table in tables for value in table.values() if value is not None]
+    weight = module._parameters.get("weight")
+    is_vector = type(weight) is torch.nn.Parameter and weight.ndim == 1 and len(weight) > 1
+    return len(held) == 1 and is_vector
 
 
-def fuse_norms(model: Module, is_wanted: bool = True) -> None:
-    """Only among quantized layers, since a model without any is saved and loaded as a plain one."""
-    known: dict[object, Formula | None] = {}
-    is_quantized = any(map(_is_quantized, model.modules()))
-    for module in model.modules():
-        if not is_wanted:
-            _unfuse(module)
-        elif is_quantized and _is_candidate(module):
-            options = [(name, _fingerprint(value)) for name, value in _options(module).items()]
-            key = type(module), module.weight.shape, *options
-            if key not in known:
-                known[key] = _formula_of(module)
-            if formula := known[key]:
-                vars(module)["_formula"] = formula
-                unfused: Any = type(module)
-                _change_class(module, _fused_class(unfused, unfused.forward))
-
-
-def rehearse_norm(norm: Any, usual: torch.dtype) -> None:
-    """Its native calls alone. Some models keep their hidden states in FP32."""
-    for dtype in {usual, norm.weight.dtype, torch.float32} if "_formula" in vars(norm) else ():
-        row = torch.zeros(1, norm._formula.width, dtype=dtype, device=norm.weight.device)
-        _native.call_norm(norm, (row,), None, _ALLOWS_CPU)
-
-
-def _is_quantized(module: Module) -> bool:
-    if isinstance(module, FrozenExperts):
-        return module.precision(module.stacks.up) != "bf16"
-    return isinstance(module, EagerLayer)
-
-
-def _is_candidate(module: Any) -> bool:
-    """It holds one vector, and calling it runs the `forward` of its class."""
-    held = [
-        (name, value)
-        for table in (module._parameters, module._buffers, module._modules)
-        for name, value in table.items()
-        if value is not None
-    ]
-    weight, kind = module._parameters.get("weight"), type(module)
-    forward = vars(module).get("_old_forward", module.forward)
-    return (
-        len(held) == 1
-        and type(weight) is torch.nn.Parameter
-        and weight.ndim == 1
-        and len(weight) > 1
-        and kind.__call__ is Module.__call__
-        and inspect.isfunction(kind.forward)
-        and getattr(forward, "__func__", None) is kind.forward
-    )
-
-
-def _options(module: Module) -> dict[str, Any]:
-    return {name: value for name, value in vars(module).items() if name not in _BOOKKEEPING}
-
-
-def _fingerprint(value: object) -> object:
-    is_plain = isinstance(value, (bool, int, float, str, tuple))
-    return repr(value) if is_plain else id(value)
-
-
-def _formula_of(module: Module) -> Formula | None:
-    names = [name for name, it in _options(module).items() if "eps" in name and type(it) is float]
-    with contextlib.ExitStack() as stack:
-        for context in (
-            torch.no_grad(),
-            torch.device("cpu"),
-            torch.autocast("cpu", enabled=False),
-            torch.random.fork_rng(devices=[]),
-            warnings.catch_warnings(),
-        ):
-            stack.enter_context(context)
-        warnings.simplefilter("ignore")
-        trials = (_Trial(module, name, offset) for name in names for offset in (0.0, 1.0))
-        return next(filter(None, (trial.formula() for trial in trials)), None)
+def formula_of(module: Module) -> Formula | None:
+    names = [name for name, it in options_of(module).items() if "eps" in name and type(it) is float]
+    trials = (_Trial(module, name, offset) for name in names for offset in (0.0, 1.0))
+    return next(filter(None, (trial.formula() for trial in trials)), None)
 
 
 class _Trial:
@@ -167,7 +71,7 @@ class _Trial:
     def formula(self) -> Formula | None:
         # FP32 shows the rule. The rest show the result's type, and any overflow on the way.
         exact = torch.float32
-        inputs = (self.rows(axes) for axes in _LEADING_AXES)
+        inputs = (self.rows(axes) for axes in LEADING_AXES)
         if not (
             all(self.result(x, exact, self.eps) is not None for x in inputs)
             and self.result(self.rows((6,)), exact, 0.25, training=True) is not None
@@ -211,7 +115,7 @@ class _Trial:
         twin, given = copy.copy(self.module), x.clone()
         parameters = {**twin._parameters, "weight": torch.nn.Parameter(weight)}
         vars(twin).update({self.eps_name: eps}, _parameters=parameters, training=training)
-        before = {name: id(value) for name, value in vars(twin).items()}
+        before = snapshot(twin)
         try:
             result = type(twin).forward(twin, given)
         except Exception:
@@ -225,40 +129,6 @@ class _Trial:
                 result.double(), exact, 1.5 * limits.eps + 2e-6, 16 * limits.eps * limits.tiny, True
             )
             and torch.allclose(given, x, 0, 0, equal_nan=True)
-            and before == {name: id(value) for name, value in vars(twin).items()}
+            and before == snapshot(twin)
         )
         return result if is_same else None
-
-
-@functools.cache
-def _fused_class(unfused: type, forward: Any) -> Any:
-    names = {name: getattr(unfused, name) for name in ("__module__", "__qualname__", "__doc__")}
-    members = {"_unfused": unfused, "_tried_forward": staticmethod(forward)}
-    return type(unfused.__name__, (FusedNorm, unfused), names | members)
-
-
-def _identity(forward: Any) -> tuple[str, bytes]:
-    return forward.__qualname__, forward.__code__.co_code
-
-
-def _blank(unfused: Any, tried: tuple[str, bytes]) -> Any:
-    """Pickles hold this name, and `Formula`'s. The formula holds only for the tried `forward`."""
-    is_tried = inspect.isfunction(unfused.forward) and _identity(unfused.forward) == tried
-    return object.__new__(_fused_class(unfused, unfused.forward) if is_tried else unfused)
-
-
-def _unfuse(module: Module) -> None:
-    """A further subclass, as of a parametrization, stays and only loses its formula."""
-    if isinstance(module, FusedNorm):
-        vars(module).pop("_formula", None)
-        if "_unfused" in vars(type(module)):
-            _change_class(module, module._unfused)
-
-
-def _change_class(module: Module, kind: Any) -> None:
-    old = type(module).forward
-    object.__setattr__(module, "__class__", kind)
-    # accelerate keeps the method that it wraps, and leaves it behind when its hook is removed.
-    for name in ("forward", "_old_forward"):
-        if getattr(vars(module).get(name), "__func__", None) is old:
-            vars(module)[name] = kind.forward.__get__(module)

@@ -19,6 +19,7 @@ from .ahead import compile_ahead
 from .choice import choose
 from .eager import share_inputs
 from .experts import FrozenExperts, frozen_stack
+from .fusing import fuse_modules
 from .modules import (
     identity,
     is_linear,
@@ -26,7 +27,6 @@ from .modules import (
     master_matrix,
     own_tensors,
 )
-from .norms import fuse_norms
 from .policy import Policy, as_policy
 from .precision import Precision, frozen_weight
 from .report import LayerReport, ModelReport
@@ -39,7 +39,7 @@ def optimize_model(model: Module, config: Policy | Mapping[str, Any] | str = "fp
 
     `config` is a `Policy`, a mapping of its fields, or just a precision. Embeddings are left
     alone, and so are routers, the output head and tied weights unless an override picks them.
-    RMSNorm modules keep their weights, and on a GPU run as one kernel.
+    On a GPU, each RMSNorm module runs as one kernel, and so does a gated MLP's activation.
     The report says what became of each layer. A wrong `config` changes nothing.
     """
     if not isinstance(model, Module):
@@ -58,7 +58,7 @@ def optimize_model(model: Module, config: Policy | Mapping[str, Any] | str = "fp
             rows[name] = LayerReport(name, precision, error, before[name], 0, skipped)
     _leave_fused_paths(model)
     share_inputs(model)
-    fuse_norms(model, policy.fuse_norms and not policy.training)
+    fuse_modules(model, policy.fuse_norms and not policy.training)
     if any(isinstance(module, (FrozenLinear, FrozenExperts)) for module in model.modules()):
         _prepare_saving(model)
     compile_ahead(model)

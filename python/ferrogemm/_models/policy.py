@@ -17,7 +17,7 @@ class Policy:
 
     The keys of `overrides` are patterns, such as "layers.0", "*.down_proj" or "re:.*\\\\.mlp", and
     the last one that matches counts. With `training`, layers keep their master weights.
-    Otherwise RMSNorm modules run as one kernel on a GPU, unless `fuse_norms` is false.
+    Otherwise RMSNorm modules and gated MLPs are fused on a GPU, unless `fuse_norms` is false.
     """
 
     precision: Precision | None = "fp8"

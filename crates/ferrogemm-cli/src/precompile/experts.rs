@@ -137,24 +137,33 @@ pub fn layers(
     Ok(layers)
 }
 
-/// None if `moe` lacks the model's activation.
-fn variants(config: &Config, model: &Model, experts: FeedForward) -> Vec<MoeVariant> {
+/// The model's activation if the library has it, and whether its layers clamp.
+pub fn activation(config: &Config, is_gated: bool) -> Option<(&'static str, &'static [bool])> {
     let is_oai = config.is("gpt_oss") || config.get("swiglu_alpha").is_some();
     let name = config.text(&["mlp_hidden_act", "hidden_activation", "hidden_act"]);
-    let activation = match (name.unwrap_or("silu"), experts.is_gated()) {
+    let activation = match (name.unwrap_or("silu"), is_gated) {
         ("relu2", false) => "relu2",
         (name, true) if is_oai || name == "swigluoai" => "swiglu_oai",
         ("silu" | "swish" | "swiglu", true) => "swiglu",
         ("gelu", true) => "geglu",
         ("gelu_pytorch_tanh" | "gelu_new", true) => "geglu_tanh",
         ("situ", true) => "situ",
-        _ => return Vec::new(),
+        _ => return None,
     };
     let has_limit = config.get("swiglu_limit").and_then(|limit| limit.as_f64()) > Some(0.0);
     let clamps: &[bool] = match config.get("swiglu_limits") {
         // Each layer has its own, or none.
         Some(_) => &[false, true],
-        None => &[has_limit || activation == "swiglu_oai" || config.is(DEEPSEEK_V4)],
+        None if has_limit || activation == "swiglu_oai" || config.is(DEEPSEEK_V4) => &[true],
+        None => &[false],
+    };
+    Some((activation, clamps))
+}
+
+/// None if `moe` lacks the model's activation.
+fn variants(config: &Config, model: &Model, experts: FeedForward) -> Vec<MoeVariant> {
+    let Some((activation, clamps)) = activation(config, experts.is_gated()) else {
+        return Vec::new();
     };
     let float = match experts.gate_up.kind.inputs[0] {
         Input::Plain(dtype) => dtype,

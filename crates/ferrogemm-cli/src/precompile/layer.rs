@@ -4,9 +4,9 @@ use std::fmt;
 use std::str::FromStr;
 
 use ferrogemm::internals::{
-    AttentionForm, AttentionLayer, BlockDiagonalLayer, DeltaNetLayer, GappedLayer, GemmLayer,
-    IndexerLayer, LinearLayer, MoeLayer, MoeVariant, NormLayer, PrenormLayer, ProductKind, Rig,
-    RouteLayer, RouteScores, pack_scales_as_engines_do,
+    AttentionForm, AttentionLayer, BlockDiagonalLayer, DeltaNetLayer, GappedLayer, GatedLayer,
+    GemmLayer, IndexerLayer, LinearLayer, MoeLayer, MoeVariant, NormLayer, PrenormLayer,
+    ProductKind, Rig, RouteLayer, RouteScores, pack_scales_as_engines_do,
 };
 use ferrogemm::{DType, Result, Stream};
 
@@ -52,6 +52,7 @@ pub enum Layer {
     DeltaNet(DeltaNetLayer),
     Prenorm(PrenormLayer),
     Norm(NormLayer),
+    Gated(GatedLayer),
 }
 
 impl Layer {
@@ -81,6 +82,7 @@ impl Layer {
             Self::Attention(_) | Self::DeltaNet(_) => (6, None),
             Self::Prenorm(_) => (7, None),
             Self::Norm(_) => (8, None),
+            Self::Gated(_) => (9, None),
         };
         (place, self.to_string(), format!("{self:?}"))
     }
@@ -94,6 +96,7 @@ impl Layer {
                 | Self::DeltaNet(_)
                 | Self::Prenorm(_)
                 | Self::Norm(_)
+                | Self::Gated(_)
         )
     }
 
@@ -120,6 +123,7 @@ impl Layer {
             Self::DeltaNet(layer) => layer.call(rig),
             Self::Prenorm(layer) => layer.call(rig),
             Self::Norm(layer) => layer.call(rig),
+            Self::Gated(layer) => layer.call(rig),
         }
     }
 }
@@ -211,6 +215,10 @@ impl fmt::Display for Layer {
             Self::Norm(NormLayer { width, float }) => {
                 write!(formatter, "rms_norm of {width}")?;
                 vec![of_float(float)]
+            }
+            Self::Gated(GatedLayer { down, activation, clamps }) => {
+                write!(formatter, "{activation} into {}", Self::Linear(down))?;
+                vec![when(clamps, "clamped")]
             }
         };
         options.iter().flatten().try_for_each(|option| write!(formatter, ", {option}"))

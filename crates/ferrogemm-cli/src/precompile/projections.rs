@@ -2,10 +2,13 @@
 //! engines do it.
 
 use ferrogemm::DType;
-use ferrogemm::internals::{BlockDiagonalLayer, GappedLayer, LinearLayer, ProductKind};
+use ferrogemm::internals::{
+    BlockDiagonalLayer, GappedLayer, GatedLayer, Input, LinearLayer, ProductKind,
+};
 
 use super::architecture::Heads;
 use super::config::Config;
+use super::experts::{DOWNS, activation};
 use super::layer::{LARGEST_SIZE, Layer, Weights, plain_linear};
 use super::matrix::{Matrix, Module};
 use crate::Result;
@@ -108,7 +111,29 @@ impl Projections<'_> {
                 self.add_shares(&parts, degree, &mut layers)?;
             }
         }
+        if parallelism == Parallelism::NONE {
+            layers.extend(self.gated());
+        }
         Ok(layers)
+    }
+
+    /// What a gated MLP adds if transformers' module is fused, which takes quantized weights.
+    fn gated(&self) -> Vec<Layer> {
+        let find = |names: &[&str]| {
+            let matrix = names.iter().find_map(|&name| self.module.get(name));
+            matrix
+                .filter(|it| it.experts.is_none() && matches!(it.kind.inputs[1], Input::Scaled(_)))
+        };
+        let (Some(_), Some(&Matrix { kind, shape, bias, .. }), Some((activation, clamps))) = (
+            find(&["gate_proj", "w1", "gate_up_proj"]),
+            find(&DOWNS),
+            activation(self.config, true),
+        ) else {
+            return Vec::new();
+        };
+        let down = LinearLayer { float: self.float, bias, ..plain_linear(kind, shape) };
+        let layers = clamps.iter().map(|&clamps| GatedLayer { down, activation, clamps });
+        layers.filter(|_| LinearLayer::takes(kind)).map(Layer::Gated).collect()
     }
 
     /// The projections in each product. A model on one device also runs as transformers has it, unjoined.

@@ -5,14 +5,15 @@ use std::sync::Arc;
 
 use fastrand::Rng;
 use ferrogemm::internals::{
-    AttentionForm, AttentionLayer, BlockDiagonalLayer, DeltaNetLayer, GappedLayer, GemmLayer,
-    KernelSpec, LinearLayer, MoeLayer, MoeVariant, NormLayer, PrenormLayer, ProductKind,
-    RecordedKernel, Recorder, RouteLayer, RouteScores, SharedExpertLayer,
+    AttentionForm, AttentionLayer, BlockDiagonalLayer, DeltaNetLayer, GappedLayer, GatedLayer,
+    GatedLinear, GemmLayer, KernelSpec, LinearLayer, MoeLayer, MoeVariant, NormLayer, Operation,
+    PrenormLayer, ProductKind, RecordedKernel, Recorder, RouteLayer, RouteScores,
+    SharedExpertLayer,
 };
 use ferrogemm::{
-    Attention, Causal, DType, DeltaGates, Device, DeviceSpec, Einsum, Format, GappedGemm,
-    GatedDeltaNet, LatentAttention, Linear, Moe, Operand, PageTable, PagedAttention, PrenormGemm,
-    Result, RmsNorm, Route, Settings, Stream, Tensor, TensorMut,
+    Activation, Attention, Causal, DType, DeltaGates, Device, DeviceSpec, Einsum, Format,
+    GappedGemm, GatedDeltaNet, LatentAttention, Linear, Moe, Operand, PageTable, PagedAttention,
+    PrenormGemm, Result, RmsNorm, Route, Settings, Stream, Tensor, TensorMut,
 };
 
 use super::kernels;
@@ -80,17 +81,26 @@ fn assert_covered(
     counts: impl IntoIterator<Item = usize>,
     call: impl Fn(&Stream, usize) -> Result<()>,
 ) {
+    assert_all_covered(&[layer], gpu, most, counts, call);
+}
+
+fn assert_all_covered(
+    layers: &[Layer],
+    gpu: &str,
+    most: usize,
+    counts: impl IntoIterator<Item = usize>,
+    call: impl Fn(&Stream, usize) -> Result<()>,
+) {
     let device = DeviceSpec::named(gpu).unwrap();
     let in_order = |count, turn: kernels::Turn<'_>| (0..count).try_for_each(turn);
-    let listed =
-        kernels::needed(&[layer], &device, &[Settings::default()], most, in_order).unwrap();
+    let listed = kernels::needed(layers, &device, &[Settings::default()], most, in_order).unwrap();
     let recorder = Arc::new(Recorder::default());
     let stream = recorder.stream(device);
     counts.into_iter().try_for_each(|m| call(&stream, m)).unwrap();
     let used = recorder.kernels();
     let missing = used.iter().filter(|kernel| !listed.contains(kernel)).map(RecordedKernel::name);
     assert!(!used.is_empty());
-    assert_eq!(Vec::from_iter(missing), [""; 0], "{layer} on {gpu}");
+    assert_eq!(Vec::from_iter(missing), [""; 0], "{} on {gpu}", layers[0]);
 }
 
 fn assert_linear_covered(random: &mut Rng, name: &str, gpu: &str, most: usize) {
@@ -366,6 +376,23 @@ fn the_projections_of_latent_and_compressed_attention() {
         assert_covered(batched, gpu, 70, 1..=70, |stream, m| {
             let call = Einsum::new("bhr,hdr->bhd", tokens(&[m, 8]), weights(&[8]))?;
             call.run(stream, memory.output(DType::BF16, &[m, 8, n]))
+        });
+    }
+}
+
+#[test]
+fn gated_mlps_of_any_tokens() {
+    let (memory, float, shape @ [n, k]) = (Addresses::default(), DType::BF16, [1024, 3072]);
+    for format in [Format::FP8_BLOCK, Format::NVFP4].map(Some) {
+        let down =
+            LinearLayer { bias: Some(float), ..plain_linear(usual_kind(format, float), shape) };
+        let gated = Layer::Gated(GatedLayer { down, activation: "swiglu", clamps: false });
+        let weights = memory.weights(format, float, &[], shape);
+        assert_all_covered(&[gated, Layer::Linear(down)], GPUS[0], 70, 1..=70, |stream, m| {
+            let [gate, up] = memory.tensor(float, &[m, 2 * k]).halves().unwrap();
+            let linear = Linear::new(gate, weights).bias(memory.tensor(float, &[n]));
+            GatedLinear { linear, up, activation: Activation::SwiGlu, limit: None }
+                .dispatch(stream, [memory.output(float, &[m, n])])
         });
     }
 }

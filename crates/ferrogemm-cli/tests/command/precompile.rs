@@ -220,6 +220,7 @@ fn models_unlike_llama_give_their_own_layers() {
                 "fp8_fp4 16x4096x2048",
                 &format!("{moe} 2048, mxfp4, clamped"),
                 "route among 16 experts by sqrtsoftplus, already chosen",
+                "swiglu into linear fp8 4096x12288, clamped",
                 "prenorm 24x16384",
                 "prenorm 4x16384",
                 "rms_norm of 1024",

@@ -34,6 +34,7 @@ operations! {
     activate { activate }
     route { route }
     sampling { sample }
+    mlp { call_mlp }
     moe { moe, moe_step }
     sublayer { sublayer }
     attention { attention, paged_attention, mla_attention, sparse_attention, attention_tilings }

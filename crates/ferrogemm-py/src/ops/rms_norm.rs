@@ -6,6 +6,7 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyFloat, PyTuple};
 
+use super::layer::or_general_path;
 use crate::call::{Call, Gradients, Object};
 use crate::error::Result;
 use crate::format::Format;
@@ -63,16 +64,7 @@ pub fn call_norm<'py>(
 ) -> Result<Option<Object<'py>>> {
     let py = norm.py();
     let (torch, norm) = (Torch::get(py)?, Module::new(norm)?);
-    if args.len() != 1 || !forward.map_or(Ok(true), |forward| norm.only_calls(torch, forward))? {
-        return Ok(None);
-    }
-    let input = args.get_item(0)?;
-    if !torch.is_plain_tensor(&input)
-        || !(allows_cpu || input.getattr(intern!(py, "is_cuda"))?.is_truthy()?)
-        || torch.is_casting_or_tracing(py)?
-    {
-        return Ok(None);
-    }
+    let Some(input) = norm.fused_input(torch, args, forward, allows_cpu)? else { return Ok(None) };
     let (Some(formula), Some(weight)) =
         (norm.own(intern!(py, "_formula"))?, norm.parameter(intern!(py, "weight"))?)
     else {
@@ -86,7 +78,7 @@ pub fn call_norm<'py>(
     if !types.contains((input.getattr(dtype)?, weight.getattr(dtype)?))? {
         return Ok(None);
     }
-    let result = Call::with(py, None, Gradients::Refuse, |call| {
+    or_general_path(py, |call| {
         if call.refuses(&weight)? || call.refuses(&input)? {
             return Ok(None);
         }
@@ -104,6 +96,5 @@ pub fn call_norm<'py>(
         let out = call.writable("out", &y)?;
         call.on_stream(|stream| norm.dispatch(stream, [out]))?;
         Ok(Some(y))
-    });
-    result.or_else(|failure| if failure.blames_argument(py) { Ok(None) } else { Err(failure) })
+    })
 }

@@ -2,7 +2,7 @@
 
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyString};
+use pyo3::types::{PyDict, PyString, PyTuple};
 
 use super::Torch;
 use crate::call::Object;
@@ -57,6 +57,38 @@ impl<'a, 'py> Module<'a, 'py> {
             None => self.parameter(name),
             buffer => Ok(buffer),
         }
+    }
+
+    /// Its direct submodules by name, of which some may be `None`.
+    pub fn children(&self) -> PyResult<Option<Bound<'py, PyDict>>> {
+        Ok(self.own(intern!(self.py(), "_modules"))?.and_then(|table| table.cast_into().ok()))
+    }
+
+    /// Whether it has `count` attributes, with these very `options` or equal ones among them.
+    pub fn has_attributes(&self, count: usize, options: &Bound<'py, PyDict>) -> bool {
+        let holds = |(name, value): (Object<'py>, Object<'py>)| matches!(self.attributes.get_item(name), Ok(Some(own)) if own.is(&value) || own.eq(&value).unwrap_or(false));
+        self.attributes.len() == count && options.iter().all(holds)
+    }
+
+    /// The one argument of a call that a kernel may stand in for. With a `forward`, that is a call
+    /// of the module itself, which must come down to that method.
+    pub fn fused_input(
+        &self,
+        torch: &Torch,
+        args: &Bound<'py, PyTuple>,
+        forward: Option<&Object<'py>>,
+        allows_cpu: bool,
+    ) -> PyResult<Option<Object<'py>>> {
+        if args.len() != 1
+            || !forward.map_or(Ok(true), |forward| self.only_calls(torch, forward))?
+        {
+            return Ok(None);
+        }
+        let (py, input) = (self.py(), args.get_item(0)?);
+        let is_usual = torch.is_plain_tensor(&input)
+            && (allows_cpu || input.getattr(intern!(py, "is_cuda"))?.is_truthy()?)
+            && !torch.is_casting_or_tracing(py)?;
+        Ok(is_usual.then_some(input))
     }
 
     fn entry(&self, table: &Object<'py>, name: &Object<'py>) -> PyResult<Option<Object<'py>>> {

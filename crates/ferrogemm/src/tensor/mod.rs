@@ -181,6 +181,16 @@ impl<'a> Tensor<'a> {
         Some(Self { layout: self.layout.as_matrix()?, ..self })
     }
 
+    /// The left and the right half of a matrix with an even number of columns.
+    #[doc(hidden)]
+    pub fn halves(self) -> Option<[Self; 2]> {
+        let (&[rows, cols], &[_, step]) = (self.shape(), self.strides()) else { return None };
+        let layout = Layout::new(&[rows, cols / 2], self.strides()).ok()?;
+        let skipped = if rows == 0 { 0 } else { cols / 2 * step * self.dtype.size() };
+        let half = |address| Self { address, layout, capacity: 0, ..self };
+        cols.is_multiple_of(2).then(|| [self.address, self.address + skipped as u64].map(half))
+    }
+
     pub(crate) fn name_or(&self, usual: &'static str) -> &'static str {
         self.name.unwrap_or(usual)
     }

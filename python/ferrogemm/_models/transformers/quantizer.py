@@ -16,7 +16,7 @@ from ..ahead import compile_ahead
 from ..checkpoint import Checkpoint
 from ..eager import share_inputs
 from ..experts import FrozenExperts
-from ..norms import fuse_norms
+from ..fusing import fuse_modules
 from .arriving import QuantizeOnArrival
 from .layers import FP8Linear, LoadedLinear
 from .placement import Placement, place
@@ -88,7 +88,7 @@ class Quantizer(HfQuantizer):
             if isinstance(module, (FP8Linear, LoadedLinear, FrozenExperts)):
                 module.requires_grad_(False)
         share_inputs(model)
-        fuse_norms(model, self.fuses_norms)
+        fuse_modules(model, self.fuses_norms)
         give_quantizers(model, self.quantization_config.stated)
         compile_ahead(model)
         return model

@@ -70,7 +70,7 @@ impl<'a> Activate<'a> {
         QuantizedActivate(self, format)
     }
 
-    fn checked_shape(&self, device: Device) -> Result<[usize; 3]> {
+    pub(crate) fn checked_shape(&self, device: Device) -> Result<[usize; 3]> {
         let Self { gate, up, activation, limit } = self;
         check::input("gate", gate, device, check::FLOATS)?;
         let shape = check::matrix_stack("gate", gate)?;
@@ -83,7 +83,12 @@ impl<'a> Activate<'a> {
         Ok(shape)
     }
 
-    fn job(&self, shape: [usize; 3], out: Matrices, scales: Option<Matrices>) -> Activating {
+    pub(crate) fn job(
+        &self,
+        shape: [usize; 3],
+        out: Matrices,
+        scales: Option<Matrices>,
+    ) -> Activating {
         let Self { ref gate, ref up, activation, limit } = *self;
         Activating {
             shape,

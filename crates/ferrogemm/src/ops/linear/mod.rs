@@ -1,5 +1,6 @@
 //! A linear layer: activations are quantized to suit the weight, then multiplied by it.
 
+pub(crate) mod gated;
 pub(crate) mod rehearsal;
 pub(crate) mod sample;
 pub(crate) mod shared;

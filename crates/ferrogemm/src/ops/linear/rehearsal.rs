@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::Linear;
+use super::gated::GatedLinear;
 use crate::op::rehearsal::{LayerCall, Placeholders, activations, note, record, with_tokens};
 use crate::ops::gemm::GemmJob;
 use crate::{DType, Gemm, GroupedGemm, Operand, Result, RowGroups, Stream, Tensor};
@@ -12,16 +13,39 @@ pub(super) struct LinearCall(Linear<'static>, DType);
 
 impl LinearCall {
     pub fn new(call: &Linear<'_>, out: DType) -> Self {
-        let place = &mut Placeholders::default();
-        let (x, weight) = (place.operand(call.x), place.operand(call.weight));
-        let bias = call.bias.map(|bias| place.tensor(bias));
-        Self(Linear { x, weight, bias, activation_format: call.activation_format }, out)
+        Self(placed(call, &mut Placeholders::default()), out)
     }
+}
+
+fn placed(call: &Linear<'_>, place: &mut Placeholders) -> Linear<'static> {
+    let (x, weight) = (place.operand(call.x), place.operand(call.weight));
+    let bias = call.bias.map(|bias| place.tensor(bias));
+    Linear { x, weight, bias, activation_format: call.activation_format }
 }
 
 impl LayerCall for LinearCall {
     unsafe fn make(&self, stream: &Stream, tokens: usize) -> Result<()> {
         let call = Linear { x: activations(self.0.x, tokens)?, ..self.0 };
+        // SAFETY: passed on from the caller.
+        unsafe { record(&call, stream, self.1) }
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct GatedCall(GatedLinear<'static>, DType);
+
+impl GatedCall {
+    pub fn new(call: &GatedLinear<'_>, out: DType) -> Self {
+        let place = &mut Placeholders::default();
+        let (linear, up) = (placed(&call.linear, place), place.tensor(call.up));
+        Self(GatedLinear { linear, up, activation: call.activation, limit: call.limit }, out)
+    }
+}
+
+impl LayerCall for GatedCall {
+    unsafe fn make(&self, stream: &Stream, tokens: usize) -> Result<()> {
+        let linear = Linear { x: activations(self.0.linear.x, tokens)?, ..self.0.linear };
+        let call = GatedLinear { linear, up: with_tokens(self.0.up, tokens)?, ..self.0 };
         // SAFETY: passed on from the caller.
         unsafe { record(&call, stream, self.1) }
     }

@@ -1,7 +1,9 @@
 //! Sample calls of a linear layer.
 
 use super::Linear;
+use super::gated::GatedLinear;
 use crate::DType::{self, BF16, F32};
+use crate::ops::gemm::MOST_QUANTIZED_TOKENS;
 use crate::ops::gemm::internals::{Input, ProductKind};
 use crate::ops::gemm::sample::{Arrays, arrays, operand};
 use crate::sample::{Array, Rig, Sample};
@@ -46,14 +48,46 @@ impl LinearLayer {
 
     /// The call for `m` tokens.
     pub fn call(self, rig: &mut Rig, m: usize) -> Result<()> {
+        self.with_call(rig, m, |rig, layer| rig.run_as(&layer, self.float))
+    }
+
+    fn with_call(
+        self,
+        rig: &mut Rig,
+        m: usize,
+        run: impl FnOnce(&mut Rig, Linear<'_>) -> Result<()>,
+    ) -> Result<()> {
         let Self { kind, shape, float, bias, is_transposed } = self;
         let (x_type, activation_format) = input_of(kind, float);
         let x = rig.reals(x_type, &[m, shape[1]])?;
         let weights = LayerWeights::new(rig, kind, &[], shape, is_transposed)?;
         let bias = bias.map(|dtype| rig.reals(dtype, &shape[..1])).transpose()?;
         let bias = bias.as_ref().map(Array::view);
-        let layer = Linear { bias, activation_format, ..Linear::new(x.view(), weights.operand()) };
-        rig.run_as(&layer, float)
+        run(rig, Linear { bias, activation_format, ..Linear::new(x.view(), weights.operand()) })
+    }
+}
+
+/// A gated MLP's activation and down projection, as a fused model runs them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct GatedLayer {
+    /// The projection.
+    pub down: LinearLayer,
+    /// The name of an [`Activation`](crate::Activation).
+    pub activation: &'static str,
+    /// Whether gates and ups are clamped first.
+    pub clamps: bool,
+}
+
+impl GatedLayer {
+    /// Calls that need all the kernels that the projection by itself does not.
+    pub fn call(self, rig: &mut Rig) -> Result<()> {
+        let (activation, limit) = (self.activation.parse()?, self.clamps.then_some(3.0));
+        (1..=MOST_QUANTIZED_TOKENS + 1).try_for_each(|m| {
+            self.down.with_call(rig, m, |rig, linear| {
+                let gated = GatedLinear { linear, up: linear.x.values, activation, limit };
+                rig.run_as(&gated, self.down.float)
+            })
+        })
     }
 }
 
