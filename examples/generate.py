@@ -116,6 +116,7 @@ class Model:
         self.heads = config["num_attention_heads"]
         self.kv_heads = config.get("num_key_value_heads") or self.heads
         self.head_size = config.get("head_dim") or config["hidden_size"] // self.heads
+        require(self.head_size <= 256, "heads of at most 256")
         table = rope_table(config, self.head_size, pages * PAGE)
 
         self.embedding = loader.take("model.embed_tokens")

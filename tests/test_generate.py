@@ -188,6 +188,7 @@ def test_the_older_form_of_rope_scaling(run, tiny_folder, tmp_path):
         ({"partial_rotary_factor": 0.5}, "whole heads"),
         ({"model_type": "llama"}, "without model.layers.0.self_attn.k_norm"),
         ({"num_hidden_layers": 3}, "a tensor model.layers.2"),
+        ({"head_dim": 10**12}, "heads of at most"),
         ({"num_key_value_heads": 1}, "sizes in the config"),
     ],
 )

@@ -44,6 +44,7 @@ impl Config {
         let count = |name| number(&json, name).map(|number| number.ceil() as usize);
         let (hidden, heads) = (count("hidden_size")?, count("num_attention_heads")?);
         let head_size = count("head_dim").unwrap_or(hidden / heads);
+        require(head_size <= 256, "heads of at most 256")?;
         let ends = &json["eos_token_id"];
         let ends = ends.as_array().map_or(std::slice::from_ref(ends), Vec::as_slice);
         Ok(Self {

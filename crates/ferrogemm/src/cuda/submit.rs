@@ -111,6 +111,19 @@ impl Stream {
         }
     }
 
+    /// As [`Stream::submit`], for `work` that no graph can hold.
+    pub(crate) fn submit_once<Checked>(
+        &self,
+        action: &str,
+        validate: impl FnOnce() -> Result<Checked>,
+        work: impl FnOnce(Checked) -> Result<()>,
+    ) -> Result<()> {
+        self.refuse_capture(action)?;
+        let (checked, noted) = (origin::watch(validate).0, Noted::take());
+        let checked = checked?;
+        self.run_now(&noted.0, || work(checked))
+    }
+
     /// As [`Stream::submit`], for `work` on one buffer that no graph can hold.
     pub(super) fn submit_uncaptured(
         &self,

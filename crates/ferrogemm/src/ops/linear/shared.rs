@@ -54,21 +54,22 @@ impl Linear<'_> {
         out: TensorMut<'_>,
         kept: &mut Option<QuantizedInput>,
     ) -> Result<()> {
-        stream.refuse_capture("share a quantized input")?;
-        let mut job = self.job(&out.as_tensor(), stream.device())?;
-        if self.may_share(stream) && job.quantizes_a == Some(FORMAT) && !job.is_empty() {
-            let Product { a, m, k, .. } = job.product;
-            let (device, raw) = (stream.device(), stream.queue().map(|queue| queue.raw));
-            let source = Source { x: a.values, shape: [m, k], device, stream: raw };
-            let input = match kept.take().filter(|input| input.source == source) {
-                Some(input) => input,
-                // SAFETY: the job describes `x` on the stream's device.
-                None => unsafe { QuantizedInput::new(source, job.product, stream) }?,
-            };
-            (job.product.a, job.quantizes_a) = (kept.insert(input).factor, None);
-        }
-        // SAFETY: the views are borrowed for this call, and `kept` is released in stream order.
-        unsafe { job.run(stream.queue(), stream.settings()) }
+        let validate = || self.job(&out.as_tensor(), stream.device());
+        stream.submit_once("share a quantized input", validate, |mut job| {
+            if self.may_share(stream) && job.quantizes_a == Some(FORMAT) && !job.is_empty() {
+                let Product { a, m, k, .. } = job.product;
+                let (device, raw) = (stream.device(), stream.queue().map(|queue| queue.raw));
+                let source = Source { x: a.values, shape: [m, k], device, stream: raw };
+                let input = match kept.take().filter(|input| input.source == source) {
+                    Some(input) => input,
+                    // SAFETY: the job describes `x` on the stream's device.
+                    None => unsafe { QuantizedInput::new(source, job.product, stream) }?,
+                };
+                (job.product.a, job.quantizes_a) = (kept.insert(input).factor, None);
+            }
+            // SAFETY: the views are borrowed for this call, and `kept` is released in stream order.
+            unsafe { job.run(stream.queue(), stream.settings()) }
+        })
     }
 }
 

@@ -49,9 +49,21 @@ impl Moe<'_> {
         buffers: MoeBuffers<'_>,
         out: TensorMut<'_>,
     ) -> Result<()> {
-        stream.refuse_capture("run one step of a layer")?;
-        let out = out.as_tensor();
-        let layer = self.layer(&out, stream.device())?;
+        let validate = || self.layer_in(&buffers, &out.as_tensor(), stream.device());
+        stream.submit_once("run one step of a layer", validate, |(layer, workspace)| {
+            let (queue, settings) = (stream.queue(), stream.settings());
+            // SAFETY: both describe borrowed views on the stream's device.
+            unsafe { Sequence { queue, settings, layer: &layer, workspace: &workspace }.step(step) }
+        })
+    }
+
+    fn layer_in(
+        &self,
+        buffers: &MoeBuffers<'_>,
+        out: &Tensor<'_>,
+        device: Device,
+    ) -> Result<(Layer, Workspace)> {
+        let layer = self.layer(out, device)?;
         if !layer.is_fp8_swiglu() || layer.shared.is_some() {
             let taken = "block FP8 with SwiGLU and no shared expert";
             return Err(Error::unsupported("gate_up", taken, "the steps of this layer"));
@@ -59,14 +71,11 @@ impl Moe<'_> {
         let tensors: [_; 8] = from_fn(|index| buffers.tensors[index].as_tensor());
         for (index, tensor) in tensors.iter().enumerate() {
             self.check_disjoint(&tensor.named("buffers"))?;
-            for other in tensors[..index].iter().chain([&out]) {
+            for other in tensors[..index].iter().chain([out]) {
                 check::disjoint("buffers", tensor, &[("another output", Some(other))])?;
             }
         }
-        let workspace = &workspace(&layer, &tensors, buffers.alignment, stream.device())?;
-        let (queue, settings) = (stream.queue(), stream.settings());
-        // SAFETY: both describe borrowed views on the stream's device.
-        unsafe { Sequence { queue, settings, layer: &layer, workspace }.step(step) }
+        Ok((layer, workspace(&layer, &tensors, buffers.alignment, device)?))
     }
 }
 
