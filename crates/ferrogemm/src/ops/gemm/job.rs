@@ -19,6 +19,8 @@ pub struct GemmJob {
     pub(crate) gated: Option<GatedOutput>,
     /// Only Hopper's tiled kernel takes one, and only with block-FP8 or MXFP4 weights.
     pub(crate) tokens: Option<TokenFeed>,
+    /// Whether it starts behind the activation of an MLP, as the first product ends.
+    pub(crate) follows_activation: bool,
 }
 
 /// With groups, the product's batch counts them.
@@ -97,6 +99,7 @@ impl Product {
             quantizes_a: None,
             gated: None,
             tokens: None,
+            follows_activation: false,
         }
     }
 

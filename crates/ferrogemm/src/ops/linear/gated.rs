@@ -14,10 +14,6 @@ use crate::ops::gemm::{GemmJob, Planned, Product, replace_a};
 use crate::tensor::{Matrices, check};
 use crate::{Activate, Activation, Device, Format, Result, Settings, Tensor};
 
-/// Up to here the activation does not start early, since the FP8 product's compact blocks would
-/// crowd behind it. See `docs/internals/gemm.md`.
-const MOST_CROWDING_TOKENS: usize = 32;
-
 /// A linear layer of `activation(gate, up)`.
 #[derive(Clone, Copy, Debug)]
 pub struct GatedLinear<'a> {
@@ -78,14 +74,11 @@ impl GatedJob {
                 (rows, None)
             }
         };
-        let may_crowd = m <= MOST_CROWDING_TOKENS && scales.is_some();
-        let dependent_launch = settings.dependent_launch && !may_crowd;
         // SAFETY: passed on from the caller. The new memory has room for the activation's result,
         // and is released in stream order.
         unsafe {
-            Activating { out, scales, ..self.activating }
-                .run(queue, Settings { dependent_launch, ..settings })?;
-            job.run(queue, settings)
+            Activating { out, scales, ..self.activating }.run(queue, settings)?;
+            GemmJob { follows_activation: true, ..job }.run(queue, settings)
         }
     }
 }

@@ -226,6 +226,7 @@ impl Workspace {
         );
         GemmJob {
             tokens,
+            follows_activation: layer.is_dense && self.chain == Chain::Unfused,
             ..self.job(
                 layer,
                 (self.activated.factor(), layer.down.weights),

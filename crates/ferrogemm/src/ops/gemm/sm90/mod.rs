@@ -101,6 +101,7 @@ pub(super) fn is_plausible(problem: &Problem, tiling: &Tiling, resources: &Resou
         .is_none_or(|rows| rows % tiling.tokens_of_cluster() == 0 && tiling.warpgroups < 3);
     (!tiling.splits_tail || turns::tail_may_pay(problem, tiling, resources))
         && fills_windows
+        && !(tiling.is_compact && problem.may_crowd)
         && !four_bit::never_wins(problem, tiling, resources)
         && (suits(&likely, tiling) || (span > likely.a.len && suits(&busiest, tiling)))
 }

@@ -13,6 +13,8 @@ use crate::{DType, Format};
 /// A launch has fewer tiles than this.
 pub(crate) const TILE_LIMIT: u32 = 1 << 28;
 
+/// Behind the activation of so few tokens, blocks were not seen to crowd.
+const MOST_UNCROWDED_TOKENS: usize = 2;
 const FEW_LABELS: usize = 128;
 /// The rows whose labels a block can read for each of its turns.
 const WINDOWS: [u32; 2] = [128, 256];
@@ -130,6 +132,8 @@ pub(crate) struct Problem {
     pub is_shuffled: bool,
     /// Whether groups have a capacity each, so that only the hint says how many rows are live.
     pub is_masked: bool,
+    /// Whether compact blocks would land in pairs on the first free multiprocessors, and leave others idle.
+    pub may_crowd: bool,
 }
 
 /// Whether the tensor cores can read the operand as it lies, with M or N contiguous. Before
@@ -211,6 +215,10 @@ impl Problem {
             feed: job.tokens.map(|tokens| tokens.feed),
             is_shuffled: matches!(job.grouping, Grouping::Rows(Groups { is_shuffled: true, .. })),
             is_masked: matches!(job.grouping, Grouping::Rows(Groups { form: RowForm::Counts, .. })),
+            may_crowd: job.follows_activation
+                && product.m > MOST_UNCROWDED_TOKENS
+                && input == DType::E4M3
+                && !product.is_mixed(),
             labels: Labels::of(job).filter(|_| path == KernelPath::Hopper),
         }
     }
