@@ -73,7 +73,7 @@ template <class Config> DEVICE void rms_norm(const Parameters& parameters) {
             if (first_col + at * STEP < cols)
                 prefetch_to_l2(parameters.weight.address + (first_col + at * STEP) * sizeof(Weight));
     }
-    allow_next_kernel_if_small();
+    if (parameters.allows_next_early) allow_next_kernel_if_small<4>();
     wait_for_previous_kernel();
     allow_next_kernel();
 

@@ -52,6 +52,7 @@ kernel_struct! {
         inverse_width: f32,
         eps: f32,
         offset: f32,
+        allows_next_early: u32,
     }
 }
 
@@ -182,6 +183,7 @@ pub(super) fn plan(
             inverse_width: (job.width as f32).recip(),
             eps: job.eps,
             offset: job.offset,
+            allows_next_early: job.allows_next_early.into(),
         },
     })
 }

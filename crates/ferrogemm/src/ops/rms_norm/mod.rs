@@ -166,6 +166,7 @@ impl<'a> RmsNorm<'a> {
             weight: Rows::repeated(weight),
             out: axes.rows(out),
             out_scales: None,
+            allows_next_early: matches!(written, Written::Quantized(_)),
             added: added.map(|tensors| tensors.map(|tensor| axes.rows(tensor))),
         })
     }
@@ -220,6 +221,8 @@ pub(crate) struct Normalizing {
     out_scales: Option<Rows>,
     /// The residual, and where the sum goes.
     added: Option<[Rows; 2]>,
+    /// For a few rows it helps in a step of only our kernels, and hinders in an engine's.
+    allows_next_early: bool,
 }
 
 impl Normalizing {
