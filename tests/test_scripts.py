@@ -164,7 +164,6 @@ def test_two_ranks_match_one_process():
         ("benchmarks/norm.py", r"of the copy, .* of torch"),
         ("benchmarks/decode_step.py --batches 2 --keys 16", r"tokens a second, .* GB at"),
         ("benchmarks/rope.py", r"embedding .* of the copy"),
-        ("benchmarks/decode_step.py --batches 2 --keys 16", r"tokens a second, .* GB at"),
         ("benchmarks/portable.py", r"of cuBLAS(\n\S+ N[NT]( +[\d.]+){7}){8}"),
         ("benchmarks/cpu.py --size 64", r"ferrogemm FP8 .* of torch"),
         (
