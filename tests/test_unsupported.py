@@ -64,7 +64,7 @@ CALLS = [
     ("activation_format", lambda: moe("mxfp4", activation_format="nvfp4")),
     ("activation_format", lambda: moe(tokens=coded("token", 3, 128), activation_format="mxfp8")),
     ("tokens", lambda: moe("mxfp4", tokens=floats(3, 128))),
-    ("tokens", lambda: moe(tokens=coded("mxfp8", 3, 128))),
+    ("tokens", lambda: moe(tokens=coded("mxfp4", 3, 128))),
     ("tokens", lambda: moe(tokens=coded("nvfp4", 3, 128))),
     ("b", lambda: fg.gemm(X8, X.T)),
     ("a", lambda: fg.gemm((*coded("channel", 4, 128), fg.Format("channel")), X8.T)),

@@ -96,7 +96,6 @@ impl Layer {
                 | Self::DeltaNet(_)
                 | Self::Prenorm(_)
                 | Self::Norm(_)
-                | Self::Gated(_)
         )
     }
 
@@ -123,7 +122,7 @@ impl Layer {
             Self::DeltaNet(layer) => layer.call(rig),
             Self::Prenorm(layer) => layer.call(rig),
             Self::Norm(layer) => layer.call(rig),
-            Self::Gated(layer) => layer.call(rig),
+            Self::Gated(layer) => layer.call(rig, m),
         }
     }
 }

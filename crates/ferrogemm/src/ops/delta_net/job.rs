@@ -1,11 +1,8 @@
 //! A validated call of the gated delta net.
 
-use super::{cpu, gpu};
-use crate::cuda::queue::Queue;
+use crate::Tensor;
 use crate::kernel::{VECTOR_BYTES, has_vectors};
-use crate::op::Job;
 use crate::tensor::Matrices;
-use crate::{Result, Settings, Tensor};
 
 /// Is added to the sum of squares that a query or key is normalized by.
 pub(super) const NORM_EPSILON: f32 = 1e-6;
@@ -118,23 +115,5 @@ impl Recurrence {
             has_vectors(&pool.heads, self.sizes.key_size, chunk)
                 && (pool.slot_stride | pool.step_stride).is_multiple_of(chunk)
         })
-    }
-}
-
-impl Job for Recurrence {
-    fn is_empty(&self) -> bool {
-        let Sizes { sequences, tokens, value_heads, value_size, .. } = self.sizes;
-        [sequences, value_heads, value_size].contains(&0) || (tokens == 0 && self.target.is_none())
-    }
-
-    unsafe fn cpu(&self, _: Settings) -> Result<()> {
-        // SAFETY: passed on from the caller.
-        unsafe { cpu::run(self) };
-        Ok(())
-    }
-
-    unsafe fn gpu(&self, queue: &Queue, settings: Settings) -> Result<()> {
-        // SAFETY: passed on from the caller.
-        unsafe { gpu::run(self, queue, settings) }
     }
 }

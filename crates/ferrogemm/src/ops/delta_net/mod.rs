@@ -9,8 +9,10 @@ mod recurrent;
 pub(crate) mod sample;
 mod validate;
 
+use self::job::{Recurrence, Sizes};
+use crate::cuda::queue::Queue;
 use crate::op::{Job, Operation, Output};
-use crate::{Device, Result, Stream, Tensor, TensorMut};
+use crate::{Device, Result, Settings, Stream, Tensor, TensorMut};
 
 /// How much of the state each token keeps, and how strongly it writes. All may be BF16, FP16 or FP32.
 #[derive(Clone, Copy, Debug)]
@@ -176,5 +178,23 @@ impl Operation<2> for Updating<'_> {
 
     fn validate(&self, [out, states]: [&Tensor<'_>; 2], device: Device) -> Result<impl Job> {
         validate::job(self.0, out, Some(states), device)
+    }
+}
+
+impl Job for Recurrence {
+    fn is_empty(&self) -> bool {
+        let Sizes { sequences, tokens, value_heads, value_size, .. } = self.sizes;
+        [sequences, value_heads, value_size].contains(&0) || (tokens == 0 && self.target.is_none())
+    }
+
+    unsafe fn cpu(&self, _: Settings) -> Result<()> {
+        // SAFETY: passed on from the caller.
+        unsafe { cpu::run(self) };
+        Ok(())
+    }
+
+    unsafe fn gpu(&self, queue: &Queue, settings: Settings) -> Result<()> {
+        // SAFETY: passed on from the caller.
+        unsafe { gpu::run(self, queue, settings) }
     }
 }

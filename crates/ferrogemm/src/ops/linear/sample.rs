@@ -3,7 +3,6 @@
 use super::Linear;
 use super::gated::GatedLinear;
 use crate::DType::{self, BF16, F32};
-use crate::ops::gemm::MOST_QUANTIZED_TOKENS;
 use crate::ops::gemm::internals::{Input, ProductKind};
 use crate::ops::gemm::sample::{Arrays, arrays, operand};
 use crate::sample::{Array, Rig, Sample};
@@ -79,14 +78,12 @@ pub struct GatedLayer {
 }
 
 impl GatedLayer {
-    /// Calls that need all the kernels that the projection by itself does not.
-    pub fn call(self, rig: &mut Rig) -> Result<()> {
+    /// The call for `m` tokens.
+    pub fn call(self, rig: &mut Rig, m: usize) -> Result<()> {
         let (activation, limit) = (self.activation.parse()?, self.clamps.then_some(3.0));
-        (1..=MOST_QUANTIZED_TOKENS + 1).try_for_each(|m| {
-            self.down.with_call(rig, m, |rig, linear| {
-                let gated = GatedLinear { linear, up: linear.x.values, activation, limit };
-                rig.run_as(&gated, self.down.float)
-            })
+        self.down.with_call(rig, m, |rig, linear| {
+            let gated = GatedLinear { linear, up: linear.x.values, activation, limit };
+            rig.run_as(&gated, self.down.float)
         })
     }
 }
