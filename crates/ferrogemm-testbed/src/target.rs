@@ -87,6 +87,23 @@ impl Target {
         }
     }
 
+    /// As [`Self::each`], but of six or more items the simulator takes one of each pair, unless
+    /// `FERROGEMM_ALL_TILINGS=1`.
+    pub fn each_or_half<T: fmt::Debug + Sync>(
+        &self,
+        items: impl IntoIterator<Item = T>,
+        check: impl Fn(&Self, &T) + Sync,
+    ) {
+        let items: Vec<_> = items.into_iter().collect();
+        let takes_all = self.kind != Kind::Sim
+            || items.len() < 6
+            || env::var_os("FERROGEMM_ALL_TILINGS").is_some_and(|flag| flag == "1");
+        // The parity of the bits has no period, so it does not fall in step with nested lists.
+        let is_taken = |index: usize| takes_all || index.count_ones() & 1 == 0;
+        let taken = items.into_iter().enumerate().filter(|(index, _)| is_taken(*index));
+        self.each(taken.map(|(_, item)| item), check);
+    }
+
     /// Checks the items side by side, since compiling takes most of the time, and names each one
     /// that fails.
     pub fn each<T: fmt::Debug + Sync>(

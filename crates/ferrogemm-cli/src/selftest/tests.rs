@@ -25,10 +25,13 @@ fn only(name: &str) -> &'static [Sample] {
     std::slice::from_ref(samples().find(|family| family.name == name).unwrap())
 }
 
+fn takes_all() -> bool {
+    env::var_os("FERROGEMM_ALL_TILINGS").is_some_and(|flag| flag == "1")
+}
+
 /// The first card needs every fallback. The others add the instructions of FP8, and of Hopper.
 fn models() -> &'static [&'static str] {
-    let takes_all = env::var_os("FERROGEMM_ALL_TILINGS").is_some_and(|flag| flag == "1");
-    if takes_all { &["a100", "a10", "l4", "rtx5090", "h100", "b200", "b300"] } else { &["a100"] }
+    if takes_all() { &["a100", "a10", "l4", "rtx5090", "h100", "b200", "b300"] } else { &["a100"] }
 }
 
 #[test]
@@ -41,14 +44,19 @@ fn every_family_passes_on_the_simulator() {
     }
 }
 
-fn assert_compiles_cleanly(model: &str) {
-    let (device, recorder) = (DeviceSpec::named(model).unwrap(), Arc::<Recorder>::default());
-    for family in families() {
-        family.results(&recorder.stream(device.clone())).unwrap();
-    }
-    let kernels = recorder.kernels();
-    assert!(kernels.len() > families().len());
-    for kernel in kernels {
+/// The families take turns among four architectures. The suite compiles them all for Hopper.
+fn assert_compiles_cleanly(model: &str, turn: usize) {
+    let (device, all) = (DeviceSpec::named(model).unwrap(), families());
+    let kernels_of = |first, step| {
+        let recorder = Arc::<Recorder>::default();
+        for family in all.iter().skip(first).step_by(step) {
+            family.results(&recorder.stream(device.clone())).unwrap();
+        }
+        recorder.kernels()
+    };
+    let kernels = kernels_of(0, 1);
+    assert!(kernels.len() > all.len());
+    for kernel in if takes_all() { kernels } else { kernels_of(turn, 4) } {
         let artifact = compile(&kernel, device.capability, BuildOptions::default());
         let report = artifact.unwrap_or_else(|error| panic!("{error}")).report().unwrap();
         assert!(report.is_clean(), "{}: {report:?}", kernel.name());
@@ -59,22 +67,22 @@ fn assert_compiles_cleanly(model: &str) {
 fn every_family_compiles_cleanly_for_sm_80() {
     // Capability 8.6 has the same instructions, and less shared memory.
     let older = models().iter().filter(|model| model.starts_with("a10"));
-    older.for_each(|model| assert_compiles_cleanly(model));
+    older.for_each(|model| assert_compiles_cleanly(model, 0));
 }
 
 #[test]
 fn every_family_compiles_cleanly_for_sm_89() {
-    assert_compiles_cleanly("l4");
+    assert_compiles_cleanly("l4", 1);
 }
 
 #[test]
 fn every_family_compiles_cleanly_for_sm_100() {
-    assert_compiles_cleanly("b200");
+    assert_compiles_cleanly("b200", 2);
 }
 
 #[test]
 fn every_family_compiles_cleanly_for_sm_120() {
-    assert_compiles_cleanly("rtx5090");
+    assert_compiles_cleanly("rtx5090", 3);
 }
 
 #[test]

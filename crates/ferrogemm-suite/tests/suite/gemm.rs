@@ -23,7 +23,7 @@ const RAGGED: [usize; 3] = [144, 208, 272];
 fn ragged_edges(target: &Target) {
     let shapes = [[1, 1, 16], [1, 136, 128], [129, 8, 144], [65, 264, 400], [257, 520, 144]];
     let cases = shapes.map(|shape| [E4M3, BF16].map(|input| Case::new(input, shape)));
-    target.each(cases.into_iter().flatten(), Case::check);
+    target.each_or_half(cases.into_iter().flatten(), Case::check);
 }
 
 /// Only scales that are constant along K let it apply. Fourteen bits hold these sums.
@@ -50,12 +50,18 @@ fn gaussian_data(target: &Target) {
     let weight_gradient = Case { scalings: [Scaling::Token; 2], ..case(E4M3, F32) };
     let unblocked = Case { scalings: [Scaling::Row, Scaling::Tensor], ..case(E4M3, F32) };
     let others = [weight_gradient, unblocked, case(BF16, F32), case(F16, F32), case(BF16, BF16)];
-    target.each(FLOATS.map(|output| case(E4M3, output)).into_iter().chain(others), Case::check);
+    target.each_or_half(
+        FLOATS.map(|output| case(E4M3, output)).into_iter().chain(others),
+        Case::check,
+    );
 }
 
 fn scale_kinds(target: &Target) {
     let pairs = Scaling::ALL.into_iter().flat_map(|a| Scaling::ALL.map(|b| [a, b]));
-    target.each(pairs.map(|scalings| Case { scalings, ..Case::new(E4M3, RAGGED) }), Case::check);
+    target.each_or_half(
+        pairs.map(|scalings| Case { scalings, ..Case::new(E4M3, RAGGED) }),
+        Case::check,
+    );
 }
 
 fn scale_layouts(target: &Target) {
@@ -67,7 +73,7 @@ fn scale_layouts(target: &Target) {
             ..Case::new(E4M3, RAGGED)
         })
     });
-    target.each(cases.into_iter().flatten(), Case::check);
+    target.each_or_half(cases.into_iter().flatten(), Case::check);
 }
 
 /// NT, NN, TN and TT, then layouts that TMA cannot address.
@@ -87,7 +93,7 @@ fn operand_layouts(target: &Target) {
         let shapes = [RAGGED, [141, 203, 269]];
         shapes.map(|shape| pairs.map(|layouts| Case { layouts, ..Case::new(input, shape) }))
     });
-    target.each(cases.flatten(), Case::check);
+    target.each_or_half(cases.flatten(), Case::check);
 }
 
 fn output_types_and_layouts(target: &Target) {
@@ -95,7 +101,7 @@ fn output_types_and_layouts(target: &Target) {
     let cases = FLOATS.map(|output| {
         layouts.map(|out_layout| Case { output, out_layout, ..Case::new(E4M3, RAGGED) })
     });
-    target.each(cases.into_iter().flatten(), Case::check);
+    target.each_or_half(cases.into_iter().flatten(), Case::check);
 }
 
 fn addends(target: &Target) {
@@ -115,7 +121,7 @@ fn addends(target: &Target) {
         addend,
         ..Case::new(E4M3, RAGGED)
     };
-    target.each(cases.map(case), Case::check);
+    target.each_or_half(cases.map(case), Case::check);
 }
 
 fn alpha_and_bias(target: &Target) {
@@ -127,7 +133,7 @@ fn alpha_and_bias(target: &Target) {
         Case { bias: Some((F16, Layout::ODD_OFFSET)), addend: Addend::Output, output: F32, ..base },
         Case { bias: Some((BF16, Layout::ROWS)), input: E4M3, m: 5, k: 2048, ..base },
     ];
-    target.each(cases, Case::check);
+    target.each_or_half(cases, Case::check);
 }
 
 fn batches(target: &Target) {
@@ -143,7 +149,7 @@ fn batches(target: &Target) {
             Case { k: 103, addend: Addend::Separate(F32, interleaved), ..base },
         ]
     });
-    target.each(cases.into_iter().flatten(), Case::check);
+    target.each_or_half(cases.into_iter().flatten(), Case::check);
 }
 
 /// Strides of zero: one row of `a` serves every row, and one row of `c` too.
@@ -178,7 +184,7 @@ fn nan_stays_in_its_row_and_column(target: &Target) {
 
 fn random_shapes_and_strides(target: &Target) {
     let count = if target.kind == Kind::Cpu { 96 } else { 32 };
-    target.each((0..count).map(random_case), Case::check);
+    target.each_or_half((0..count).map(random_case), Case::check);
 }
 
 fn random_case(seed: u64) -> Case {

@@ -57,7 +57,7 @@ fn every_format(target: &Target) {
     let cases = pairs
         .into_iter()
         .map(|formats| Case { sm_limit: Some(1), ..Case::new(formats, [5, 41, 1352]) });
-    target.each(cases.flat_map(|case| on_both_kernels(target, case)), Case::check);
+    target.each_or_half(cases.flat_map(|case| on_both_kernels(target, case)), Case::check);
 }
 
 /// K ends inside a group, a word of scales and a word of zero points, at the end of the allocation.

@@ -259,7 +259,7 @@ fn tiles_stay_in_their_groups(target: &Target) {
         Grouped::at(bf16, Form::Sizes(1), &[0..384, 384..640]),
     ];
     let constant = all.clone().map(|grouped| Grouped { is_constant: true, ..grouped });
-    target.each(all.into_iter().chain(constant), Grouped::check);
+    target.each_or_half(all.into_iter().chain(constant), Grouped::check);
 }
 
 /// The maps of the groups are copies of one whose tensor is over 128 KiB.
@@ -283,7 +283,7 @@ fn every_form_and_layout(target: &Target) {
         [Form::Sizes(1), Form::Offsets, Form::Ends(32)]
             .map(|form| Grouped { is_packed, ..Grouped::new(case, form, &[144, 0, 7, 265, 32]) })
     });
-    target.each(all.into_iter().flatten(), Grouped::check);
+    target.each_or_half(all.into_iter().flatten(), Grouped::check);
 }
 
 fn every_addend(target: &Target) {
@@ -312,7 +312,7 @@ fn entries_out_of_range(target: &Target) {
     let int64 = all.clone().map(|grouped| Grouped { indices: I64, ..grouped });
     // These groups would need four blocks of scales, and there are two.
     let cut = read_as(Form::Sizes(1), &[10, 180, 10], &[0..10, 10..138, 190..190]);
-    target.each(all.into_iter().chain(packed).chain(int64).chain([cut]), Grouped::check);
+    target.each_or_half(all.into_iter().chain(packed).chain(int64).chain([cut]), Grouped::check);
 }
 
 fn many_groups(target: &Target) {
@@ -435,7 +435,7 @@ fn random_groups(target: &Target) {
         Grouped { is_packed, spare_blocks: grouped.spare_blocks + rng.usize(..3), ..grouped }
     };
     let count = if target.kind == Kind::Cpu { 100 } else { 10 };
-    target.each((0..count).map(draw), Grouped::check);
+    target.each_or_half((0..count).map(draw), Grouped::check);
 }
 
 /// Ragged outputs under the largest tiles of each kind, with several groups for each block.
@@ -467,7 +467,13 @@ fn every_kind_of_tiling(target: &Target) {
 
 fn kernels_compile_cleanly(target: &Target) {
     let trials = trials(&DeviceSpec::named("h100").unwrap());
-    target.each(&trials, |_, trial| assert_compiles_cleanly(&trial.plan.kernel));
+    let spread = trials.iter().enumerate().filter(|(index, trial)| {
+        let tiling = trial.plan.tiling;
+        tiling.rows() * tiling.cols >= 128 * 192
+            || index % 3 == 0
+            || crate::kernels::takes_all_tilings()
+    });
+    target.each(spread, |_, (_, trial)| assert_compiles_cleanly(&trial.plan.kernel));
 }
 
 fn a_graph_follows_new_groups(target: &Target) {

@@ -149,7 +149,7 @@ fn scales_end_inside_a_stage(target: &Target) {
     ];
     let shapes = [[10, 72, 96], [10, 1, 64], [136, 160, 288], [136, 288, 160]];
     let cases = pairs.into_iter().flat_map(|formats| shapes.map(|shape| Case::new(formats, shape)));
-    target.each(cases, Case::check);
+    target.each_or_half(cases, Case::check);
 }
 
 pub fn check_deep_product(target: &Target, shape: [usize; 3]) {

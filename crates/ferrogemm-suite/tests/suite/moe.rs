@@ -32,7 +32,7 @@ fn small() -> Case {
 
 fn gate_orders(target: &Target) {
     let cases = [false, true].map(|up_first| Case { up_first, ..small() }.in_every_chain());
-    target.each(cases.into_iter().flatten(), Case::check);
+    target.each_or_half(cases.into_iter().flatten(), Case::check);
 }
 
 fn gaussian_data(target: &Target) {
@@ -40,7 +40,7 @@ fn gaussian_data(target: &Target) {
     let cases =
         [case, Case { limit: Some(0.75), up_first: true, ..case }].map(Case::in_every_chain);
     let ragged = Case { hidden: 103, intermediate: 77, limit: Some(1.0), ..case };
-    target.each(cases.into_iter().flatten().chain([ragged]), Case::check);
+    target.each_or_half(cases.into_iter().flatten().chain([ragged]), Case::check);
 }
 
 fn random_sizes_and_strides(target: &Target) {

@@ -217,7 +217,7 @@ fn tiles_stay_in_their_groups(target: &Target) {
         Grouped::at(case(385, 128), Form::Ends(64), &unaligned),
     ];
     let constant = all.clone().map(|grouped| Grouped { is_constant: true, ..grouped });
-    target.each(all.into_iter().chain(constant), Grouped::check);
+    target.each_or_half(all.into_iter().chain(constant), Grouped::check);
 }
 
 fn every_form_and_type(target: &Target) {
@@ -231,7 +231,7 @@ fn every_form_and_type(target: &Target) {
         Case { layouts: [Layout::PADDED_COLUMNS; 2], out_layout: Layout::ODD_OFFSET, ..bf16 },
     ];
     let all = cases.map(|case| FORMS.map(|form| Grouped::new(case, form, &[70, 0, 1, 131])));
-    target.each(all.into_iter().flatten(), Grouped::check);
+    target.each_or_half(all.into_iter().flatten(), Grouped::check);
 }
 
 fn entries_out_of_range(target: &Target) {
@@ -255,7 +255,7 @@ fn entries_out_of_range(target: &Target) {
         read_as(Form::Ends(1 << 30), &[5, most, least], &[0..5, 40..40, 40..40]),
     ];
     let int64 = all.clone().map(|grouped| Grouped { indices: I64, ..grouped });
-    target.each(all.into_iter().chain(int64), Grouped::check);
+    target.each_or_half(all.into_iter().chain(int64), Grouped::check);
 }
 
 fn zeros_only_follow_groups(target: &Target) {
@@ -268,7 +268,7 @@ fn zeros_only_follow_groups(target: &Target) {
         labelled(&[-1, 5, 5, 5, 5, 5, 0, 0], &[6..8, 0..0], 5),
         labelled(&[1, -1, 7, 7, 7, -2, -2, 2, 0], &[8..9, 0..1], 4),
     ];
-    target.each(all, Grouped::check);
+    target.each_or_half(all, Grouped::check);
 }
 
 fn many_groups(target: &Target) {
@@ -299,7 +299,7 @@ fn zero_padding(target: &Target) {
             ..Grouped::new(Case { out_layout, ..fp8(0) }, form, &[5, 0, 32, 17])
         })
     });
-    target.each(all.into_iter().flatten(), Grouped::check);
+    target.each_or_half(all.into_iter().flatten(), Grouped::check);
 }
 
 fn empty_axes(target: &Target) {
@@ -367,7 +367,7 @@ fn random_groups(target: &Target) {
         }
         _ => grouped,
     };
-    target.each((0..count).map(draw).map(fair), Grouped::check);
+    target.each_or_half((0..count).map(draw).map(fair), Grouped::check);
 }
 
 /// Short and long groups under the largest tiles of each kind, with several tiles for each block.
@@ -421,7 +421,7 @@ fn rows_arrive_in_pieces(target: &Target) {
             ..Grouped::new(case, form, &[1, 32, 33, 64, 65, 96, 97, 200, 20])
         },
     );
-    target.each(all, Grouped::check);
+    target.each_or_half(all, Grouped::check);
 }
 
 /// Hopper reads padded labels window by window. Here they are not where the padding suggests.
@@ -444,7 +444,7 @@ fn windows_take_any_labels(target: &Target) {
         tiling: tiling.filter(|_| target.path() == Some(KernelPath::Hopper)),
         ..Grouped::at(Case { out_layout, ..case }, Form::Labels, &spans)
     });
-    target.each(all, Grouped::check);
+    target.each_or_half(all, Grouped::check);
 }
 
 /// Each kind has more tiles than stay together, and some left over. Pairs pass their tickets on.
@@ -486,7 +486,13 @@ fn last_waves_are_split(target: &Target) {
 
 fn kernels_compile_cleanly(target: &Target) {
     let trials = trials(&DeviceSpec::named("h100").unwrap());
-    target.each(&trials, |_, trial| assert_compiles_cleanly(&trial.plan.kernel));
+    let spread = trials.iter().enumerate().filter(|(index, trial)| {
+        let tiling = trial.plan.tiling;
+        tiling.rows() * tiling.cols >= 128 * 192
+            || index % 3 == 0
+            || crate::kernels::takes_all_tilings()
+    });
+    target.each(spread, |_, (_, trial)| assert_compiles_cleanly(&trial.plan.kernel));
 }
 
 fn a_graph_follows_new_groups(target: &Target) {

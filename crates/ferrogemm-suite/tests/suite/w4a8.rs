@@ -88,7 +88,7 @@ fn extreme_scales(target: &Target) {
     let trials = exponents
         .into_iter()
         .flat_map(|pair| ["64x32_swapped", DEEP, RESTATING].map(|tiling| (pair, tiling)));
-    target.each(trials, |target, &((of_tokens, of_weights), tiling)| {
+    target.each_or_half(trials, |target, &((of_tokens, of_weights), tiling)| {
         let stream = &with_tiling(target, tiling, None);
         let [mut a, b] = case.generate();
         a.scales

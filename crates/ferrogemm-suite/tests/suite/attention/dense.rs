@@ -76,7 +76,7 @@ pub fn dense_head_sizes(target: &Target) {
         [(base(F16, 96), 40), (base(BF16, 192), 70), (base(F16, 256), 9)].map(|(case, tokens)| {
             [case.batch(1, [tokens, 140]), case.mixing(&[[tokens, 135], [2, 0], [0, 3], [1, 33]])]
         });
-    target.each(stretched(target, cases.concat()), check);
+    target.each_or_half(stretched(target, cases.concat()), check);
 }
 
 pub fn dense_windows_caps_and_sinks(target: &Target) {
@@ -96,5 +96,5 @@ pub fn dense_windows_caps_and_sinks(target: &Target) {
         Case { sinks: None, heads: [1, 1], ..base(50, TopLeft).batch(1, [270, 150]) },
         Case { heads: [1, 1], ..base(usize::MAX, BottomRight).batch(1, [70, 140]) },
     ];
-    target.each(stretched(target, cases), check);
+    target.each_or_half(stretched(target, cases), check);
 }

@@ -49,7 +49,7 @@ pub fn paged_groups_and_phases(target: &Target) {
         base([4, 1]).decoding(1, &[]),
         base([4, 1]).mixing(&[]),
     ];
-    target.each(stretched(target, cases), check);
+    target.each_or_half(stretched(target, cases), check);
 }
 
 pub fn paged_fp8(target: &Target) {
@@ -90,7 +90,7 @@ pub fn paged_windows_and_sinks(target: &Target) {
         sunk.decoding(2, &[0]),
         Case { lse_base2: true, ..sunk.mixing(MIXED) },
     ];
-    target.each(stretched(target, cases), check);
+    target.each_or_half(stretched(target, cases), check);
 }
 
 /// All tiles of a split sequence start where the first one's window does, so a later tile's first
@@ -127,5 +127,5 @@ pub fn paged_strides(target: &Target) {
         ]
         .map(|case| Case { layouts, ..case })
     });
-    target.each(cases.concat(), check);
+    target.each_or_half(cases.concat(), check);
 }

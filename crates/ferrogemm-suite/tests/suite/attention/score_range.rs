@@ -55,7 +55,7 @@ pub fn steadily_rising_scores(target: &Target) {
 pub fn one_key_dominates(target: &Target) {
     const KEYS: usize = 2100;
     let cases = forms(KEYS).into_iter().flat_map(|case| [(case.clone(), 1), (case, KEYS - 2)]);
-    target.each(cases, |target, (case, dominant)| {
+    target.each_or_half(cases, |target, (case, dominant)| {
         // Beyond these, weights in FP16 are subnormal.
         let lead = |head| 4.0 + 2.0 * (head % 8) as f64;
         let mut sequence = shaped(case, lead, |key| usize::from(key == *dominant));
@@ -77,5 +77,5 @@ pub fn one_key_dominates(target: &Target) {
 /// The larger leaves each query one key.
 pub fn large_scales_over_caches(target: &Target) {
     let scaled = |case: Case| [3.0, 1e12].map(|scale| Case { scale: Some(scale), ..case.clone() });
-    target.each(forms(170).into_iter().flat_map(scaled), check);
+    target.each_or_half(forms(170).into_iter().flat_map(scaled), check);
 }

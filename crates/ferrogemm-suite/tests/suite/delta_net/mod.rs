@@ -46,7 +46,7 @@ fn few_tokens_match_float64(target: &Target) {
 fn check_chunked(target: &Target, plan: Option<&str>, cases: &[Case]) {
     let paths = if target.kind == Kind::Cpu { &[false][..] } else { &[false, true] };
     let items = cases.iter().flat_map(|case| paths.iter().map(move |&portable| (case, portable)));
-    target.each(items, |target, &(case, portable)| {
+    target.each_or_half(items, |target, &(case, portable)| {
         // What each token adds to a state is then rounded, and all but the last cancel.
         let roundings = CHUNKED_ROUNDINGS * if case.data == Data::Repeating { 8.0 } else { 1.0 };
         let stream = with(target, |settings| {

@@ -137,7 +137,7 @@ fn random_sizes_and_strides(target: &Target) {
             ..Case::new(rng.usize(1..=128), 32 << rng.usize(..3), form)
         }
     };
-    target.each((0..if target.kind == Kind::Sim { 8 } else { 16 }).map(case), check);
+    target.each_or_half((0..if target.kind == Kind::Sim { 8 } else { 16 }).map(case), check);
 }
 
 fn indices_outside_the_keys(target: &Target) {
@@ -151,7 +151,7 @@ fn indices_outside_the_keys(target: &Target) {
     ];
     let cases = [I32, I64]
         .map(|indices| forms.clone().map(|form| Case { indices, ..Case::new(8, 32, form) }));
-    target.each(cases.into_iter().flatten(), |target, case| {
+    target.each_or_half(cases.into_iter().flatten(), |target, case| {
         check(target, case);
         check_top_k(target, case, 20, usize::MAX);
     });
